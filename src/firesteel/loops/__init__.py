@@ -1,0 +1,1 @@
+"""Lowers ATen graphs to fused loops, for any device."""

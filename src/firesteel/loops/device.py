@@ -1,0 +1,101 @@
+"""What the scheduler asks of a device. Package `firesteel.<device type>` offers `device(torch_device) -> Device`."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import fx
+
+from firesteel.loops.ir import Kernel, Routine
+
+
+class Operand(NamedTuple):
+    """A tensor that a claimed step reads. Any strides may arrive, 0 included, unless it asks for a copy otherwise.
+
+    `order` asks for a dense tensor with these dimensions from outermost to innermost; `unit` only for stride 1 along
+    that dimension. With `widen`, the step would rather read the source of a lossless cast (float8 to float32, say)
+    than its result, and looks at `Layout.dtype` to see which it got.
+    """
+
+    node: fx.Node
+    order: tuple[int, ...] | None = None
+    unit: int | None = None
+    widen: bool = False
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A device's offer to compute a node itself. `name` and `options` (plain data) come back in a `Routine`.
+
+    The results are the tensors of the node's `meta["val"]`, in order, with Nones skipped. Each gets a dense layout in
+    its entry of `orders`, or where there is none, the strides of `meta["val"]`. A native routine is launched like a
+    kernel, and may accept an epilogue. Any other is called through `Device.function`, and allocates its own results.
+    `library` says whether the operator is to be reported as left to PyTorch.
+    """
+
+    name: str
+    operands: tuple[Operand, ...]
+    options: tuple[Any, ...] = ()
+    orders: tuple[tuple[int, ...] | None, ...] = ()
+    native: bool = True
+    epilogue: bool = False
+    library: bool = False
+
+
+class Launch(NamedTuple):
+    """One step of a `Run`. A buffer is (position among the run's tensors, bytes past that tensor's `data_ptr()`)."""
+
+    name: str
+    code: Kernel | Routine
+    buffers: tuple[tuple[int, int], ...]
+    scalars: tuple[int, ...]  # positions among the run's scalars
+
+
+class Run(NamedTuple):
+    """Launches that follow each other with no Python in between. A scalar is an "int64" or a "float64"."""
+
+    tensors: int
+    scalars: tuple[str, ...]
+    launches: tuple[Launch, ...]
+
+
+class Device(Protocol):
+    math: frozenset[str]
+    """The functions of `ir.MATH` that it generates. Operators that need another run in PyTorch."""
+
+    dtypes: frozenset[str]
+    """The keys of `ir.ITEM_SIZES` that it handles."""
+
+    host: bool
+    """Whether this is the host's memory and threads. Then runs are long, temporaries lie at byte offsets in one uint8
+    tensor, memory is pooled, and `ordered` loops are cheap. Otherwise a run is one launch, every byte offset is 0 and
+    every tensor has its buffer's dtype."""
+
+    def claim(self, node: fx.Node) -> Claim | None:
+        """Asked first, for every call of an ATen operator whose results are on this device."""
+
+    def link(self, runs: Sequence[Run]) -> list[Callable[..., int]]:
+        """Compiles all the runs of one graph. Each callable takes `(*tensors, *scalars)`, from any thread.
+
+        It stops after the first launch with a failed check and returns that code of `ir.ERRORS`, or else 0.
+        """
+
+    def function(self, routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:
+        """For a claim that is not native: `(*operands, *scalars) -> results`, copied if their strides are others."""
+
+    def source(self, code: Kernel | Routine) -> str:
+        """The generated code, for people to read."""
+
+
+def find_device(device: torch.device) -> Device | None:
+    """The code generator for `device`, imported on first use; None if there is none, or it cannot be imported."""
+    if device.type not in ("cpu", "cuda"):
+        return None
+    try:
+        return importlib.import_module(f"firesteel.{device.type}").device(device)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("llvmlite", "triton"):
+            raise
+        return None

@@ -1,0 +1,1 @@
+"""Turns a schedule into a callable."""
