@@ -1,0 +1,193 @@
+"""A bounded store of bytes on disk, shared by all of one user's processes.
+
+An entry is a file named by its key. It starts with a checksum of the key and the contents, so that a damaged or
+misplaced file is a miss. Entries hold machine code, so only a folder that no other user can write is ever used.
+No failure here reaches the caller: the cache is then skipped, with one warning.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_LIMIT_MB = 512
+_FORMAT = b"firesteel cache 1\n"
+_HEADER_SIZE = len(_FORMAT) + hashlib.sha256().digest_size
+_OURS = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{16}\.partial)")
+_BLOCK = 4096
+
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Info:
+    """Sizes are bytes of disk space."""
+
+    directory: Path
+    entries: int
+    size: int
+    limit: int
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("FIRESTEEL_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "firesteel")
+
+
+def limit() -> int:
+    """The bound in bytes, from `FIRESTEEL_CACHE_MB`. Zero turns the cache off."""
+    text = os.environ.get("FIRESTEEL_CACHE_MB") or str(DEFAULT_LIMIT_MB)
+    with contextlib.suppress(ValueError, OverflowError):
+        if float(text) >= 0:
+            return int(float(text) * 2**20)
+    _warn_once(text, f"FIRESTEEL_CACHE_MB={text!r} is not a number of megabytes, so {DEFAULT_LIMIT_MB} is used")
+    return DEFAULT_LIMIT_MB * 2**20
+
+
+def key(*parts: str) -> str:
+    """The key for everything that an entry depends on: its kind first, then versions and inputs."""
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="surrogatepass")
+        digest.update(b"%d:%b" % (len(data), data))
+    return digest.hexdigest()
+
+
+def get(key: str) -> bytes | None:
+    if not limit():
+        return None
+    with _reporting(), _folder(create=False) as folder:
+        try:
+            handle = os.open(f"{key}.entry", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        except OSError:
+            return None
+        try:
+            status = os.fstat(handle)
+            if not (stat.S_ISREG(status.st_mode) and _is_private(status)) or status.st_size > limit():
+                return None
+            stored = os.read(handle, status.st_size)
+            with contextlib.suppress(OSError):
+                os.utime(handle)
+        finally:
+            os.close(handle)
+        data = stored[_HEADER_SIZE:]
+        return data if stored[:_HEADER_SIZE] == _header(key, data) else None
+    return None
+
+
+def put(key: str, data: bytes) -> None:
+    """Stores `data`. Readers see all of it or none."""
+    bound, size = limit(), _disk_size(_HEADER_SIZE + len(data))
+    if size > bound:
+        return
+    with _reporting(), _folder(create=True) as folder:
+        partial = f"{key}.{os.urandom(8).hex()}.partial"
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+                file.write(_header(key, data) + data)
+            os.replace(partial, f"{key}.entry", src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            _remove(folder, partial)
+            raise
+        # Listing a large folder is slow. So each write trims with a chance in proportion to its size, drawn from
+        # the key: about once for each 1/32 of the bound that is written, by however many processes.
+        if int(key[:8], 16) / 16**8 < 32 * size / bound:
+            _trim(folder, bound * 7 // 8)
+
+
+def info() -> Info:
+    files = []
+    with _reporting(), _folder(create=False) as folder:
+        files = _files(folder)
+    entries = sum(name.endswith(".entry") for _, _, name in files)
+    return Info(directory(), entries, sum(size for _, size, _ in files), limit())
+
+
+def clear() -> Info:
+    """Removes the cache's own files and no others. Returns what there was."""
+    before = info()
+    with _reporting(), _folder(create=False) as folder:
+        _trim(folder, -1)
+    return before
+
+
+def _header(key: str, data: bytes) -> bytes:
+    return _FORMAT + hashlib.sha256(key.encode() + data).digest()
+
+
+def _disk_size(length: int) -> int:
+    return -(-length // _BLOCK) * _BLOCK
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+@contextlib.contextmanager
+def _folder(*, create: bool) -> Iterator[int]:
+    """The open folder. Files are reached through this handle, so the folder checked is the folder used."""
+    if create:
+        try:
+            os.makedirs(directory(), mode=0o700, exist_ok=True)
+        except FileNotFoundError as error:
+            raise OSError(f"it cannot be created: {error.strerror}") from error
+    handle = os.open(directory(), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if not _is_private(os.fstat(handle)):
+            raise PermissionError("another user can write to it")
+        yield handle
+    finally:
+        os.close(handle)
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        pass  # Nothing is stored yet, or another process has just cleared the cache.
+    except OSError as error:
+        _warn_once(
+            str(directory()),
+            f"firesteel cannot use the cache folder {directory()} ({error.strerror or error}), so code is compiled "
+            "anew in each process. Set FIRESTEEL_CACHE_DIR to a folder that only you can write.",
+        )
+
+
+def _warn_once(subject: str, message: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _files(folder: int) -> list[tuple[float, int, str]]:
+    """(time of last use, size, name), oldest first."""
+    found = []
+    for name in filter(_OURS.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            found.append((status.st_mtime, _disk_size(status.st_size), name))
+    return sorted(found)
+
+
+def _trim(folder: int, goal: int) -> None:
+    files = _files(folder)
+    total = sum(size for _, size, _ in files)
+    for _, size, name in files:
+        if total <= goal:
+            break
+        _remove(folder, name)
+        total -= size
+
+
+def _remove(folder: int, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder)
