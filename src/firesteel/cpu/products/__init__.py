@@ -1,0 +1,40 @@
+"""Matrix products, attention and convolution on the CPU."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+
+from firesteel.cpu import driver
+from firesteel.cpu.products import matmul, native
+from firesteel.cpu.products.tiling import Tiling
+from firesteel.cpu.targets import Target
+from firesteel.loops.device import Claim
+from firesteel.loops.ir import Routine
+
+_CLAIMS: dict[str, Callable[[fx.Node], Claim | None]] = {
+    **dict.fromkeys(("aten.mm.default", "aten.bmm.default"), matmul.claim_plain),
+    **dict.fromkeys(("aten.addmm.default", "aten.baddbmm.default"), matmul.claim_plain),
+    "aten._scaled_mm.default": matmul.claim_scaled,
+    "firesteel.block_scaled_mm.default": matmul.claim_block_scaled,
+}
+
+
+def claim(node: fx.Node) -> Claim | None:
+    """An offer to compute the node, or None for an operator or a case of it that PyTorch should run."""
+    rule = _CLAIMS.get(str(node.target))
+    return rule(node) if rule else None
+
+
+def bind(routine: Routine, target: Target) -> driver.Launch:
+    """The launch of a claimed routine. Its arguments, the buffers and then the scalars, are for the caller to add."""
+    call = matmul.bind(routine, Tiling(target, matmul.suits_pairs(routine) and target.has_bfloat16_dot))
+    return native.launch(call, len(routine.operands) + len(routine.results), target)
+
+
+def function(routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:
+    raise LookupError(f"{routine.name} is a native routine")
+
+
+def source(routine: Routine) -> str:
+    return routine.text

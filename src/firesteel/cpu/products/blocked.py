@@ -1,0 +1,242 @@
+"""The general matrix product: cuts the result into one part for each thread, and each part into cache blocks.
+
+Threads share nothing and never wait for each other. Each packs what it needs into its own memory, whose size is
+bounded whatever the operands' sizes:
+
+    for each block of depth:
+        for each block of columns:      pack that block of the right operand, for the second-level cache
+            for each chunk of rows:     pack it the first time round, multiply, and store it the last time round
+"""
+
+from typing import NamedTuple
+
+from firesteel.cpu import driver
+from firesteel.cpu.builder import Builder, Module
+from firesteel.cpu.products import native, tiles
+from firesteel.cpu.products.native import ENTRY, LINE, WORD, Field, at, ceil_div, even_share, invoke, round_up
+from firesteel.cpu.products.packing import Matrix, Strided
+from firesteel.cpu.products.storing import Output
+from firesteel.cpu.products.tiles import Block, Lookahead
+from firesteel.cpu.products.tiling import Tiling
+from firesteel.cpu.values import I32, I64, PTR, Index, Value
+
+WORK_PER_THREAD = 1 << 17
+"""The multiply-adds, a few microseconds' worth, below which waking another thread does not pay."""
+
+_PART_LIMIT = 1056
+"""The most rows or columns in a part, which bounds a thread's memory."""
+
+_PAD = LINE // WORD
+"""Added to strides, so that rows or panels do not compete for the same cache sets."""
+
+
+class Factor(NamedTuple):
+    """An operand. `item_size` is 0 if it is not a plain matrix."""
+
+    matrix: Matrix
+    pack: Field
+    item_size: Field
+
+
+class Product(NamedTuple):
+    batch: Field
+    rows: Field
+    columns: Field
+    depth: Field
+    left: Factor
+    right: Factor
+    output: Output
+    block: Field  # the function of `tiles.emit_block`
+    store: Field  # 0 if the sums are the result, in which case the tiles add the bias
+    transpose: Field  # a packer if `output` describes the transposed product, or 0
+    left_is_packed: Field  # whether the left operand is words already
+    sums_in_place: Field  # whether the result can hold the sums
+    block_depth: Field
+    block_words: Field
+    scratch_key: Field
+
+
+class _Plan(NamedTuple):
+    """The sizes of a part and of a block. Depth counts elements."""
+
+    rows: Field
+    columns: Field
+    block_columns: Field
+    block_depth: Field
+
+
+def threads_for(builder: Builder, work: Value) -> Value:
+    threads = builder.variable(1)
+    with builder.when(work >= 2 * WORK_PER_THREAD):
+        threads.set(builder.min(builder.thread_count(), work // WORK_PER_THREAD))
+    return threads.get()
+
+
+def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, packs_left: Value) -> _Plan:
+    """Tries each grid of parts that gives every thread one, and takes that whose slowest thread finishes first."""
+    row_granule, column_granule = tiling.rows, tiling.columns
+    best_cost, best_rows, best_columns = builder.variable(2**62), builder.variable(0), builder.variable(0)
+    with builder.loop(1, threads + 1) as down, builder.loop(1, threads // down + 1) as across:
+        rows = even_share(product.rows, builder.min(ceil_div(product.rows, down), _PART_LIMIT), row_granule)
+        columns = even_share(
+            product.columns, builder.min(ceil_div(product.columns, across), _PART_LIMIT), column_granule
+        )
+        parts = product.batch * ceil_div(product.rows, rows) * ceil_div(product.columns, columns)
+        # Packing an element takes about as long as one vector's multiply-adds.
+        packing = (columns + builder.select(packs_left, rows, 0)) * (tiling.lanes * tiling.per_word)
+        cost = ceil_div(parts, threads) * (rows * columns + packing)
+        with builder.when(cost < best_cost.get()):
+            for variable, value in ((best_cost, cost), (best_rows, rows), (best_columns, columns)):
+                variable.set(value)
+    columns = best_columns.get()
+    # A narrow part leaves room for more depth, and then the left operand is read in longer runs.
+    words = builder.max(product.block_depth, builder.min(product.block_words // columns, 4 * product.block_depth))
+    depth = even_share(product.depth, words * tiling.per_word, 32)
+    widest = builder.max(product.block_words * tiling.per_word // depth, column_granule)
+    return _Plan(best_rows.get(), columns, even_share(columns, widest, column_granule), depth)
+
+
+class _Part:
+    """Writes the function that computes one part."""
+
+    def __init__(self, builder: Builder, tiling: Tiling) -> None:
+        self.builder, self.tiling = builder, tiling
+        self.slots, plan, task = builder.arguments
+        self.product = product = native.read(builder, Product, self.slots)
+        self.plan = native.read(builder, _Plan, plan)
+        down, across = ceil_div(product.rows, self.plan.rows), ceil_div(product.columns, self.plan.columns)
+        self.batch = task // (down * across)
+        self.first_row = task // across % down * self.plan.rows
+        self.first_column = task % across * self.plan.columns
+        self.rows = builder.min(product.rows - self.first_row, self.plan.rows)
+        self.columns = builder.min(product.columns - self.first_column, self.plan.columns)
+        self.packs_left = _packs_left(tiling, product)
+        self.lookahead = builder.allocate(I64, 2 * len(Lookahead._fields))
+
+    def _allocate(self) -> None:
+        builder, tiling, plan, product = self.builder, self.tiling, self.plan, self.product
+        words = plan.block_depth // tiling.per_word
+        self.left_stride = words + _PAD
+        self.panel_pitch = words * tiling.columns + _PAD
+        self.sums_stride = round_up(plan.columns, _PAD) + _PAD
+        # What is used only once goes to the same place for every chunk, and so stays in the cache.
+        self.keeps_left, self.keeps_sums = plan.block_columns < self.columns, plan.block_depth < product.depth
+        all_rows = round_up(plan.rows, tiling.chunk)
+        sizes = [
+            ceil_div(plan.block_columns, tiling.columns) * self.panel_pitch,
+            builder.select(self.keeps_left & self.packs_left, all_rows, tiling.chunk) * self.left_stride,
+            builder.select(self.keeps_sums & product.sums_in_place.eq(0), all_rows, tiling.chunk) * self.sums_stride,
+            self.sums_stride * tiling.chunk,
+        ]
+        memory = native.scratch(builder, product.scratch_key, sum(sizes[1:], sizes[0]) * WORD)
+        with builder.when(memory.eq(0)):
+            builder.ret(builder.const(I32, driver.OUT_OF_MEMORY))
+        self.right, self.left, self.sums, self.transposed = (at(memory, WORD, sum(sizes[:n])) for n in range(4))
+
+    def _pack(self, side: str, packed: Value, pitch: Value, *block: Value) -> None:
+        factor = native.locate(self.builder, Product, self.slots, side)
+        invoke(self.builder, getattr(self.product, side).pack, factor, packed, pitch, self.batch, *block)
+
+    def _look_ahead(self, side: str, wanted: Value, tiles: Value, *block: Value) -> None:
+        """Has a block of an operand fetched in the course of the next `tiles` tiles."""
+        builder, factor = self.builder, getattr(self.product, side)
+        (line, lines, depth, deep), values = block, factor.matrix.values
+        along_depth = values.depth_stride.eq(1)
+        rows = builder.select(wanted & factor.item_size.ne(0), builder.select(along_depth, lines, deep), 0)
+        row_bytes = builder.select(along_depth, deep, lines) * factor.item_size
+        stride = builder.select(along_depth, values.line_stride, values.depth_stride) * factor.item_size
+        pace = builder.min(ceil_div(rows * ceil_div(row_bytes, LINE), tiles), 24)
+        start = values.address(factor.item_size, self.batch, line, depth).to(I64)
+        for number, field in enumerate(Lookahead(start, rows, row_bytes, stride, pace)):
+            builder.store(builder.value(field), self.lookahead, (side == "right") * len(Lookahead._fields) + number)
+
+    def emit(self) -> None:
+        builder, tiling, plan, product = self.builder, self.tiling, self.plan, self.product
+        self._allocate()
+        with builder.loop(0, builder.max(product.depth, 1), plan.block_depth) as depth:
+            deep = builder.min(product.depth - depth, plan.block_depth)
+            with builder.loop(0, self.columns, plan.block_columns) as column:
+                columns = builder.min(self.columns - column, plan.block_columns)
+                self._pack("right", self.right, self.panel_pitch, self.first_column + column, columns, depth, deep)
+                panels = ceil_div(columns, tiling.columns)
+                wraps = column + columns >= self.columns
+                next_column = builder.select(wraps, 0, column + columns)
+                next_depth = builder.select(wraps, depth + deep, depth)
+                next_deep = builder.min(product.depth - next_depth, plan.block_depth)
+                following = self.first_column + next_column, columns, next_depth, next_deep
+                self._look_ahead("right", next_deep > 0, ceil_div(self.rows, tiling.rows) * panels, *following)
+                with builder.loop(0, self.rows, tiling.chunk) as row:
+                    self._chunk(row, builder.min(self.rows - row, tiling.chunk), column, columns, depth, deep)
+
+    def _chunk(self, row: Value, rows: Value, column: Value, columns: Value, depth: Value, deep: Value) -> None:
+        builder, tiling, product = self.builder, self.tiling, self.product
+        top, start = self.first_row + row, self.first_column + column
+        packed = at(self.left, WORD, builder.select(self.keeps_left, row, 0) * self.left_stride)
+        packs_now = self.packs_left & column.eq(0)
+        with builder.when(packs_now):
+            self._pack("left", packed, self.left_stride, top, rows, depth, deep)
+        next_rows = builder.min(self.rows - row - rows, tiling.chunk)
+        tile_count = ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+        self._look_ahead("left", packs_now, tile_count, top + rows, next_rows, depth, deep)
+
+        left, (result, bias, *_) = product.left.matrix.values, product.output
+        a = builder.select(self.packs_left, packed, left.address(WORD // tiling.per_word, self.batch, top, depth))
+        a_stride = builder.select(self.packs_left, self.left_stride, left.line_stride // tiling.per_word)
+        in_place = product.sums_in_place.ne(0)
+        own = at(self.sums, WORD, builder.select(self.keeps_sums, row * self.sums_stride + column, 0))
+        c = builder.select(in_place, result.address(WORD, self.batch, top, start), own)
+        c_stride = builder.select(in_place, result.line_stride, self.sums_stride)
+        adds_bias = product.store.eq(0) & bias.base.ne(0)
+        first_addend = builder.select(adds_bias, bias.address(WORD, self.batch, top, start), builder.const(PTR, 0))
+        addend = builder.select(depth.eq(0), first_addend, c), builder.select(depth.eq(0), bias.line_stride, c_stride)
+        b = self.right, tiling.columns, self.panel_pitch
+        words = ceil_div(deep, tiling.per_word)
+        block = Block(rows, columns, words, a, a_stride, *b, c, c_stride, *addend, self.lookahead)
+        tiles.multiply(builder, product.block, block)
+        with builder.when((depth + deep >= product.depth) & product.store.ne(0)):
+            self._store(c, c_stride, top, rows, start, columns)
+
+    def _store(self, sums: Value, stride: Value, top: Value, rows: Value, start: Value, columns: Value) -> None:
+        builder, product, chunk = self.builder, self.product, self.tiling.chunk
+        output = native.locate(builder, Product, self.slots, "output")
+        with builder.when(product.transpose.eq(0)):
+            invoke(builder, product.store, output, sums, stride, self.batch, top, rows, start, columns)
+        with builder.when(product.transpose.ne(0)):
+            source = native.write(builder, Matrix(Strided(sums.to(I64), line_stride=1, depth_stride=stride)))
+            invoke(builder, product.transpose, source, self.transposed, chunk, 0, 0, columns, 0, rows)
+            invoke(builder, product.store, output, self.transposed, chunk, self.batch, start, columns, top, rows)
+
+
+def _packs_left(tiling: Tiling, product: Product) -> Value:
+    odd = (product.depth | product.left.matrix.values.line_stride) & tiling.per_word - 1
+    return product.left_is_packed.eq(0) | odd.ne(0)
+
+
+def run_tasks(builder: Builder, threads: Value, count: Value, function: str, *arguments: Index) -> Value:
+    """Calls `i32 function(*arguments, task)` for each task, on whichever thread is free. Returns an error code."""
+    shared = native.write(builder, (0, 0))
+    status = builder.offset(shared, I64, 1)
+    with builder.when(builder.min(threads, count) <= 1), builder.loop(0, count) as task:
+        builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
+    with builder.when(builder.min(threads, count) > 1), builder.parallel(builder.min(threads, count)):
+        with builder.loop(0, count):
+            task = builder.atomic("add", shared, builder.value(1))
+            with builder.when(task >= count):
+                builder.ret()
+            builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
+    return builder.load(I64, status).to(I32)
+
+
+def emit_product(module: Module, tiling: Tiling) -> None:
+    """A routine whose slots are a `Product`."""
+    with module.function("part", [PTR, PTR, I64], I32, exported=False) as builder:
+        _Part(builder, tiling).emit()
+    with module.function(ENTRY, [PTR], I32) as builder:
+        slots = builder.arguments[0]
+        product = native.read(builder, Product, slots)
+        results = product.batch * product.rows * product.columns
+        with builder.when(results > 0):
+            threads = threads_for(builder, results * builder.max(product.depth, tiling.lanes))
+            plan = _plan(builder, tiling, product, threads, _packs_left(tiling, product))
+            parts = product.batch * ceil_div(product.rows, plan.rows) * ceil_div(product.columns, plan.columns)
+            builder.ret(run_tasks(builder, threads, parts, "part", slots, native.write(builder, plan)))

@@ -1,0 +1,199 @@
+"""What all the routines here share: argument records, compiled helper functions and working memory.
+
+Sizes, strides and even the addresses of helper functions are run-time arguments, so a routine compiles once for all
+shapes. A record is a `NamedTuple` that is filled with `Argument`s in Python and read back as `Value`s natively.
+"""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from firesteel.cpu import driver, jit
+from firesteel.cpu.builder import Builder, Module
+from firesteel.cpu.targets import Target
+from firesteel.cpu.values import I8, I32, I64, PTR, VOID, Index, Type, Value
+from firesteel.loops.ir import Scalar
+
+LINE = 64
+"""Bytes in a cache line."""
+
+WORD = 4
+"""Bytes in a float32, or in a pair of bfloat16."""
+
+ENTRY = "entry"
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+
+
+class Buffer(NamedTuple):
+    """The address of a routine's buffer argument."""
+
+    position: int
+
+
+Argument = int | float | Scalar | Buffer
+Field = Any
+"""An `Argument` in Python, and an int64 `Value` in generated code."""
+
+Record = TypeVar("Record", bound=tuple)
+
+
+class Call(NamedTuple):
+    routine: jit.Routine
+    arguments: list[Argument]
+
+
+def flatten(record: tuple) -> list[Argument]:
+    nested = [flatten(item) if _is_record(type(item)) else [item] for item in record]
+    return [argument for arguments in nested for argument in arguments]
+
+
+def _is_record(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, tuple) and kind not in (Scalar, Buffer)
+
+
+def _width(kind: Any) -> int:
+    return sum(map(_width, kind.__annotations__.values())) if _is_record(kind) else 1
+
+
+def _members(kind: Any) -> Iterator[tuple[str, Any, int]]:
+    position = 0
+    for name, member in kind.__annotations__.items():
+        yield name, member, position
+        position += _width(member)
+
+
+def read(builder: Builder, kind: type[Record], slots: Value, first: int = 0) -> Record:
+    """Loads a record. Fields that go unused cost nothing."""
+    fields = [
+        read(builder, member, slots, first + at) if _is_record(member) else builder.load(I64, slots, first + at)
+        for _, member, at in _members(kind)
+    ]
+    return kind(*fields)  # type: ignore[arg-type]
+
+
+def locate(builder: Builder, kind: type[tuple], slots: Value, name: str) -> Value:
+    """The address of a record inside another."""
+    return builder.offset(slots, I64, next(at for member, _, at in _members(kind) if member == name))
+
+
+def write(builder: Builder, record: tuple) -> Value:
+    """Puts a record of values on the stack, and returns its address."""
+    fields: list[Any] = flatten(record)
+    slots = builder.allocate(I64, len(fields))
+    for position, field in enumerate(fields):
+        builder.store(builder.value(field), slots, position)
+    return slots
+
+
+def generate(emit: Callable[..., None], target: Target, *options: Any) -> Module:
+    """The module that `emit(module, *options)` writes. It exports the function `ENTRY`."""
+    module = Module(target)
+    emit(module, *options)
+    return module
+
+
+@functools.cache
+def compiled(emit: Callable[..., None], target: Target, *options: Any) -> jit.Routine:
+    """Kept for good, as its address is handed around as a plain number. There are a few dozen variants in all."""
+    routine = jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
+    # Two threads may both get here, and the cache keeps only one's result.
+    _alive.append(routine)
+    return routine
+
+
+_alive: list[jit.Routine] = []
+
+
+def invoke(builder: Builder, function: Value, *arguments: Index, returns: Type = VOID) -> Value:
+    return builder.call_address(function.to(PTR), returns, *map(builder.value, arguments))
+
+
+def at(base: Value, size: Index, index: Index) -> Value:
+    """The address `index` elements of `size` bytes past `base`, which is an address or an integer."""
+    return base.builder.offset(base.to(PTR), I8, base.builder.value(index) * size)
+
+
+def ceil_div(number: Any, divisor: Any) -> Any:
+    return (number + divisor - 1) // divisor
+
+
+def round_up(number: Any, multiple: Any) -> Any:
+    return ceil_div(number, multiple) * multiple
+
+
+def even_share(total: Value, limit: Index, multiple: Index) -> Value:
+    """The size, a positive multiple, that cuts `total` into the fewest equal parts of about `limit` at most."""
+    total = total.builder.max(total, 1)
+    return round_up(ceil_div(total, ceil_div(total, limit)), multiple)
+
+
+def either(size: Scalar, limit: int, small: Call, large: Call, target: Target) -> Call:
+    """Makes one call if `size` turns out to be at most `limit`, and otherwise the other."""
+    head: list[Argument] = [size, limit, small.routine.address, large.routine.address, len(small.arguments)]
+    return Call(compiled(_emit_either, target), head + small.arguments + large.arguments)
+
+
+def _emit_either(module: Module) -> None:
+    with module.function(ENTRY, [PTR], I32) as builder:
+        size, limit, small, large, skipped = (builder.slot(position) for position in range(5))
+        slots = builder.offset(builder.arguments[0], I64, builder.select(size <= limit, 0, skipped) + 5)
+        builder.ret(invoke(builder, builder.select(size <= limit, small, large), slots, returns=I32))
+
+
+@functools.cache
+def scratch_key() -> int:
+    """The POSIX thread key under which each thread keeps its working memory, freed when the thread ends."""
+    libc, key = ctypes.CDLL(None), ctypes.c_ulong()
+    if error := libc.pthread_key_create(ctypes.byref(key), libc.free):
+        raise OSError(error, "no thread key is left for the working memory of matrix products")
+    return key.value
+
+
+def scratch(builder: Builder, key: Value, size: Value) -> Value:
+    """At least `size` bytes for this thread alone, valid until it asks again. Null if there is no memory.
+
+    The memory stays with the thread, so a steady state has no page faults. Huge pages keep packed blocks contiguous
+    in the physically indexed caches.
+    """
+    held = builder.variable(builder.call("pthread_getspecific", PTR, key))
+    capacity = builder.variable(0)
+    with builder.when(held.get().ne(0)):
+        capacity.set(builder.load(I64, held.get()))
+    with builder.when(capacity.get() < size + LINE):
+        grown = round_up(size + LINE, _HUGE_PAGE)
+        builder.call("free", VOID, held.get())
+        held.set(builder.call("aligned_alloc", PTR, _HUGE_PAGE, grown))
+        builder.call("pthread_setspecific", I32, key, held.get())
+        with builder.when(held.get().ne(0)):
+            if sys.platform == "linux":
+                builder.call("madvise", I32, held.get(), grown, builder.const(I32, _MADV_HUGEPAGE))
+            builder.store(grown, held.get())
+    return builder.select(held.get().eq(0), held.get(), at(held.get(), 1, LINE))
+
+
+def launch(call: Call, buffers: int, target: Target) -> driver.Launch:
+    """The call, for a driver that passes `buffers` addresses and then the scalars."""
+    table = [call.routine.address, len(call.arguments)]
+    for argument in call.arguments:
+        if isinstance(argument, Buffer | Scalar):
+            table += [argument.position + (buffers if isinstance(argument, Scalar) else 0), 0]
+        else:
+            table += [-1, struct.unpack("q", struct.pack("d" if isinstance(argument, float) else "q", argument))[0]]
+    return driver.Launch(compiled(_emit_launcher, target), table=table)
+
+
+def _emit_launcher(module: Module) -> None:
+    with module.function(ENTRY, [PTR, PTR], I32) as builder:
+        given, table = builder.arguments
+        count = builder.load(I64, table, 1)
+        slots = builder.effect(PTR, f"alloca i64, {count}")
+        with builder.loop(0, count) as position:
+            source = builder.load(I64, table, 2 * position + 2)
+            constant = builder.offset(table, I64, 2 * position + 3)
+            builder.store(
+                builder.load(I64, builder.select(source < 0, constant, at(given, 8, source))), slots, position
+            )
+        builder.ret(invoke(builder, builder.load(I64, table), slots, returns=I32))
