@@ -41,6 +41,9 @@ class Call:
 
 
 class Host:
+    inlines = True
+    """Whether calls are followed. If not, the machine pushes no frame and makes every call natively."""
+
     def type_of(self, value: Any) -> type:
         """The type that the program sees. It is `int` for a placeholder of an int."""
         return type(value)
@@ -124,6 +127,23 @@ class Host:
 
     def back_edge(self) -> None:
         """Told before a loop jumps back."""
+
+    def items(self, mapping: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
+        """The pairs of an exact dict, for `**mapping`."""
+        keys = self.call_native(tuple, (mapping,), {})
+        return tuple([(key, self.call_native(dict.__getitem__, (mapping, key), {})) for key in keys])
+
+    def raising(self, error: BaseException) -> None:
+        """Told before the interpreter writes, directly, the traceback, context or cause of an exception."""
+
+
+class NativeCalls(Host):
+    """Finishes the frames that a machine already has, and makes every call natively."""
+
+    inlines = False
+
+    def items(self, mapping: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
+        return tuple(mapping.items())
 
 
 _mro = type.__dict__["__mro__"].__get__

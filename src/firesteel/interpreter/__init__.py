@@ -1,0 +1,24 @@
+"""An interpreter of CPython bytecode that runs on real objects and reaches them only through a `Host`."""
+
+from . import attributes, builtin_calls, classes, generators, operators, scopes  # noqa: F401  (they register resolvers)
+from .decoding import SUPPORTED
+from .errors import InterpreterFault
+from .frames import Frame
+from .host import MISSING, Call, Deferred, Host, NativeCalls, Suspend
+from .machine import Machine
+from .twins import containers, iterators, library, text  # noqa: F401  (they register twins)
+from .twins.generator import Generator
+
+__all__ = [
+    "MISSING",
+    "SUPPORTED",
+    "Call",
+    "Deferred",
+    "Frame",
+    "Generator",
+    "Host",
+    "InterpreterFault",
+    "Machine",
+    "NativeCalls",
+    "Suspend",
+]

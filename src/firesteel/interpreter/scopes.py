@@ -1,0 +1,173 @@
+"""Builtins that look at the calling frame, and the fast paths of statements."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from .attributes import bind, get_attribute
+from .host import MISSING, Call
+from .instructions import read_slot
+from .lookup import PLAIN_METHODS, find_special, is_subclass, then
+from .registry import resolves
+from .twins import primitives, protocols, statements
+from .twins.primitives import ABSENT
+
+if TYPE_CHECKING:
+    from .machine import Machine
+
+
+@resolves(globals, needs_frame=True)
+def _globals(machine: Machine) -> Any:
+    frame = machine.user_frame()
+    return MISSING if frame is None else frame.globals
+
+
+@resolves(locals, needs_frame=True)
+def _locals(machine: Machine) -> Any:
+    frame = machine.user_frame()
+    if frame is None:
+        return MISSING
+    if not frame.code.co_flags & inspect.CO_OPTIMIZED:
+        return frame.namespace
+    variables = {}
+    for index, name in enumerate(frame.program.slot_names):
+        value = read_slot(machine, frame, index)
+        if type(value) is types.CellType and (name in frame.code.co_cellvars or index >= frame.program.first_free):
+            value = machine.host.read_cell(value)
+        if value is not MISSING:
+            variables[name] = value
+    return machine.host.made(variables)
+
+
+@resolves(vars, needs_frame=True)
+def _vars(machine: Machine, owner: Any = MISSING) -> Any:
+    if owner is MISSING:
+        return _locals(machine)
+    return Call(protocols.attributes_of, (owner,)) if machine.inlines else MISSING
+
+
+@resolves(dir, needs_frame=True)
+def _dir(machine: Machine, owner: Any = MISSING) -> Any:
+    if owner is MISSING:
+        return then(_locals(machine), sorted)
+    return Call(protocols.names_of, (owner,)) if machine.inlines else MISSING
+
+
+def _resolve_evaluation(function: Any) -> None:
+    @resolves(function, needs_frame=True)
+    def evaluate(machine: Machine, source: Any, /, *scopes: Any, **options: Any) -> Any:
+        if len(scopes) > 2 or "globals" in options or (scopes and scopes[0] is not None):
+            return MISSING
+        namespace = scopes[1] if len(scopes) == 2 else options.pop("locals", None)
+        namespace = _locals(machine) if namespace is None else namespace
+        if namespace is MISSING or machine.user_frame() is None:
+            return MISSING
+        return machine.native(function, (source, _globals(machine), namespace), options)
+
+
+_resolve_evaluation(eval)
+_resolve_evaluation(exec)
+
+
+@resolves(sys.exception, needs_frame=True)
+def _exception(machine: Machine) -> Any:
+    error = machine.handled()
+    return MISSING if error is None else error
+
+
+@resolves(sys.exc_info, needs_frame=True)
+def _exception_info(machine: Machine) -> Any:
+    error = machine.handled()
+    return MISSING if error is None else _triple(machine, error)
+
+
+def _triple(machine: Machine, error: BaseException) -> tuple[Any, ...]:
+    return machine.host.type_of(error), error, machine.host.read_field(error, "__traceback__")
+
+
+@resolves(primitives.apply, needs_frame=True)
+def _apply(machine: Machine, function: Any, args: tuple[Any, ...], names: tuple[str, ...]) -> Call:
+    split = len(args) - len(names)
+    return Call(function, args[:split], dict(zip(names, args[split:])))
+
+
+@resolves(primitives.native)
+def _native(machine: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return machine.native(function, args, kwargs)
+
+
+@resolves(primitives.reentered)
+def _reentered(machine: Machine, value: Any) -> bool:
+    *outer, current = machine.frames
+    frames = [frame for frame in outer if frame.program is current.program]
+    return any(machine.host.same(read_slot(machine, frame, 0), value) for frame in frames)
+
+
+@resolves(statements.unpack)
+def _unpack(machine: Machine, iterable: Any, count: int) -> Any:
+    if type(iterable) is list:
+        iterable = machine.native(tuple, (iterable,))
+    return iterable if type(iterable) is tuple and len(iterable) == count else MISSING
+
+
+@resolves(statements.extend_starred)
+def _extend_starred(machine: Machine, target: Any, source: Any) -> Any:
+    return machine.native(list.extend, (target, source)) if type(source) in (list, tuple) else MISSING
+
+
+@resolves(statements.update_starred)
+def _update_starred(machine: Machine, target: Any, source: Any) -> Any:
+    return machine.native(dict.update, (target, source)) if type(source) is dict else MISSING
+
+
+@resolves(statements.merge_keywords)
+def _merge_keywords(machine: Machine, target: Any, source: Any, function: Any) -> Any:
+    if type(source) is not dict:
+        return MISSING
+    names = [name for name, _ in machine.host.items(target)]
+    if any(machine.native(dict.__contains__, (source, name)) for name in names):
+        return MISSING
+    return machine.native(dict.update, (target, source))
+
+
+@resolves(statements.look_up_name)
+def _look_up_name(machine: Machine, namespace: Any, name: str) -> Any:
+    if type(namespace) is not dict:
+        return MISSING
+    value = machine.host.read_name(namespace, name)
+    return ABSENT if value is MISSING else value
+
+
+@resolves(statements.import_from)
+def _import_from(machine: Machine, module: Any, name: str) -> Any:
+    value = get_attribute(machine, module, name, ABSENT)
+    return MISSING if value is ABSENT or type(value) is Call else value
+
+
+@resolves(statements.context_methods)
+def _context_methods(machine: Machine, manager: Any) -> Any:
+    methods = [find_special(machine, manager, name) for name in ("__enter__", "__exit__")]
+    if not all(type(method) in PLAIN_METHODS for method in methods):
+        return MISSING
+    return tuple(bind(machine, method, manager, machine.host.type_of(manager)) for method in methods)
+
+
+@resolves(statements.exit_context)
+def _exit_context(machine: Machine, exit_method: Any, error: BaseException) -> Call:
+    return Call(exit_method, _triple(machine, error))
+
+
+@resolves(statements.as_exception, statements.as_cause)
+def _as_exception(machine: Machine, value: Any) -> Any:
+    return value if issubclass(machine.host.type_of(value), BaseException) else MISSING
+
+
+@resolves(statements.exception_matches)
+def _exception_matches(machine: Machine, error: BaseException, classes: Any) -> Any:
+    classes = classes if type(classes) is tuple else (classes,)
+    if not all(issubclass(type(cls), type) and issubclass(cls, BaseException) for cls in classes):
+        return MISSING
+    return any(is_subclass(machine, machine.host.type_of(error), cls) for cls in classes)

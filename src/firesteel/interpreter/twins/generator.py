@@ -1,0 +1,116 @@
+"""The object that a generator function returns inside the interpreter. It also works when native code drives it."""
+
+import sys
+import types
+from typing import Any
+
+from ..host import NativeCalls
+from .primitives import is_a, type_name
+from .statements import as_exception, is_exception_class
+
+CREATED, SUSPENDED, RUNNING, FINISHED = "created", "suspended", "running", "finished"
+
+NEVER_FINALISED: set[int] = set()
+"""The ids of generators made under a host that only pretends. Closing one would run its `finally` blocks for real."""
+
+ITERATOR_CLASSES: dict[types.CodeType, type] = {}
+"""For a twin that is written as a generator, the builtin class that it stands for."""
+
+_CLOSE_RETURNS_VALUE = sys.version_info >= (3, 13)
+
+
+def resume(generator: "Generator", value: Any, error: BaseException | None) -> Any:
+    """Send `value` or throw `error`. Called natively, it starts a machine of its own."""
+    from ..machine import Machine
+
+    return Machine.calling(NativeCalls(), resume, (generator, value, error), {}).run()
+
+
+def visible_class(generator: "Generator") -> type:
+    return class_for_code(generator.state[1])
+
+
+def class_for_code(code: types.CodeType) -> type:
+    return ITERATOR_CLASSES.get(code, types.GeneratorType)
+
+
+class Generator:
+    """`state` is the status, the code, and the shape and values of the resting frame."""
+
+    state: tuple[str, types.CodeType, Any, tuple[Any, ...]]
+
+    __class__ = property(visible_class)  # type: ignore[assignment]
+
+    def __iter__(self) -> "Generator":
+        return self
+
+    def __next__(self) -> Any:
+        return resume(self, None, None)
+
+    def send(self, value: Any, /) -> Any:
+        return resume(self, value, None)
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        if traceback is not None and not is_a(traceback, types.TracebackType):
+            raise TypeError("throw() third argument must be a traceback object")
+        if is_exception_class(error):
+            if is_a(value, error):
+                error = value
+            elif value is None:
+                error = as_exception(error)
+            else:
+                error = error(*value) if is_a(value, tuple) else error(value)
+        elif not is_a(error, BaseException):
+            raise TypeError(
+                f"exceptions must be classes or instances deriving from BaseException, not {type_name(error)}"
+            )
+        elif value is not None:
+            raise TypeError("instance exception may not have a separate value")
+        if traceback is not None:
+            error.__traceback__ = traceback
+        return resume(self, None, error)
+
+    def close(self) -> Any:
+        if self.state[0] == FINISHED:
+            return None
+        try:
+            resume(self, None, GeneratorExit())
+        except GeneratorExit:
+            return None
+        except StopIteration as stop:
+            return stop.value if _CLOSE_RETURNS_VALUE else None
+        raise RuntimeError("generator ignored GeneratorExit")
+
+    def __del__(self, pretended: set[int] = NEVER_FINALISED, finalizing: Any = sys.is_finalizing) -> None:
+        if id(self) in pretended:
+            pretended.discard(id(self))
+        elif not finalizing() and vars(self).get("state", (FINISHED,))[0] == SUSPENDED:
+            self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__"):
+            return getattr(self.state[1], "co_" + name.strip("_"))
+        raise AttributeError(f"'generator' object has no attribute '{name}'", name=name, obj=self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("cannot pickle 'generator' object")
+
+    def __repr__(self) -> str:
+        return f"<generator object {self.__qualname__} at {id(self):#x}>"
+
+    @property
+    def gi_code(self) -> types.CodeType:
+        return self.state[1]
+
+    @property
+    def gi_running(self) -> bool:
+        return self.state[0] == RUNNING
+
+    @property
+    def gi_suspended(self) -> bool:
+        return self.state[0] == SUSPENDED
+
+    @property
+    def gi_frame(self) -> Any:
+        """Enough of a frame for `inspect.getgeneratorstate`."""
+        return None if self.state[0] == FINISHED else types.SimpleNamespace(f_code=self.state[1], f_back=None)

@@ -1,0 +1,286 @@
+"""Twins of the builtins that iterate or call back."""
+
+import builtins
+from operator import gt, index, lt
+from typing import Any
+
+from ..registry import twin_of
+from .primitives import (
+    ABSENT,
+    DISGUISES,
+    EXHAUSTED,
+    advance,
+    class_entry,
+    class_of,
+    is_a,
+    is_plain,
+    native,
+    plain_order,
+    type_name,
+)
+from .protocols import special
+
+
+class Iterator:
+    """Base of the lazy twins. The program sees each subclass as the builtin that it names."""
+
+    def __init_subclass__(cls, stands_for: type) -> None:
+        DISGUISES[id(cls)] = stands_for
+
+    def __iter__(self) -> Any:
+        return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return disguise_of(self)
+
+
+def disguise_of(iterator: Iterator) -> type:
+    return DISGUISES[id(type(iterator))]
+
+
+def _iterators(iterables: tuple[Any, ...]) -> tuple[Any, ...]:
+    iterators: tuple[Any, ...] = ()
+    while len(iterators) < len(iterables):
+        iterators += (iter(iterables[len(iterators)]),)
+    return iterators
+
+
+class Map(Iterator, stands_for=map):
+    def __init__(self, function: Any, iterators: tuple[Any, ...]) -> None:
+        self.function = function
+        self.iterators = iterators
+
+    def __next__(self) -> Any:
+        iterators = self.iterators
+        if len(iterators) == 1:
+            return self.function(next(iterators[0]))
+        args: tuple[Any, ...] = ()
+        for iterator in iterators:
+            args += (next(iterator),)
+        return self.function(*args)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return map, (self.function, *self.iterators)
+
+
+class Zip(Iterator, stands_for=zip):
+    def __init__(self, iterators: tuple[Any, ...], strict: bool) -> None:
+        self.iterators = iterators
+        self.strict = strict
+
+    def __next__(self) -> Any:
+        iterators = self.iterators
+        items: tuple[Any, ...] = ()
+        for iterator in iterators:
+            item = advance(iterator)
+            if item is EXHAUSTED:
+                if self.strict:
+                    _check_lengths(iterators, len(items))
+                raise StopIteration
+            items += (item,)
+        if not items:
+            raise StopIteration
+        return items
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (zip, self.iterators, True) if self.strict else (zip, self.iterators)
+
+
+def _check_lengths(iterators: tuple[Any, ...], position: int) -> None:
+    word = "shorter"
+    if position == 0:
+        word, position = "longer", 1
+        while position < len(iterators) and advance(iterators[position]) is EXHAUSTED:
+            position += 1
+    if position < len(iterators):
+        earlier = "argument 1" if position == 1 else f"arguments 1-{position}"
+        raise ValueError(f"zip() argument {position + 1} is {word} than {earlier}")
+
+
+class Enumerate(Iterator, stands_for=enumerate):
+    def __init__(self, iterator: Any, count: int) -> None:
+        self.iterator = iterator
+        self.count = count
+
+    def __next__(self) -> Any:
+        item = next(self.iterator)
+        count = self.count
+        self.count = count + 1
+        return count, item
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return enumerate, (self.iterator, self.count)
+
+
+class Filter(Iterator, stands_for=filter):
+    def __init__(self, predicate: Any, iterator: Any) -> None:
+        self.predicate = predicate
+        self.iterator = iterator
+
+    def __next__(self) -> Any:
+        while True:
+            item = next(self.iterator)
+            if item if self.predicate is None else self.predicate(item):
+                return item
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return filter, (self.predicate, self.iterator)
+
+
+class Indexing(Iterator, stands_for=type(iter(type("Sequence", (), {"__getitem__": abs})()))):
+    """Iterates over an object that has only `__getitem__`."""
+
+    def __init__(self, sequence: Any, position: int = 0, step: int = 1) -> None:
+        self.sequence = sequence
+        self.position = position
+        self.step = step
+
+    def __next__(self) -> Any:
+        position = self.position
+        if position >= 0:
+            try:
+                item = self.sequence[position]
+                self.position = position + self.step
+                return item
+            except (IndexError, StopIteration):
+                self.position = -1
+        raise StopIteration
+
+
+class Reversed(Indexing, stands_for=reversed):
+    def __length_hint__(self) -> int:
+        return self.position + 1
+
+
+def call_until(function: Any, sentinel: Any) -> Any:
+    while True:
+        item = function()
+        if sentinel is item or sentinel == item:
+            return
+        yield item
+
+
+@twin_of(map)
+def make_map(function: Any, iterable: Any, /, *others: Any) -> Map:
+    return Map(function, _iterators((iterable,) + others))
+
+
+@twin_of(zip)
+def make_zip(*iterables: Any, strict: Any = False) -> Zip:
+    return Zip(_iterators(iterables), bool(strict))
+
+
+@twin_of(enumerate)
+def make_enumerate(iterable: Any, start: Any = 0) -> Enumerate:
+    start = index(start)
+    return Enumerate(iter(iterable), start)
+
+
+@twin_of(filter)
+def make_filter(predicate: Any, iterable: Any, /) -> Filter:
+    return Filter(predicate, iter(iterable))
+
+
+@twin_of(reversed)
+def make_reversed(sequence: Any, /) -> Any:
+    method = special(sequence, "__reversed__")
+    if method is None or (method is ABSENT and class_entry(class_of(sequence), "__getitem__") is ABSENT):
+        raise TypeError(f"'{type_name(sequence)}' object is not reversible")
+    return Reversed(sequence, len(sequence) - 1, -1) if method is ABSENT else method()
+
+
+@twin_of(any)
+def any_true(iterable: Any, /) -> bool:
+    for item in iterable:
+        if item:
+            return True
+    return False
+
+
+@twin_of(all)
+def all_true(iterable: Any, /) -> bool:
+    for item in iterable:
+        if not item:
+            return False
+    return True
+
+
+@twin_of(sum)
+def add_up(iterable: Any, /, start: Any = 0) -> Any:
+    iterator = iter(iterable)
+    if is_a(start, str) or is_a(start, bytes) or is_a(start, bytearray):
+        return native(sum, (), start)
+    if is_plain(start):
+        # The builtin adds floats with more precision than `+` does, so it gets the leading run of plain numbers.
+        numbers = []
+        for item in iterator:
+            if not is_plain(item):
+                start = native(sum, tuple(numbers), start) + item
+                break
+            numbers.append(item)
+        else:
+            return native(sum, tuple(numbers), start)
+    for item in iterator:
+        start = start + item
+    return start
+
+
+@twin_of(max, max, gt)
+@twin_of(min, min, lt)
+def extreme(builtin: Any, beats: Any, first: Any, /, *others: Any, key: Any = None, default: Any = ABSENT) -> Any:
+    if others:
+        if default is not ABSENT:
+            return native(builtin, 0, 0, default=None)
+        first = (first,) + others
+    if key is None and default is ABSENT and is_plain(first):
+        return native(builtin, first)
+    best = best_rank = ABSENT
+    for item in first:
+        rank = item if key is None else key(item)
+        if best is ABSENT or beats(rank, best_rank):
+            best, best_rank = item, rank
+    if best is not ABSENT:
+        return best
+    return native(builtin, ()) if default is ABSENT else default
+
+
+@twin_of(builtins.sorted)
+def sorted_copy(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    items = list(iterable)
+    sort(items, key=key, reverse=reverse)
+    return items
+
+
+@twin_of(list.sort)
+def sort(target: list[Any], /, *, key: Any = None, reverse: Any = False) -> None:
+    step = -1 if reverse else 1
+    items = tuple(list.copy(target))
+    keys = (items if key is None else tuple(map(key, items)))[::step]
+    items = items[::step]
+    ordered = []
+    for position in (plain_order(keys) if is_plain(keys) else _stable_order(keys))[::step]:
+        ordered.append(items[position])
+    if list.__len__(target) != len(items):
+        raise ValueError("list modified during sort")
+    list.__setitem__(target, slice(None), ordered)
+
+
+def _stable_order(keys: tuple[Any, ...]) -> tuple[int, ...]:
+    """Binary insertion after the first run, which is how CPython sorts a short list."""
+    if len(keys) < 2:
+        return tuple(range(len(keys)))
+    descends, run = bool(keys[1] < keys[0]), 2
+    while run < len(keys) and bool(keys[run] < keys[run - 1]) is descends:
+        run += 1
+    order = tuple(range(run))[:: -1 if descends else 1]
+    for position in range(run, len(keys)):
+        low, high = 0, position
+        while low < high:
+            middle = (low + high) // 2
+            if keys[position] < keys[order[middle]]:
+                high = middle
+            else:
+                low = middle + 1
+        order = order[:low] + (position,) + order[low:]
+    return order
