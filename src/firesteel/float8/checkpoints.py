@@ -1,0 +1,87 @@
+"""Float8 layers in a `state_dict`: the format's version, older formats, and plain models' checkpoints."""
+
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from firesteel.float8.fsdp_utils import without_gather_wrapper
+
+if TYPE_CHECKING:
+    from firesteel.float8.module import Float8Module
+
+FORMAT = 1
+_FORMAT_KEY = "float8_format"
+_OLD_ROLES = {"input": "x", "weight": "w", "grad_output": "dL_dY"}
+_DELAYED_BUFFERS = ("fp8_amax_", "fp8_amax_history_", "fp8_scale_")
+_BUFFER_NAMES = {kind + role for kind in (*_DELAYED_BUFFERS, "fp8_static_scale_") for role in _OLD_ROLES}
+
+
+def plain_state_dict(model: nn.Module | dict[str, Any]) -> dict[str, Any]:
+    """The state of a float8 model, or a `state_dict` of one, without its scales: what the unconverted model loads."""
+    state = model.state_dict() if isinstance(model, nn.Module) else model
+    plain: Any = OrderedDict(item for item in state.items() if item[0].rpartition(".")[2] not in _BUFFER_NAMES)
+    if hasattr(state, "_metadata"):
+        plain._metadata = state._metadata
+    return plain
+
+
+def after_saving(state: Any, prefix: str, keep_vars: bool) -> None:
+    if hasattr(state, "_metadata"):
+        state._metadata.setdefault(prefix[:-1], {})[_FORMAT_KEY] = FORMAT
+    if prefix + "weight" in state and not keep_vars:
+        state[prefix + "weight"] = without_gather_wrapper(state[prefix + "weight"])
+
+
+def before_loading(layer: "Float8Module", state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    """Bring the layer's entries in `state`, PyTorch's own copy of the checkpoint, to today's format."""
+    version = metadata.get(_FORMAT_KEY)
+    if version is not None and version > FORMAT:
+        raise RuntimeError(
+            f"this checkpoint has float8 format {version}, and {FORMAT} is the newest: upgrade firesteel"
+        )
+    roles = layer._plan.delayed_roles
+    for role in roles:
+        for kind in _DELAYED_BUFFERS:
+            if prefix + kind + _OLD_ROLES[role] in state:
+                state.setdefault(prefix + kind + role, state.pop(prefix + kind + _OLD_ROLES[role]))
+
+    buffers = layer.scale_buffers()
+    given = [name for name in buffers if prefix + name in state]
+    if not given:
+        _load_plain(layer, state, prefix)
+        return
+    for name in given:
+        # Cut or pad a history of another length, at its old end. This also gives a 0-d amax its dimension.
+        values = state[prefix + name].float().flatten()
+        state[prefix + name] = F.pad(values, (0, buffers[name].numel() - values.numel()))
+    if len(given) < len(buffers) or not roles:
+        return
+
+    amaxes = {role: state[f"{prefix}fp8_amax_{role}"] for role in roles}
+    histories = {role: state[f"{prefix}fp8_amax_history_{role}"] for role in roles}
+    if version is None and all(amaxes[role] == histories[role][0] for role in roles):
+        # float8_experimental leaves in place the amaxes that its sync has already taken.
+        amaxes = {role: torch.zeros_like(amax) for role, amax in amaxes.items()}
+        state.update({f"{prefix}fp8_amax_{role}": amax for role, amax in amaxes.items()})
+    initial = layer._initial_scales()
+    untouched = all(amax.item() == initial[f"fp8_amax_{role}"].item() for role, amax in amaxes.items())
+    layer.is_amax_initialized = any(bool(history.any()) for history in histories.values())
+    layer.amax_and_scale_synced = untouched or not any(bool(amax.any()) for amax in amaxes.values())
+
+
+def _load_plain(layer: "Float8Module", state: dict[str, Any], prefix: str) -> None:
+    """With no scales in the checkpoint, static ones stay, and delayed ones start afresh unless the weight stays too."""
+    weight: Tensor | None = state.get(prefix + "weight")
+    if weight is None and "weight" in layer._parameters:
+        return
+    for name, initial in layer._initial_scales().items():
+        current = layer._buffers[name]
+        if not current.is_meta:
+            initial = current if name.startswith("fp8_static") else initial.to(current.device)
+        elif weight is not None:
+            initial = initial.to(weight.device)
+        state[prefix + name] = initial
+    layer.is_amax_initialized, layer.amax_and_scale_synced = False, True
