@@ -35,22 +35,15 @@ def returning(code):
     return jit.compile_module(module).routine("main")
 
 
-@pytest.fixture
-def restore_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
-
-
-def test_parallel_regions_obey_set_num_threads(restore_threads):
+def test_parallel_regions_obey_set_num_threads(threads):
     for count in (1, 3, 2):
-        torch.set_num_threads(count)
+        threads(count)
         assert threads_used() == set(range(count))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_runs_parallel_regions_alone(restore_threads):
-    torch.set_num_threads(2)
+def test_a_forked_child_runs_parallel_regions_alone(threads):
+    threads(2)
     assert threads_used() == {0, 1}
     child = os.fork()
     if child == 0:

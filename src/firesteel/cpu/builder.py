@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from firesteel.cpu.targets import Target
-from firesteel.cpu.values import F64, I1, I8, I32, I64, PTR, VOID, Index, Operand, Type, Value, literal
+from firesteel.cpu.values import F64, I1, I8, I32, I64, PTR, VOID, Index, Operand, Type, Value, literal, wrapped
 
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "mul": 1, "sdiv": 1, "udiv": 1}
@@ -80,7 +80,7 @@ class Variable:
 
     def __init__(self, builder: Builder, initial: Value) -> None:
         self.builder, self.type = builder, initial.type
-        self.address = builder.allocate(initial.type, align=max(1, initial.type.bits // 8))
+        self.address = builder.allocate(initial.type, align=16)
         self.set(initial)
 
     def get(self) -> Value:
@@ -133,7 +133,9 @@ class Builder:
         return result
 
     def const(self, type: Type, number: float | Sequence[float]) -> Value:
-        return Value(self, type, literal(type, number), 0, number if isinstance(number, int | float) else None)
+        if not isinstance(number, int | float):
+            return Value(self, type, literal(type, number), 0)
+        return Value(self, type, literal(type, number), 0, number if type.is_float else wrapped(type, number))
 
     def value(self, operand: Operand, type: Type | None = None) -> Value:
         """`operand` as a value of `type`; without one, Python numbers are 64 bits wide."""
@@ -161,6 +163,8 @@ class Builder:
             opcode = "f" + opcode if opcode in _FOLDS else opcode
         elif opcode in _FOLDS and left.constant is not None and right.constant is not None:
             return self.const(left.type, _FOLDS[opcode](left.constant, right.constant))
+        elif opcode in _TRAPPING and (left.constant or -1) > 0 and (right.constant or -1) > 0:
+            return self.const(left.type, divmod(left.constant or 0, right.constant or 1)[opcode.endswith("rem")])
         elif right.constant is not None and right.constant == _RIGHT_IDENTITY.get(opcode):
             return left
         elif opcode in ("add", "mul") and left.constant is not None:

@@ -19,7 +19,7 @@ from firesteel.cpu.values import F64, I8, I32, I64, PTR, VOID, Value
 from firesteel.torch_private.layout import tensor_handle_offset
 
 OUT_OF_MEMORY = -1
-"""The error code of a routine that could not allocate its working memory."""
+"""The error code of a routine that could not allocate its working memory. It is raised as `MemoryError`."""
 
 Run = Callable[..., int]
 
@@ -140,5 +140,7 @@ def _entry() -> jit.Routine:
             cursor.set(builder.offset(constants, I64, builder.load(I64, launch, 2)))
         with builder.when(release_gil.ne(0)):
             builder.call("PyEval_RestoreThread", VOID, thread.get())
+        exhausted = status.get().eq(OUT_OF_MEMORY)
+        _raise_if(builder, exhausted, "PyExc_MemoryError", "a compiled kernel could not allocate its working memory")
         builder.ret(builder.call("PyLong_FromLongLong", PTR, status.get().to(I64)))
     return jit.compile_module(module).routine("run")

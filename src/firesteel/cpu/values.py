@@ -82,8 +82,13 @@ def literal(type: Type, number: float | Sequence[float]) -> str:
         return f"inttoptr (i64 {number} to ptr)" if number else "null"
     if type is I1:
         return "true" if number else "false"
+    return str(wrapped(type, number))
+
+
+def wrapped(type: Type, number: float) -> int:
+    """The signed integer of that width with the same low bits."""
     half = 1 << type.bits - 1
-    return str((int(number) + half) % (2 * half) - half)
+    return (int(number) + half) % (2 * half) - half
 
 
 class Value:

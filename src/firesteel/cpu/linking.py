@@ -1,0 +1,82 @@
+"""The CPU as the scheduler sees it: runs of kernels and products become native callables."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel.cpu import driver, kernels, products
+from firesteel.cpu.kernels import plan
+from firesteel.cpu.kernels.memory import OUT_OF_BOUNDS
+from firesteel.cpu.targets import Target
+from firesteel.loops import ir
+from firesteel.loops.device import Claim, Launch, Run
+
+_BRIEF_WORK = 2**16
+
+
+class CpuDevice:
+    math = ir.MATH
+    dtypes = frozenset(ir.ITEM_SIZES)
+    host = True
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def claim(self, node: fx.Node) -> Claim | None:
+        return products.claim(node)
+
+    def function(self, routine: ir.Routine) -> Callable[..., Sequence[torch.Tensor]]:
+        return products.function(routine)
+
+    def source(self, code: ir.Kernel | ir.Routine) -> str:
+        if isinstance(code, ir.Routine):
+            return products.source(code)
+        return str(kernels.kernel_module(code, self.target))
+
+    def link(self, runs: Sequence[Run], *, check_bounds: bool = False) -> list[Callable[..., int]]:
+        """With `check_bounds`, an access outside a tensor is skipped, and the call raises."""
+        return [self._checked(run) if check_bounds else self._sequence(run) for run in runs]
+
+    def _launch(self, launch: Launch, run: Run, check_bounds: bool) -> driver.Launch:
+        args = [*launch.buffers, *((run.tensors + position, 0) for position in launch.scalars)]
+        if isinstance(launch.code, ir.Routine):
+            return dataclasses.replace(products.bind(launch.code, self.target), args=args)
+        if check_bounds:
+            first = run.tensors + len(run.scalars)
+            args += [(first + 2 * tensor + side, 0) for tensor, _ in launch.buffers for side in (0, 1)]
+        return driver.Launch(kernels.compile_kernel(launch.code, self.target, check_bounds=check_bounds), args)
+
+    def _sequence(self, run: Run, *, check_bounds: bool = False) -> driver.Run:
+        launches = [self._launch(launch, run, check_bounds) for launch in run.launches]
+        return driver.sequence(launches, release_gil=not all(_is_brief(launch.code) for launch in run.launches))
+
+    def _checked(self, run: Run) -> driver.Run:
+        steps = [self._sequence(run._replace(launches=(launch,)), check_bounds=True) for launch in run.launches]
+
+        def call(*values: Any) -> int:
+            bounds = [address for tensor in values[: run.tensors] for address in _extent(tensor)]
+            for launch, step in zip(run.launches, steps):
+                code = step(*values, *bounds)
+                if code == OUT_OF_BOUNDS:
+                    raise AssertionError(f"kernel {launch.name} went outside a buffer:\n{launch.code.text}")
+                if code:
+                    return code
+            return 0
+
+        return call
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1 if tensor.numel() else 0) * tensor.element_size()
+
+
+def _is_brief(code: ir.Kernel | ir.Routine) -> bool:
+    """Whether it surely takes microseconds: less than it costs to hand the GIL to another thread and get it back."""
+    if isinstance(code, ir.Kernel):
+        return all(isinstance(n, int) for n in code.outer + code.inner) and plan.work(code) <= _BRIEF_WORK
+    shapes = [layout.sizes for layout in code.operands + code.results]
+    return all(isinstance(n, int) for sizes in shapes for n in sizes) and sum(map(plan.estimate, shapes)) <= 2**12
