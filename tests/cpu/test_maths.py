@@ -32,7 +32,7 @@ def float32_ulps(name, inputs, **options):
     torch.testing.assert_close(actual[special], exact.float()[special], rtol=0, atol=0, equal_nan=True)
     assert torch.equal(actual.signbit()[exact == 0], exact.signbit()[exact == 0])
     unit = torch.exp2(torch.frexp(exact).exponent.double() - 24).clamp(min=2.0**-149)
-    return ((actual.double() - exact).abs() / unit)[~special].max().item()
+    return ((actual.double() - exact).abs() / unit).masked_fill(special, 0).max().item()
 
 
 def float32_samples(name):
