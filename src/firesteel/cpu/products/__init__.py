@@ -6,8 +6,8 @@ import torch
 from torch import fx
 
 from firesteel.cpu import driver
-from firesteel.cpu.products import matmul, native
-from firesteel.cpu.products.tiling import Tiling
+from firesteel.cpu.products import attention, matmul, native
+from firesteel.cpu.products.tiling import Tiling, tiling_for
 from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim
 from firesteel.loops.ir import Routine
@@ -17,7 +17,10 @@ _CLAIMS: dict[str, Callable[[fx.Node], Claim | None]] = {
     **dict.fromkeys(("aten.addmm.default", "aten.baddbmm.default"), matmul.claim_plain),
     "aten._scaled_mm.default": matmul.claim_scaled,
     "firesteel.block_scaled_mm.default": matmul.claim_block_scaled,
+    "aten._scaled_dot_product_flash_attention_for_cpu.default": attention.claim,
+    "aten._scaled_dot_product_flash_attention_for_cpu_backward.default": attention.claim,
 }
+_BINDERS = {"matmul": matmul.bind, "attention": attention.bind}
 
 
 def claim(node: fx.Node) -> Claim | None:
@@ -28,8 +31,13 @@ def claim(node: fx.Node) -> Claim | None:
 
 def bind(routine: Routine, target: Target) -> driver.Launch:
     """The launch of a claimed routine. Its arguments, the buffers and then the scalars, are for the caller to add."""
-    call = matmul.bind(routine, Tiling(target, matmul.suits_pairs(routine) and target.has_bfloat16_dot))
-    return native.launch(call, len(routine.operands) + len(routine.results), target)
+    pairs = routine.name == "matmul" and matmul.suits_pairs(routine) and target.has_bfloat16_dot
+    return launch(routine, tiling_for(target, pairs))
+
+
+def launch(routine: Routine, tiling: Tiling) -> driver.Launch:
+    call = _BINDERS[routine.name](routine, tiling)
+    return native.launch(call, len(routine.operands) + len(routine.results), tiling.target)
 
 
 def function(routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:

@@ -10,24 +10,17 @@ bounded whatever the operands' sizes:
 
 from typing import NamedTuple
 
-from firesteel.cpu import driver
 from firesteel.cpu.builder import Builder, Module
 from firesteel.cpu.products import native, tiles
-from firesteel.cpu.products.native import ENTRY, LINE, WORD, Field, at, ceil_div, even_share, invoke, round_up
+from firesteel.cpu.products.native import ENTRY, LINE, PAD, WORD, Field, at, ceil_div, even_share, invoke, round_up
 from firesteel.cpu.products.packing import Matrix, Strided
 from firesteel.cpu.products.storing import Output
 from firesteel.cpu.products.tiles import Block, Lookahead
 from firesteel.cpu.products.tiling import Tiling
-from firesteel.cpu.values import I32, I64, PTR, Index, Value
-
-WORK_PER_THREAD = 1 << 17
-"""The multiply-adds, a few microseconds' worth, below which waking another thread does not pay."""
+from firesteel.cpu.values import I32, I64, PTR, Value
 
 _PART_LIMIT = 1056
 """The most rows or columns in a part, which bounds a thread's memory."""
-
-_PAD = LINE // WORD
-"""Added to strides, so that rows or panels do not compete for the same cache sets."""
 
 
 class Factor(NamedTuple):
@@ -63,13 +56,6 @@ class _Plan(NamedTuple):
     columns: Field
     block_columns: Field
     block_depth: Field
-
-
-def threads_for(builder: Builder, work: Value) -> Value:
-    threads = builder.variable(1)
-    with builder.when(work >= 2 * WORK_PER_THREAD):
-        threads.set(builder.min(builder.thread_count(), work // WORK_PER_THREAD))
-    return threads.get()
 
 
 def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, packs_left: Value) -> _Plan:
@@ -116,9 +102,9 @@ class _Part:
     def _allocate(self) -> None:
         builder, tiling, plan, product = self.builder, self.tiling, self.plan, self.product
         words = plan.block_depth // tiling.per_word
-        self.left_stride = words + _PAD
-        self.panel_pitch = words * tiling.columns + _PAD
-        self.sums_stride = round_up(plan.columns, _PAD) + _PAD
+        self.left_stride = words + PAD
+        self.panel_pitch = words * tiling.columns + PAD
+        self.sums_stride = round_up(plan.columns, PAD) + PAD
         # What is used only once goes to the same place for every chunk, and so stays in the cache.
         self.keeps_left, self.keeps_sums = plan.block_columns < self.columns, plan.block_depth < product.depth
         all_rows = round_up(plan.rows, tiling.chunk)
@@ -128,10 +114,7 @@ class _Part:
             builder.select(self.keeps_sums & product.sums_in_place.eq(0), all_rows, tiling.chunk) * self.sums_stride,
             self.sums_stride * tiling.chunk,
         ]
-        memory = native.scratch(builder, product.scratch_key, sum(sizes[1:], sizes[0]) * WORD)
-        with builder.when(memory.eq(0)):
-            builder.ret(builder.const(I32, driver.OUT_OF_MEMORY))
-        self.right, self.left, self.sums, self.transposed = (at(memory, WORD, sum(sizes[:n])) for n in range(4))
+        self.right, self.left, self.sums, self.transposed = native.scratch(builder, product.scratch_key, sizes)
 
     def _pack(self, side: str, packed: Value, pitch: Value, *block: Value) -> None:
         factor = native.locate(self.builder, Product, self.slots, side)
@@ -212,21 +195,6 @@ def _packs_left(tiling: Tiling, product: Product) -> Value:
     return product.left_is_packed.eq(0) | odd.ne(0)
 
 
-def run_tasks(builder: Builder, threads: Value, count: Value, function: str, *arguments: Index) -> Value:
-    """Calls `i32 function(*arguments, task)` for each task, on whichever thread is free. Returns an error code."""
-    shared = native.write(builder, (0, 0))
-    status = builder.offset(shared, I64, 1)
-    with builder.when(builder.min(threads, count) <= 1), builder.loop(0, count) as task:
-        builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
-    with builder.when(builder.min(threads, count) > 1), builder.parallel(builder.min(threads, count)):
-        with builder.loop(0, count):
-            task = builder.atomic("add", shared, builder.value(1))
-            with builder.when(task >= count):
-                builder.ret()
-            builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
-    return builder.load(I64, status).to(I32)
-
-
 def emit_product(module: Module, tiling: Tiling) -> None:
     """A routine whose slots are a `Product`."""
     with module.function("part", [PTR, PTR, I64], I32, exported=False) as builder:
@@ -236,7 +204,7 @@ def emit_product(module: Module, tiling: Tiling) -> None:
         product = native.read(builder, Product, slots)
         results = product.batch * product.rows * product.columns
         with builder.when(results > 0):
-            threads = threads_for(builder, results * builder.max(product.depth, tiling.lanes))
+            threads = native.threads_for(builder, results * builder.max(product.depth, tiling.lanes))
             plan = _plan(builder, tiling, product, threads, _packs_left(tiling, product))
             parts = product.batch * ceil_div(product.rows, plan.rows) * ceil_div(product.columns, plan.columns)
-            builder.ret(run_tasks(builder, threads, parts, "part", slots, native.write(builder, plan)))
+            builder.ret(native.run_tasks(builder, threads, parts, "part", slots, native.write(builder, plan)))

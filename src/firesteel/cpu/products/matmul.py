@@ -12,7 +12,7 @@ from firesteel.cpu.products.native import Buffer, Call, compiled
 from firesteel.cpu.products.nodes import arguments_of, is_one, is_plain, unit_dimension
 from firesteel.cpu.products.packing import Matrix, Packing, Strided
 from firesteel.cpu.products.storing import Output, Storing, Term
-from firesteel.cpu.products.tiling import Tiling
+from firesteel.cpu.products.tiling import Tiling, tiling_for
 from firesteel.loops.device import Claim, Operand
 from firesteel.loops.ir import Layout, Routine, Scalar, Size
 
@@ -170,7 +170,7 @@ def blocked_call(
         output=output,
         block=block_function(tiling),
         store=0 if tiles_suffice else compiled(storing.emit_store, target, store).address,
-        transpose=packer(Tiling(target), torch.float32, False, False) if swapped else 0,
+        transpose=packer(tiling_for(target), torch.float32, False, False) if swapped else 0,
         left_is_packed=int(as_it_lies),
         sums_in_place=int(in_place),
         block_depth=tiling.depth,

@@ -6,9 +6,10 @@ shapes. A record is a `NamedTuple` that is filled with `Argument`s in Python and
 
 import ctypes
 import functools
+import itertools
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from firesteel.cpu import driver, jit
@@ -22,6 +23,12 @@ LINE = 64
 
 WORD = 4
 """Bytes in a float32, or in a pair of bfloat16."""
+
+PAD = LINE // WORD
+"""Added to strides, so that rows or panels do not compete for the same cache sets."""
+
+WORK_PER_THREAD = 1 << 17
+"""The multiply-adds, a few microseconds' worth, below which waking another thread does not pay."""
 
 ENTRY = "entry"
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
@@ -130,6 +137,28 @@ def even_share(total: Value, limit: Index, multiple: Index) -> Value:
     return round_up(ceil_div(total, ceil_div(total, limit)), multiple)
 
 
+def threads_for(builder: Builder, work: Value) -> Value:
+    threads = builder.variable(1)
+    with builder.when(work >= 2 * WORK_PER_THREAD):
+        threads.set(builder.min(builder.thread_count(), work // WORK_PER_THREAD))
+    return threads.get()
+
+
+def run_tasks(builder: Builder, threads: Value, count: Value, function: str, *arguments: Index) -> Value:
+    """Calls `i32 function(*arguments, task)` for each task, on whichever thread is free. Returns an error code."""
+    shared = write(builder, (0, 0))
+    status = builder.offset(shared, I64, 1)
+    with builder.when(builder.min(threads, count) <= 1), builder.loop(0, count) as task:
+        builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
+    with builder.when(builder.min(threads, count) > 1), builder.parallel(builder.min(threads, count)):
+        with builder.loop(0, count):
+            task = builder.atomic("add", shared, builder.value(1))
+            with builder.when(task >= count):
+                builder.ret()
+            builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
+    return builder.load(I64, status).to(I32)
+
+
 def either(size: Scalar, limit: int, small: Call, large: Call, target: Target) -> Call:
     """Makes one call if `size` turns out to be at most `limit`, and otherwise the other."""
     head: list[Argument] = [size, limit, small.routine.address, large.routine.address, len(small.arguments)]
@@ -152,12 +181,13 @@ def scratch_key() -> int:
     return key.value
 
 
-def scratch(builder: Builder, key: Value, size: Value) -> Value:
-    """At least `size` bytes for this thread alone, valid until it asks again. Null if there is no memory.
+def scratch(builder: Builder, key: Value, words: Sequence[Index]) -> list[Value]:
+    """Aligned areas of these sizes for this thread alone, valid until it asks again, or returns the error code.
 
     The memory stays with the thread, so a steady state has no page faults. Huge pages keep packed blocks contiguous
     in the physically indexed caches.
     """
+    *starts, size = itertools.accumulate((round_up(area, PAD) * WORD for area in words), initial=builder.value(0))
     held = builder.variable(builder.call("pthread_getspecific", PTR, key))
     capacity = builder.variable(0)
     with builder.when(held.get().ne(0)):
@@ -167,11 +197,12 @@ def scratch(builder: Builder, key: Value, size: Value) -> Value:
         builder.call("free", VOID, held.get())
         held.set(builder.call("aligned_alloc", PTR, _HUGE_PAGE, grown))
         builder.call("pthread_setspecific", I32, key, held.get())
-        with builder.when(held.get().ne(0)):
-            if sys.platform == "linux":
-                builder.call("madvise", I32, held.get(), grown, builder.const(I32, _MADV_HUGEPAGE))
-            builder.store(grown, held.get())
-    return builder.select(held.get().eq(0), held.get(), at(held.get(), 1, LINE))
+        with builder.when(held.get().eq(0)):
+            builder.ret(builder.const(I32, driver.OUT_OF_MEMORY))
+        if sys.platform == "linux":
+            builder.call("madvise", I32, held.get(), grown, builder.const(I32, _MADV_HUGEPAGE))
+        builder.store(grown, held.get())
+    return [at(held.get(), 1, start + LINE) for start in starts]
 
 
 def launch(call: Call, buffers: int, target: Target) -> driver.Launch:

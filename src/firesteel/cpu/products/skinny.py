@@ -7,7 +7,6 @@ import torch
 from firesteel.cpu import vectors
 from firesteel.cpu.builder import Builder, Module
 from firesteel.cpu.products import native
-from firesteel.cpu.products.blocked import run_tasks, threads_for
 from firesteel.cpu.products.native import ENTRY, WORD, Field, at, ceil_div, even_share, invoke
 from firesteel.cpu.products.packing import Strided, load_floats, spans
 from firesteel.cpu.products.storing import Output
@@ -113,8 +112,8 @@ def emit_skinny(module: Module, shape: Shape) -> None:
         problem = native.read(builder, Skinny, slots)
         with builder.when(problem.batch * problem.rows * problem.columns > 0):
             # Reading an element from memory takes about as long as eight multiply-adds.
-            threads = threads_for(builder, problem.batch * problem.columns * problem.depth * 8)
+            threads = native.threads_for(builder, problem.batch * problem.columns * problem.depth * 8)
             share = ceil_div(problem.columns, ceil_div(threads, problem.batch))
             width = even_share(share, _COLUMNS, module.target.lanes)
             parts = problem.batch * ceil_div(problem.columns, width)
-            builder.ret(run_tasks(builder, threads, parts, "part", slots, width))
+            builder.ret(native.run_tasks(builder, threads, parts, "part", slots, width))

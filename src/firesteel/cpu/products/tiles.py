@@ -9,7 +9,7 @@ from typing import NamedTuple
 from firesteel.cpu.builder import Builder, Module
 from firesteel.cpu.products.native import ENTRY, LINE, WORD, Field, at, ceil_div, invoke, read, write
 from firesteel.cpu.products.tiling import Tiling
-from firesteel.cpu.values import BF16, F32, I64, PTR, VOID, Index, Value
+from firesteel.cpu.values import BF16, F32, I64, PTR, Index, Value
 
 UNROLL = 4
 
@@ -53,7 +53,7 @@ def multiply_add(tiling: Tiling, left: Value, right: Value, total: Value) -> Val
     builder, target = total.builder, tiling.target
     if not tiling.pairs:
         return builder.muladd(left, right, total)
-    if target.has_bfloat16_dot:
+    if target.has_bfloat16_dot and tiling.fits_registers:
         name = f"x86.avx512bf16.dpbf16ps.{target.vector_bits}" if target.is_x86 else "aarch64.neon.bfdot.v4f32.v8bf16"
         return builder.call(f"llvm.{name}", total.type, total, right.view(BF16), left.view(BF16), pure=True)
     total = builder.muladd((left.bits << 16).view(F32), (right.bits << 16).view(F32), total)
@@ -74,23 +74,52 @@ def _fetch_ahead(builder: Builder, cursor: Value) -> None:
             builder.store(variable.get(), cursor, Lookahead._fields.index(name))
 
 
+def _pinned(tiling: Tiling, value: Value) -> Value:
+    """The value, computed before any later load. Left alone, LLVM hoists loads until the sums spill."""
+    if not tiling.fits_registers:
+        return value
+    register = "w" if value.builder.target.is_arm else "v"
+    return value.builder.effect(
+        value.type, f'call {value.type} asm sideeffect "", "={register},0,~{{memory}}"({value})'
+    )
+
+
+class _Tile(NamedTuple):
+    """The arguments of a tile. It fetches memory from `ahead` on, moving by `pace` bytes every `UNROLL` words."""
+
+    a: Field
+    b: Field
+    c: Field
+    addend: Field
+    last_row: Field
+    ahead: Field
+    c_stride: Field
+    addend_stride: Field
+    pace: Field
+
+
 def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
     """A tile of `rows` by `width` vectors. With fewer rows left, the last is computed and stored more than once."""
     name, lanes = f"tile{rows}x{width}", tiling.lanes
     vector = F32[lanes]
-    with module.function(name, [PTR] * 5 + [I64], exported=False) as builder:
-        slots, a, b, c, addend, last_row = builder.arguments
-        block = read(builder, Block, slots)
-        row_numbers = [builder.min(last_row, row) if row else builder.value(0) for row in range(rows)]
-        a_rows = [at(a, WORD, row * block.a_stride) for row in row_numbers]
-        for row in row_numbers:
+    with module.function(name, [PTR, PTR], exported=False) as builder:
+        block, tile = read(builder, Block, builder.arguments[0]), read(builder, _Tile, builder.arguments[1])
+
+        def each_row(base: Value, stride: Value, last_row: Value) -> list[Value]:
+            starts = [base.to(PTR)]
+            for row in range(1, rows):
+                starts.append(at(starts[-1], WORD, builder.select(last_row >= row, stride, 0)))
+            return starts
+
+        for start in each_row(tile.c, tile.c_stride, tile.last_row):
             for line in range(ceil_div(width * lanes * WORD, LINE)):
-                builder.prefetch(at(at(c, WORD, row * block.c_stride), LINE, line))
+                builder.prefetch(at(start, LINE, line))
+        a_rows = each_row(tile.a, block.a_stride, tile.last_row)
         totals = [[builder.variable(0.0, vector) for _ in range(width)] for _ in range(rows)]
-        b_row = builder.variable(b)
+        b_row, ahead = builder.variable(tile.b.to(PTR)), builder.variable(tile.ahead.to(PTR))
 
         def steps(depth: Value, count: int) -> None:
-            by_lane = tiling.target.is_arm and count > 1
+            by_lane = tiling.by_lane and count > 1
             starts = [builder.offset(row, F32, depth) for row in a_rows]
             runs = [builder.load(F32[count], start) for start in starts] if by_lane else []
             for step in range(count):
@@ -102,41 +131,27 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
                     else:
                         left = builder.load(F32, starts[row], step).splat(lanes)
                     for right, total in zip(rights, totals[row]):
-                        total.set(multiply_add(tiling, left, right, total.get()))
+                        total.set(_pinned(tiling, multiply_add(tiling, left, right, total.get())))
 
         unrolled = block.depth & -UNROLL
         with builder.loop(0, unrolled, UNROLL) as depth:
-            # Four rounds move one cache line along each row, and fetch that line for eight rows of the next strip.
-            upcoming = at(a, WORD, ((depth >> 2 & 3) + rows) * block.a_stride + depth)
-            builder.prefetch(upcoming, 2)
-            builder.prefetch(at(upcoming, 4 * WORD, block.a_stride), 2)
+            builder.prefetch(ahead.get(), 2)
+            builder.prefetch(at(ahead.get(), LINE, 1), 2)
+            ahead.set(at(ahead.get(), 1, tile.pace))
             steps(depth, UNROLL)
         with builder.loop(unrolled, block.depth) as depth:
             steps(depth, 1)
 
-        with builder.when(addend.ne(0)):
-            addend_stride = read(builder, Block, slots).addend_stride
-            for row, row_totals in zip(row_numbers, totals):
+        # Reading the arguments again keeps them out of the registers that the loop needs.
+        tile = read(builder, _Tile, builder.arguments[1])
+        with builder.when(tile.addend.ne(0)):
+            for start, row_totals in zip(each_row(tile.addend, tile.addend_stride, tile.last_row), totals):
                 for column, total in enumerate(row_totals):
-                    total.set(total.get() + builder.load(vector, at(addend, WORD, row * addend_stride), column * lanes))
-        for row, row_totals in zip(row_numbers, totals):
+                    total.set(total.get() + builder.load(vector, start, column * lanes))
+        for start, row_totals in zip(each_row(tile.c, tile.c_stride, tile.last_row), totals):
             for column, total in enumerate(row_totals):
-                builder.store(total.get(), at(c, WORD, row * block.c_stride), column * lanes)
+                builder.store(total.get(), start, column * lanes)
     return name
-
-
-def _emit_any_tile(module: Module, tiling: Tiling) -> str:
-    """Takes a tile's arguments and the number of columns, and runs the smallest tile that covers them."""
-    narrow = _emit_tile(module, tiling, tiling.rows, tiling.vectors // 2)
-    wide = {rows: _emit_tile(module, tiling, rows, tiling.vectors) for rows in (2, 4, tiling.rows)}
-    with module.function("tile", [PTR] * 5 + [I64, I64], exported=False) as builder:
-        *arguments, last_row, columns = builder.arguments
-        choices = [(columns <= tiling.columns // 2, narrow), *((last_row < rows, wide[rows]) for rows in (2, 4))]
-        for fits, name in [*choices, (builder.value(1).ne(0), wide[tiling.rows])]:
-            with builder.when(fits):
-                builder.call(name, VOID, *arguments, last_row)
-                builder.ret()
-    return "tile"
 
 
 def _copy_rows(target: Value, target_stride: Index, source: Value, stride: Index, rows: Value, words: Value) -> None:
@@ -146,29 +161,46 @@ def _copy_rows(target: Value, target_stride: Index, source: Value, stride: Index
 
 def emit_block(module: Module, tiling: Tiling) -> None:
     """`void entry(Block *)`. A tile that would reach past the last column goes through a buffer on the stack."""
-    tile, full = _emit_any_tile(module, tiling), tiling.columns
+    narrow = _emit_tile(module, tiling, tiling.rows, tiling.vectors // 2)
+    wide = {rows: _emit_tile(module, tiling, rows, tiling.vectors) for rows in (tiling.rows, 4, 2)}
+    full = tiling.columns
     with module.function(ENTRY, [PTR]) as builder:
-        slots = builder.arguments[0]
-        block = read(builder, Block, slots)
-        spare = builder.allocate(F32, tiling.rows * full)
-        spare_slots = write(builder, block._replace(c_stride=full, addend_stride=full))
-        adds, null = block.addend.ne(0), builder.const(PTR, 0)
+        block = read(builder, Block, builder.arguments[0])
+        spare = builder.allocate(F32, tiling.rows * full).to(I64)
+        adds, panels = block.addend.ne(0), ceil_div(block.columns, full)
+        # The tiles of a strip fetch the next one: in equal shares if it is one run of memory, or else a row each.
+        dense = block.a_stride <= block.depth + 2 * LINE
+        pace = builder.select(dense, ceil_div(tiling.rows * UNROLL * WORD, builder.max(panels, 1)), UNROLL * WORD)
+        share = builder.select(dense, block.depth // UNROLL * pace, block.a_stride * WORD)
         with builder.loop(0, block.rows, tiling.rows) as row:
             rows = builder.min(block.rows - row, tiling.rows)
-            a = at(block.a, WORD, row * block.a_stride)
-            with builder.loop(0, ceil_div(block.columns, full)) as panel:
+            a = block.a + row * block.a_stride * WORD
+            widest = builder.symbol(wide[tiling.rows])
+            for limit in (4, 2):
+                widest = builder.select(rows <= limit, builder.symbol(wide[limit]), widest)
+            with builder.loop(0, panels) as panel:
                 columns = builder.min(block.columns - panel * full, full)
-                b = at(block.b, WORD, panel * block.b_pitch)
-                c = at(block.c, WORD, row * block.c_stride + panel * full)
-                addend = at(block.addend, WORD, row * block.addend_stride + panel * full)
-                whole = (columns % (full // 2)).eq(0)
-                with builder.when(whole):
-                    builder.call(tile, VOID, slots, a, b, c, builder.select(adds, addend, null), rows - 1, columns)
-                with builder.when(~whole):
-                    with builder.when(adds):
-                        _copy_rows(spare, full, addend, block.addend_stride, rows, columns)
-                    staged = builder.select(adds, spare, null)
-                    builder.call(tile, VOID, spare_slots, a, b, spare, staged, rows - 1, columns)
+                c = block.c + (row * block.c_stride + panel * full) * WORD
+                addend = block.addend + (row * block.addend_stride + panel * full) * WORD
+                ragged = (columns & full // 2 - 1).ne(0)
+                with builder.when(ragged & adds):
+                    _copy_rows(spare, full, addend, block.addend_stride, rows, columns)
+                tile = _Tile(
+                    a=a,
+                    b=block.b + panel * block.b_pitch * WORD,
+                    c=builder.select(ragged, spare, c),
+                    addend=builder.select(adds, builder.select(ragged, spare, addend), 0),
+                    last_row=rows - 1,
+                    ahead=a
+                    + tiling.rows * WORD * block.a_stride
+                    + builder.select(dense | (panel < tiling.rows), panel, 0) * share,
+                    c_stride=builder.select(ragged, full, block.c_stride),
+                    addend_stride=builder.select(ragged, full, block.addend_stride),
+                    pace=pace,
+                )
+                function = builder.select(columns <= full // 2, builder.symbol(narrow), widest)
+                invoke(builder, function, builder.arguments[0], write(builder, tile))
+                with builder.when(ragged):
                     _copy_rows(c, block.c_stride, spare, full, rows, columns)
                 with builder.when(block.lookahead.ne(0)), builder.loop(0, 2) as cursor:
                     _fetch_ahead(builder, at(block.lookahead, 8 * len(Lookahead._fields), cursor))

@@ -18,20 +18,20 @@ class Tiling:
     """
 
     target: Target
-    pairs: bool = False
+    pairs: bool
+    rows: int
+    vectors: int
+    by_lane: bool  # whether the left operand is loaded a vector at a time, which takes a register for each row
 
     @property
     def lanes(self) -> int:
         return self.target.lanes
 
     @property
-    def rows(self) -> int:
-        """Arm multiplies by a lane of a register, so there each row takes a register that x86 does not need."""
-        return 5 if self.target.is_arm else 6
-
-    @property
-    def vectors(self) -> int:
-        return self.target.registers // 8
+    def fits_registers(self) -> bool:
+        """False for a target that is wider than its instructions, as in tests."""
+        features = self.target.features
+        return self.target.vector_bits <= (512 if "avx512f" in features else 256 if "avx" in features else 128)
 
     @property
     def columns(self) -> int:
@@ -55,6 +55,11 @@ class Tiling:
     def block_words(self) -> int:
         """The size of a packed block of the right operand, which stays in the second-level cache."""
         return min(second_level_cache() // 2, 1 << 20) // WORD
+
+
+def tiling_for(target: Target, pairs: bool = False) -> Tiling:
+    """As many sums as the registers hold: 6x16 on AVX2, 6x64 on AVX-512 and 5x16 on Arm."""
+    return Tiling(target, pairs, 5 if target.is_arm else 6, target.registers // 8, by_lane=target.is_arm)
 
 
 @functools.cache
