@@ -1,4 +1,4 @@
-.PHONY: demo finetune
+.PHONY: demo finetune test-distributed
 
 demo: $(VENV)
 	$(PY) -m firesteel demo
@@ -12,3 +12,7 @@ finetune: $(VENV)
 		$(PY) examples/finetune.py --recipe $$recipe --length 32 --freeze-embeddings \
 			--results $(FINETUNE_RESULTS) $(FINETUNE_FLAGS) || exit; \
 	done
+
+# Every two-rank check; `make test` runs a few of them.
+test-distributed: $(VENV)
+	FLOAT8_ALL_RANK_CHECKS=1 $(PY) -m pytest tests/float8/test_float8_distributed.py

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.float8.casts import WHOLE, Cast, Groups, Operand, quantize, scale_and_cast
+from firesteel.float8.casts import WHOLE, Cast, Groups, Operand, quantize
 from firesteel.float8.config import Plan
 from firesteel.float8.float8_tensor import Float8Tensor, dequantize
 from firesteel.float8.products import product
@@ -62,8 +62,7 @@ class Float8Product(torch.autograd.Function):
         grad_x = grad_weight = None
 
         if grad_scale is not None and not isinstance(grad, Float8Tensor):
-            scale = grad_scale.for_tensor(grad)
-            left = Operand(scale_and_cast(grad, scale, uses.dtype), scale.reciprocal())
+            left = grad_scale.operand(grad, uses.dtype)
         elif weight_data is not None or uses.is_shared:
             left = operand_of(grad, uses.first, tokens, outputs)
 

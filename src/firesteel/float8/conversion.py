@@ -47,7 +47,7 @@ class ConversionReport:
     """What conversion does with each layer that it recognises. Print it, or read `converted` and `skipped`."""
 
     def __init__(self, decisions: list[Decision]) -> None:
-        self._rows = [(each.name or "(model)", type(each.layer).__name__, each.skipped_because) for each in decisions]
+        self._rows = [(d.name or "(model)", type(d.layer).__name__, d.skipped_because or "") for d in decisions]
         self.converted = [each.name for each in decisions if each.skipped_because is None]
         self.skipped = {each.name: each.skipped_because for each in decisions if each.skipped_because is not None}
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from firesteel.float8.casts import FORMAT_MAX, Operand, quantize, scale_and_cast
+from firesteel.float8.casts import FORMAT_MAX, quantize
 from firesteel.float8.config import USES
 from firesteel.float8.float8_tensor import dequantize
 from firesteel.float8.module import Float8Module
@@ -50,7 +50,7 @@ class Loss:
 
 @dataclass
 class Diagnosis:
-    """`layers[name]` maps "input", "weight", "grad_output" and "output" to a `Loss`; it is empty if the layer never ran."""
+    """`layers[name]` maps "input", "weight", "grad_output" and "output" to a `Loss`, if the layer ran."""
 
     layers: dict[str, dict[str, Loss]] = field(default_factory=dict)
 
@@ -98,8 +98,7 @@ def _measure_cast(losses: dict[str, Loss], layer: Float8Module, role: str, matri
         return
     exact = dequantize(matrix).float()
     if uses.is_stored:
-        scale = layer.stored_scale(role, recording=False).for_tensor(exact)
-        operand = Operand(scale_and_cast(exact, scale, uses.dtype), scale.reciprocal())
+        operand = layer.stored_scale(role, recording=False).operand(exact, uses.dtype)
     else:
         operand = quantize(exact, uses.first)
     factor, data = operand.factor_per_value(), operand.data.float()

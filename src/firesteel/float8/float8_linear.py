@@ -33,7 +33,7 @@ class _WeightOwner(Float8Module):
         if type(mod).forward is not nn.Linear.forward and issubclass(cls, nn.Linear):
             raise TypeError(f"{type(mod).__name__} does not use nn.Linear's forward, which is what this would replace")
         if isinstance(config, bool):
-            config, emulate = None, config
+            return cls.from_float(mod, emulate=config)
         config = config or Float8LinearConfig.from_recipe_name(cls._default_recipe)
         layer = recast(mod, cls)
         layer._adopt(replace(config, emulate=True) if emulate else config)

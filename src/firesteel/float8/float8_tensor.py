@@ -70,6 +70,12 @@ class Float8Tensor(Tensor):
         with torch.no_grad():
             return f"Float8Tensor({dequantize(self)}, float8_dtype={self._data.dtype}, scale={self._scale})"
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # As bytes, since plain pickle cannot load a float8 tensor.
+        data = self._data
+        settings = (data.dtype, self._orig_dtype, self._emulate, self.requires_grad)
+        return _restore, (data.view(torch.uint8), self._scale, *settings)
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, bool]]:
         return ["_data", "_scale"], (self._orig_dtype, self._emulate)
 
@@ -85,6 +91,13 @@ class Float8Tensor(Tensor):
         if handler is None:
             raise NotImplementedError(f"a Float8Tensor does not support {op}: call to_original_precision() first")
         return handler(op, *args, **(kwargs or {}))
+
+
+def _restore(
+    data: Tensor, scale: Tensor, dtype: torch.dtype, orig_dtype: torch.dtype, emulate: bool, requires_grad: bool
+) -> Float8Tensor:
+    """Saved files name this function, so it keeps its name, place and parameters."""
+    return Float8Tensor(data.view(dtype), scale, orig_dtype, emulate).requires_grad_(requires_grad)
 
 
 class ToFloat8(torch.autograd.Function):
@@ -198,4 +211,4 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _addmm,
 }
 
-torch.serialization.add_safe_globals([Float8Tensor])
+torch.serialization.add_safe_globals([_restore])

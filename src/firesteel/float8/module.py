@@ -15,6 +15,7 @@ from firesteel.float8.config import Float8LinearConfig, Plan, ScalingType
 from firesteel.float8.float8_tensor import Float8Tensor, ToFloat8
 from firesteel.float8.sharding import sharded_product
 from firesteel.float8.stored_scales import FirstScale, StoredScale, world
+from firesteel.torch_private.float8 import local_shard
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -42,7 +43,7 @@ class Float8Module(nn.Module):
         self.amax_and_scale_synced = True
         for name, value in self._initial_scales().items():
             if name in self._buffers and device is None:
-                self._buffers[name].copy_(value)
+                self.scale_buffer(name).copy_(value)
             else:
                 self.register_buffer(name, value.to(device or torch.get_default_device()))
 
@@ -58,8 +59,12 @@ class Float8Module(nn.Module):
                 values[f"fp8_scale_{role}"] = full((1,), 1.0)
         return values
 
+    def scale_buffer(self, name: str) -> Tensor:
+        """Tensor-parallel styles turn every buffer into a replicated DTensor; scales work on the local copy."""
+        return local_shard(self._buffers[name])
+
     def scale_buffers(self) -> dict[str, Tensor]:
-        return {name: self._buffers[name] for name in self._initial_scales()}
+        return {name: self.scale_buffer(name) for name in self._initial_scales()}
 
     def float8_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`F.linear(x, weight, bias)`, with all three products in float8."""
@@ -102,15 +107,15 @@ class Float8Module(nn.Module):
 
     def clear_step_amaxes(self) -> None:
         for role in self._plan.delayed_roles:
-            self._buffers[f"fp8_amax_{role}"].zero_()
+            self.scale_buffer(f"fp8_amax_{role}").zero_()
 
     def stored_scale(self, role: str, recording: bool, groups: Groups = ()) -> StoredScale:
         """The delayed or static scale for a tensor that is split across `groups`."""
-        uses, buffers = self._plan.roles[role], self._buffers
+        uses = self._plan.roles[role]
         if uses.static_scale is not None:
-            return StoredScale(buffers[f"fp8_static_scale_{role}"])
-        step_amax = buffers[f"fp8_amax_{role}"] if recording else None
-        stored = StoredScale(buffers[f"fp8_scale_{role}"], step_amax, role == "weight")
+            return StoredScale(self.scale_buffer(f"fp8_static_scale_{role}"))
+        step_amax = self.scale_buffer(f"fp8_amax_{role}") if recording else None
+        stored = StoredScale(self.scale_buffer(f"fp8_scale_{role}"), step_amax, role == "weight")
         if self.is_amax_initialized:
             return stored
         return FirstScale(stored, uses.first, self.config.delayed_scaling_config, world() if recording else groups)
@@ -139,9 +144,11 @@ class Float8Module(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: buffer.detach() for name, buffer in self.scale_buffers().items()})
         checkpoints.after_saving(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        self._buffers.update(self.scale_buffers())
         checkpoints.before_loading(self, state_dict, prefix, metadata)
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
@@ -164,12 +171,12 @@ def _own(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, dict | set) else value
 
 
-def _new_instance(cls: type[Layer], original: type[nn.Module]) -> Layer:
+def _new_instance(cls: Any, original: Any) -> Any:
     return object.__new__(cls if issubclass(cls, original) else _blend(cls, original))
 
 
 @functools.cache
-def _blend(cls: type[Layer], original: type[nn.Module]) -> type[Layer]:
+def _blend(cls: type, original: type) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:  # Pickle cannot find this class by its name.
         return _new_instance, (cls, original), self.__getstate__()
 

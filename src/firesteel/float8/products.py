@@ -81,7 +81,7 @@ def _has_float8_unit(device: torch.device) -> bool:
 def cuda_product(
     a: Tensor, b: Tensor, factor_a: Tensor, factor_b: Tensor, dtype: torch.dtype, fast_accum: bool
 ) -> Tensor:
-    """`a @ b.T` under CUDA's rules: both contiguous along the contraction, which, like b's rows, is a multiple of 16."""
+    """`a @ b.T` under CUDA's rules: contiguous along the contraction; it and b's rows padded to 16."""
     columns, depth = b.shape
     extra_columns, extra_depth = -columns % _CUDA_ALIGNMENT, -depth % _CUDA_ALIGNMENT
     a, b = _padded(a, 0, extra_depth), _padded(b, extra_columns, extra_depth)

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from firesteel.float8.casts import Cast, Groups, amax_of, reduce_amax, scale_for
+from firesteel.float8.casts import Cast, Groups, Operand, amax_of, reduce_amax, scale_and_cast, scale_for
 from firesteel.float8.config import DelayedScalingConfig
 from firesteel.torch_private.float8 import assert_async
 
@@ -39,6 +39,10 @@ class StoredScale:
         if self.step_amax is not None:
             self.record(amax_of(tensor))
         return self.scale
+
+    def operand(self, matrix: Tensor, dtype: torch.dtype) -> Operand:
+        scale = self.for_tensor(matrix)
+        return Operand(scale_and_cast(matrix, scale, dtype), scale.reciprocal())
 
     def record(self, amax: Tensor) -> None:
         if self.step_amax is None:

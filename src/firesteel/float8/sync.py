@@ -40,7 +40,7 @@ def sync_float8_amax_and_scale_history(
         if not layer.is_amax_initialized and layer.amax_and_scale_synced:
             layer.clear_step_amaxes()
         for role in layer._plan.delayed_roles:
-            device = layer._buffers[f"fp8_amax_{role}"].device
+            device = layer.scale_buffer(f"fp8_amax_{role}").device
             rule = (layer._plan.roles[role].first, layer.config.delayed_scaling_config, device)
             batches.setdefault(rule, []).append((layer, role))
 
@@ -57,7 +57,7 @@ def sync_float8_amax_and_scale_history(
 
 
 def _buffers(slots: list[tuple[Float8Module, str]], kind: str) -> list[Tensor]:
-    return [layer._buffers[f"fp8_{kind}_{role}"] for layer, role in slots]
+    return [layer.scale_buffer(f"fp8_{kind}_{role}") for layer, role in slots]
 
 
 def _update(slots: list[tuple[Float8Module, str]], amax: Tensor, cast: Cast, config: DelayedScalingConfig) -> None:

@@ -1,0 +1,297 @@
+"""Checks that two gloo ranks run together. Each compares a parallel run with one process, and raises if they differ.
+
+python float8_ranks.py RANK FOLDER [CHECK...]
+"""
+
+import copy
+import dataclasses
+import datetime
+import json
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import firesteel
+from firesteel import float8
+from firesteel.float8 import float8_tensor_parallel as styles
+
+WIDTH = 32
+SIZES = (1.0, 4.0, 0.5)
+
+
+def build(recipe, gather=False, bias=True, hidden=2 * WIDTH):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(WIDTH, hidden, bias), nn.ReLU(), nn.Linear(hidden, WIDTH, bias)) for _ in "ab"]
+    if recipe is None:
+        return nn.Sequential(*blocks)
+    config = dataclasses.replace(
+        float8.Float8LinearConfig.from_recipe_name(recipe), enable_fsdp_float8_all_gather=gather
+    )
+    return float8.convert_to_float8_training(nn.Sequential(*blocks), config=config)
+
+
+def batch(size):
+    return torch.randn(2, 8, WIDTH, generator=torch.Generator().manual_seed(int(size * 10))) * size
+
+
+def train(model, recipe, parts_of, sizes=SIZES, weight=1.0, group=None):
+    optimizer = torch.optim.SGD(model.parameters(), 0.002, foreach=False)
+    for size in sizes:
+        optimizer.zero_grad()
+        for part in parts_of(batch(size)):
+            (model(part).square().sum() * weight).backward()
+        if recipe == "delayed":
+            float8.sync_float8_amax_and_scale_history(model, group=group)
+        optimizer.step()
+        float8.precompute_float8_dynamic_scale_for_fsdp(model)
+    return model
+
+
+def alone(model, recipe, parts_of, **settings):
+    """Train as a process would that knew of no other."""
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        return train(model, recipe, parts_of, **settings)
+
+
+def data_parallel_reference(recipe, **shape):
+    # Dynamic scales of activations belong to a rank, as to a micro-batch. Delayed ones are shared by the whole batch.
+    return alone(build(recipe, **shape), recipe, (lambda x: [x]) if recipe == "delayed" else list, weight=0.5)
+
+
+def my_part(x):
+    return [x[dist.get_rank()]]
+
+
+def assert_same(model, reference, grad_factor=1.0):
+    state = {
+        key: value.full_tensor() if isinstance(value, DTensor) else value for key, value in model.state_dict().items()
+    }
+    for key, want in reference.state_dict().items():
+        if key.endswith("grad_output"):
+            want = want / grad_factor if "scale" in key else want * grad_factor
+        torch.testing.assert_close(state[key], want, rtol=1e-4, atol=1e-6, msg=lambda text, key=key: f"{key}: {text}")
+    for buffer in (value for key, value in state.items() if "fp8" in key):
+        both = [torch.empty_like(buffer) for _ in range(2)]
+        dist.all_gather(both, buffer)
+        assert torch.equal(*both)
+
+
+class Compiler:
+    """Compiles blocks, or not, and checks afterwards that they ran compiled and whole."""
+
+    def __init__(self, enabled):
+        self.enabled, self.compiled = enabled, []
+
+    def __call__(self, model):
+        if self.enabled:
+            for index, block in enumerate(model):
+                model[index] = firesteel.compile(block, fullgraph=True)
+                self.compiled.append(model[index])
+        return model
+
+    def check(self):
+        for block in self.compiled:
+            assert firesteel.stats(block).compilations > 0 and not firesteel.stats(block).graph_breaks
+
+
+class Collectives(TorchDispatchMode):
+    """Notes each collective's name, and the dtype and bytes of its largest tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in op.namespace and any(word in op.name() for word in ("gather", "reduce", "broadcast")):
+            largest = max((t for t in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(t)), key=torch.numel)
+            self.seen.append((op.name(), largest.dtype, largest.nbytes))
+        return op(*args, **(kwargs or {}))
+
+    def gathers(self):
+        return [(dtype, size) for name, dtype, size in self.seen if "gather" in name]
+
+
+def ddp(recipe, compile):
+    model = nn.parallel.DistributedDataParallel(compile(build(recipe)))
+    assert_same(train(model, recipe, my_part).module, data_parallel_reference(recipe), grad_factor=2)
+
+
+def sharded(model):
+    for block in model:
+        fully_shard(block)
+    return fully_shard(model)
+
+
+def fsdp2(recipe, compile, gather, **shape):
+    model = train(sharded(compile(build(recipe, gather, **shape))), recipe, my_part)
+    assert_same(model, data_parallel_reference(recipe, **shape), grad_factor=2)
+
+
+def fsdp1(recipe, compile):
+    model = FullyShardedDataParallel(compile(build(recipe)), device_id=torch.device("cpu"), use_orig_params=True)
+    train(model, recipe, my_part)
+    x, reference = batch(1.0), data_parallel_reference(recipe)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), reference(x), rtol=1e-4, atol=1e-5)
+
+
+def parallelize(model, layout):
+    mesh = init_device_mesh("cpu", (2,))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    if layout != "stock":
+        plan = {
+            "0": styles.Float8ColwiseParallel(input_layouts=Shard(1) if layout == "sequence" else Replicate()),
+            "2": styles.Float8RowwiseParallel(output_layouts=Shard(1)),
+        }
+    for block in model:
+        parallelize_module(block, mesh, plan)
+        if layout == "prepared":
+            prepare = styles.PrepareFloat8ModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+            parallelize_module(block, mesh, prepare)
+    return model
+
+
+def my_positions(x):
+    return [x.chunk(2, 1)[dist.get_rank()]]
+
+
+def tensor_parallel(recipe, compile, layout, bias=True):
+    model = compile(parallelize(build(recipe, bias=bias), layout))
+    train(model, recipe, (lambda x: [x]) if layout == "stock" else my_positions)
+    assert_same(model, alone(build(recipe, bias=bias), recipe, lambda x: [x]))
+
+
+def whole_model(recipe, engine):
+    """Compiling outside the engine breaks the graph only in the engine's own code."""
+    wrapped = nn.parallel.DistributedDataParallel(build(recipe)) if engine == "ddp" else sharded(build(recipe, True))
+    compiled = firesteel.compile(wrapped)
+    train(compiled, recipe, my_part)
+    assert_same(wrapped.module if engine == "ddp" else wrapped, data_parallel_reference(recipe), grad_factor=2)
+    stats = firesteel.stats(compiled)
+    assert stats.kernels and not [each for each in stats.graph_breaks if "float8" in each.file], stats.graph_breaks
+
+
+def gathered_bytes(recipe):
+    def count(model):
+        with Collectives() as collectives:
+            train(sharded(model), None, my_part, sizes=[1.0])
+        return sum(size for _, size in collectives.gathers())
+
+    assert count(build(recipe, True, bias=False)) * 4 == count(build(None, bias=False)) > 0
+
+
+def activations_are_gathered_as_bytes():
+    model = parallelize(build("tensorwise", bias=False), "sequence")
+    with Collectives() as collectives:
+        train(model, None, my_positions, sizes=[1.0])
+    assert [dtype for dtype, _ in collectives.gathers()] == [torch.uint8] * 4
+
+
+def one_amax_collective_a_step(recipe):
+    model = train(sharded(build(recipe, True)), recipe, my_part, sizes=[1.0])
+    with Collectives() as collectives:
+        train(model, recipe, my_part, sizes=[2.0])
+    assert sum("all_reduce" in name for name, _, _ in collectives.seen) == 1, collectives.seen
+
+
+def precomputed_scales_never_go_stale():
+    model, reference = sharded(build("tensorwise", True)), build("tensorwise")
+    float8.precompute_float8_dynamic_scale_for_fsdp(model)
+    with torch.no_grad():
+        for parameter in [*model.parameters(), *reference.parameters()]:
+            parameter.mul_(3)
+        torch.testing.assert_close(model(batch(1.0)), reference(batch(1.0)))
+
+
+def nan_on_one_rank():
+    model = train(build("delayed"), "delayed", my_part, sizes=[1.0])
+    before = copy.deepcopy(model[0][0].fp8_scale_input)
+    model(batch(4.0) * (torch.nan if dist.get_rank() else 1)).sum().backward()
+    float8.sync_float8_amax_and_scale_history(model)
+    assert torch.equal(model[0][0].fp8_scale_input, before)
+
+
+def checkpoint_resumes_on_one_rank(folder):
+    model = train(sharded(build("delayed", True)), "delayed", my_part, sizes=SIZES[:2])
+    dcp.save(model.state_dict(), checkpoint_id=folder / "checkpoint")
+    resumed = build("delayed")
+    state = resumed.state_dict()
+    dcp.load(state, checkpoint_id=folder / "checkpoint", no_dist=True)
+    resumed.load_state_dict(state)
+    train(model, "delayed", my_part, sizes=SIZES[2:])
+    # The ranks' average halves the gradients after their casts; halving the rate does the same in one process.
+    for parameter in resumed.parameters():
+        parameter.register_hook(lambda grad: grad / 2)
+    assert_same(model, alone(resumed, "delayed", lambda x: [x], sizes=SIZES[2:]))
+
+
+def under(check, recipe, compiled, **settings):
+    compiler = Compiler(compiled)
+    check(recipe, compiler, **settings)
+    compiler.check()
+
+
+def all_checks(folder=None):
+    checks = {
+        "activation-bytes": activations_are_gathered_as_bytes,
+        "stale-scales": precomputed_scales_never_go_stale,
+        "nan-on-one-rank": nan_on_one_rank,
+        "checkpoint": partial(checkpoint_resumes_on_one_rank, folder),
+        "fsdp2-rowwise": partial(under, fsdp2, "rowwise", False, gather=False),
+        "tp-rowwise": partial(under, tensor_parallel, "rowwise", False, layout="stock"),
+        "tp-mxfp8": partial(under, tensor_parallel, "mxfp8", False, layout="stock"),
+    }
+    for recipe in ("tensorwise", "delayed"):
+        checks[f"weight-bytes-{recipe}"] = partial(gathered_bytes, recipe)
+        checks[f"one-collective-{recipe}"] = partial(one_amax_collective_a_step, recipe)
+        for compiled in (False, True):
+            variants = {
+                "ddp": (ddp, {}),
+                "fsdp1": (fsdp1, {}),
+                "fsdp2": (fsdp2, {"gather": False}),
+                "fsdp2-gather": (fsdp2, {"gather": True}),
+                "fsdp2-uneven": (fsdp2, {"gather": True, "bias": False, "hidden": 33}),
+                "tp": (tensor_parallel, {"layout": "stock"}),
+                "tp-sequence": (tensor_parallel, {"layout": "sequence", "bias": False}),
+                "tp-prepared": (tensor_parallel, {"layout": "prepared"}),
+            }
+            for name, (check, settings) in variants.items():
+                checks[f"{name}-{recipe}-{'compiled' if compiled else 'eager'}"] = partial(
+                    under, check, recipe, compiled, **settings
+                )
+        for engine in ("ddp", "fsdp2"):
+            checks[f"whole-{engine}-{recipe}-compiled"] = partial(whole_model, recipe, engine)
+    return checks
+
+
+def main(rank, folder, *names):
+    folder = Path(folder)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=int(rank))
+    checks, failures = all_checks(folder), {}
+    for name in names:
+        try:
+            checks[name]()
+            failures[name] = None
+        except Exception:
+            failures[name] = traceback.format_exc()
+        (folder / f"rank{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
