@@ -1,0 +1,174 @@
+"""One element of a tensor that depends on sizes alone, as a formula in its position.
+
+This is how a mask is recognised when its sizes are symbolic, so that it cannot simply be computed. It covers what
+masks are made of: ranges, views, comparisons, selections and triangles. Only symbolic graphs import it, and sympy.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from firesteel.passes.folding import uniform
+from firesteel.passes.operators import argument, packet
+from firesteel.passes.values import layout, size_key, value
+
+Position = Sequence[Any]
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "eq": lambda a, b: sympy.Eq(a - b, 0),
+    "ne": lambda a, b: sympy.Ne(a - b, 0),
+    "ge": lambda a, b: a - b >= 0,
+    "gt": lambda a, b: a - b - 1 >= 0,
+    "le": lambda a, b: b - a >= 0,
+    "lt": lambda a, b: b - a - 1 >= 0,
+}
+_LOGICAL: dict[str, Callable[..., Any]] = {"and": sympy.And, "or": sympy.Or, "not": sympy.Not}
+
+
+class NoFormula(Exception):
+    """The tensor depends on data, or on an operator that is not covered."""
+
+
+def counter(name: str) -> Any:
+    return sympy.Dummy(name, integer=True, nonnegative=True)
+
+
+def element(node: Any, at: Position) -> Any:
+    """An integer, a condition, or for floats a constant or a `Piecewise` of constants."""
+    if not isinstance(node, fx.Node) or not isinstance(value(node), torch.Tensor):
+        return _integer(node)
+    number = uniform(node)
+    if number is not None:
+        return sympy.sympify(number)
+    name = getattr(packet(node), "__name__", "")
+    kind = name.removeprefix("bitwise_").removeprefix("logical_")
+    if name in _ELEMENTWISE and argument(node, "alpha") in (None, 1):
+        return _ELEMENTWISE[name](*[_operand(arg, at, torch.int64) for arg in node.args[:2]])
+    if kind in _LOGICAL:
+        return _LOGICAL[kind](*[_operand(arg, at, torch.bool) for arg in node.args])
+    if name not in _OTHERS:
+        raise NoFormula
+    return _OTHERS[name](node, list(at))
+
+
+def _integer(number: Any) -> Any:
+    number = value(number) if isinstance(number, fx.Node) else number
+    if type(number) not in (int, torch.SymInt):
+        raise NoFormula
+    return sympy.sympify(size_key(number))
+
+
+def _sizes(node: fx.Node) -> tuple[Any, ...]:
+    return layout(value(node)).sizes
+
+
+def _operand(node: Any, at: Position, dtype: torch.dtype | None = None) -> Any:
+    """The element that broadcasting puts at a position."""
+    if not isinstance(node, fx.Node) or not isinstance(value(node), torch.Tensor):
+        return _integer(node)
+    if dtype not in (None, value(node).dtype):
+        raise NoFormula
+    sizes = _sizes(node)
+    return element(node, [0 if size == 1 else index for size, index in zip(sizes, at[len(at) - len(sizes) :])])
+
+
+def _arange(node: fx.Node, at: list[Any]) -> Any:
+    if value(node).dtype != torch.int64:
+        raise NoFormula
+    start, step = argument(node, "start") or 0, argument(node, "step") or 1
+    return _integer(start) + _integer(step) * at[0]
+
+
+def _reshape(node: fx.Node, at: list[Any]) -> Any:
+    """Covers reshapes that only add or remove dimensions of size 1."""
+    source = node.args[0]
+    if value(source).dtype != value(node).dtype:
+        raise NoFormula
+    if [size for size in _sizes(source) if size != 1] != [size for size in _sizes(node) if size != 1]:
+        raise NoFormula
+    indices = iter([index for index, size in zip(at, _sizes(node)) if size != 1])
+    return element(source, [0 if size == 1 else next(indices) for size in _sizes(source)])
+
+
+def _slice(node: fx.Node, at: list[Any]) -> Any:
+    start, dim = argument(node, "start") or 0, argument(node, "dim")
+    if type(start) is not int or start < 0:
+        raise NoFormula
+    at[dim] = start + at[dim] * _integer(argument(node, "step"))
+    return element(node.args[0], at)
+
+
+def _cat(node: fx.Node, at: list[Any]) -> Any:
+    """Covers one leading element that continues the formula of the rest, which is how `diff` prepends."""
+    parts, dim = node.args[0], argument(node, "dim") % len(at)
+    if len(parts) != 2 or any(value(part).dtype != torch.int64 or len(_sizes(part)) != len(at) for part in parts):
+        raise NoFormula
+    step, before, after = counter("step"), at[:dim], at[dim + 1 :]
+    rest = element(parts[1], [*before, step, *after])
+    if _sizes(parts[0])[dim] != 1 or rest.subs(step, -1) != element(parts[0], [*before, 0, *after]):
+        raise NoFormula
+    return rest.subs(step, at[dim] - 1)
+
+
+def _cumsum(node: fx.Node, at: list[Any]) -> Any:
+    at[argument(node, "dim")] = counter("step")
+    if element(node.args[0], at) not in (sympy.false, sympy.S.Zero):
+        raise NoFormula
+    return sympy.S.Zero
+
+
+def _index(node: fx.Node, at: list[Any]) -> Any:
+    source, indices = node.args
+    if None in indices or len(indices) != len(_sizes(source)):
+        raise NoFormula
+    position = [_operand(index, at, torch.int64) for index in indices]
+    if not all(index.is_nonnegative for index in position):
+        raise NoFormula
+    return element(source, position)
+
+
+def _select(condition: Any, chosen: Any, other: Any, dtype: torch.dtype) -> Any:
+    if dtype == torch.bool:
+        return sympy.Or(condition & chosen, ~condition & other)
+    if not dtype.is_floating_point:
+        raise NoFormula
+    return sympy.Piecewise((chosen, condition), (other, True))
+
+
+def _where(node: fx.Node, at: list[Any]) -> Any:
+    dtype = value(node).dtype
+    return _select(_operand(node.args[0], at, torch.bool), *[_operand(arg, at, dtype) for arg in node.args[1:]], dtype)
+
+
+def _triangle(node: fx.Node, at: list[Any]) -> Any:
+    above = at[-1] - at[-2] - _integer(argument(node, "diagonal"))
+    kept = above >= 0 if packet(node).__name__ == "triu" else -above >= 0
+    dtype = value(node).dtype
+    return _select(kept, element(node.args[0], at), sympy.false if dtype == torch.bool else sympy.S.Zero, dtype)
+
+
+_OTHERS: dict[str, Callable[[fx.Node, list[Any]], Any]] = {
+    "arange": _arange,
+    "expand": lambda node, at: _operand(node.args[0], at),
+    "slice": _slice,
+    "cat": _cat,
+    "cumsum": _cumsum,
+    "index": _index,
+    "where": _where,
+    "tril": _triangle,
+    "triu": _triangle,
+    **dict.fromkeys(("view", "_unsafe_view", "unsqueeze", "squeeze", "alias", "clone"), _reshape),
+}
+
+
+def corners(mask: fx.Node) -> tuple[Any, Any]:
+    """Any element on or under the diagonal of the last two dimensions, and any element above it."""
+    outer = [counter("outer") for _ in _sizes(mask)[2:]]
+    low, gap = counter("low"), counter("gap")
+    return element(mask, [*outer, low + gap, low]), element(mask, [*outer, low, low + gap + 1])

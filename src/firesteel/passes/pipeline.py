@@ -1,0 +1,41 @@
+"""The order in which the rules run."""
+
+from torch import fx
+
+from firesteel.passes.attention import fold_attention_mask, group_queries
+from firesteel.passes.driver import Observer, Rewriter
+from firesteel.passes.folding import fold_constants, fold_uniform_operands
+from firesteel.passes.rules import (
+    decompose,
+    drop_idle_copies,
+    drop_idle_views,
+    drop_neutral_operands,
+    merge_equal_calls,
+)
+
+SWEEPS = (
+    (drop_idle_views, merge_equal_calls),
+    (fold_attention_mask,),
+    (group_queries,),
+    (fold_constants, decompose),
+    (drop_idle_views, fold_uniform_operands, drop_idle_copies, drop_neutral_operands, merge_equal_calls),
+)
+
+
+def optimise(gm: fx.GraphModule, observer: Observer | None = None) -> fx.GraphModule:
+    """An equivalent graph in functional form, made of primitives where it can be. `gm` is left as it is.
+
+    `observer(name, rewriter)` is called after each change, with the name of the rule that made it.
+    """
+    rewriter = Rewriter.of_copy(gm, observer)
+    run_sweeps(rewriter)
+    return rewriter.module()
+
+
+def run_sweeps(rewriter: Rewriter) -> None:
+    rewriter.remove_dead_code()
+    for name, attribute in rewriter.attributes.items():
+        if isinstance(attribute, fx.GraphModule):
+            rewriter.attributes[name] = optimise(attribute, rewriter.observer)
+    for rules in SWEEPS:
+        rewriter.sweep(rules)

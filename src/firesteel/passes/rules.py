@@ -1,0 +1,92 @@
+"""The general rules: decomposition, no-op removal and common subexpressions."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel.passes.decompositions import decomposition, expansion
+from firesteel.passes.driver import Replacement, Rewriter, rule
+from firesteel.passes.folding import uniform
+from firesteel.passes.operators import STORAGE_READERS, argument, has_effect, is_view, packet, packets
+from firesteel.passes.values import is_dense, key, layout, tensors, value
+
+aten = torch.ops.aten
+
+
+@rule()
+def decompose(rewriter: Rewriter, node: fx.Node) -> Replacement:
+    if decomposition(node.target) is None or any(t.is_complex() for t in tensors(value(node))):
+        return None
+    return rewriter.expand(node.target, expansion(node.target), node.args, node.kwargs, value(node))
+
+
+@rule()
+def drop_idle_views(rewriter: Rewriter, node: fx.Node) -> Replacement:
+    """A chain of views that ends in the layout it began with, such as `detach` or `x.t().t()`, is its start."""
+    if not is_view(node) or has_effect(node) or not isinstance(value(node), torch.Tensor):
+        return None
+    wanted, source = layout(value(node)), node
+    while is_view(source) and packet(source) not in STORAGE_READERS and not has_effect(source):
+        source = source.args[0]
+        if isinstance(value(source), torch.Tensor) and layout(value(source)) == wanted:
+            return source
+    return None
+
+
+@rule(packets("clone _to_copy copy lift_fresh_copy cat"))
+def drop_idle_copies(rewriter: Rewriter, node: fx.Node) -> Replacement:
+    """A copy that changes neither dtype nor layout is its source. The driver keeps it if its memory must be fresh."""
+    source = node.args[1] if packet(node) is aten.copy else node.args[0]
+    if packet(node) is aten.cat:
+        source = source[0] if len(source) == 1 else None
+    if not isinstance(source, fx.Node) or node.kwargs.get("pin_memory") or not is_dense(value(node)):
+        return None
+    return source
+
+
+def _number(operand: Any) -> Any:
+    return uniform(operand) if isinstance(operand, fx.Node) else operand
+
+
+@rule(packets("add sub mul div pow"))
+def drop_neutral_operands(rewriter: Rewriter, node: fx.Node) -> Replacement:
+    """`x * 1`, `x / 1`, `x ** 1` and `x - 0`. For floats, `x + 0` is not among them: it turns -0.0 into 0.0."""
+    result = value(node)
+    if not isinstance(result, torch.Tensor) or result.is_complex() or result.dtype == torch.bool:
+        return None
+    if argument(node, "rounding_mode") is not None or argument(node, "alpha") not in (None, 1):
+        return None
+    left, right = node.args[:2]
+    orders = [(left, right), (right, left)] if packet(node) in (aten.add, aten.mul) else [(left, right)]
+    for kept, other in orders:
+        if isinstance(kept, fx.Node) and _is_neutral(packet(node), _number(other), result):
+            return kept
+    return None
+
+
+def _is_neutral(op: Any, number: Any, result: torch.Tensor) -> bool:
+    if type(number) not in (int, float):
+        return False
+    if op not in (aten.add, aten.sub):
+        return number == 1
+    if result.is_floating_point():
+        return repr(float(number)) == ("-0.0" if op is aten.add else "0.0")
+    return number == 0
+
+
+@rule()
+def merge_equal_calls(rewriter: Rewriter, node: fx.Node) -> Replacement:
+    """The forward, the backward and each checkpointed region keep their own calls, for the partition to place."""
+    if has_effect(node):
+        return None
+    place = node.meta.get("backward", False), node.meta.get("recompute")
+    first = rewriter.memo.setdefault((node.target, place, key(node.args), key(node.kwargs)), node)
+    if first is node:
+        return None
+    if isinstance(value(node), (tuple, list)) and not is_view(node):
+        # Merged calls would hand the same memory to the `getitem` nodes of both.
+        if any(user.target is not operator.getitem or rewriter.is_observed(user) for user in node.users):
+            return None
+    return first

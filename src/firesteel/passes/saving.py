@@ -1,0 +1,115 @@
+"""Chooses which values of the forward to save: a minimum cut by bytes. The backward recomputes the rest."""
+
+import math
+import operator
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import fx
+
+from firesteel.passes.flow import SINK, SOURCE, Network
+from firesteel.passes.operators import has_effect, is_cheap, is_primitive, is_view, readers
+from firesteel.passes.values import value
+from firesteel.torch_private.rewriting import size_hint
+
+_CHECKPOINTED = 1 << 20
+"""How much dearer it is to save a value that the user has asked to recompute."""
+
+
+def is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get("backward"))
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(value(node), (int, float, torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def choose(graph: fx.Graph, needed: Iterable[fx.Node], volatile: Collection[fx.Node], fusing: bool) -> set[fx.Node]:
+    """The tensors to save so that the backward can have those in `needed`. None of them is a view.
+
+    A `volatile` tensor may change before the backward runs, so saving it takes a copy. Unless the back end is `fusing`,
+    only views and checkpointed regions are recomputed.
+    """
+    model = _CostModel(graph, volatile, fusing)
+    network = Network()
+    pending = [node for node in needed if not is_number(node)]
+    seen = set(pending)
+    for node in pending:
+        network.connect((node, "used"), SINK, math.inf)
+    while pending:
+        node = pending.pop()
+        network.connect((node, "made"), (node, "used"), model.cost(node))
+        if not model.may_recompute(node):
+            network.connect(SOURCE, (node, "made"), math.inf)
+            continue
+        for operand in node.all_input_nodes:
+            if not is_number(operand):
+                network.connect((operand, "used"), (node, "made"), math.inf)
+                if operand not in seen:
+                    seen.add(operand)
+                    pending.append(operand)
+    backward = network.sink_side()
+    return {node for node in seen if (node, "used") in backward and (node, "made") not in backward}
+
+
+def _fuses(node: fx.Node) -> bool:
+    return is_primitive(node.target)
+
+
+class _CostModel:
+    def __init__(self, graph: fx.Graph, volatile: Collection[fx.Node], fusing: bool) -> None:
+        self._volatile, self._fusing = volatile, fusing
+        self._stage: dict[fx.Node, int] = {}
+        """The most unfusable calls on any path to a node. Nodes of different stages are seldom in one kernel."""
+
+        for node in graph.nodes:
+            before = max((self._stage[operand] for operand in node.all_input_nodes), default=0)
+            free = node.op != "call_function" or _fuses(node) or is_view(node) or node.target is operator.getitem
+            self._stage[node] = before if free or is_number(node) else before + 1
+
+    def may_recompute(self, node: fx.Node) -> bool:
+        if node.op == "get_attr" or is_view(node):
+            return True
+        if node.op == "placeholder" or has_effect(node):
+            return False
+        if node.target is operator.getitem:
+            return self._is_checkpointed(node) and self.may_recompute(node.args[0])
+        if node.meta.get("recompute"):
+            return not isinstance(value(node), torch.Tensor) or self._is_checkpointed(node)
+        if not is_cheap(node.target):
+            return False
+        if all(map(is_number, node.all_input_nodes)):
+            return True
+        # Recomputing is free only inside a loop that the backward runs anyway.
+        needed_whole = any(is_backward(reader) and not _fuses(reader) for reader in readers(node))
+        return self._fusing and not needed_whole and not self._outlives_its_kernel(node)
+
+    @staticmethod
+    def _is_checkpointed(node: fx.Node) -> bool:
+        """Inside a region. What leaves a region is where the recomputation of the next one starts."""
+        region = node.meta.get("recompute")
+        others = (reader for reader in readers(node) if not is_backward(reader) and not is_number(reader))
+        return bool(region) and all(
+            reader.meta.get("recompute") == region or reader.op == "output" for reader in others
+        )
+
+    def _outlives_its_kernel(self, node: fx.Node) -> bool:
+        """As a residual stream does. Recomputing such values would chain through every layer."""
+        forward = (reader for reader in readers(node) if not is_backward(reader) and _fuses(reader))
+        return len({self._stage[reader] for reader in forward}) > 1 and self._stage[node] > 0
+
+    def cost(self, node: fx.Node) -> float:
+        """The bytes that saving moves: one read in the backward, and one write if the forward has not made it."""
+        tensor = value(node)
+        if node.op == "get_attr" or is_view(node) or not isinstance(tensor, torch.Tensor):
+            return math.inf
+        size = max(1, math.prod(map(size_hint, tensor.shape)) * tensor.dtype.itemsize)
+        if node in self._volatile:
+            return 2 * size + 1
+        if node.op == "placeholder":
+            return size
+        if self._is_checkpointed(node) and self.may_recompute(node):
+            return size * _CHECKPOINTED
+        written = not _fuses(node) or self._outlives_its_kernel(node)
+        written = written or any(not is_backward(r) and not _fuses(r) and not is_number(r) for r in readers(node))
+        return size if written else 2 * size

@@ -1,0 +1,106 @@
+"""Comparing the values of nodes without asking, and so without guarding on, anything about a symbolic size."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from firesteel.torch_private.rewriting import expression
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+FLOW = ("source", "backward", "recompute")
+"""The entries of `meta` that a node hands on to the nodes that replace it."""
+
+
+class Layout(NamedTuple):
+    """Everything about a tensor but its contents. Sizes are ints or sympy expressions."""
+
+    sizes: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+    dtype: torch.dtype
+    device: torch.device
+    conjugated: bool = False
+    negated: bool = False
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def size_key(size: Any) -> Any:
+    """An int, or a sympy expression that is not a constant."""
+    if type(size) is int:
+        return size
+    expr = expression(size)
+    return int(expr) if expr.is_Integer else expr
+
+
+def layout(tensor: torch.Tensor) -> Layout:
+    sizes = tuple(map(size_key, tensor.shape))
+    if tensor.layout != torch.strided:
+        return Layout(sizes, (), object(), tensor.dtype, tensor.device)  # Equal to no other.
+    strides, offset = tuple(map(size_key, tensor.stride())), size_key(tensor.storage_offset())
+    return Layout(sizes, strides, offset, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+
+def key(item: Any) -> Hashable:
+    """Equal only for interchangeable arguments: 1, 1.0 and True differ, as do 0.0 and -0.0. A tensor is its layout."""
+    if isinstance(item, fx.Node):
+        return item
+    if isinstance(item, (list, tuple)):
+        return tuple(map(key, item))
+    if isinstance(item, dict):
+        return tuple((name, key(item[name])) for name in sorted(item))
+    if isinstance(item, torch.Tensor):
+        return layout(item)
+    if isinstance(item, SYMBOLIC):
+        return type(item), expression(item)
+    if isinstance(item, (float, complex, slice)):
+        return repr(item)
+    return type(item), item
+
+
+def leaves(item: Any) -> Iterator[Any]:
+    if isinstance(item, (list, tuple)):
+        for part in item:
+            yield from leaves(part)
+    else:
+        yield item
+
+
+def tensors(item: Any) -> Iterator[torch.Tensor]:
+    return (leaf for leaf in leaves(item) if isinstance(leaf, torch.Tensor))
+
+
+def symbols(item: Any) -> set[Any]:
+    """The symbols in a value's numbers, sizes, strides and offsets."""
+    found: set[Any] = set()
+    for leaf in leaves(item):
+        if isinstance(leaf, SYMBOLIC):
+            found |= expression(leaf).free_symbols
+        elif isinstance(leaf, torch.Tensor):
+            strided = (*leaf.stride(), leaf.storage_offset()) if leaf.layout == torch.strided else ()
+            found |= symbols([size for size in (*leaf.shape, *strided) if type(size) is not int])
+    return found
+
+
+def count(sizes: tuple[Any, ...]) -> Any:
+    """The number of elements, for the sizes of a `Layout`."""
+    total = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements provably fill one stretch of memory, each at a place of its own."""
+    sizes, strides, *_ = layout(tensor)
+    remaining = {stride: size for size, stride in zip(sizes, strides) if size != 1}
+    if len(remaining) != sum(size != 1 for size in sizes):
+        return False
+    step = 1
+    while step in remaining:
+        step = step * remaining.pop(step)
+    return not remaining

@@ -1,0 +1,61 @@
+"""Checks that a graph is in functional form (see `firesteel.graphs`). The tests run it after every rewrite."""
+
+import operator
+
+import torch
+from torch import fx
+
+from firesteel.passes.operators import STORAGE_READERS, has_effect, is_control_flow, packet
+from firesteel.passes.values import layout, symbols, tensors, value
+from firesteel.torch_private.rewriting import Operator, on_fake_tensors, schema
+
+
+class MalformedGraph(Exception):
+    """A stage has produced a graph that breaks the contract."""
+
+
+def verify(graph: fx.Graph, after: str) -> None:
+    """Raises `MalformedGraph`, naming the stage `after` which it ran, at the first node that breaks a rule."""
+    defined: set[fx.Node] = set()
+    writing = False
+    for node in graph.nodes:
+        writes = node.target is torch.ops.aten.copy_.default
+        problem = _problem(node)
+        if not defined.issuperset(node.all_input_nodes):
+            problem = "uses a value before it is defined"
+        elif node.op == "placeholder" and node.prev.op not in ("root", "placeholder"):
+            problem = "is an input that follows a call"
+        elif writes and node.args[0].op != "placeholder":
+            problem = "writes to something that is no input"
+        elif writing and not writes and node.op != "output":
+            problem = "follows a write"
+        if problem:
+            raise MalformedGraph(f"after {after}: {node.format_node()} {problem}")
+        defined.add(node)
+        writing |= writes
+
+
+def _problem(node: fx.Node) -> str | None:
+    if node.op != "call_function" or is_control_flow(node):
+        return None
+    if node.target is operator.getitem:
+        return _difference(value(node.args[0])[node.args[1]], value(node))
+    if not isinstance(node.target, Operator) or node.target is torch.ops.aten.copy_.default:
+        return None
+    if schema(node.target).is_mutable:
+        return "mutates"
+    if "val" not in node.meta and schema(node.target).returns:
+        return "has no value"
+    results = list(tensors(value(node)))
+    if not results or has_effect(node) or packet(node) in STORAGE_READERS:
+        return None
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
+    if not symbols(results) <= symbols([args, list(kwargs.values())]):
+        return None  # It would make new symbols for sizes that depend on data.
+    with on_fake_tensors(results[0].fake_mode, symbolic=bool(symbols(args))):
+        return _difference(node.target(*args, **kwargs), value(node))
+
+
+def _difference(actual: object, noted: object) -> str | None:
+    shapes = [[(layout(t).sizes, t.dtype) for t in tensors(val)] for val in (actual, noted)]
+    return None if shapes[0] == shapes[1] else f"yields {shapes[0]} but is noted as {shapes[1]}"
