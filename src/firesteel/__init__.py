@@ -1,1 +1,52 @@
-"""A just-in-time compiler for PyTorch programs, with float8 training built in."""
+"""A just-in-time compiler for PyTorch programs, with float8 training built in.
+
+The public API is what `__all__` names. Every other module is internal, and may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from firesteel import float8
+    from firesteel.capture.breaks import GraphBreakError
+    from firesteel.frontend.api import compile, reset
+    from firesteel.frontend.markers import disable, graph_break, mark_dynamic
+    from firesteel.frontend.reports import explain, stats
+
+__version__ = "0.1.0"
+__all__ = [
+    "GraphBreakError",
+    "compile",
+    "disable",
+    "explain",
+    "float8",
+    "graph_break",
+    "mark_dynamic",
+    "reset",
+    "stats",
+]
+
+# Names load on first use, so that the interpreter imports without torch and float8 without the compiler.
+_HOMES = {
+    "GraphBreakError": "capture.breaks",
+    "compile": "frontend.api",
+    "reset": "frontend.api",
+    "disable": "frontend.markers",
+    "graph_break": "frontend.markers",
+    "mark_dynamic": "frontend.markers",
+    "explain": "frontend.reports",
+    "stats": "frontend.reports",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "float8":
+        return importlib.import_module("firesteel.float8")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'firesteel' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"firesteel.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,64 @@
+"""Guards on class attributes, at the price of one read a class.
+
+CPython gives each class a version tag, and clears it whenever the class or one of its bases changes. While the tag
+stands, so does every lookup that was made in the class.
+"""
+
+import ctypes
+import types
+from typing import Any
+
+from firesteel.interpreter import Host
+
+lookup = Host().class_attribute
+_TAG_OFFSET = 48 * ctypes.sizeof(ctypes.c_void_p)
+
+
+def _tag(cls: type) -> ctypes.c_uint:
+    return ctypes.c_uint.from_address(id(cls) + _TAG_OFFSET)
+
+
+def _assign_tag(cls: type) -> None:
+    """A lookup through CPython's method cache gives a class a tag."""
+    try:
+        type.__getattribute__(cls, "_firesteel_no_such_name")
+    except AttributeError:
+        pass
+
+
+def _tags_work() -> bool:
+    base = type("Base", (), {})
+    derived = type("Derived", (base,), {})
+    _assign_tag(derived)
+    before = _tag(derived).value
+    base.changed = True  # type: ignore[attr-defined]
+    return before != 0 and _tag(derived).value == 0
+
+
+_TAGS_WORK = _tags_work()
+
+
+class ClassGuard:
+    """The lookups that a trace made in one class. They hold if `tag.value == checked or recheck()`."""
+
+    __slots__ = ("changed", "checked", "cls", "found", "mro", "tag")
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        self.mro = type.__dict__["__mro__"].__get__(cls)
+        self.found: dict[tuple[str, type | None], Any] = {}
+        self.tag: Any = _tag(cls) if _TAGS_WORK else types.SimpleNamespace(value=0)
+        self.checked = -1
+        self.changed = "__mro__"
+
+    def recheck(self) -> bool:
+        _assign_tag(self.cls)
+        tag = self.tag.value
+        if type.__dict__["__mro__"].__get__(self.cls) != self.mro:
+            return False
+        for (name, after), expected in self.found.items():
+            if lookup(self.cls, name, after) is not expected:
+                self.changed = name
+                return False
+        self.checked = tag or -1
+        return True

@@ -1,0 +1,49 @@
+"""Which sizes and numbers have changed between the compilations of one resume point."""
+
+from typing import Any
+
+import torch
+
+from firesteel.capture.values import identical
+
+_MARKS = (
+    "_firesteel_dynamic_dims",
+    "_dynamo_dynamic_indices",
+    "_dynamo_weak_dynamic_indices",
+    "_dynamo_unbacked_indices",
+)
+
+
+class History:
+    """`dynamic` is the option of `compile`. What a trace sees counts once `advance` is called, so that tracing the
+    same call twice gives the same steps."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self._dynamic = dynamic
+        self._earlier: dict[str, Any] = {}
+        self._latest: dict[str, Any] = {}
+
+    def advance(self) -> None:
+        self._earlier.update(self._latest)
+        self._latest.clear()
+
+    def number_varies(self, path: str, value: int | float) -> bool:
+        if self._dynamic is False:
+            return False
+        # Under dynamic=True arguments vary from the start. Attributes and globals are mostly configuration.
+        varies = not identical(self._earlier.get(path, value), value) or (bool(self._dynamic) and path.isidentifier())
+        self._latest[path] = None if varies else value
+        return varies
+
+    def varying_dims(self, path: str, tensor: torch.Tensor) -> frozenset[int]:
+        rank = tensor.dim()
+        dims = {dim % rank for mark in _MARKS for dim in vars(tensor).get(mark, ())}
+        if self._dynamic is False or isinstance(tensor, torch.nn.Parameter) or tensor.is_nested:
+            return frozenset(dims)
+        if self._dynamic and "._buffers[" not in path:
+            return frozenset(range(rank))
+        earlier = self._earlier.get(path)
+        if type(earlier) is list and len(earlier) == rank:
+            dims.update(dim for dim, size in enumerate(tensor.shape) if earlier[dim] != size)
+        self._latest[path] = [None if dim in dims else size for dim, size in enumerate(tensor.shape)]
+        return frozenset(dims)

@@ -1,0 +1,60 @@
+"""Limits on how far loops unroll."""
+
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from firesteel.capture.breaks import Break
+from firesteel.interpreter import Frame, Machine
+
+UNROLLED_ITERATIONS = 1024  # of one loop that runs an operator each time round
+INTERPRETED_ITERATIONS = 20_000  # of any one loop
+NODES = 100_000  # in one graph
+STEPS = 3_000_000  # instructions in one trace
+
+Site = tuple[types.CodeType, int]
+
+
+@dataclass(slots=True)
+class _Loop:
+    frame: Frame
+    first_step: int
+    first_nodes: int
+    iterations: int = 0
+
+
+class LoopBudget:
+    """A long loop over tensors is cut at its back edge, so that its body is compiled once and reused.
+
+    `cuts` holds the loops that have been found long, and is shared by all traces of one callable.
+    """
+
+    def __init__(self, cuts: set[Site]) -> None:
+        self._cuts = cuts
+        self._loops: dict[tuple[int, int], _Loop] = {}
+
+    def count(self, machines: Sequence[Machine], nodes: int) -> None:
+        frame, step = machines[-1].frames[-1], machines[0].steps
+        key = (id(frame), frame.line)
+        loop = self._loops.get(key)
+        if loop is None:
+            loop = self._loops[key] = _Loop(frame, step, nodes)
+            if self._cuts and len(machines) == 1 and (frame.code, frame.line) in self._cuts:
+                raise _cut(step)
+        loop.iterations += 1
+        unrolled = loop.iterations >= UNROLLED_ITERATIONS and nodes - loop.first_nodes >= loop.iterations - 1
+        if not (unrolled or loop.iterations >= INTERPRETED_ITERATIONS or nodes > NODES or step > STEPS):
+            return
+        if len(machines) > 1:
+            raise Break("too-large", f"a loop beneath native code is still running after {loop.iterations} rounds")
+        if nodes > loop.first_nodes and not frame.is_twin:
+            if nodes > NODES or step > STEPS:
+                raise _cut(step)
+            self._cuts.add((frame.code, frame.line))
+            raise _cut(loop.first_step)
+        reason = f"a loop with no operator in it is still running after {loop.iterations} rounds"
+        raise Break("too-large", reason, step=frame.entered_at, uncompiled=frame.entered_at is None)
+
+
+def _cut(step: int) -> Break:
+    return Break("too-large", "a long loop is cut at its back edge", silent=True, step=step)

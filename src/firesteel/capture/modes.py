@@ -1,0 +1,104 @@
+"""PyTorch's thread state: guarded on entry to a segment, followed during the trace, and applied on exit."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from firesteel.capture.guards import Guards, show
+from firesteel.interpreter import Call
+from firesteel.torch_private import capture as private
+
+
+@dataclass(frozen=True)
+class Setting:
+    """State that operators consult. A trace changes it for real, and puts it back at the end."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+
+
+GRAD = Setting("grad mode", torch.is_grad_enabled, private.set_grad_enabled)
+AUTOCAST = Setting("the state of autocast", private.autocast_state, private.set_autocast_state)
+OVERRIDES = Setting("the state of __torch_function__", private.torch_function_state, private.set_torch_function_state)
+ATTENTION = Setting("the choice of attention kernels", private.attention_state, private.set_attention_state)
+
+_CONSULTED = {
+    "the default dtype": torch.get_default_dtype,
+    "inference mode": torch.is_inference_mode_enabled,
+    "autocast": private.any_autocast,
+    "deterministic mode": private.deterministic,
+}
+_UNSUPPORTED = {
+    "a TorchDispatchMode": private.dispatch_mode_count,
+    "a torch.func transform": private.transforms_active,
+    "torch.jit.trace": private.jit_tracing,
+}
+
+
+def unsupported_mode() -> str | None:
+    """The name of a mode that is active in this thread and has to see every operator."""
+    if private.forward_ad_state["_current_level"] >= 0:
+        return "forward-mode autodiff"
+    return next((name for name, active in _UNSUPPORTED.items() if active()), None)
+
+
+class Modes:
+    def __init__(self, guards: Guards) -> None:
+        self._guards = guards
+        self._initial: dict[Setting, Any] = {}
+        self.function_modes: list[Any] = []
+        self.modes_on_entry: list[Any] = []
+
+    def depend_on(self, setting: Setting) -> None:
+        if setting not in self._initial:
+            source = self._guards.source
+            state = self._initial[setting] = setting.read()
+            read = f"{source.name(setting.read)}()"
+            self._guards.require(f"{read} == {source.constant(state)}", setting.name, show(state), read)
+
+    def changes(self) -> list[Call]:
+        """The calls that take the thread from its state on entry to its state now."""
+        now = [(setting, setting.read()) for setting in self._initial]
+        calls = [Call(setting.write, (state,)) for setting, state in now if state != self._initial[setting]]
+        if list(map(id, self.function_modes)) != list(map(id, self.modes_on_entry)):
+            calls += [Call(private.pop_function_mode, ()) for _ in self.modes_on_entry]
+            calls += [Call(private.push_function_mode, (mode,)) for mode in self.function_modes]
+        return calls
+
+    def restore(self) -> None:
+        for setting, state in self._initial.items():
+            if setting.read() != state:
+                setting.write(state)
+
+    @contextlib.contextmanager
+    def traced(self) -> Iterator[None]:
+        """Guard the state that every operator consults, and leave the thread as it was found."""
+        guards, source = self._guards, self._guards.source
+        self.depend_on(GRAD)
+        for name, read in _CONSULTED.items():
+            guards.require_same(f"{source.name(read)}()", read(), name)
+        active = " or ".join(f"{source.name(read)}()" for read in _UNSUPPORTED.values())
+        level = f"{source.name(private.forward_ad_state)}['_current_level']"
+        guards.require(f"not ({active}) and {level} < 0", "a mode that sees every operator", "absent")
+        if private.any_autocast():
+            self.depend_on(AUTOCAST)
+        count = private.function_mode_count()
+        guards.require_equal(f"{source.name(private.function_mode_count)}()", count, "the number of function modes")
+        modes = [private.function_mode_at(index) for index in range(count)]
+        for index, mode in enumerate(modes):
+            guards.adopt(mode, f"{source.name(private.function_mode_at)}({index})", f"function mode {index}")
+        # Function modes are the user's Python, so the interpreter runs them in PyTorch's place.
+        self.function_modes, self.modes_on_entry = modes.copy(), modes
+        try:
+            for _ in modes:
+                private.pop_function_mode()
+            with private.without_saved_tensor_hooks():
+                yield
+        finally:
+            self.restore()
+            for mode in modes[private.function_mode_count() :]:
+                private.push_function_mode(mode)

@@ -1,0 +1,15 @@
+"""What native functions, and the Python functions that must not be interpreted, mean to a trace."""
+
+from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
+    autograd,
+    containers,
+    messages,
+    numbers,
+    objects,
+    stdlib,
+    tensor_calls,
+    torch_state,
+)
+from firesteel.capture.natives.table import native_handler, python_handler
+
+__all__ = ["native_handler", "python_handler"]

@@ -1,0 +1,158 @@
+"""Autograd inside a trace: custom functions, hooks, `backward()`, checkpointing, and structured control flow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture import twins, values
+from firesteel.capture.breaks import Break, Raised, title
+from firesteel.capture.natives.table import Args, Kwargs, members, native, python
+from firesteel.capture.natives.tensor_calls import read_grad
+from firesteel.capture.tensors import failed
+from firesteel.interpreter import Call
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+
+def _recorded(tracer: Tracer, what: str, method: Any, *args: Any) -> Any:
+    """Call the recorder. What fails there is left to fail for real."""
+    tracer.note_source()
+    try:
+        return tracer.tensors.lift(method(*args))
+    except Exception as error:
+        raise failed(what, error) from error
+
+
+@python("torch.autograd.function", "Function.apply")
+def _apply(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    cls, tensors = args[0], tracer.tensors
+    if not tracer.heap.is_old(cls):
+        raise Break(
+            "escaping-object", f"the class {title(cls)} is made in this call", step=tracer.heap.made[id(cls)].step
+        )
+    for name in ("forward", "setup_context", "backward", "vjp"):
+        tracer.class_attribute(cls, name)
+
+    def lower(arg: Any) -> Any:
+        if values.is_tensor(arg) and tensors.overriding((arg,)) and not tensors.is_wrapper(tensors.fake(arg)):
+            raise Break("unsupported-tensor", f"{title(cls)} is given a subclass with __torch_function__")
+        return tensors.fake(arg) if values.is_tensor(arg) else arg
+
+    lowered = tuple(map(lower, args[1:])), {name: lower(arg) for name, arg in kwargs.items()}
+    return _recorded(tracer, f"{title(cls)}.apply", tracer.recorder.apply, cls, *lowered)
+
+
+@native("torch._C._FunctionBase.*")
+def _context_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise Break("autograd-state", f"{title(function)} works on the real autograd graph")
+
+
+@python("torch._tensor", "Tensor.register_hook")
+def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor, hook = (*args, *kwargs.values())
+    if not tracer.tensors.is_fake(tensor) or not tensor.requires_grad:
+        raise Break("autograd-state", "a hook is registered on a tensor from outside the graph, and outlives it")
+    tracer.backward_roots.setdefault(id(hook), (hook, tracer.step()))
+    _recorded(tracer, "Tensor.register_hook", tracer.recorder.add_hook, tensor, hook)
+    return tracer.heap.make_opaque("the handle of a hook")
+
+
+@python("torch._tensor", "Tensor.register_post_accumulate_grad_hook")
+@native(*members("torch._C.TensorBase", "retain_grad"))
+def _changes_autograd(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise Break("autograd-state", f"Tensor.{function.__name__} changes the real autograd graph")
+
+
+@python("torch.autograd.graph", "_engine_run_backward")
+def _run_backward(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    roots, gradients, retain_graph, create_graph, inputs, *rest = tracer.tensors.lower(args)
+    allow_unused = bool(rest[0] if rest else kwargs.get("allow_unreachable"))
+    options = retain_graph, create_graph
+    if not kwargs.get("accumulate_grad"):
+        found = _recorded(
+            tracer, "autograd.grad", tracer.recorder.backward, roots, gradients, inputs, *options, allow_unused
+        )
+        return Call(twins.run_hooks, (_with_hooks(tracer, zip(tracer.tensors.lift(inputs), found)),))
+    found = _recorded(tracer, "backward", tracer.recorder.backward, roots, gradients, inputs or None, *options, True)
+    pairs = zip(tracer.tensors.lift(inputs), found) if inputs else found
+    reached = [(leaf, gradient) for leaf, gradient in pairs if gradient is not None]
+    for leaf, _ in reached:
+        read_grad(tracer, leaf)
+    return Call(twins.accumulate, (_with_hooks(tracer, reached), create_graph, bool(inputs)))
+
+
+def _with_hooks(tracer: Tracer, pairs: Any) -> tuple[tuple[Any, Any, bool], ...]:
+    """Each tensor and its gradient, and whether its hooks are still to run: those of a fake have run already."""
+    return tuple((tensor, gradient, not tracer.tensors.is_fake(tensor)) for tensor, gradient in pairs)
+
+
+@contextlib.contextmanager
+def _without_side_effects(tracer: Tracer, where: str, idempotent_allowed: bool = False) -> Iterator[None]:
+    effects = tracer.heap.effects
+    before = len(effects)
+    yield
+    for effect in effects[before:]:
+        call = effect.call
+        sets_flag = getattr(call.function, "__name__", "") == "__setitem__" and _is_flag(call.args[-1])
+        if not (idempotent_allowed and sets_flag):
+            raise Break("repeated-side-effect", f"{where} has a Python side effect")
+
+
+def _is_flag(value: Any) -> bool:
+    return type(value) in values.SINGLETONS or values.has_fixed_identity(value)
+
+
+@python("torch.utils.checkpoint", "checkpoint")
+def _checkpoint(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Checkpointing is a tag: the partitioner does the recomputing."""
+    kwargs = dict(kwargs)
+    options = {name: kwargs.pop(name, None) for name in twins.CHECKPOINT_OPTIONS}
+    if options["use_reentrant"] is not False:
+        differentiable = any(values.is_tensor(arg) and tracer.tensors.fake(arg).requires_grad for arg in args[1:])
+        if kwargs or options["use_reentrant"] is None or (torch.is_grad_enabled() and not differentiable):
+            raise Break("autograd-state", "a reentrant checkpoint is used in a way that PyTorch warns of or rejects")
+    call = functools.partial(tracer.run, twins.checkpointed, (options["context_fn"], *args), kwargs)
+    if not torch.is_grad_enabled():
+        return tracer.real(call)
+    with _without_side_effects(tracer, "a checkpointed function, which eager runs twice,", idempotent_allowed=True):
+        try:
+            return tracer.recorder.checkpoint(call)
+        except Exception as error:
+            raise Raised(error) from None
+
+
+@python("torch.utils.checkpoint", "create_selective_checkpoint_contexts")
+def _selective_contexts(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A policy chooses between saving and recomputing, which changes no value."""
+    return Call(twins.no_contexts, ())
+
+
+def _subgraph(tracer: Tracer, function: Any) -> Any:
+    def traced(*operands: Any) -> Any:
+        with _without_side_effects(tracer, "a function given to torch.cond or torch.while_loop"):
+            return tracer.tensors.lower_result(tracer.run(function, tuple(map(tracer.tensors.lift, operands))))
+
+    return traced
+
+
+@python("torch._higher_order_ops.cond", "cond")
+def _cond(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    predicate, true_fn, false_fn, operands = tracer.real(twins.cond_arguments, *args, **kwargs)
+    if not (values.is_tensor(predicate) or type(predicate) in values.SYMBOLS):
+        return Call(twins.cond, (predicate, true_fn, false_fn, operands))
+    predicate, operands = tracer.tensors.fake(predicate), tuple(tracer.tensors.lower_result(operands))
+    branches = _subgraph(tracer, true_fn), _subgraph(tracer, false_fn)
+    return _recorded(tracer, "torch.cond", tracer.recorder.cond, predicate, *branches, operands)
+
+
+@python("torch._higher_order_ops.while_loop", "while_loop")
+def _while_loop(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    cond_fn, body_fn, carried = (*args, *kwargs.values())
+    parts = _subgraph(tracer, cond_fn), _subgraph(tracer, body_fn), tuple(tracer.tensors.lower_result(carried))
+    return _recorded(tracer, "torch.while_loop", tracer.recorder.while_loop, *parts)

@@ -1,0 +1,82 @@
+"""Printing, logging and warning: effects that are made after the graph, with their values as they were."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture import values
+from firesteel.capture.breaks import Break
+from firesteel.capture.heap import Effect, own_dict
+from firesteel.capture.natives.table import Args, Kwargs, native, python
+from firesteel.capture.values import Snapshot
+from firesteel.interpreter import Call
+from firesteel.torch_private import capture as private
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+_LEVELS = "debug info warning warn error critical fatal log"
+_CALLERS_KEPT = 4  # enough for the usual values of `stacklevel`
+
+
+def snapshot(tracer: Tracer, value: Any, depth: int = 0) -> Any:
+    """A value as it is now, safe from the writes that the trace goes on to make."""
+    cls, heap = type(value), tracer.heap
+    if values.is_tensor(value):
+        fake = tracer.tensors.fake(value)
+        return Snapshot(value, private.version(fake), tracer.tensors.call(torch.clone, (fake,), {}))
+    if cls in values.SCALARS or cls in values.VARYING or depth > 8:
+        return value
+    if issubclass(cls, tuple) and cls is not torch.Size:
+        return values.retuple(cls, [snapshot(tracer, item, depth + 1) for item in tuple.__iter__(value)])
+    if cls is list:
+        return heap.make([snapshot(tracer, item, depth + 1) for item in heap.contents(value)])
+    if cls is dict:
+        return heap.make({key: snapshot(tracer, item, depth + 1) for key, item in heap.contents(value).items()})
+    if heap.is_old(value):
+        return value  # its writes are committed in order
+    if cls in values.CONTAINERS:
+        return heap.make(value.copy())
+    if cls.__new__ is object.__new__ and own_dict(value) is not None and not hasattr(cls, "__slots__"):
+        copy = heap.make(object.__new__(cls))
+        own_dict(copy).update({name: snapshot(tracer, item, depth + 1) for name, item in own_dict(value).items()})
+        return copy
+    return value
+
+
+def later(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> None:
+    """Make a call once the graph has run, as if from the frames that are making it now."""
+    frames = [frame for frame in tracer.frames() if not frame.is_twin][-_CALLERS_KEPT:]
+    stack = tuple((frame.code, frame.line, frame.globals) for frame in frames)
+    call = Call(function, snapshot(tracer, args), {name: snapshot(tracer, arg) for name, arg in kwargs.items()})
+    tracer.heap.effects.append(Effect(call, writes=False, stack=stack))
+
+
+@native("builtins.print")
+def _print(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs.get("file") is not None and not tracer.heap.is_old(kwargs["file"]):
+        raise Break("native-call", "print writes to a file that is made in this call")
+    if kwargs.get("file") is None and not tracer.heap.is_old(tracer.heap.written_item(vars(sys), "stdout")):
+        raise Break("native-call", "print writes to a file that is made in this call")
+    return later(tracer, function, args, kwargs)
+
+
+@python("logging", " ".join(f"{owner}{level}" for owner in ("", "Logger.") for level in _LEVELS.split()))
+@python("logging", "exception Logger.exception")
+def _log(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if function.__name__ == "exception" or kwargs.get("exc_info") or kwargs.get("stack_info"):
+        raise Break("native-call", "a log record holds the real stack or the exception being handled")
+    return later(tracer, function, args, kwargs)
+
+
+@python("logging", "Logger.isEnabledFor Logger.getEffectiveLevel getLogger getLevelName")
+def _log_query(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return tracer.observe(function, *args, *kwargs.values())
+
+
+@native("_warnings.warn", "_warnings.warn_explicit")
+def _warn(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return later(tracer, function, args, kwargs)

@@ -1,0 +1,85 @@
+"""The one table of what functions mean to a trace.
+
+Entries are keyed by dotted name, so that no library is imported merely to be recognised. `owner.*` covers what a
+class or module has no entry of its own for. A native function with no entry is a graph break. A Python function with
+no entry is interpreted, as is one whose handler returns MISSING.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from firesteel.torch_private import capture as private
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[["Tracer", Any, Args, Kwargs], Any]
+
+_NATIVE: dict[str, Handler] = {}
+_PYTHON: dict[str, dict[str, Handler]] = {}
+_BY_DESCRIPTOR: dict[Any, Handler | None] = {}
+
+
+def members(owner: str, names: str) -> list[str]:
+    return [f"{owner}.{name}" for name in names.split()]
+
+
+def native(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        _NATIVE.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def python(module: str, qualified_names: str) -> Callable[[Handler], Handler]:
+    """Give a meaning to the functions whose code has these names, in place of their bytecode."""
+
+    def register(handler: Handler) -> Handler:
+        for name in qualified_names.split():
+            _PYTHON.setdefault(name, {})[module] = handler
+        return handler
+
+    return register
+
+
+def native_handler(function: Any) -> Handler | None:
+    is_descriptor = type(function) in (types.WrapperDescriptorType, types.MethodDescriptorType)
+    if is_descriptor and function in _BY_DESCRIPTOR:
+        return _BY_DESCRIPTOR[function]
+    owner, name = _name(function)
+    handler = _NATIVE.get(f"{owner}.{name}") or _NATIVE.get(f"{owner}.*")
+    if is_descriptor:
+        _BY_DESCRIPTOR[function] = handler
+    return handler
+
+
+def python_handler(function: types.FunctionType) -> Handler | None:
+    by_module = _PYTHON.get(function.__code__.co_qualname)
+    return by_module.get(function.__globals__.get("__name__", "")) if by_module else None
+
+
+def _class_name(cls: type) -> str:
+    return cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _name(function: Any) -> tuple[str, str]:
+    cls = type(function)
+    if cls is types.BuiltinFunctionType:
+        owner, (prefix, _, name) = function.__self__, function.__qualname__.rpartition(".")
+        if isinstance(owner, type):
+            owner = next((base for base in owner.__mro__ if name in vars(base)), owner)
+            return _class_name(owner), name
+        if prefix and not private.is_binding(type(owner)):
+            return (prefix if owner is None else _class_name(type(owner))), name
+        return function.__module__ or "builtins", name
+    if cls.__module__ == "builtins" and hasattr(cls, "__objclass__"):
+        return _class_name(function.__objclass__), function.__name__
+    if issubclass(cls, type):
+        return _class_name(function), "__call__"
+    return _class_name(cls), "__call__"

@@ -1,0 +1,229 @@
+"""Operators, tensor methods and tensor attributes."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture import modes, values
+from firesteel.capture.breaks import Break, title
+from firesteel.capture.natives.messages import snapshot
+from firesteel.capture.natives.numbers import compute, pure
+from firesteel.capture.natives.table import Args, Kwargs, members, native, python
+from firesteel.capture.values import Text, is_tensor
+from firesteel.interpreter import MISSING, Call
+from firesteel.torch_private import capture as private
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+_TENSOR = "torch._C.TensorBase"
+# What autograd knows of an input is not part of its fake.
+_AUTOGRAD_STATE = frozenset("grad_fn _base _backward_hooks _post_accumulate_grad_hooks retains_grad output_nr".split())
+_MEMORY = "data_ptr const_data_ptr numpy untyped_storage apply_ map_ map2_ set_ is_set_to record_stream is_pinned"
+
+
+def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+    """The call of a `__torch_function__` that takes this one's place, if there is one."""
+    relevant = tracer.tensors.overriding((*args, *kwargs.values()) if kwargs else args)
+    if relevant or tracer.tensors.function_mode_is_on():
+        return Call(torch.overrides.handle_torch_function, (function, tuple(relevant), *args), kwargs)
+    return None
+
+
+@native("_VariableFunctionsClass.*", f"{_TENSOR}.*", *members("torch._C", "_nn.* _fft.* _linalg.* _special.*"))
+def _operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return overridden(tracer, function, args, kwargs) or tracer.tensors.call(function, args, kwargs)
+
+
+@native("torch._C._nn.scaled_dot_product_attention")
+def _attention(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    tracer.modes.depend_on(modes.ATTENTION)
+    return _operator(tracer, function, args, kwargs)
+
+
+@python("torch._ops", "OpOverload.__call__ OpOverloadPacket.__call__")
+def _registered_operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return _operator(tracer, args[0], args[1:], kwargs)
+
+
+@python("torch._ops", "_Ops.__getattr__ _OpNamespace.__getattr__ OpOverloadPacket.__getattr__")
+def _operator_lookup(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return tracer.observe(getattr, *args)
+
+
+@native(*members(_TENSOR, _MEMORY), "_VariableFunctionsClass.from_numpy", "_VariableFunctionsClass.frombuffer")
+@native("torch._C._nested.*", "torch._C._sparse.*")
+def _touches_memory(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise Break("native-call", f"{title(function)} needs a tensor's real memory")
+
+
+@native(f"{_TENSOR}.__bool__", f"{_TENSOR}.is_nonzero", "_VariableFunctionsClass.is_nonzero")
+def _truth(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if call := overridden(tracer, function, args, kwargs):
+        return call
+    fake = tracer.tensors.fake(args[0])
+    if fake.numel() != 1:
+        return tracer.tensors.call(function, args, kwargs)
+    if tracer.is_asserting():
+        tracer.note_source()
+        tracer.recorder.check(fake, "assert")
+        return True
+    item = tracer.tensors.call(torch.Tensor.item, args, {})
+    if type(item) in values.SYMBOLS:
+        raise Break("data-dependent-branch", "the branch needs the value of a tensor, so the graph ends here")
+    return bool(item)
+
+
+@native(*members(_TENSOR, "__int__ __float__ __index__"))
+def _conversion(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call({"__int__": int, "__float__": float, "__index__": operator.index}[function.__name__], args)
+
+
+@python("torch._tensor", "Tensor.__repr__ Tensor.__format__")
+def _text(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Text(function, snapshot(tracer, args), kwargs)
+
+
+@python("torch._tensor", "Tensor.__hash__")
+def _hash(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(id, args)
+
+
+@native(f"{_TENSOR}.as_subclass")
+def _as_subclass(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor, cls = (*args, *kwargs.values())
+    return _new_instance(tracer, cls, tracer.tensors.call(private.alias, (tensor,), {}))
+
+
+@native("TensorBase._make_subclass")
+def _make_subclass(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    cls, tensor, *rest = args
+    if set(kwargs) - {"require_grad"} or len(rest) > 1:
+        raise Break("unsupported-tensor", f"a {title(cls)} is made with dispatch options")
+    detached = tracer.tensors.call(torch.Tensor.detach, (tensor,), {})
+    requires_grad = tracer.concrete(rest[0] if rest else kwargs.get("require_grad", False))
+    return _new_instance(tracer, cls, tracer.tensors.call(torch.Tensor.requires_grad_, (detached, requires_grad), {}))
+
+
+def _new_instance(tracer: Tracer, cls: type, fake: torch.Tensor) -> torch.Tensor:
+    if private.has_torch_dispatch(cls) or tracer.tensors.is_wrapper(fake):
+        raise Break("unsupported-tensor", f"a {title(cls)} with __torch_dispatch__ is made around a tensor's memory")
+    return fake if cls is torch.Tensor else tracer.tensors.as_class(fake, cls)
+
+
+@native("TensorBase._make_wrapper_subclass")
+def _make_wrapper(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return tracer.tensors.call(function, args, kwargs)
+
+
+@native(f"{_TENSOR}.__new__")
+def _legacy_constructor(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    cls, *rest = args
+    if len(rest) == 1 and is_tensor(rest[0]) and not kwargs:
+        return _as_subclass(tracer, function, (rest[0], cls), {})
+    if kwargs or not rest:
+        raise Break("unsupported-operator", "this form of the Tensor constructor is not known")
+    is_data = len(rest) == 1 and type(rest[0]) in (list, tuple)
+    data = rest[0] if len(rest) == 1 and tracer.type_of(rest[0]) is not int else tuple(rest)
+    made = tracer.tensors.call(torch.tensor if is_data else torch.empty, (data,), {"dtype": torch.get_default_dtype()})
+    return _new_instance(tracer, cls, made)
+
+
+def tensor_attribute(tracer: Tracer, descriptor: Any, action: str, tensor: Any, rest: Args) -> Any:
+    """Read, write or delete one of TensorBase's C attributes."""
+    name, tensors = descriptor.__name__, tracer.tensors
+    function, args = getattr(descriptor, action), (tensor, *rest) if action == "__set__" else (tensor,)
+    if call := overridden(tracer, function, args, {}):
+        return call
+    if name in ("grad", "_grad"):
+        return read_grad(tracer, tensor) if action == "__get__" else write_grad(tracer, tensor, *args[1:])
+    if name in ("_version", "_cdata") or (name in _AUTOGRAD_STATE and action != "__get__"):
+        raise Break("autograd-state", f"Tensor.{name} belongs to the real tensor")
+    if name in _AUTOGRAD_STATE:
+        if not tensors.is_fake(tensor):
+            return tracer.observe(_plain_attribute, tensor, name, path=f"{tracer.heap.path(tensor)}.{name}")
+        found = tensors.call(function, args, {})
+        return found if found is None or is_tensor(found) or name != "grad_fn" else tracer.heap.make(found)
+    return tensors.call(function, args, {})
+
+
+def _plain_attribute(tensor: torch.Tensor, name: str) -> Any:
+    with private.without_torch_function():
+        if name == "grad" and not (tensor.is_leaf or tensor.retains_grad):
+            return None  # without PyTorch's warning, which the guards would repeat
+        return getattr(private.TensorBase, name).__get__(tensor)
+
+
+def read_grad(tracer: Tracer, tensor: torch.Tensor) -> Any:
+    if tracer.tensors.is_fake(tensor):
+        return tracer.tensors.grads.get(id(tensor), (tensor, None))[1]
+    path = f"{tracer.heap.path(tensor)}.grad"
+    return tracer.heap.read_field(tensor, "grad", lambda: tracer.observe(_plain_attribute, tensor, "grad", path=path))
+
+
+def write_grad(tracer: Tracer, tensor: torch.Tensor, gradient: Any = None) -> None:
+    if gradient is not None:
+        fake, own = tracer.tensors.fake(gradient), tracer.tensors.fake(tensor)
+        if not is_tensor(fake) or (fake.dtype, fake.device, fake.shape) != (own.dtype, own.device, own.shape):
+            raise Break("operator-error", "a gradient does not have its tensor's dtype, device and size")
+    if tracer.tensors.is_fake(tensor):
+        tracer.tensors.grads[id(tensor)] = tensor, gradient
+    else:
+        tracer.heap.write_field(tensor, "grad", gradient, Call(_set_grad, (tensor, gradient)))
+
+
+def _set_grad(tensor: torch.Tensor, gradient: Any) -> None:
+    with private.without_torch_function():
+        private.TensorBase.grad.__set__(tensor, gradient)
+
+
+@native(*members("torch._C", "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"))
+def _has_torch_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return bool(tracer.tensors.overriding(args)) or tracer.tensors.function_mode_is_on()
+
+
+@native("torch._C._disabled_torch_function_impl")
+def _without_override(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(_call_without_subclasses, args, kwargs)
+
+
+def _call_without_subclasses(function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    with private.without_subclass_overrides():
+        return function(*args, **kwargs or {})
+
+
+native(*[f"torch.{name}.*" for name in "device dtype layout memory_format finfo iinfo".split()])(pure)
+native("torch._C._infer_size", "torch._C._get_dtype_from_string")(pure)
+
+
+@native(*[f"torch.{name}.__{test}__" for name in ("device", "finfo", "iinfo") for test in ("eq", "ne")])
+def _equality(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return tracer.real(function, *args)
+
+
+@python("torch", "_check_with")
+def _check(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    condition = args[1] if len(args) > 1 else kwargs.get("cond")
+    if condition is True:
+        return None
+    if type(condition) is not torch.SymBool:
+        return Call(_fail_check, args, kwargs) if condition is False else MISSING
+    tracer.note_source()
+    return tracer.recorder.check(condition, "torch._check")
+
+
+def _fail_check(error_type: type[Exception], cond: bool, message: Any) -> None:
+    raise error_type("Expected cond to be True, but got False." if message is None else str(message()))
+
+
+@python("torch", "_check_is_size")
+def _check_is_size(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if type(args[0]) is not torch.SymInt:
+        return MISSING
+    tracer.recorder.check(compute(tracer, operator.ge, (args[0], 0)), "torch._check_is_size")
+    if kwargs.get("max") is not None:
+        tracer.recorder.check(compute(tracer, operator.le, (args[0], kwargs["max"])), "torch._check_is_size")
+    return None

@@ -1,0 +1,149 @@
+"""A segment: the generated function that checks guards, runs one graph, commits effects and rebuilds live values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from firesteel.autodiff import build
+from firesteel.capture import values
+from firesteel.capture.breaks import Break
+from firesteel.capture.callbacks import Callbacks, needs_backward
+from firesteel.capture.guards import Miss, show
+from firesteel.capture.rebuild import Builder
+from firesteel.capture.source import tuple_text
+from firesteel.capture.tracer import Tracer
+from firesteel.graphs import Backend
+from firesteel.interpreter import MISSING, Frame
+from firesteel.recording import Unsupported
+from firesteel.torch_private import capture as private
+
+
+@dataclass(slots=True)
+class Paused:
+    """The frames of a call that is not finished, as their shapes and values."""
+
+    shapes: tuple[Hashable, ...]
+    values: Sequence[Sequence[Any]]
+
+    @classmethod
+    def of(cls, frames: Sequence[Frame]) -> Paused:
+        return cls(tuple([frame.shape for frame in frames]), [frame.values() for frame in frames])
+
+    def frames(self) -> list[Frame]:
+        return [Frame.from_values(shape, list(held)) for shape, held in zip(self.shapes, self.values)]
+
+
+@dataclass(slots=True)
+class Failed:
+    """The graph raised, and so has written nothing."""
+
+    error: Exception
+
+
+SIGNALS = frozenset({Miss, Paused, Failed})
+
+
+@dataclass(frozen=True)
+class Segment:
+    """`run` returns the call's result, or one of the `SIGNALS`."""
+
+    run: Callable[..., Any]
+    text: str
+    checks: list[tuple[str, str]]
+    program: Any
+    trivial: bool
+
+    def explain(self, miss: Miss) -> str:
+        subject, expected = self.checks[miss.index]
+        return f"{subject} was {expected}, and is now {show(miss.found)}"
+
+
+def assemble(
+    callbacks: Callbacks, parameters: Sequence[str], outcome: Any, backend: Backend, optimise: bool
+) -> Segment:
+    """Turn a finished trace into a segment. `outcome` is its result, or the frames at which it stopped."""
+    tracer = callbacks.forward
+    assert tracer is not None
+    guards, source, recorder = tracer.guards, tracer.guards.source, tracer.recorder
+    builder = Builder(tracer)
+    builder.commit()
+    result = _paused(builder, tracer, outcome) if type(outcome) is Stopped else builder.value(outcome)
+    for change in tracer.modes.changes():
+        builder.lines.append(builder.call(change))
+    tracer.modes.restore()
+    has_context = bool(tracer.backward_roots) and needs_backward(builder.outputs)
+    if has_context:
+        builder.lines.append(f"context += {callbacks.emit_context(builder)}")
+    guards.finish()
+
+    program, run = None, []
+    if tracer.tensors.inputs or recorder.node_count or builder.outputs:
+        program = _build(callbacks, builder.outputs, backend, optimise)
+        source.namespace.update(program.namespace)
+        names = [origin.name for origin in tracer.tensors.inputs]
+        first = len(guards.lines)
+        for index, condition, description in program.conditions(names):
+            if index is None:
+                guards.require(condition, "the inputs", description)
+            else:
+                guards.require(condition, tracer.tensors.inputs[index].path, description, names[index])
+        run = guards.lines[first:]
+        del guards.lines[first:]
+        run += [
+            f"context = {'[]' if has_context else 'None'}",
+            "try:",
+            f"    out = {source.name(program.run)}({', '.join(['context', *names])})",
+            "except Exception as error:",
+            f"    return {source.name(Failed)}(error)",
+        ]
+        if _has_overrides(tracer):
+            run = [f"with {source.name(private.without_torch_function)}():", *(f"    {line}" for line in run)]
+    function, text = source.define(parameters, [*guards.lines, *run, *builder.lines, f"return {result}"])
+    trivial = type(outcome) is Stopped and program is None and not tracer.heap.effects
+    callbacks.forward = None  # the recorder lives on for later backwards, and must not keep this call's objects
+    return Segment(function, text, guards.checks, program, trivial)
+
+
+@dataclass(slots=True)
+class Stopped:
+    """The outcome of a trace that ended at a break."""
+
+    frames: list[Frame]
+
+
+def _paused(builder: Builder, tracer: Tracer, stopped: Stopped) -> str:
+    texts = []
+    for frame in stopped.frames:
+        held = frame.values()
+        for index in frame.dead_locals():
+            # Other dead locals stay: the end of their lives may be visible.
+            if tracer.is_placeholder(held[index]) or type(held[index]) in values.VARYING:
+                held[index] = MISSING
+        texts.append(tuple_text(map(builder.value, held)))
+    shapes = tuple(frame.shape for frame in stopped.frames)
+    source = tracer.guards.source
+    return f"{source.name(Paused)}({source.name(shapes)}, {tuple_text(texts)})"
+
+
+def _has_overrides(tracer: Tracer) -> bool:
+    """Whether `__torch_function__`, which the trace has already followed, could run again inside the graph."""
+    ordinary = (torch.Tensor, torch.nn.Parameter, values.Number)
+    inputs = [getattr(origin, "value", origin) for origin in tracer.tensors.inputs]
+    return bool(tracer.modes.modes_on_entry) or any(type(value) not in ordinary for value in inputs)
+
+
+def _build(callbacks: Callbacks, outputs: list[Any], backend: Backend, optimise: bool) -> Any:
+    tracer = callbacks.forward
+    assert tracer is not None
+    try:
+        return build(callbacks.recorder, outputs, backend, optimise)
+    except (Break, Unsupported) as found:
+        # The backward cannot be traced, so the call that gave it to autograd has to run for real.
+        steps = [step for _, step in tracer.backward_roots.values()]
+        step = tracer.backward_roots.get(callbacks.last_root, (None, min(steps, default=None)))[1]
+        reason = f"in backward, {found.reason}" if steps else found.reason
+        raise Break(found.id, reason, step=step, uncompiled=step is None) from found

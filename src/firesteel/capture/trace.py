@@ -1,0 +1,169 @@
+"""From a call, or the frames that a break left, to a segment."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from firesteel.capture import breaks
+from firesteel.capture.breaks import Break, Fault, GraphBreak
+from firesteel.capture.callbacks import Callbacks
+from firesteel.capture.history import History
+from firesteel.capture.loops import LoopBudget, Site
+from firesteel.capture.segment import Paused, Segment, Stopped, assemble
+from firesteel.capture.tracer import Tracer
+from firesteel.capture.values import Local
+from firesteel.graphs import Backend
+from firesteel.interpreter import MISSING, Frame, Host, Machine, Suspend
+
+
+@dataclass(slots=True)
+class Entry:
+    """The start of a call."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    parameters: ClassVar = ("args", "kwargs")
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.args, self.kwargs
+
+    def machine(self, host: Host) -> Machine:
+        return Machine.calling(host, self.function, self.args, self.kwargs)
+
+    def traced(self, tracer: Tracer) -> Machine:
+        guards = tracer.guards
+        guards.pin(self.function, "self" if not inspect.isroutine(self.function) else "")
+        guards.require(f"len(args) == {len(self.args)}", "the number of arguments", str(len(self.args)), "len(args)")
+        keys = tuple(self.kwargs)
+        condition = f"tuple(kwargs) == {guards.source.name(keys)}" if keys else "not kwargs"
+        guards.require(condition, "the keyword arguments", str(keys), "tuple(kwargs)")
+        names = _parameter_names(self.function)
+        args = [
+            guards.adopt(arg, f"args[{index}]", names[index] if index < len(names) else f"argument_{index}")
+            for index, arg in enumerate(self.args)
+        ]
+        kwargs = {
+            key: guards.adopt(arg, f"kwargs[{guards.source.constant(key)}]", key) for key, arg in self.kwargs.items()
+        }
+        return Machine.calling(tracer, self.function, tuple(args), kwargs)
+
+
+@dataclass(slots=True)
+class Resume:
+    """The rest of a call, after a break."""
+
+    paused: Paused
+    parameters: ClassVar = ("frames",)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.paused.values,)
+
+    def machine(self, host: Host) -> Machine:
+        return Machine(host, self.paused.frames())
+
+    def traced(self, tracer: Tracer) -> Machine:
+        guards, frames = tracer.guards, []
+        tracer.resumed = True
+        for depth, frame in enumerate(self.paused.frames()):
+            held, names = frame.values(), frame.code.co_varnames
+            for index, value in enumerate(held):
+                name = f"frames[{depth}][{index}]"
+                if index < frame.local_count and value is not MISSING:
+                    guards.require(f"{name} is not MISSING", "a local", "bound", name)
+                    held[index] = Local(value, name, names[index] if index < len(names) else name)
+                else:
+                    held[index] = guards.adopt(value, name, name)
+            frames.append(Frame.from_values(frame.shape, held))
+        return Machine(tracer, frames)
+
+
+Start = Entry | Resume
+
+
+@dataclass(frozen=True)
+class Found:
+    """A break that a trace met. `stack` is the (file, line, function) of each frame, outermost first."""
+
+    record: GraphBreak
+    stack: list[tuple[str, int, str]]
+    uncompiled: bool
+
+
+class Uncompilable(Exception):
+    """This call has to run uncompiled: it ends in an exception, or its break says so."""
+
+
+def trace(
+    start: Start,
+    history: History,
+    cuts: set[Site],
+    backend: Backend,
+    optimise: bool,
+    report: Callable[[Found], None],
+) -> Segment:
+    """Compile from `start` to the end of the call or to its next break.
+
+    Tracing changes nothing, so a break needs no undoing: the trace is made again, and stopped short of the instruction.
+    """
+    stop: int | None = None
+    unreported: Break | None = None
+    while True:
+        callbacks = Callbacks(history)
+        tracer = callbacks.forward
+        assert tracer is not None
+        tracer.loops = LoopBudget(cuts)
+        with tracer.modes.traced():
+            machine = start.traced(tracer)
+            tracer.machines.append(machine)
+            try:
+                outcome = _run(machine, stop)
+                if unreported is not None:
+                    found, unreported = unreported, None
+                    raise Break(found.id, found.reason)
+                segment = assemble(callbacks, start.parameters, outcome, backend, optimise)
+                history.advance()
+                return segment
+            except Break as found:
+                earlier = found.step is not None and found.step != machine.steps
+                if found.step is not None and stop is not None and found.step >= stop:
+                    raise RuntimeError(f"the trace does not stop before its break: {found.reason}") from found
+                if earlier and not found.uncompiled:
+                    stop, unreported = found.step, None if found.silent else found
+                    continue
+                if not found.silent:
+                    frames = found.stack or machine.frames or start.machine(Host()).frames
+                    record = GraphBreak(found.id, *breaks.user_line(frames), found.reason)
+                    report(Found(record, breaks.user_stack(frames), found.uncompiled))
+                if found.uncompiled:
+                    raise Uncompilable from None
+                outer = None if found.silent else breaks.outermost_library_call(machine.frames)
+                stop = machine.steps if outer is None else outer
+
+
+def _run(machine: Machine, stop: int | None) -> Any:
+    try:
+        result = machine.run(stop)
+    except Break:
+        raise
+    except Fault as fault:
+        raise fault.__cause__ or RuntimeError("a fault of the tracer") from None
+    except Suspend as fault:
+        raise RuntimeError(f"a fault of the interpreter: {fault.__cause__ or fault!r}") from fault
+    except (Exception, SystemExit, GeneratorExit):
+        raise Uncompilable from None
+    return result if machine.finished else Stopped(machine.frames)
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    """The names of the positional parameters, as far as they are plain to see. They only label messages."""
+    if not inspect.isroutine(function):
+        function, bound = inspect.getattr_static(type(function), "forward", None), 1
+    else:
+        function, bound = (function.__func__, 1) if inspect.ismethod(function) else (function, 0)
+    while inspect.isfunction(function) and inspect.isfunction(vars(function).get("__wrapped__")):
+        function = vars(function)["__wrapped__"]
+    return function.__code__.co_varnames[bound : function.__code__.co_argcount] if inspect.isfunction(function) else ()

@@ -1,0 +1,335 @@
+"""The interpreter's host during a trace."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firesteel.capture import breaks, natives, values
+from firesteel.capture.breaks import Break, Fault, Raised, title
+from firesteel.capture.guards import Guards, attempt
+from firesteel.capture.heap import Heap, Opaque
+from firesteel.capture.history import History
+from firesteel.capture.loops import LoopBudget
+from firesteel.capture.modes import Modes
+from firesteel.capture.tensors import Tensors
+from firesteel.capture.values import Local, Number, Snapshot, Text
+from firesteel.interpreter import MISSING, Call, Deferred, Frame, Host, Machine
+from firesteel.recording import Recorder, Unsupported
+
+_ABSENCE = (AttributeError, LookupError, ValueError)
+
+
+class Tracer(Host):
+    """Reads add guards, writes go to the heap's overlay, and native calls take their meaning from the table."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        history: History,
+        add_tensor: Callable[[torch.Tensor, frozenset[int]], Any],
+        add_number: Callable[[int | float], Any],
+        earlier: Heap | None = None,
+    ) -> None:
+        self.recorder = recorder
+        self.guards = Guards(history, self.is_placeholder)
+        self.heap = Heap(self.guards, self.step, earlier)
+        self.modes = Modes(self.guards)
+        self.tensors = Tensors(self, recorder, add_tensor, add_number)
+        self.loops = LoopBudget(set())
+        self.machines: list[Machine] = []
+        self.resumed = False
+        self.class_writes: dict[str, dict[int, Any]] = {}
+        # Python objects that a backward will be handed, with the step that gave each to autograd.
+        self.backward_roots: dict[int, tuple[Any, int]] = {}
+
+    # Where the trace is
+
+    def step(self) -> int:
+        return self.machines[0].steps if self.machines else 0
+
+    def frames(self) -> list[Frame]:
+        return [frame for machine in self.machines for frame in machine.frames]
+
+    def caller(self) -> Frame | None:
+        """The innermost frame that is not one of the interpreter's own."""
+        return next((frame for frame in reversed(self.frames()) if not frame.is_twin), None)
+
+    def note_source(self) -> None:
+        self.recorder.source = breaks.user_line(self.frames())
+
+    def run(self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+        """Interpret a call to its end, beneath native code. Its exceptions are raised as they are."""
+        machine = Machine.calling(self, function, tuple(args), kwargs or {})
+        self.machines.append(machine)
+        try:
+            return machine.run()
+        except Break as found:
+            found.stack = found.stack or self.frames()
+            raise
+        finally:
+            self.machines.pop()
+
+    # Values
+
+    def is_placeholder(self, value: Any) -> bool:
+        cls = type(value)
+        return cls in values.SYMBOLS or (issubclass(cls, torch.Tensor) and self.recorder.owns(value))
+
+    def real(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a native function now. An exception is the program's own."""
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise Raised(self.heap.fresh(error.with_traceback(None))) from None
+
+    def concrete(self, value: Any) -> Any:
+        """The present value of a varying number or string, on which the segment then depends."""
+        cls = type(value)
+        if cls is Number:
+            self.guards.require_equal(value.name, value.hint, value.path)
+            return value.hint
+        if cls is Text:
+            return self.real(value.function, *self.plain(value.args), **self.plain(value.kwargs))
+        if cls is Snapshot:
+            raise Break("data-dependent-branch", "the program uses the text of a tensor, which depends on its data")
+        return self.recorder.decide(value) if cls in values.SYMBOLS else value
+
+    def plain(self, value: Any, function: Any = None) -> Any:
+        """A value that a pure native function may read to any depth, without reaching Python or outside state."""
+        cls = type(value)
+        if cls in values.SCALARS or issubclass(cls, values.VALUE_TYPES) or values.has_fixed_identity(value):
+            return value
+        if cls in values.VARYING or cls is Snapshot:
+            return self.concrete(value)
+        if cls is slice:
+            return slice(*self.plain((value.start, value.stop, value.step)))
+        if issubclass(cls, tuple):
+            items = [self.plain(item, function) for item in tuple.__iter__(value)]
+            return value if all(a is b for a, b in zip(items, tuple.__iter__(value))) else values.retuple(cls, items)
+        if cls is list or cls is set or cls is frozenset:
+            return cls(self.plain(item, function) for item in self.heap.contents(value))
+        if cls is dict:
+            return {key: self.plain(item, function) for key, item in self.heap.contents(value).items()}
+        if values.is_numpy_scalar(cls) or (id(value) in self.heap.made and self.heap.made[id(value)].recipe):
+            return value
+        if cls is types.FunctionType and function is None:
+            return value
+        callee = "a native function" if function is None else title(function)
+        if values.is_tensor(value):
+            raise Break("data-dependent-branch", f"{callee} needs the value of a tensor")
+        raise Break("native-call", f"{callee} is given a {title(cls)}, and may read or run any part of it")
+
+    def observe(self, function: Any, *args: Any, path: str = "", exact: bool = False) -> Any:
+        """Make a call that only reads outside state, now and again among the guards of every later call."""
+        args = tuple(self.concrete(arg) for arg in args)
+        texts = [self.heap.expression(part) for part in (function, *args)]
+        if None in texts:
+            raise Break("native-call", f"{title(function)} reads outside state through an object made in this call")
+        source = self.guards.source
+        read = f"attempt({texts[0]}, {source.name(_ABSENCE)}, {', '.join(map(str, texts[1:]))})"
+        path = path or f"{title(function)}({', '.join(map(self.heap.path, args))})"
+        try:
+            value = function(*args)
+        except Exception as error:
+            if isinstance(error, _ABSENCE):
+                self.guards.require_same(read, MISSING, path)
+            raise Raised(self.heap.fresh(error.with_traceback(None))) from None
+        return self.guards.adopt(value, self.guards.load(read), path, exact=exact)
+
+    def truth(self, value: Any) -> bool:
+        """Decide a symbolic condition. Under an `assert`, one that depends on data is checked when the graph runs."""
+        try:
+            return bool(self.recorder.decide(value))
+        except Unsupported:
+            if not self.is_asserting():
+                raise
+        self.recorder.check(self.recorder.arithmetic(bool, value), "assert")
+        return True
+
+    def is_asserting(self) -> bool:
+        caller = self.caller()
+        return caller is not None and caller.is_asserting()
+
+    # Hooks
+
+    def type_of(self, value: Any) -> type:
+        cls = type(value)
+        if cls in values.VARYING:
+            return type(value.hint) if cls is Number else str if cls is Text else values.SYMBOLS[cls]
+        return self.tensors.class_of(value) if issubclass(cls, torch.Tensor) else cls
+
+    def class_attribute(self, cls: type, name: str, after: type | None = None) -> Any:
+        if type(name) is not str:
+            name = self._name(name)
+        if id(cls) in self.heap.made:
+            return self._new_class_attribute(cls, name, after)
+        written = self.class_writes.get(name)
+        if written is not None:
+            mro = cls.__mro__
+            for base in mro if after is None else mro[mro.index(after) + 1 :]:
+                if written.get(id(base), MISSING) is not MISSING:
+                    return written[id(base)]
+                if id(base) in written:
+                    after = base
+                elif name in vars(base):
+                    break
+        return self.guards.class_attribute(cls, name, after)
+
+    def dict_of(self, instance: Any) -> Any:
+        if type(instance) in values.VARYING:
+            return None
+        if type(instance) is Opaque:
+            raise Break("escaping-object", f"{instance.what} is used", step=self.heap.made[id(instance)].step)
+        if self.tensors.is_fake(instance):
+            found = self.tensors.dict_of(instance)
+            return found if id(found) in self.heap.made else self.heap.make(found, Call(vars, (instance,)))
+        return self.heap.dict_of(instance)
+
+    def read_attribute(self, instance: Any, name: str) -> Any:
+        attributes = self.heap.dicts.get(id(instance))
+        if attributes is None and (attributes := self.dict_of(instance)) is None:
+            return MISSING
+        found = self.heap.get_item(attributes, name if type(name) is str else self._name(name))
+        return self.tensors.lift(found) if values.is_tensor(found) else found
+
+    def write_attribute(self, instance: Any, name: str, value: Any) -> None:
+        self.heap.set_item(self.dict_of(instance), self._name(name), self._hook(self.stored_in, instance, value))
+
+    def stored_in(self, instance: Any, value: Any) -> Any:
+        """What an attribute of `instance` holds for `value`. PyTorch takes wrappers apart, so they hold fakes."""
+        if value is not MISSING and self.tensors.is_fake(instance) and self.tensors.is_wrapper(instance):
+            return self.tensors.fake(self.concrete(value) if type(value) in (Number, Text) else value)
+        return value
+
+    def read_name(self, namespace: dict[str, Any], name: str) -> Any:
+        if id(namespace) not in self.guards.origins and id(namespace) not in self.heap.made:
+            self.guards.pin(namespace, f"vars({dict.get(namespace, '__name__', 'globals')})")
+        return self.heap.get_item(namespace, name)
+
+    def write_name(self, namespace: dict[str, Any], name: str, value: Any) -> None:
+        self.heap.set_item(namespace, name, value)
+
+    def read_cell(self, cell: types.CellType) -> Any:
+        found = attempt(getattr, ValueError, cell, "cell_contents")
+        if not self.heap.is_old(cell):
+            return found
+
+        def read() -> Any:
+            origin = self.guards.origin(cell)
+            text = self.guards.load(f"attempt(getattr, ValueError, {origin.name}, 'cell_contents')")
+            return self.guards.adopt(self.heap.pending_field(cell, "cell_contents", found), text, origin.path)
+
+        return self.heap.read_field(cell, "cell_contents", read)
+
+    def write_cell(self, cell: types.CellType, value: Any) -> None:
+        if self.heap.is_old(cell):
+            self.heap.write_field(cell, "cell_contents", value, Call(_REAL.write_cell, (cell, value)))
+        else:
+            super().write_cell(cell, value)
+
+    def read_field(self, value: Any, name: str) -> Any:
+        if id(value) not in self.guards.origins and (id(value) in self.heap.made or type(value) in _TRANSIENT):
+            found = getattr(value, name)
+            return self.heap.fresh(found) if name in ("keywords", "__kwdefaults__") else found
+        return self.heap.read_field(value, name, lambda: self._read_field(value, name))
+
+    def intercept(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        handler = natives.python_handler(function)
+        if handler is None:
+            return MISSING
+        self.read_field(function, "__code__")
+        return self._hook(handler, self, function, args, kwargs)
+
+    def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        handler = natives.native_handler(function)
+        if handler is None:
+            raise Break("native-call", f"{title(function)} is native code whose effects are not known")
+        return self._hook(handler, self, function, args, kwargs)
+
+    def made(self, value: Any) -> Any:
+        return value if id(value) in self.guards.origins or id(value) in self.heap.made else self.heap.make(value)
+
+    def items(self, mapping: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
+        return tuple(dict.items(self.heap.contents(mapping)))
+
+    def raising(self, error: BaseException) -> None:
+        if id(error) in self.guards.origins:
+            raise Break("native-call", "an exception from outside the graph is raised", silent=self.resumed)
+
+    def same(self, left: Any, right: Any) -> bool:
+        if left is right:
+            return True
+        if type(left) in values.VARYING or type(right) in values.VARYING:
+            if self.type_of(left) is not self.type_of(right):
+                return False
+            return values.identical(*self._hook(self.plain, (left, right)))
+        if type(left) is type(right):
+            one, other = self.guards.origins.get(id(left)), self.guards.origins.get(id(right))
+            if one and other and not (one.pinned and other.pinned):
+                self.guards.require(f"{one.name} is not {other.name}", one.path, f"not {other.path}", one.name)
+        return False
+
+    def force(self, deferred: Deferred) -> Any:
+        assert isinstance(deferred, Local)
+        if deferred.seen is MISSING:
+            deferred.seen = self.guards.adopt(deferred.value, deferred.name, deferred.path)
+        return deferred.seen
+
+    def back_edge(self) -> None:
+        self.loops.count(self.machines, self.recorder.node_count)
+
+    def _hook(self, handler: Callable[..., Any], *args: Any) -> Any:
+        """Run a handler, and sort what it raises into the program's exceptions, breaks and our own defects."""
+        try:
+            return handler(*args)
+        except Raised as raised:
+            error = raised.error
+        except Unsupported as unsupported:
+            raise Break(unsupported.id, unsupported.reason) from None
+        except Exception as defect:
+            raise Fault() from defect
+        raise error
+
+    def _new_class_attribute(self, cls: type, name: str, after: type | None) -> Any:
+        mro = cls.__mro__
+        for base in mro if after is None else mro[mro.index(after) + 1 :]:
+            if name in vars(base):
+                return vars(base)[name] if id(base) in self.heap.made else self.class_attribute(base, name)
+        return MISSING
+
+    def _name(self, name: Any) -> str:
+        return self._hook(self.concrete, name)
+
+    def _read_field(self, owner: Any, name: str) -> Any:
+        guards, found = self.guards, self.heap.pending_field(owner, name, getattr(owner, name))
+        origin = guards.origin(owner)
+        read, path = f"getattr({origin.name}, {name!r})", f"{origin.path}.{name}"
+        if name.isidentifier():
+            read = f"{origin.name}.{name}"
+        if name in ("__globals__", "__builtins__"):
+            if name == "__globals__" and not origin.pinned:
+                guards.require_same(read, found, path)
+            guards.pin(found, f"vars({dict.get(found, '__name__', 'globals')})")
+        elif name == "__closure__":
+            self.read_field(owner, "__code__")  # which fixes the number of cells
+            for index, (cell, variable) in enumerate(zip(found or (), owner.__code__.co_freevars)):
+                if origin.pinned:
+                    guards.pin(cell, variable)
+                else:
+                    guards.adopt(cell, f"{read}[{index}]", variable)
+        elif origin.pinned and type(owner) in _IMMUTABLE:
+            if type(found) not in values.SCALARS:
+                guards.pin(found, path)
+        else:
+            return guards.adopt(found, read, path, exact=name == "__defaults__" and origin.pinned)
+        return found
+
+
+_REAL = Host()
+_IMMUTABLE = (property, classmethod, staticmethod, types.MethodType, types.BuiltinFunctionType, types.CodeType)
+# Made by the interpreter or by a native call, and immutable: there is nothing to guard.
+_TRANSIENT = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, super, slice)

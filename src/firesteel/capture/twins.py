@@ -1,0 +1,92 @@
+"""Plain Python that is interpreted in place of parts of PyTorch. It also works when it runs for real."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from firesteel.torch_private import capture as private
+
+CHECKPOINT_OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state")
+
+
+class OverridesOff:
+    """The context managers that switch `__torch_function__` off, for subclasses or for modes too."""
+
+    def __init__(self, subclasses_only: bool) -> None:
+        self.subclasses_only = subclasses_only
+
+    def __enter__(self) -> None:
+        self.previous = private.torch_function_state()
+        if not self.subclasses_only:
+            private.set_torch_function_state(private.TORCH_FUNCTION_OFF)
+        elif self.previous is private.TORCH_FUNCTION_ON:
+            private.set_torch_function_state(private.SUBCLASSES_OFF)
+
+    def __exit__(self, *details: Any) -> None:
+        private.set_torch_function_state(self.previous)
+
+
+def enter_device(device: torch.device) -> torch.device:
+    private.push_function_mode(private.device_mode(device))
+    return device
+
+
+def exit_device(device: torch.device) -> None:
+    private.pop_function_mode()
+
+
+def run_hooks(gradients: tuple[tuple[torch.Tensor, Any, bool], ...]) -> tuple[Any, ...]:
+    """Pass each gradient through the hooks of its tensor, where those are still to run."""
+    results = []
+    for tensor, gradient, pending in gradients:
+        if pending and gradient is not None:
+            for hook in private.tensor_hooks(tensor):
+                changed = hook(gradient)
+                gradient = gradient if changed is None else changed
+        results.append(gradient)
+    return tuple(results)
+
+
+def accumulate(gradients: tuple[tuple[torch.Tensor, Any, bool], ...], create_graph: bool, shared: bool) -> None:
+    """What autograd does at the leaves. `shared` gradients may alias one another."""
+    with torch.set_grad_enabled(create_graph):
+        for (leaf, original, pending), gradient in zip(gradients, run_hooks(gradients)):
+            if leaf.grad is None:
+                leaf.grad = torch.empty_like(leaf).copy_(gradient) if shared or gradient is not original else gradient
+            elif create_graph:
+                leaf.grad = leaf.grad + gradient
+            else:
+                leaf.grad.add_(gradient)
+            for hook in private.accumulation_hooks(leaf) if pending else ():
+                hook(leaf)
+
+
+def checkpointed(context_fn: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.nullcontext() if context_fn is None else context_fn()[0]:
+        return function(*args, **kwargs)
+
+
+def no_contexts() -> tuple[Any, Any]:
+    return contextlib.nullcontext(), contextlib.nullcontext()
+
+
+def cond_arguments(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> tuple[Any, Any, Any, Any]:
+    return pred, true_fn, false_fn, operands
+
+
+def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
+def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    while cond_fn(*carried_inputs):
+        carried_inputs = body_fn(*carried_inputs)
+    return tuple(carried_inputs)
+
+
+# Uncompiled, PyTorch's own versions of these start torch.compile.
+EAGER_CONTROL_FLOW = {
+    ("torch._higher_order_ops.cond", "cond"): cond,
+    ("torch._higher_order_ops.while_loop", "while_loop"): while_loop,
+}

@@ -1,0 +1,132 @@
+"""The kinds of value that a trace handles, and the placeholders that it adds to them."""
+
+import collections
+import enum
+import re
+import struct
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from firesteel.interpreter import MISSING, Deferred
+from firesteel.torch_private import capture as private
+
+
+class Number:
+    """An int or float that differs between calls. The guards compute it, in Python, as the variable `name`."""
+
+    __slots__ = ("hint", "name", "path")
+
+    def __init__(self, hint: int | float, name: str, path: str) -> None:
+        self.hint, self.name, self.path = hint, name, path
+
+
+class Text:
+    """A string made from tensors or varying numbers: `function(*args, **kwargs)`, once the graph has run."""
+
+    __slots__ = ("args", "function", "kwargs")
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+
+@dataclass(slots=True, eq=False)
+class Snapshot:
+    """A tensor as it was when a log call saw it. `copy` is used if the tensor is written afterwards."""
+
+    tensor: torch.Tensor
+    version: int
+    copy: torch.Tensor
+
+
+class Local(Deferred):
+    """A local of a resumed frame. It is guarded only if the segment loads it."""
+
+    __slots__ = ("name", "path", "seen", "value")
+
+    def __init__(self, value: Any, name: str, path: str) -> None:
+        self.value, self.name, self.path = value, name, path
+        self.seen: Any = MISSING
+
+
+SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+VARYING = frozenset({Number, Text, *SYMBOLS})
+SINGLETONS = frozenset({type(None), bool, type(...), type(NotImplemented), type(MISSING)})
+SCALARS = frozenset({int, float, complex, str, bytes, *SINGLETONS})
+
+# Immutable, and interchangeable when equal.
+VALUE_TYPES = (int, float, complex, str, bytes, range, re.Pattern, torch.device, torch.finfo, torch.iinfo)
+
+# Long-lived objects whose identity is their meaning.
+IDENTITY_TYPES = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.GenericAlias,
+    types.UnionType,
+    enum.Enum,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    torch.qscheme,
+    *private.OPERATOR_TYPES,
+)
+
+CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
+
+
+def container_base(cls: type) -> Any:
+    """The native mutable container that a class is or extends, or None."""
+    return next((base for base in CONTAINERS if issubclass(cls, base)), None)
+
+
+def is_tensor(value: Any) -> bool:
+    """`isinstance`, without asking the value for its `__class__`."""
+    return issubclass(type(value), torch.Tensor)
+
+
+def has_fixed_identity(value: Any) -> bool:
+    cls = type(value)
+    if cls is types.FunctionType:
+        return "<" not in value.__code__.co_qualname
+    if cls is types.BuiltinFunctionType:
+        owner = type(value.__self__)
+        return value.__self__ is None or issubclass(owner, (type, types.ModuleType)) or private.is_binding(owner)
+    return issubclass(cls, IDENTITY_TYPES) or private.is_native_enum(cls)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value is a scalar, or a plain tuple or frozenset of constants."""
+    cls = type(value)
+    return cls in SCALARS or ((cls is tuple or cls is frozenset) and all(map(is_constant, value)))
+
+
+def identical(left: Any, right: Any) -> bool:
+    """Equality of constants that tells 1 from True and 0.0 from -0.0, and takes NaN for NaN."""
+    if left is right:
+        return True
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, tuple | frozenset):
+        return len(left) == len(right) and all(map(identical, left, right))  # type: ignore[arg-type]
+    if isinstance(left, float | complex):
+        return struct.pack("dd", left.real, left.imag) == struct.pack("dd", right.real, right.imag)
+    return bool(left == right)
+
+
+def retuple(cls: type, items: Any) -> Any:
+    """An instance of a tuple class, made without running any Python of that class."""
+    if cls is tuple or cls is torch.Size or hasattr(cls, "n_sequence_fields"):
+        return cls(items)
+    return tuple.__new__(cls, items)
+
+
+def is_numpy_scalar(cls: type) -> bool:
+    return cls.__module__ == "numpy" and cls.__hash__ is not None and hasattr(cls, "item")

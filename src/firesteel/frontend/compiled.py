@@ -1,0 +1,125 @@
+"""What `compile` returns: a function, or a module that shares all its state with the original."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from firesteel.capture.guards import Miss
+from firesteel.capture.segment import SIGNALS
+from firesteel.frontend.dispatch import Dispatcher
+from firesteel.frontend.options import Options
+
+_DISPATCHER = "_firesteel_dispatcher"
+
+
+def compile_function(function: Any, options: Options) -> Callable[..., Any]:
+    dispatcher = Dispatcher(function, options)
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        for segment in dispatcher.entry.segments:
+            result = segment.run(args, kwargs)
+            if type(result) not in SIGNALS:
+                return result
+            if type(result) is not Miss:
+                break
+        else:
+            result = None
+        try:
+            return dispatcher.call(args, kwargs, result)
+        except Exception as error:
+            error.__traceback__ = _without_dispatch(error.__traceback__)
+            raise
+
+    if inspect.isroutine(function):
+        functools.update_wrapper(compiled, function)
+    else:
+        compiled.__wrapped__, compiled.__doc__ = function, type(function).__doc__  # type: ignore[attr-defined]
+    setattr(compiled, _DISPATCHER, dispatcher)
+    return compiled
+
+
+def dispatcher_of(compiled: Any) -> Dispatcher:
+    if isinstance(compiled, CompiledModule):
+        compiled = compiled._firesteel_call
+    found = getattr(compiled, _DISPATCHER, None)
+    if not isinstance(found, Dispatcher):
+        raise TypeError(f"expected a result of firesteel.compile, and got a {type(compiled).__name__}")
+    return found
+
+
+def _without_dispatch(traceback: types.TracebackType | None) -> types.TracebackType | None:
+    """A traceback less the frames through which firesteel reached the user's code."""
+    kept: list[types.TracebackType] = []
+    while traceback is not None:
+        package = traceback.tb_frame.f_globals.get("__package__") or ""
+        own = package.startswith(("firesteel.frontend", "firesteel.interpreter"))
+        if not own or not kept:
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry, following in zip(kept, [*kept[1:], None]):
+        entry.tb_next = following
+    return kept[0] if kept else None
+
+
+class CompiledModule:
+    """Mixed into a subclass of the original's class. Its instance has the original's own `__dict__`, so parameters,
+    hooks, flags and attributes are the same objects under the same names."""
+
+    __slots__ = ()
+    _firesteel_call: Callable[..., Any]
+    _firesteel_forward: Callable[..., Any]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Keep the original's class from learning of this subclass, as a registry of models would."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._firesteel_call(*args, **kwargs)
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        dispatcher = dispatcher_of(self)
+        forward, known = dispatcher.function.forward, getattr(self, "_firesteel_forward", None)
+        if known is None or dispatcher_of(known).function != forward:
+            known = compile_function(forward, dispatcher.options)
+            object.__setattr__(self, "_firesteel_forward", known)
+        return known
+
+    @forward.setter
+    def forward(self, function: Callable[..., Any]) -> None:
+        vars(self)["forward"] = function
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        dispatcher = dispatcher_of(self)
+        return compile_module, (dispatcher.function, dispatcher.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        dispatcher = dispatcher_of(self)
+        return compile_module(copy.deepcopy(dispatcher.function, memo), dispatcher.options)
+
+
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def compile_module(module: nn.Module, options: Options) -> nn.Module:
+    if isinstance(module, CompiledModule):
+        module = dispatcher_of(module).function
+    base = type(module)
+    cls = _classes.get(id(base))
+    if cls is None:
+        namespace = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+        namespace["__slots__"] = ("_firesteel_call", "_firesteel_forward")
+        metaclass = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
+        cls = _classes[id(base)] = metaclass.__new__(type(base), base.__name__, (CompiledModule, base), namespace)
+    compiled: Any = object.__new__(cls)
+    object.__setattr__(compiled, "__dict__", vars(module))
+    object.__setattr__(compiled, "_firesteel_call", compile_function(module, options))
+    return compiled

@@ -1,0 +1,243 @@
+"""Running one compiled callable: find a segment whose guards pass, compile one if none does, and cross breaks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+import warnings
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from firesteel import logs
+from firesteel.capture import breaks, modes
+from firesteel.capture.breaks import GraphBreak, GraphBreakError
+from firesteel.capture.guards import Miss
+from firesteel.capture.history import History
+from firesteel.capture.loops import Site
+from firesteel.capture.replay import Replay
+from firesteel.capture.segment import SIGNALS, Failed, Paused, Segment
+from firesteel.capture.trace import Entry, Found, Resume, Start, Uncompilable, trace
+from firesteel.frontend.options import Options
+from firesteel.interpreter import Machine, NativeCalls
+
+_lock = threading.RLock()  # one compilation at a time
+_live: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_NATIVE = NativeCalls()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def reset() -> None:
+    with _lock:
+        for dispatcher in list(_live):
+            dispatcher.clear()
+
+
+@dataclass(slots=True)
+class Point:
+    """The start of a call, or a place where one resumes. A closed point compiles no more segments."""
+
+    history: History
+    segments: tuple[Segment, ...] = ()
+    closed: bool = False
+
+
+@dataclass(slots=True)
+class Record:
+    """What has happened to a callable since it was compiled or reset."""
+
+    segments: list[Segment] = field(default_factory=list)
+    breaks: dict[GraphBreak, None] = field(default_factory=dict)
+    recompilations: list[str] = field(default_factory=list)
+    warned: set[str] = field(default_factory=set)
+
+
+class _ExpectedError(Exception):
+    """Under `fullgraph=True`, an operator failed in the trace. If it fails for real too, that is no break."""
+
+
+class Dispatcher:
+    def __init__(self, function: Any, options: Options) -> None:
+        self.function, self.options = function, options
+        self.clear()
+        _live.add(self)
+
+    def clear(self) -> None:
+        self.entry = Point(History(self.options.dynamic))
+        self.record = Record()
+        self._points: dict[tuple[Hashable, ...], Point] = {}
+        self._cuts: set[Site] = set()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], first: Any = None) -> Any:
+        """Finish a call. `first` is the signal from one of the entry's segments, unless they all missed."""
+        start: Start = Entry(self.function, args, kwargs)
+        point = self.entry
+        result = self._compile_and_run(point, start) if first is None else first
+        while type(result) in SIGNALS:
+            if type(result) is Failed:
+                return self._replay_failed(point, start, result.error)
+            if type(result) is Miss:
+                return self._run_uncompiled(start)
+            machine = Machine(_NATIVE, result.frames())
+            result = machine.step()
+            if machine.finished:
+                break
+            start = Resume(Paused.of(machine.frames))
+            point = self._points.get(start.paused.shapes) or self._new_point(start.paused.shapes)
+            for segment in point.segments:
+                if type(result := segment.run(start.paused.values)) is not Miss:
+                    break
+            else:
+                result = self._compile_and_run(point, start)
+        return result
+
+    def newest_segments(self) -> list[Segment]:
+        return [point.segments[0] for point in (self.entry, *self._points.values()) if point.segments]
+
+    def _new_point(self, shapes: tuple[Hashable, ...]) -> Point:
+        return self._points.setdefault(shapes, Point(History(self.options.dynamic)))
+
+    def _compile_and_run(self, point: Point, start: Start) -> Any:
+        """The answer of a new segment, or a miss if the call has to run uncompiled."""
+        if point.closed:
+            return Miss(-1)
+        if mode := modes.unsupported_mode():
+            self._report(_found_at_call("unsupported-mode", f"{mode} is active, and has to see every operator"))
+            return Miss(-1)
+        seen = 0
+        while True:
+            known, causes = point.segments, []
+            for segment in known[: len(known) - seen]:  # the newest is first; another thread may have added it
+                if type(result := segment.run(*start.arguments())) is not Miss:
+                    return result
+                causes.append(segment.explain(result))
+            with _lock:
+                if point.segments is not known:
+                    seen = len(known)
+                    continue
+                try:
+                    compiled = self._compile(point, start, causes[0] if causes else "")
+                except _ExpectedError as expected:
+                    found = expected.args[0]
+                else:
+                    break
+            return self._replay_expected(start, found)
+        if compiled is None:
+            return Miss(-1)
+        if type(result := compiled.run(*start.arguments())) is Miss:
+            logs.topic("recompiles").debug("a new segment missed at once: %s", compiled.explain(result))
+            if self.options.fullgraph:
+                raise RuntimeError(f"firesteel: state changed while it was being compiled: {compiled.explain(result)}")
+        return result
+
+    def _compile(self, point: Point, start: Start, cause: str) -> Segment | None:
+        options, record = self.options, self.record
+        if cause:
+            record.recompilations.append(f"{_place(start)}: {cause}")
+            logs.topic("recompiles").debug("%s", record.recompilations[-1])
+        if len(point.segments) >= options.recompile_limit:
+            problem = f"{_place(start)} has been compiled {len(point.segments)} times, most recently because {cause}"
+            if options.fullgraph:
+                raise GraphBreakError(f"{problem}.\n{breaks.REMEDIES['recompile-limit']} [recompile-limit]")
+            point.closed = True
+            self._warn("limit", f"{problem}; calls that fit none of these now run uncompiled")
+            return None
+        try:
+            segment = trace(start, point.history, self._cuts, options.backend(), options.optimise, self._report)
+        except Uncompilable:
+            return None
+        except (GraphBreakError, _ExpectedError):
+            raise
+        except Exception as error:
+            self._fault(point, start, error)
+            return None
+        point.segments = (segment, *point.segments)
+        record.segments.append(segment)
+        logs.topic("segments").debug("%s\n%s", _place(start), segment.text)
+        return segment
+
+    def _report(self, found: Found) -> None:
+        if found.record not in self.record.breaks:
+            logs.topic("breaks").debug("%s", found.record)
+        if self.options.fullgraph and found.record.id == "operator-error":
+            raise _ExpectedError(found)
+        self.record.breaks[found.record] = None
+        if self.options.fullgraph:
+            raise _break_error(found) from None
+
+    def _fault(self, point: Point, start: Start, error: Exception) -> None:
+        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        logs.topic("faults").debug("%s", _place(start), exc_info=error)
+        if self.options.fullgraph:
+            raise RuntimeError(f"firesteel failed to compile {_place(start)} ({summary})") from error
+        point.closed = True
+        self._warn("fault", f"failed to compile {_place(start)} ({summary}), so it runs uncompiled")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self.record.warned:
+            self.record.warned.add(kind)
+            warnings.warn(f"firesteel: {message}", RuntimeWarning, _stack_level())
+
+    def _run_uncompiled(self, start: Start) -> Any:
+        if self.options.fullgraph:
+            return start.machine(Replay()).run()
+        if type(start) is Entry:
+            return self.function(*start.args, **start.kwargs)
+        return start.machine(_NATIVE).run()
+
+    def _replay_failed(self, point: Point, start: Start, error: Exception) -> Any:
+        """Run for real what a graph failed to run, so that eager's exception comes from the user's own line."""
+        replay = Replay()
+        result = start.machine(replay).run()
+        if not replay.saw_error:
+            point.segments = ()
+            self._fault(point, start, error)
+        return result
+
+    def _replay_expected(self, start: Start, found: Found) -> Any:
+        replay = Replay()
+        result = start.machine(replay).run()
+        self.record.breaks[found.record] = None
+        if not replay.saw_error:
+            raise _break_error(found)
+        return result
+
+
+def _stack_level() -> int:
+    """The `stacklevel` of the first caller outside firesteel, as seen from the function that calls this."""
+    return len(_own_frames())
+
+
+def _own_frames() -> list[Any]:
+    frames = [sys._getframe(2)]
+    while frames[-1].f_back is not None and breaks.is_library(frames[-1].f_code.co_filename):
+        frames.append(frames[-1].f_back)
+    return frames
+
+
+def _found_at_call(id: str, reason: str) -> Found:
+    frame = _own_frames()[-1]
+    place = frame.f_code.co_filename, frame.f_lineno
+    return Found(GraphBreak(id, *place, reason), [(*place, frame.f_code.co_name)], uncompiled=True)
+
+
+def _break_error(found: Found) -> GraphBreakError:
+    stack = traceback.StackSummary.from_list([(*frame, None) for frame in found.stack])
+    return GraphBreakError(f"{found.record}\n\nThe graph was traced through:\n{''.join(stack.format()).rstrip()}")
+
+
+def _place(start: Start) -> str:
+    if isinstance(start, Entry):
+        return breaks.title(start.function)
+    return "the code after {}:{}".format(*breaks.user_line(start.paused.frames()))

@@ -1,0 +1,86 @@
+"""`stats` and `explain`."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from firesteel.capture.breaks import GraphBreak
+from firesteel.frontend.api import compile
+from firesteel.frontend.compiled import dispatcher_of
+from firesteel.frontend.dispatch import Dispatcher
+from firesteel.graphs import CompiledGraph
+
+
+@dataclass(frozen=True)
+class Stats:
+    compilations: int
+    graph_breaks: list[GraphBreak]
+    kernels: int
+    library_ops: list[str]
+
+
+def stats(compiled: Any) -> Stats:
+    """What has been compiled for a result of `compile`.
+
+    `kernels` counts the newest segment at each resume point, with its backward once that has run.
+    """
+    dispatcher = dispatcher_of(compiled)
+    record = dispatcher.record
+    current = [graph for segment in dispatcher.newest_segments() for _, _, graph in _graphs(segment)]
+    every = [graph for segment in record.segments for _, _, graph in _graphs(segment)]
+    return Stats(
+        compilations=sum(not segment.trivial for segment in record.segments),
+        graph_breaks=list(record.breaks),
+        kernels=sum(len(graph.kernels) for graph in current),
+        library_ops=sorted({name for graph in every for name in graph.library_ops}),
+    )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    graphs: list[fx.GraphModule]
+    breaks: list[GraphBreak]
+    guards: list[str]
+    kernels: list[str]
+
+    def __str__(self) -> str:
+        counts = {"graph": self.graphs, "break": self.breaks, "guard": self.guards, "kernel": self.kernels}
+        parts = [", ".join(f"{len(items)} {word}{'s' * (len(items) != 1)}" for word, items in counts.items())]
+        sections = {f"Break {index}": str(found) for index, found in enumerate(self.breaks, 1)}
+        sections |= {f"Graph {index}": graph.code.strip() for index, graph in enumerate(self.graphs, 1)}
+        sections |= {"Kernels": "\n".join(self.kernels), "Guards": "\n".join(self.guards)}
+        parts += [f"{heading}\n{textwrap.indent(text, '  ')}" for heading, text in sections.items() if text]
+        return "\n\n".join(parts)
+
+
+def explain(fn: Any) -> Callable[..., Explanation]:
+    """`explain(fn)(*args, **kwargs)` compiles `fn` afresh, calls it once, and describes what was compiled."""
+    try:
+        fn = dispatcher_of(fn).function if not hasattr(fn, "__self__") else fn
+    except TypeError:
+        pass
+
+    def explained(*args: Any, **kwargs: Any) -> Explanation:
+        compiled = compile(fn)
+        compiled(*args, **kwargs)
+        return _explanation(dispatcher_of(compiled))
+
+    return explained
+
+
+def _explanation(dispatcher: Dispatcher) -> Explanation:
+    segments = dispatcher.record.segments
+    graphs = [graph for segment in segments for graph in _graphs(segment)]
+    return Explanation(
+        graphs=[module for _, module, _ in graphs],
+        breaks=list(dispatcher.record.breaks),
+        guards=[f"{subject} is {expected}" for segment in segments for subject, expected in segment.checks],
+        kernels=[f"{kernel.name}: {', '.join(kernel.operators)}" for _, _, graph in graphs for kernel in graph.kernels],
+    )
+
+
+def _graphs(segment: Any) -> list[tuple[str, fx.GraphModule, CompiledGraph]]:
+    return list(segment.program.graphs) if segment.program is not None else []
