@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from cpu.cpu_support import HOST, RUNNABLE
 from cpu.kernel_support import CASES, Writer, assert_results, blank, dtype_name, reduction, sample
 
+from firesteel.cpu.kernels import plan
 from firesteel.loops import ir
 
 each_case = pytest.mark.parametrize("case", CASES)
@@ -72,6 +74,18 @@ def test_a_minimum_keeps_nan(position):
     writer, results = reduction(False, x, 0)
     writer.run(HOST)
     assert results[-1][0].isnan()
+
+
+@pytest.mark.parametrize("case", ["broadcast_threaded", "rows"])
+def test_stores_that_bypass_the_caches_agree(case, monkeypatch, threads):
+    threads(2)
+    monkeypatch.setattr(plan, "cache_bytes", lambda threads: threads)
+    writer, results = CASES[case](False)
+    target = dataclasses.replace(HOST, name="streaming")
+    monkeypatch.setattr(type(target), "streams_stores", True)
+    assert plan.choose(writer.kernel(), target).streamed
+    writer.run(target)
+    assert_results(results)
 
 
 def test_indices_are_64_bits_wide():

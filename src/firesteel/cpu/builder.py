@@ -258,6 +258,14 @@ class Builder:
     def store(self, value: Value, pointer: Value, index: Index = 0) -> None:
         self.emit(f"store {value}, {self.offset(pointer, value.type, index)}, align {value.type.bits // 8}")
 
+    def stream(self, value: Value, pointer: Value) -> None:
+        """A store past the caches, to an address aligned to a register. Other threads see it after a `fence`."""
+        self.module.definitions["!0"] = "!0 = !{i32 1}"
+        self.emit(f"store {value}, {pointer}, align {self.target.vector_bits // 8}, !nontemporal !0")
+
+    def fence(self) -> None:
+        self.emit("fence seq_cst")
+
     def prefetch(self, pointer: Value, locality: int = 3) -> None:
         """Asks for a cache line: into the first level at locality 3, the second at 2. Any address is safe."""
         self.call("llvm.prefetch.p0", VOID, pointer, *(self.const(I32, flag) for flag in (0, locality, 1)))

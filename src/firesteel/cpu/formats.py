@@ -124,12 +124,12 @@ def _narrow_with_integers(value: Value, dtype: torch.dtype) -> Value:
     limited = builder.min(magnitude, (overflow << dropped) + (127 - form.bias << 23))
     least_normal = 128 - form.bias << 23
     exponent = builder.max(limited & _INFINITY, least_normal)
-    # The low bits of the sum count units of the last place, the hidden one included; `exponent` supplies the rest.
-    total = (limited.view(F32) + (exponent + (dropped << 23)).view(F32)).bits
-    code = (total & 0xFFFF) + ((exponent - least_normal) >> dropped)
-    sign = value.bits >> 32 - form.bits & sign_bit
-    if form.unsigned_zero:
-        code = code | builder.select(code.eq(0), 0, sign)
-    else:
-        code = code | sign | (magnitude > _INFINITY).to(I32) * (sign_bit - 1)
-    return code.to(storage_type(dtype))
+    # Adding counts units of the last place, the hidden one included, on top of the code's exponent in the low bits.
+    rounder = exponent + (exponent >> dropped) + ((dropped << 23) - (least_normal >> dropped))
+    code = (limited.view(F32) + rounder.view(F32)).bits
+    if not form.unsigned_zero:
+        is_nan = magnitude > _INFINITY
+        code = code + is_nan.to(I32) if saturates else code | is_nan.to(I32) * (sign_bit - 1)
+    code = code.to(storage_type(dtype))
+    negative = (value.bits < 0) & code.ne(0) if form.unsigned_zero else value.bits < 0
+    return code | builder.select(negative, builder.const(code.type, sign_bit), 0)

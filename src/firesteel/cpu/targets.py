@@ -42,6 +42,11 @@ class Target:
     def converts_float16(self) -> bool:
         return self.is_arm or "f16c" in self.features
 
+    @property
+    def streams_stores(self) -> bool:
+        """Whether large results are written faster past the caches. That has been measured on AMD's Zen alone."""
+        return self.cpu.startswith("znver")
+
     def masks_memory(self, element_bits: int) -> bool:
         """Whether one instruction loads or stores chosen lanes of elements this wide."""
         return "avx512bw" in self.features or ("avx2" in self.features and element_bits >= 32)

@@ -26,6 +26,7 @@ class Body:
         self.values: dict[int, Value] = {}
         self.count: Value | None = None  # In the last, partial vector: how many lanes are in use.
         self.staged: dict[int, Callable[[], Value]] = {}  # For accesses that go through a tile: the address there.
+        self.streaming: Value | None = None  # Whether the plan's streamed stores do bypass the caches in this call.
         self._accumulators: dict[int, reductions.Accumulator] = {}
         self._written = {each.attr.buffer for each in kernel.instructions if each.op in WRITES}
         self._blocks: list[tuple[bool, range]] = []
@@ -169,7 +170,10 @@ class Body:
                 value = operands[0].to(place.type)
                 if op == "accumulate":
                     value = place.load() | value if dtype == "bool" else place.load() + value
-                place.store(value)
+                if self.streaming is not None and number in self.plan.streamed and self.count is None:
+                    place.stream(value, self.streaming)
+                else:
+                    place.store(value)
             case "check":
                 live = self._live() if operands[0].type.lanes > 1 else None
                 self.frame.fail(~operands[0] if live is None else live & ~operands[0], attr)

@@ -120,6 +120,15 @@ class Place:
             with builder.when(some_idle & vectors.any_lane(live)):
                 self._scatter(value)
 
+    def stream(self, value: Value, wanted: Value) -> None:
+        """Stores a whole, contiguous vector: past the caches if that is `wanted` and the address allows it."""
+        builder, value = self.builder, value.splat(self.type.lanes)
+        direct = (self.address.to(I64) & builder.select(wanted, builder.target.vector_bits // 8 - 1, -1)).eq(0)
+        with builder.when(direct):
+            builder.stream(value, self.address)
+        with builder.when(~direct):
+            builder.store(value, self.address)
+
     def _scatter(self, value: Value) -> None:
         addresses = self._diverted(None if self.live() is None else self.builder.allocate(I8, 8, align=8))
         for lane in range(self.type.lanes):

@@ -1,9 +1,11 @@
 """Chooses how a kernel is vectorised, by a rough count of instructions."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
 from firesteel.cpu.targets import Target
+from firesteel.cpu.values import Index
 from firesteel.loops import ir
 
 ASSUMED_EXTENT = 1024
@@ -16,12 +18,16 @@ _MOST_STAGED = 8
 
 @dataclass(frozen=True)
 class Plan:
-    """Loops are numbered as in `ir.Affine`. The accesses in `staged` are contiguous along `across`, not `vector`."""
+    """Loops are numbered as in `ir.Affine`. The accesses in `staged` are contiguous along `across`, not `vector`.
+
+    The stores in `streamed` may bypass the caches.
+    """
 
     vector: int | None
     lanes: int
     across: int | None = None
     staged: tuple[int, ...] = ()
+    streamed: tuple[int, ...] = ()
 
 
 def estimate(extents: tuple[ir.Size, ...]) -> int:
@@ -70,7 +76,43 @@ def choose(kernel: ir.Kernel, target: Target) -> Plan:
     for loop in reversed(range(len(extents))):
         if loop not in kernel.ordered and estimate((extents[loop],)) > 1:
             plans.append(Plan(loop, lanes_for(kernel, loop, target), *_transposed(kernel, loop)))
-    return min(plans, key=lambda plan: _cost(kernel, plan, varies, target))
+    best = min(plans, key=lambda plan: _cost(kernel, plan, varies, target))
+    return dataclasses.replace(best, streamed=_streamed(kernel, best, target))
+
+
+def cache_bytes(threads: Index) -> Index:
+    """Data beyond which little stays cached from one kernel to the next: AMD has 32 MiB for each 8 cores."""
+    return (threads + 7) // 8 * 48 * 2**20
+
+
+def footprint(kernel: ir.Kernel) -> int:
+    """About how many bytes the kernel touches."""
+    extents, sizes = kernel.outer + kernel.inner, {}
+    for instruction in kernel.instructions:
+        if isinstance(instruction.attr, ir.Access):
+            count = estimate(tuple(extents[loop] for loop in own_loops(instruction)))
+            sizes[instruction.attr.buffer] = count * ir.ITEM_SIZES[instruction.dtype]
+    return sum(sizes.values())
+
+
+def _streamed(kernel: ir.Kernel, plan: Plan, target: Target) -> tuple[int, ...]:
+    """A store that bypasses the caches saves reading the line first."""
+    extents = kernel.outer + kernel.inner
+    if plan.vector is None or not target.streams_stores or not all(isinstance(n, int) for n in extents):
+        return ()
+    if footprint(kernel) <= cache_bytes(1) or estimate((extents[plan.vector],)) < 256 or plan.staged:
+        return ()
+    read = {each.attr.buffer for each in kernel.instructions if each.op in ("load", "accumulate")}
+    return tuple(
+        number
+        for number, each in enumerate(kernel.instructions)
+        if each.op == "store"
+        and each.attr.buffer not in read
+        and not each.inputs[1:]
+        and each.attr.index.strides[plan.vector] == 1
+        and len(own_loops(each)) == len(extents)
+        and plan.lanes * ir.ITEM_SIZES[each.dtype] * 8 >= target.vector_bits
+    )
 
 
 def lanes_for(kernel: ir.Kernel, loop: int, target: Target) -> int:
