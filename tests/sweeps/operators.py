@@ -1,0 +1,147 @@
+"""Compiles each operator in PyTorch's OpInfo database on its own samples, and compares it with eager.
+
+    PYTHONPATH=tests python -m sweeps.operators [NAME ...] [--dtype float32] [--samples 3] [--seed 0] [--jobs N]
+
+Outputs and gradients are compared, and with `--layouts` the outputs' strides and aliasing too. A difference in value
+is called rounding if the result is as near as eager's to eager's in float64. Operators whose results are random or
+uninitialised are left out, as are samples that eager rejects.
+"""
+
+import argparse
+import collections
+import functools
+import random
+import sys
+import warnings
+
+import torch
+from sweeps.comparison import Mismatch, compare_layouts, compare_values, require, sharing
+from sweeps.isolation import outcomes
+from torch.utils import _pytree as pytree
+
+import firesteel
+
+TOLERANCE = {torch.float16: (4e-3, 2e-3), torch.bfloat16: (3e-2, 1e-2), torch.float64: (1e-7, 1e-9)}
+
+
+@functools.cache
+def database():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.formatted_name: info for info in op_db}
+
+
+def _is_repeatable(info):
+    code = getattr(info.get_op(), "__code__", None)
+    seeds_itself = code is not None and "wrapper_set_seed" in code.co_names
+    return not seeds_itself and not any(word in info.name for word in ("empty", "jiterator", "resize_"))
+
+
+def _observe(function, sample, precise=False):
+    """The tensors given, the values returned, and the gradients of the former by the latter."""
+
+    def fresh(tensor):
+        copy = tensor.detach().double() if precise and tensor.is_floating_point() else tensor.detach()
+        return copy.clone().requires_grad_(tensor.requires_grad)
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, fresh, ((sample.input, *sample.args), sample.kwargs))
+    given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    results = pytree.tree_leaves(function(args, kwargs))
+    roots = [t for t in results if isinstance(t, torch.Tensor) and t.requires_grad and t.layout == torch.strided]
+    leaves = [t for t in given if t.requires_grad]
+    upstream = [torch.linspace(-1, 2, t.numel(), device=t.device).view(t.shape).to(t.dtype) for t in roots]
+    gradients = torch.autograd.grad(roots, leaves, upstream, materialize_grads=True) if roots and leaves else ()
+    return given, results, list(gradients)
+
+
+def _is_rounding(got, want, exact):
+    if not want.is_floating_point() or not torch.equal(got.isfinite(), want.isfinite()):
+        return False
+    ours, theirs = ((t.detach().double() - exact.detach())[want.isfinite()].abs() for t in (got, want))
+    return ours.numel() > 0 and ours.max() <= 2 * theirs.max()
+
+
+def _check_sample(info, sample, backend, layouts):
+    """Whether eager accepts the sample. Raises if the compiled operator differs."""
+    operator = info.get_op()
+
+    def program(args, kwargs):
+        return operator(*args, **kwargs)
+
+    state = torch.get_rng_state()
+    try:
+        want = _observe(program, sample)
+    except Exception:
+        return False
+    if not torch.equal(state, torch.get_rng_state()):
+        return False
+    compiled = firesteel.compile(program, fullgraph=True, backend=backend)
+    got = _observe(compiled, sample)
+    require(firesteel.stats(compiled).compilations, "uncompiled", "nothing was compiled")
+    for part, label in ((1, "output"), (2, "gradient")):
+        require(len(got[part]) == len(want[part]), "type", f"{len(got[part])} {label}s, not {len(want[part])}")
+        for index, (mine, eager) in enumerate(zip(got[part], want[part])):
+            where = f"{label} {index} of {sample.summary()}"
+            if not isinstance(eager, torch.Tensor):
+                require(repr(mine) == repr(eager), "value", f"{where}: {mine!r}, not {eager!r}")
+                continue
+            if layouts and label == "output":
+                compare_layouts(mine, eager, where)
+            try:
+                compare_values(mine, eager, where, *TOLERANCE.get(eager.dtype, (1e-4, 1e-5)))
+            except Mismatch as mismatch:
+                alike = (mine.dtype, mine.shape) == (eager.dtype, eager.shape)
+                if alike and _is_rounding(mine, eager, _observe(program, sample, precise=True)[part][index]):
+                    raise Mismatch(str(mismatch).replace("value", "rounding", 1)) from None
+                raise
+    if layouts:
+        require(sharing(got[0] + got[1]) == sharing(want[0] + want[1]), "aliasing", sample.summary())
+    return True
+
+
+def check(name, dtype=torch.float32, samples=3, seed=0, backend="native", device="cpu", layouts=False):
+    """ "passed", "skipped", or how the operator failed, as "kind: detail"."""
+    info = database()[name]
+    if dtype not in info.supported_dtypes(device) or not _is_repeatable(info):
+        return "skipped"
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        every = list(info.sample_inputs(device, dtype, requires_grad=differentiable))
+        try:
+            chosen = random.Random(seed).sample(every, min(samples, len(every)))
+            accepted = [_check_sample(info, sample, backend, layouts) for sample in chosen]
+        except Mismatch as mismatch:
+            return str(mismatch)
+        except Exception as error:
+            return f"error: {type(error).__name__}: {' '.join(str(error).split())}"
+    return "passed" if any(accepted) else "skipped"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="run just these operators")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--samples", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", default="native")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--layouts", action="store_true")
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_args()
+    options = {name: getattr(args, name) for name in ("samples", "seed", "backend", "device", "layouts")}
+    run = functools.partial(check, dtype=getattr(torch, args.dtype), **options)
+    kinds = collections.Counter()
+    for name, outcome in outcomes(
+        run, [name for name in database() if name in args.names or not args.names], args.jobs
+    ):
+        kinds[outcome.split(":")[0]] += 1
+        if outcome not in ("passed", "skipped"):
+            print(f"FAIL {name}: {outcome[:500]}", flush=True)
+    tried = kinds.total() - kinds.pop("skipped", 0)
+    print(f"{args.dtype}: {kinds['passed']} of {tried} operators pass: {dict(kinds)}")
+    return kinds["passed"] < 0.98 * tried or any(kinds[kind] for kind in ("value", "crash"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
