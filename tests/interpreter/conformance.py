@@ -24,7 +24,7 @@ MODULES = """
     dictcomps unary compare
 """.split()
 REQUIRED_SHARE = 0.97
-SECONDS_PER_TEST = 20
+SECONDS_PER_TEST = 10
 
 
 def import_interpreter():
@@ -46,6 +46,14 @@ def time_out(*_):
     raise Timeout
 
 
+def interpret(method):
+    limit = sys.getrecursionlimit()
+    try:
+        interpreter.Machine.calling(interpreter.Host(), method, (), {}).run()
+    finally:
+        sys.setrecursionlimit(limit)
+
+
 def cases_in(suite):
     for member in suite:
         if isinstance(member, unittest.TestSuite):
@@ -58,16 +66,16 @@ def failure_of(case, interpreted):
     """The report of a test's failure, "skipped", or None if it passes."""
     case = type(case)(case._testMethodName)
     if interpreted:
-        case._callTestMethod = lambda method: interpreter.Machine.calling(interpreter.Host(), method, (), {}).run()
+        case._callTestMethod = interpret
     result = unittest.TestResult()
-    signal.alarm(SECONDS_PER_TEST)
+    signal.setitimer(signal.ITIMER_PROF, SECONDS_PER_TEST)
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             unittest.TestSuite([case]).run(result)
     except Timeout:
         return traceback.format_exc()
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
     problems = [report for _, report in result.errors + result.failures]
     return problems[0] if problems else "skipped" if result.skipped else None
 
@@ -77,7 +85,7 @@ def main():
     parser.add_argument("names", nargs="*", default=[f"test_{name}" for name in MODULES])
     parser.add_argument("-v", "--verbose", action="store_true", help="print each failure's traceback")
     options = parser.parse_args()
-    signal.signal(signal.SIGALRM, time_out)
+    signal.signal(signal.SIGPROF, time_out)
     warnings.simplefilter("ignore")
     passed = total = 0
     for name in options.names:

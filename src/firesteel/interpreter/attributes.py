@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import Thrown
 from .host import MISSING, Call
-from .lookup import PLAIN_METHODS, attempt, class_name, find_special, method_call, then
+from .lookup import PLAIN_METHODS, attempt, class_name, directly, find_special, method_call, then
 from .registry import flatten, resolves
 from .twins import primitives, protocols
 from .twins.primitives import ABSENT, PRIMITIVES, Super
@@ -25,7 +25,8 @@ _CLASS = vars(object)["__class__"]
 @functools.cache
 def _is_generic(wrapper: Any, slot: int) -> bool:
     """Many native types list `object`'s own attribute access under their name."""
-    return _slot_of(wrapper.__objclass__, slot) == _slot_of(object, slot)
+    is_access = wrapper.__name__ in ("__getattribute__", "__setattr__", "__delattr__")
+    return is_access and _slot_of(wrapper.__objclass__, slot) == _slot_of(object, slot)
 
 
 def _reader(getter: Any) -> Any:
@@ -160,7 +161,7 @@ def _get_class_method(machine: Machine, entry: Any, instance: Any, cls: Any = No
     if primitives.CLASS_METHODS_CHAIN and type(function) is not types.FunctionType:
         if find_special(machine, function, "__get__") is not MISSING:
             return bind(machine, function, cls, cls)
-    return machine.host.made(types.MethodType(function, cls))
+    return machine.host.made(directly(types.MethodType, function, cls))
 
 
 def _accessor_call(machine: Machine, entry: Any, field: str, *args: Any) -> Any:

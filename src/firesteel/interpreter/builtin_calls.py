@@ -18,11 +18,17 @@ if TYPE_CHECKING:
 
 def _resolve_directly(function: Any) -> None:
     @resolves(function)
-    def resolve(machine: Machine, value: Any) -> Any:
-        return directly(function, value)
+    def resolve(machine: Machine, *args: Any) -> Any:
+        return directly(function, *args)
 
 
-for _function in (is_plain, primitives.plain_order, generator.class_for_code, iterators.disguise_of):
+for _function in (
+    is_plain,
+    primitives.plain_order,
+    generator.class_for_code,
+    generator.delegate_of,
+    iterators.disguise_of,
+):
     _resolve_directly(_function)
 
 

@@ -81,7 +81,7 @@ def resume_generator(machine: Machine, generator: Any, value: Any, error: Any, i
         raise Thrown(error, fresh=False, chain=False)
     # In `yield from`, the throw takes the place of the next send.
     frame.pc = delegation
-    result = machine.call(delegate_throw, (frame.stack[-1], error), {})
+    result = machine.call(delegate_throw, (frame.stack[-1], error, frame.handled is not None), {})
     if result is not ENTERED:
         frame.stack.append(result)
         frame.pc += 1

@@ -50,7 +50,7 @@ class Host:
 
     def class_attribute(self, cls: type, name: str, after: type | None = None) -> Any:
         """The raw entry for `name` along the MRO of `cls` (past `after`, for `super`), or MISSING."""
-        mro = _mro(cls)
+        mro = _mro(cls) or cls.__mro__  # a few native types are made ready on first use
         for base in mro if after is None else mro[mro.index(after) + 1 :]:
             found = _class_dict(base).get(name, MISSING)
             if found is not MISSING:

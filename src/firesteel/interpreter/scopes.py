@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
+import traceback
 import types
+import warnings
 from typing import TYPE_CHECKING, Any
 
+from . import tracebacks
 from .attributes import bind, get_attribute
+from .frames import Frame
 from .host import MISSING, Call
 from .instructions import read_slot
 from .lookup import PLAIN_METHODS, find_special, is_subclass, then
@@ -17,6 +22,8 @@ from .twins.primitives import ABSENT
 
 if TYPE_CHECKING:
     from .machine import Machine
+
+_MIRRORED_FRAMES = 50
 
 
 @resolves(globals, needs_frame=True)
@@ -28,8 +35,10 @@ def _globals(machine: Machine) -> Any:
 @resolves(locals, needs_frame=True)
 def _locals(machine: Machine) -> Any:
     frame = machine.user_frame()
-    if frame is None:
-        return MISSING
+    return MISSING if frame is None else _variables(machine, frame)
+
+
+def _variables(machine: Machine, frame: Frame) -> Any:
     if not frame.code.co_flags & inspect.CO_OPTIMIZED:
         return frame.namespace
     variables = {}
@@ -70,6 +79,27 @@ def _resolve_evaluation(function: Any) -> None:
 
 _resolve_evaluation(eval)
 _resolve_evaluation(exec)
+
+
+def _resolve_inspection(function: Any) -> None:
+    @resolves(function, needs_frame=True)
+    def inspect_stack(machine: Machine, /, *args: Any, **kwargs: Any) -> Any:
+        if not machine.is_real:
+            return MISSING
+        frames = [frame for frame in machine.frames[-_MIRRORED_FRAMES:] if not frame.is_twin]
+        mirrored = [(frame, _variables(machine, frame)) for frame in frames]
+        return machine.native(tracebacks.beneath(mirrored, functools.partial(function, *args, **kwargs)), ())
+
+
+for _function in (sys._getframe, inspect.currentframe, inspect.stack, warnings.warn, traceback.extract_stack):
+    _resolve_inspection(_function)
+
+if sys.version_info >= (3, 12):
+
+    @resolves(sys._getframemodulename, needs_frame=True)
+    def _module_of_frame(machine: Machine, depth: int = 0) -> Any:
+        frames = [frame for frame in machine.frames if not frame.is_twin]
+        return machine.host.read_name(frames[-1 - depth].globals, "__name__") if depth < len(frames) else MISSING
 
 
 @resolves(sys.exception, needs_frame=True)

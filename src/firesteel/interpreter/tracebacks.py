@@ -3,6 +3,7 @@
 import functools
 import os
 import types
+from collections.abc import Callable
 from typing import Any
 
 from .decoding import Program
@@ -10,6 +11,7 @@ from .frames import Frame
 
 _INTERPRETER = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CALL_CONSTANT = compile("(0).__call__()", __file__, "eval")
 _LONG_FORM = 0x80 | 14 << 3
 
 
@@ -26,24 +28,26 @@ def _varint(number: int) -> bytes:
 
 
 @functools.lru_cache(maxsize=4096)
-def _relocated(template: Any, program: Program, pc: int) -> types.CodeType:
-    """The code of `template`, with every instruction at the source position of `pc`."""
+def _relocated(code: types.CodeType, program: Program, pc: int) -> types.CodeType:
+    """A copy of `code` with every instruction at the source position of `pc`."""
     line, end_line, *columns = program.position(pc)
-    position = b"\0" + _varint((end_line or line) - line)
+    position = _varint((end_line or line) - line)
     position += b"".join(_varint(0 if column is None else column + 1) for column in columns)
-    code, original = template.__code__, program.code
+    original = program.code
+    first_line = min(line, original.co_firstlineno)
+    first, other = (bytes([_LONG_FORM]) + _varint(lines << 1) + position for lines in (line - first_line, 0))
     return code.replace(
         co_filename=original.co_filename,
         co_name=original.co_name,
         co_qualname=original.co_qualname,
-        co_firstlineno=line,
-        co_linetable=(bytes([_LONG_FORM]) + position) * (len(code.co_code) // 2),
+        co_firstlineno=first_line,
+        co_linetable=first + other * (len(code.co_code) // 2 - 1),
     )
 
 
 def stand_in(frame: Frame) -> types.FrameType:
     """A real frame with the file, name, line and globals of `frame`. A generator's frame holds no caller alive."""
-    return types.FunctionType(_relocated(_idle, frame.program, frame.pc), frame.globals)().gi_frame
+    return types.FunctionType(_relocated(_idle.__code__, frame.program, frame.pc), frame.globals)().gi_frame
 
 
 def extend_traceback(error: BaseException, frame: Frame) -> None:
@@ -53,7 +57,9 @@ def extend_traceback(error: BaseException, frame: Frame) -> None:
 def call_from(frame: Frame | None, handled: BaseException | None, *call: Any) -> Any:
     """Make a native call that sees `frame` as its caller, and `handled` as the exception being handled."""
     caller = (
-        _caller if frame is None else types.FunctionType(_relocated(_caller, frame.program, frame.pc), frame.globals)
+        _caller
+        if frame is None
+        else types.FunctionType(_relocated(_caller.__code__, frame.program, frame.pc), frame.globals)
     )
     if handled is None:
         return caller(*call)
@@ -66,13 +72,26 @@ def call_from(frame: Frame | None, handled: BaseException | None, *call: Any) ->
         return caller(*call)
 
 
+def beneath(frames: list[tuple[Frame, Any]], call: Callable[[], Any]) -> Callable[[], Any]:
+    """Wrap `call` in real frames that mirror a whole stack, given as frames with their variables, outermost first."""
+    for frame, variables in reversed(frames):
+        code = _relocated(_CALL_CONSTANT, frame.program, frame.pc).replace(co_consts=(call,))
+        call = functools.partial(eval, code, frame.globals, variables)
+    return call
+
+
+def _is_copy(code: types.CodeType, template: types.CodeType) -> bool:
+    same_names = code.co_varnames == template.co_varnames and code.co_names == template.co_names
+    return same_names and code.co_code == template.co_code
+
+
 def hide_own_frames(error: BaseException) -> None:
     """Drop the compiler's frames from the traceback of an exception that came out of a native call."""
     kept: list[types.TracebackType] = []
     entry = traceback_of(error)
     while entry is not None:
         code = entry.tb_frame.f_code
-        is_caller = code.co_varnames == ("call",) and code.co_code == _caller.__code__.co_code
+        is_caller = any(_is_copy(code, template) for template in (_caller.__code__, _CALL_CONSTANT))
         if not (is_caller or code.co_filename.startswith(_INTERPRETER if kept else _PACKAGE)):
             kept.append(entry)
         entry = entry.tb_next

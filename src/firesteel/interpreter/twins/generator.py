@@ -34,6 +34,22 @@ def class_for_code(code: types.CodeType) -> type:
     return ITERATOR_CLASSES.get(code, types.GeneratorType)
 
 
+def _instantiate(cls: Any, value: Any) -> BaseException:
+    if is_a(value, cls):
+        return value
+    if value is None:
+        return as_exception(cls)
+    return cls(*value) if is_a(value, tuple) else cls(value)
+
+
+def delegate_of(shape: Any, values: tuple[Any, ...]) -> Any:
+    """The iterator of the `yield from` that a suspended frame is in, if any."""
+    from ..frames import Frame
+
+    frame = Frame.from_values(shape, values)
+    return None if frame.program.instructions[frame.pc][1] is None else frame.stack[-1]
+
+
 class Generator:
     """`state` is the status, the code, and the shape and values of the resting frame."""
 
@@ -54,12 +70,10 @@ class Generator:
         if traceback is not None and not is_a(traceback, types.TracebackType):
             raise TypeError("throw() third argument must be a traceback object")
         if is_exception_class(error):
-            if is_a(value, error):
-                error = value
-            elif value is None:
-                error = as_exception(error)
-            else:
-                error = error(*value) if is_a(value, tuple) else error(value)
+            try:
+                error = _instantiate(error, value)
+            except Exception as failure:
+                error = failure
         elif not is_a(error, BaseException):
             raise TypeError(
                 f"exceptions must be classes or instances deriving from BaseException, not {type_name(error)}"
@@ -109,6 +123,10 @@ class Generator:
     @property
     def gi_suspended(self) -> bool:
         return self.state[0] == SUSPENDED
+
+    @property
+    def gi_yieldfrom(self) -> Any:
+        return delegate_of(*self.state[2:]) if self.gi_suspended else None
 
     @property
     def gi_frame(self) -> Any:

@@ -103,7 +103,8 @@ def delegate(receiver: Any, value: Any) -> tuple[bool, Any]:
         return True, field(stop, "value")
 
 
-def delegate_throw(receiver: Any, error: BaseException) -> tuple[bool, Any]:
+def delegate_throw(receiver: Any, error: BaseException, is_handling: bool) -> tuple[bool, Any]:
+    """Throw into the iterator of a `yield from`. What comes back is chained to what the outer generator handles."""
     closing = is_a(error, GeneratorExit)
     method = getattr(receiver, "close" if closing else "throw", None)
     if method is not None:
@@ -112,7 +113,13 @@ def delegate_throw(receiver: Any, error: BaseException) -> tuple[bool, Any]:
                 return False, method(error)
             method()
         except StopIteration as stop:
-            return True, field(stop, "value")
+            if not closing:
+                return True, field(stop, "value")
+            raise
+        except BaseException as answer:
+            if not is_handling:
+                raise
+            error = answer
     raise error
 
 
