@@ -1,1 +1,23 @@
-"""Turns a schedule into a callable."""
+"""Turns a graph into a callable: a schedule, its buffers, and the Python that launches its kernels."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from firesteel import graphs
+
+
+def compile_native(module: "fx.GraphModule", check_bounds: bool = False) -> "graphs.CompiledGraph":
+    """The native back end. With `check_bounds`, a debugging aid, CPU kernels test every access to memory."""
+    from firesteel.loops.scheduler import schedule_graph
+    from firesteel.runtime.program import load_schedule
+
+    return load_schedule(schedule_graph(module), check_bounds)
+
+
+def release_memory() -> None:
+    """Gives the memory that is kept between calls back to the system."""
+    from firesteel.runtime.pool import POOL
+
+    POOL.clear()

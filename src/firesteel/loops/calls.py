@@ -1,0 +1,117 @@
+"""The steps that are not loops: lines of Python, and routines that a device claimed."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from firesteel.loops import ir
+from firesteel.loops.device import Claim
+from firesteel.loops.sizes import Dim
+from firesteel.loops.tensors import Buffer, View
+
+
+@dataclass(eq=False)
+class Statement:
+    """No later loop may run before a `barrier`: it gives a symbol its value, or checks what the loop relies on."""
+
+    lines: list[str]
+    reads: list[Buffer] = field(default_factory=list)
+    writes: list[Buffer] = field(default_factory=list)
+    barrier: bool = False
+
+
+@dataclass(eq=False)
+class Claimed:
+    claim: Claim
+    device: torch.device
+    operands: list[View]
+    results: list[View]
+    operator: str
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in self.operands]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.results]
+
+    def routine(self, scalars: "ScalarArguments", epilogue: ir.Kernel | None = None) -> ir.Routine:
+        operands, results = (tuple(map(scalars.layout, views)) for views in (self.operands, self.results))
+        return ir.Routine(self.claim.name, self.claim.options, operands, results, scalars.dtypes, epilogue)
+
+
+class ScalarArguments:
+    """Numbers the run-time values that one kernel or routine needs."""
+
+    def __init__(self) -> None:
+        self._positions: dict[tuple[str, str], int] = {}
+
+    def position(self, text: str, dtype: str) -> int:
+        return self._positions.setdefault((text, dtype), len(self._positions))
+
+    def size(self, size: Dim) -> ir.Size:
+        return size if isinstance(size, int) else ir.Scalar(self.position(repr(size), "int64"))
+
+    def layout(self, view: View) -> ir.Layout:
+        sizes, strides = (tuple(map(self.size, values)) for values in (view.sizes, view.strides))
+        return ir.Layout(view.dtype, sizes, strides, self.size(view.offset))
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(text for text, _ in self._positions)
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return tuple(dtype for _, dtype in self._positions)
+
+
+def view_text(view: View) -> str:
+    if view.is_whole:
+        return view.buffer.name
+    return f"reinterpret({view.buffer.name}, {view.sizes}, {view.strides}, {view.offset})"
+
+
+def tuple_text(parts: Sequence[str]) -> str:
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def literal_text(value: Any, keep: Callable[[Any], str]) -> str:
+    """Python for a constant argument. `keep` stores what cannot be written down, and returns an expression for it."""
+    if value is None or type(value) in (bool, int, str):
+        return repr(value)
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f"float('{float(value)}')"
+    if isinstance(value, complex):
+        return f"complex({literal_text(value.real, keep)}, {literal_text(value.imag, keep)})"
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return str(value)
+    if isinstance(value, torch.device):
+        return f"torch.device({str(value)!r})"
+    return keep(value)
+
+
+_PLAIN_FUNCTIONS = {
+    torch.sym_max: "torch.sym_max",  # Unlike the builtins, these two return a float if either operand is one.
+    torch.sym_min: "torch.sym_min",
+    torch.sym_float: "float",
+    torch.sym_int: "int",
+    torch.sym_not: "operator.not_",
+}
+
+
+def function_text(function: Any, keep: Callable[[Any], str]) -> str:
+    """Python for a function on numbers."""
+    name = getattr(function, "__name__", "")
+    for module in (operator, math):
+        if getattr(module, name, None) is function:
+            return f"{module.__name__}.{name}"
+    if function in (round, abs, int, float, bool, min, max, pow):
+        return name
+    return _PLAIN_FUNCTIONS.get(function) or (
+        f"torch.{name}" if getattr(torch, name, None) is function else keep(function)
+    )

@@ -1,0 +1,264 @@
+"""A group of loops that share one nest, and the test of whether one more fits in.
+
+Two loops are lined up by a buffer that both touch: their variables are matched so that both touch the same element in
+the same iteration, splitting variables where one loop sees as two dimensions what the other sees as one.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from firesteel.loops.indexing import Index, Variable, split
+from firesteel.loops.program import Place, Program, index_of
+from firesteel.loops.sizes import Dim, dense_strides, divide_exactly, hint, product
+from firesteel.loops.tensors import Loop
+
+_MOST_INSTRUCTIONS = 500
+_MOST_BUFFERS = 24
+_LONG_ROW = 1 << 14  # elements; a row this long is worth splitting among threads
+_LONG_COLUMN = 32
+_ROWS_IN_CHUNK = range(64, 7, -1)
+
+Variables = frozenset[Variable]
+
+
+def likely_size(variables: Iterable[Variable]) -> int:
+    return hint(product(variable.extent for variable in variables))
+
+
+def coverage(index: Index) -> int:
+    """How many different values it is likely to take."""
+    return likely_size({atom for atom in index.atoms() if isinstance(atom, Variable)})
+
+
+def split_at_divisions(loop: Loop) -> Loop:
+    """Splits each variable that a division cuts through, which removes the division."""
+    while True:
+        indices = [index for index in map(index_of, loop.instructions) if index is not None and not index.is_affine()]
+        found = next(filter(None, map(Index.find_split, indices)), None)
+        if found is None:
+            return loop
+        index = split(*found)[2]
+        program = Program()
+        program.include(loop.instructions, {found[0]: index})
+        variables, reduced, ordered = (
+            _refined(each, {found[0]: index}) for each in (loop.variables, loop.reduced, loop.ordered)
+        )
+        loop = replace(
+            loop, variables=variables, instructions=program.instructions, reduced=tuple(reduced), ordered=tuple(ordered)
+        )
+
+
+def _refined(variables: Iterable[Variable], mapping: Mapping[Variable, Index]) -> list[Variable]:
+    parts = [
+        atom for variable in variables for atom in (mapping[variable].terms if variable in mapping else [variable])
+    ]
+    return [part for part in parts if isinstance(part, Variable)]
+
+
+class Member(NamedTuple):
+    """A loop in the variables of its group. The result of a `deferred` reduction exists only after the kernel."""
+
+    loop: Loop
+    rank: int  # its place in the graph's order
+    mapping: Mapping[Variable, Index]
+    loads: tuple[Place, ...]
+    store: Place
+    reduced: Variables
+    deferred: bool
+    down_columns: bool  # whether it reduces across the direction in which memory is contiguous
+
+    def substitute(self, mapping: Mapping[Variable, Index]) -> "Member":
+        def moved(place: Place) -> Place:
+            return Place(place.buffer, place.index.substitute(mapping))
+
+        return self._replace(
+            mapping={own: index.substitute(mapping) for own, index in self.mapping.items()},
+            loads=tuple(map(moved, self.loads)),
+            store=moved(self.store),
+            reduced=frozenset(_refined(self.reduced, mapping)),
+        )
+
+
+def member(loop: Loop, rank: int, host: bool) -> Member:
+    loads = tuple(loop.reads)
+    reduced = frozenset(loop.reduced)
+    deferred = down_columns = False
+    if reduced:
+        widest = max((place.index for place in loads), key=coverage, default=Index({}))
+        steps = {atom: abs(hint(step)) for atom, step in widest.terms.items() if isinstance(atom, Variable)}
+        down_columns = bool(steps) and min(steps, key=steps.__getitem__) not in reduced
+        row, rows = likely_size(reduced), likely_size(set(loop.variables) - reduced)
+        deferred = (row >= _LONG_ROW and rows < (4 if host else 64)) or (down_columns and row >= _LONG_COLUMN)
+    mapping = {variable: Index({variable: 1}) for variable in loop.variables}
+    return Member(loop, rank, mapping, loads, loop.instructions[-1].attr, reduced, deferred, down_columns)
+
+
+class Arrangement(NamedTuple):
+    """The inner loops; and for column reductions beside other work, a variable to run in order, and in what chunks."""
+
+    inner: Variables
+    chunked: tuple[Variable, int] | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """`inner` is empty until a reduction whose result is used in the nest fixes it."""
+
+    variables: tuple[Variable, ...]
+    members: tuple[Member, ...]
+    inner: Variables
+    host: bool
+
+    @classmethod
+    def of(cls, first: Member, host: bool) -> "Group":
+        return cls(tuple(first.loop.variables), (first,), frozenset() if first.deferred else first.reduced, host)
+
+    def substitute(self, mapping: Mapping[Variable, Index]) -> "Group":
+        members = tuple(each.substitute(mapping) for each in self.members)
+        variables, inner = _refined(self.variables, mapping), _refined(self.inner, mapping)
+        return Group(tuple(variables), members, frozenset(inner), self.host)
+
+    def arrange(self) -> Arrangement | None:
+        """How one nest can serve all the reductions, if it can.
+
+        A deferred reduction over more than the inner loops, or over none of them, leaves partial results for a second,
+        small kernel.
+        """
+        deferred = [each for each in self.members if each.deferred]
+        if not deferred:
+            return Arrangement(self.inner)
+        choices = [self.inner]
+        if not self.inner:
+            narrowest = min(deferred, key=lambda each: len(each.reduced))
+            choices = [narrowest.reduced]
+            if self.host and narrowest.down_columns and len(deferred) < len(self.members):
+                choices.insert(0, frozenset(self.variables) - narrowest.reduced)
+        for inner in choices:
+            across = [each.reduced for each in deferred if not inner <= each.reduced]
+            if not across:
+                return Arrangement(inner)
+            if self.host and not any(reduced & inner for reduced in across):
+                chunked = self._chunks(frozenset.intersection(*across), inner)
+                if chunked is not None:
+                    return Arrangement(inner, chunked)
+        return None
+
+    def _chunks(self, candidates: Variables, inner: Variables) -> tuple[Variable, int] | None:
+        rows = likely_size(candidates)
+        for length in _ROWS_IN_CHUNK:
+            for variable in reversed(self.variables):
+                if variable in candidates and 4 * length <= rows and divide_exactly(variable.extent, length):
+                    return variable, length
+        return None
+
+    def add(self, new: Member, producer: bool = False) -> "Group | None":
+        """The group with `new` in it, if that is possible. A `producer` comes before members that read its result."""
+        if new.loop.ordered or self.members[0].loop.ordered or new.loop.device != self.members[0].loop.device:
+            return None
+        members = (*self.members, new)
+        if sum(len(each.loop.instructions) for each in members) > _MOST_INSTRUCTIONS:
+            return None
+        if len({place.buffer for each in members for place in (*each.loads, each.store)}) > _MOST_BUFFERS:
+            return None
+        for own, theirs in self._anchors(new):
+            aligned = self._align(new, own, theirs)
+            if aligned is not None and (joined := aligned[0]._admit(aligned[1], producer)) is not None:
+                return joined
+        return None
+
+    def _anchors(self, new: Member) -> Iterator[tuple[Index, Index]]:
+        """Pairs of indices into one buffer, the widest first. One that is only read must be read in full."""
+        pairs: dict[tuple[Index, Index], int] = {}
+        size = new.loop.likely_iterations
+        for own in (*new.loads, new.store):
+            for each in self.members:
+                for theirs in (*each.loads, each.store):
+                    if own.buffer is theirs.buffer and own.index.is_affine() and theirs.index.is_affine():
+                        covered = coverage(own.index)
+                        if own is new.store or theirs is each.store or covered == size:
+                            pairs[own.index, theirs.index] = covered
+        yield from sorted(pairs, key=pairs.__getitem__, reverse=True)[:3]
+
+    def _align(self, new: Member, own: Index, theirs: Index) -> "tuple[Group, Member] | None":
+        if own.offset != theirs.offset:
+            return None
+        splits: list[dict[Variable, Index]] = []
+        mapping = _match(_digits(own), _digits(theirs), splits)
+        spare = [variable for variable in new.loop.variables if variable not in own.terms]
+        if mapping is not None and spare:
+            free = [variable for variable in self.variables if variable not in theirs.terms]
+            broadcast = _match(_dense_digits(spare), _dense_digits(free), splits)
+            mapping = None if broadcast is None else {**mapping, **broadcast}
+        if mapping is None:
+            return None
+        group = self
+        for refinement in splits:
+            group = group.substitute(refinement)
+        return group, new.substitute(mapping)
+
+    def _admit(self, new: Member, producer: bool) -> "Group | None":
+        inner = self.inner
+        missing = frozenset(self.variables).difference(*[index.terms for index in new.mapping.values()])
+        if missing:
+            if new.reduced or (missing != inner if inner else not producer):
+                return None
+            inner = missing
+        elif new.reduced and not new.deferred:
+            inner = inner or new.reduced
+            new = new._replace(deferred=new.reduced != inner)
+        for each in self.members:
+            if each.store.buffer is new.store.buffer or not (_feeds(each, new) and _feeds(new, each)):
+                return None
+        group = Group(self.variables, (*self.members, new), inner, self.host)
+        return None if group.arrange() is None else group
+
+
+def _feeds(writer: Member, reader: Member) -> bool:
+    """Whether `reader` needs from `writer`'s buffer only the element of the same iteration, if any."""
+    buffer, index = writer.store
+    for place in reader.loads:
+        if place.buffer is buffer:
+            if writer.deferred or not (buffer.simple or buffer.external) or place.index != index:
+                return False
+    return True
+
+
+_Digit = tuple[Variable, Dim]
+
+
+def _digits(index: Index) -> list[_Digit]:
+    """Its variables with their steps, the largest step first."""
+    terms = [(atom, step) for atom, step in index.terms.items() if isinstance(atom, Variable)]
+    return sorted(terms, key=lambda term: -abs(hint(term[1])))
+
+
+def _dense_digits(variables: Sequence[Variable]) -> list[_Digit]:
+    return list(zip(variables, dense_strides([variable.extent for variable in variables])))
+
+
+def _match(
+    own: list[_Digit], theirs: list[_Digit], splits: list[dict[Variable, Index]]
+) -> dict[Variable, Index] | None:
+    """Writes each of `own` in terms of `theirs`, so that both sums are equal. Adds the splits of theirs that it takes."""
+    mapping = {}
+    for variable, step in reversed(own):
+        index = Index({})
+        covered: Dim = 1
+        left = variable.extent
+        while left != 1:
+            if not theirs or theirs[-1][1] != step * covered:
+                return None
+            other, other_step = theirs.pop()
+            remaining = divide_exactly(left, other.extent)
+            if remaining is None:
+                if divide_exactly(other.extent, left) is None:
+                    return None
+                upper, lower, whole = split(other, left)
+                splits.append({other: whole})
+                theirs.append((upper, other_step * left))
+                other, remaining = lower, 1
+            index = Index({other: covered, **index.terms})
+            covered, left = covered * other.extent, remaining
+        mapping[variable] = index
+    return None if theirs else mapping

@@ -1,0 +1,53 @@
+"""A finished schedule, as plain data: the steps in order, and the memory they use.
+
+Every tensor is a Python variable, and whatever is known only at run time is the text of a Python expression. That text
+may name earlier variables and the helpers of `runtime.support`.
+"""
+
+from typing import Any, NamedTuple
+
+from firesteel.loops.ir import Kernel, Routine
+
+
+class Storage(NamedTuple):
+    """A tensor that the runtime allocates before its first use."""
+
+    name: str
+    dtype: str
+    device: str
+    sizes: str
+    strides: str
+    nbytes: int | str
+    likely_bytes: int
+
+
+class NativeStep(NamedTuple):
+    name: str
+    device: str
+    code: Kernel | Routine
+    buffers: tuple[str, ...]
+    scalars: tuple[str, ...]
+    operators: tuple[str, ...]
+
+
+class PythonStep(NamedTuple):
+    """`tensors` are the variables that the lines read or assign."""
+
+    lines: tuple[str, ...]
+    tensors: tuple[str, ...] = ()
+
+
+class Schedule(NamedTuple):
+    """The last step returns the outputs. Lines may index `constants`, `functions` and `subgraphs`.
+
+    `bound` pairs tensor variables with positions in `constants`, and `functions` routines with their devices.
+    """
+
+    inputs: tuple[str, ...]
+    storages: tuple[Storage, ...]
+    steps: tuple[NativeStep | PythonStep, ...]
+    constants: tuple[Any, ...]
+    bound: tuple[tuple[str, int], ...]
+    functions: tuple[tuple[str, Routine], ...]
+    subgraphs: tuple["Schedule", ...]
+    library_ops: tuple[str, ...]

@@ -1,0 +1,72 @@
+"""What the generated Python of a graph calls."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any, NoReturn
+
+import torch
+
+from firesteel.loops.ir import ERRORS
+from firesteel.runtime.pool import POOL
+from firesteel.torch_private.memory import empty_on_host, reinterpret
+
+Graph = Callable[..., Sequence[Any]]
+
+
+def fail(code: int) -> NoReturn:
+    kind, message = ERRORS[code]
+    raise kind(message)
+
+
+def conform(tensor: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """A tensor from PyTorch, in the layout that the kernels after it were generated for."""
+    if tensor.shape != sizes:
+        raise RuntimeError(f"an operator returned a tensor of size {list(tensor.shape)}, not {list(sizes)} as traced")
+    actual = tensor.stride()
+    if actual == strides or 0 in sizes:
+        return tensor
+    if all(size == 1 or own == wanted for size, own, wanted in zip(sizes, actual, strides)):
+        return tensor.as_strided(sizes, strides)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    result = tensor.new_empty_strided(sizes, strides)
+    result[once].copy_(tensor[once])
+    return result
+
+
+def with_sizes(subgraph: Graph, *sizes: int) -> Graph:
+    return lambda *operands: subgraph(*operands, *sizes)
+
+
+def run_cond(test: Any, if_true: Graph, if_false: Graph, operands: Sequence[Any]) -> Sequence[Any]:
+    return (if_true if test else if_false)(*operands)
+
+
+def run_while_loop(test: Graph, body: Graph, first: Sequence[Any], others: Sequence[Any]) -> Sequence[Any]:
+    carried = first
+    while test(*carried, *others)[0]:
+        carried = body(*carried, *others)
+    return [value.clone() if carried is first and isinstance(value, torch.Tensor) else value for value in carried]
+
+
+class _Operators(dict[str, Callable[..., Any]]):
+    """Overloads by name, for one graph: a library may define an operator again."""
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        return self.setdefault(name, functools.reduce(getattr, name.split("."), torch.ops))
+
+
+def namespace() -> dict[str, Any]:
+    helpers = (fail, conform, with_sizes, run_cond, run_while_loop, Fraction)
+    return {
+        **{helper.__name__: helper for helper in helpers},
+        "torch": torch,
+        "math": math,
+        "operator": operator,
+        "operators": _Operators(),
+        "empty": empty_on_host,
+        "pooled": POOL.empty,
+        "reinterpret": reinterpret,
+    }
