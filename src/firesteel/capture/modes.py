@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from firesteel.capture.breaks import Break
 from firesteel.capture.guards import Guards, show
 from firesteel.interpreter import Call
 from firesteel.torch_private import capture as private
@@ -52,6 +53,7 @@ class Modes:
         self._initial: dict[Setting, Any] = {}
         self.function_modes: list[Any] = []
         self.modes_on_entry: list[Any] = []
+        self.inference_scopes: list[tuple[Any, bool, int]] = []  # each with the grad mode before it, and its step
 
     def depend_on(self, setting: Setting) -> None:
         if setting not in self._initial:
@@ -62,6 +64,9 @@ class Modes:
 
     def changes(self) -> list[Call]:
         """The calls that take the thread from its state on entry to its state now."""
+        if self.inference_scopes:
+            reason = "inference mode is still on at the end of the graph"
+            raise Break("unsupported-mode", reason, silent=True, step=self.inference_scopes[0][2])
         now = [(setting, setting.read()) for setting in self._initial]
         calls = [Call(setting.write, (state,)) for setting, state in now if state != self._initial[setting]]
         if list(map(id, self.function_modes)) != list(map(id, self.modes_on_entry)):

@@ -94,7 +94,7 @@ class Found:
 
 
 class Uncompilable(Exception):
-    """This call has to run uncompiled: it ends in an exception, or its break says so."""
+    """This call has to run uncompiled: it ends in the exception `__cause__`, or its break says so."""
 
 
 def trace(
@@ -153,8 +153,8 @@ def _run(machine: Machine, stop: int | None) -> Any:
         raise fault.__cause__ or RuntimeError("a fault of the tracer") from None
     except Suspend as fault:
         raise RuntimeError(f"a fault of the interpreter: {fault.__cause__ or fault!r}") from fault
-    except (Exception, SystemExit, GeneratorExit):
-        raise Uncompilable from None
+    except (Exception, SystemExit, GeneratorExit) as error:
+        raise Uncompilable from error
     return result if machine.finished else Stopped(machine.frames)
 
 

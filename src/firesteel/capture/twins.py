@@ -62,6 +62,48 @@ def accumulate(gradients: tuple[tuple[torch.Tensor, Any, bool], ...], create_gra
                 hook(leaf)
 
 
+class Tap(torch.autograd.Function):
+    """The identity, with the hooks that PyTorch would hang on an autograd node called from its backward."""
+
+    @staticmethod
+    def forward(ctx: Any, node: "TapNode", *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.node, ctx.kinds = node, [(t.shape, t.dtype, t.device, t.requires_grad) for t in tensors]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[t for t in tensors if not t.requires_grad])
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        outgoing = tuple(
+            torch.zeros(size, dtype=dtype, device=device) if needed and gradient is None else gradient
+            for gradient, (size, dtype, device, needed) in zip(incoming, ctx.kinds)
+        )
+        for hook in ctx.node.hooks:
+            changed = hook(outgoing, incoming)
+            outgoing = outgoing if changed is None else changed
+        return None, *outgoing
+
+
+class TapNode:
+    def __init__(self) -> None:
+        self.hooks: list[Any] = []
+
+    def register_hook(self, hook: Any) -> None:
+        self.hooks.append(hook)
+
+
+def tap_module_gradients(owner: Any, add_hooks: Any, values: tuple[Any, ...]) -> tuple[Any, Any]:
+    """A module's full backward hooks, without reaching for the real autograd graph."""
+    places = [index for index, value in enumerate(values) if isinstance(value, torch.Tensor)]
+    if not torch.is_grad_enabled() or not any(values[index].requires_grad for index in places):
+        return values, None
+    node = TapNode()
+    add_hooks(node)
+    tapped = dict(zip(places, Tap.apply(node, *[values[index] for index in places])))
+    items = [tapped.get(index, value) for index, value in enumerate(values)]
+    return tuple(items) if type(values) is tuple else type(values)(*items), places
+
+
 def checkpointed(context_fn: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.nullcontext() if context_fn is None else context_fn()[0]:
         return function(*args, **kwargs)

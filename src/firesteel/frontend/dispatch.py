@@ -42,6 +42,8 @@ def reset() -> None:
     with _lock:
         for dispatcher in list(_live):
             dispatcher.clear()
+        if runtime := sys.modules.get("firesteel.runtime"):
+            runtime.release_memory()
 
 
 @dataclass(slots=True)
@@ -88,7 +90,7 @@ class Dispatcher:
             if type(result) is Failed:
                 return self._replay_failed(point, start, result.error)
             if type(result) is Miss:
-                return self._run_uncompiled(start)
+                return self._run_uncompiled(point, start, result.found if result.index < 0 else None)
             machine = Machine(_NATIVE, result.frames())
             result = machine.step()
             if machine.finished:
@@ -133,15 +135,16 @@ class Dispatcher:
                 else:
                     break
             return self._replay_expected(start, found)
-        if compiled is None:
-            return Miss(-1)
+        if not isinstance(compiled, Segment):
+            return Miss(-1, compiled)
         if type(result := compiled.run(*start.arguments())) is Miss:
             logs.topic("recompiles").debug("a new segment missed at once: %s", compiled.explain(result))
             if self.options.fullgraph:
                 raise RuntimeError(f"firesteel: state changed while it was being compiled: {compiled.explain(result)}")
         return result
 
-    def _compile(self, point: Point, start: Start, cause: str) -> Segment | None:
+    def _compile(self, point: Point, start: Start, cause: str) -> Segment | BaseException | None:
+        """A new segment, or the exception that the program is bound to end in, or None if there is neither."""
         options, record = self.options, self.record
         if cause:
             record.recompilations.append(f"{_place(start)}: {cause}")
@@ -155,8 +158,8 @@ class Dispatcher:
             return None
         try:
             segment = trace(start, point.history, self._cuts, options.backend(), options.optimise, self._report)
-        except Uncompilable:
-            return None
+        except Uncompilable as uncompilable:
+            return uncompilable.__cause__
         except (GraphBreakError, _ExpectedError):
             raise
         except Exception as error:
@@ -176,7 +179,7 @@ class Dispatcher:
         if self.options.fullgraph:
             raise _break_error(found) from None
 
-    def _fault(self, point: Point, start: Start, error: Exception) -> None:
+    def _fault(self, point: Point, start: Start, error: BaseException) -> None:
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         logs.topic("faults").debug("%s", _place(start), exc_info=error)
         if self.options.fullgraph:
@@ -189,12 +192,16 @@ class Dispatcher:
             self.record.warned.add(kind)
             warnings.warn(f"firesteel: {message}", RuntimeWarning, _stack_level())
 
-    def _run_uncompiled(self, start: Start) -> Any:
+    def _run_uncompiled(self, point: Point, start: Start, foreseen: BaseException | None) -> Any:
         if self.options.fullgraph:
-            return start.machine(Replay()).run()
-        if type(start) is Entry:
-            return self.function(*start.args, **start.kwargs)
-        return start.machine(_NATIVE).run()
+            result = start.machine(Replay()).run()
+        elif type(start) is Entry:
+            result = self.function(*start.args, **start.kwargs)
+        else:
+            result = start.machine(_NATIVE).run()
+        if foreseen is not None:  # the trace raised, and the program does not
+            self._fault(point, start, foreseen)
+        return result
 
     def _replay_failed(self, point: Point, start: Start, error: Exception) -> Any:
         """Run for real what a graph failed to run, so that eager's exception comes from the user's own line."""

@@ -56,7 +56,7 @@ def _context_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
 @python("torch._tensor", "Tensor.register_hook")
 def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, hook = (*args, *kwargs.values())
-    if not tracer.tensors.is_fake(tensor) or not tensor.requires_grad:
+    if not tracer.tensors.is_fake(tensor):
         raise Break("autograd-state", "a hook is registered on a tensor from outside the graph, and outlives it")
     tracer.backward_roots.setdefault(id(hook), (hook, tracer.step()))
     _recorded(tracer, "Tensor.register_hook", tracer.recorder.add_hook, tensor, hook)
@@ -67,6 +67,11 @@ def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
 @native(*members("torch._C.TensorBase", "retain_grad"))
 def _changes_autograd(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     raise Break("autograd-state", f"Tensor.{function.__name__} changes the real autograd graph")
+
+
+@python("torch.utils.hooks", "BackwardHook._apply_on_tensors")
+def _module_backward_hooks(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(twins.tap_module_gradients, args, kwargs)
 
 
 @python("torch.autograd.graph", "_engine_run_backward")

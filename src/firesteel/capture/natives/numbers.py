@@ -110,15 +110,17 @@ def _construct(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
 @native("math.*", "cmath.*", "builtins.round", "_operator.index", "int.__call__", "float.__call__")
 def _numeric_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1 and values.is_tensor(args[0]) and function is not round:
-        if function is operator.index and (args[0].is_floating_point() or args[0].is_complex()):
-            return tracer.tensors.call(function, args, kwargs)
-        item = tracer.tensors.call(torch.Tensor.item, args, {})
-        return Call(int if function is operator.index else function, (item,))
+        special = {int: "__int__", operator.index: "__index__"}.get(function, "__float__")
+        return Call(_through_special, (function, special, args[0]))
     if function is math.prod and len(args) == 1 and not kwargs:
         return Call(_product, args)
     if args and not kwargs and all(map(_is_number, args)) and any(type(arg) in VARYING for arg in args):
         return compute(tracer, int if function is operator.index else function, args)
     return pure(tracer, function, args, kwargs)
+
+
+def _through_special(function: Any, special: str, tensor: torch.Tensor) -> Any:
+    return function(getattr(tensor, special)())
 
 
 def _product(numbers: Any) -> Any:

@@ -12,7 +12,7 @@ from firesteel.capture.guards import attempt
 from firesteel.capture.natives import tensor_calls
 from firesteel.capture.natives.containers import key_of
 from firesteel.capture.natives.numbers import pure
-from firesteel.capture.natives.table import Args, Kwargs, members, native
+from firesteel.capture.natives.table import Args, Kwargs, members, native, python
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 
@@ -99,7 +99,15 @@ def _class_query(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     return tracer.observe(function, *args)
 
 
-native(*members("type", "__repr__ __or__ __ror__"), "types.UnionType.*", "types.GenericAlias.*", "code.*")(pure)
+native("type.__repr__", "code.*")(pure)
+
+
+@native(*members("type", "__or__ __ror__"), "types.UnionType.*", "types.GenericAlias.*")
+@python("typing", "_tp_cache.<locals>.decorator.<locals>.inner _CallableType.__getitem__")
+@python("collections.abc", "_CallableGenericAlias.__new__")
+def _type_expression(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Annotations such as `list[T] | None` only hold their arguments."""
+    return tracer.real(function, *args, **kwargs)
 
 
 @native("type.__setattr__", "type.__delattr__")

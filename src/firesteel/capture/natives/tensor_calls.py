@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _TENSOR = "torch._C.TensorBase"
 # What autograd knows of an input is not part of its fake.
 _AUTOGRAD_STATE = frozenset("grad_fn _base _backward_hooks _post_accumulate_grad_hooks retains_grad output_nr".split())
-_MEMORY = "data_ptr const_data_ptr numpy untyped_storage apply_ map_ map2_ set_ is_set_to record_stream is_pinned"
 
 
 def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
@@ -33,7 +32,7 @@ def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Cal
     return None
 
 
-@native("_VariableFunctionsClass.*", f"{_TENSOR}.*", *members("torch._C", "_nn.* _fft.* _linalg.* _special.*"))
+@native("_VariableFunctionsClass.*", f"{_TENSOR}.*", *members("torch._C", "_nn.* _fft.* _linalg.* _special.* _sparse.*"))
 def _operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return overridden(tracer, function, args, kwargs) or tracer.tensors.call(function, args, kwargs)
 
@@ -54,32 +53,15 @@ def _operator_lookup(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
     return tracer.observe(getattr, *args)
 
 
-@native(*members(_TENSOR, _MEMORY), "_VariableFunctionsClass.from_numpy", "_VariableFunctionsClass.frombuffer")
-@native("torch._C._nested.*", "torch._C._sparse.*")
-def _touches_memory(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    raise Break("native-call", f"{title(function)} needs a tensor's real memory")
-
-
 @native(f"{_TENSOR}.__bool__", f"{_TENSOR}.is_nonzero", "_VariableFunctionsClass.is_nonzero")
 def _truth(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if call := overridden(tracer, function, args, kwargs):
         return call
-    fake = tracer.tensors.fake(args[0])
-    if fake.numel() != 1:
-        return tracer.tensors.call(function, args, kwargs)
-    if tracer.is_asserting():
+    if tracer.is_asserting() and (fake := tracer.tensors.fake(args[0])).numel() == 1:
         tracer.note_source()
         tracer.recorder.check(fake, "assert")
         return True
-    item = tracer.tensors.call(torch.Tensor.item, args, {})
-    if type(item) in values.SYMBOLS:
-        raise Break("data-dependent-branch", "the branch needs the value of a tensor, so the graph ends here")
-    return bool(item)
-
-
-@native(*members(_TENSOR, "__int__ __float__ __index__"))
-def _conversion(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return Call({"__int__": int, "__float__": float, "__index__": operator.index}[function.__name__], args)
+    return tracer.tensors.call(function, args, kwargs)
 
 
 @python("torch._tensor", "Tensor.__repr__ Tensor.__format__")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from firesteel.capture import modes, twins
 from firesteel.capture.breaks import TORCH_FOLDER, Break, title
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Handler, Kwargs, members, native, python
 from firesteel.interpreter import MISSING, Call
+from firesteel.torch_private import capture as private
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -43,7 +46,7 @@ native(
 )(_uses(modes.OVERRIDES))
 # Every segment is guarded on these, or they never change.
 native(
-    *members("torch", "get_default_dtype is_inference_mode_enabled"),
+    *members("torch", "get_default_dtype"),
     *members("torch._C", "_get_deterministic_algorithms _is_tracing _get_tracing_state _is_autocast_available"),
     *members("torch._C", "_are_functorch_transforms_active _len_torch_dispatch_stack _get_privateuse1_backend_name"),
     *members("torch._C", "_autocast_supported_devices _log_api_usage_once"),
@@ -63,6 +66,23 @@ python("torch.accelerator", "is_available current_accelerator")(query)
 python("torch.distributed", "is_available")(query)
 python("torch.distributed.distributed_c10d", "is_initialized get_rank get_world_size")(query)
 python("torch.overrides", "get_default_nowrap_functions")(query)
+
+
+@native("torch.is_inference_mode_enabled")
+def _in_inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return bool(tracer.modes.inference_scopes) or function()
+
+
+@python("torch.autograd.grad_mode", "inference_mode.__enter__ inference_mode.__exit__")
+def _inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Within one graph, inference mode is `no_grad`. A scope that a break would leave open is entered for real."""
+    scope, scopes = args[0], tracer.modes.inference_scopes
+    if function.__name__ == "__exit__":
+        return private.set_grad_enabled(scopes.pop()[1]) if scopes and scopes[-1][0] is scope else MISSING
+    if tracer.read_attribute(scope, "mode") is not True:
+        return MISSING
+    scopes.append((scope, torch.is_grad_enabled(), tracer.step()))
+    return private.set_grad_enabled(False)
 
 
 @native("torch._C._is_torch_function_mode_enabled")
