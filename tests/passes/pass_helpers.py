@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def verify_each_change(name, rewriter):
-    verify(rewriter.graph, after=name)
+    verify(rewriter.graph, after=name, sound=vars(rewriter).setdefault("sound", set()))
 
 
 def trace(function, *inputs, symbolic=False):
@@ -22,8 +22,6 @@ def trace(function, *inputs, symbolic=False):
         return tuple(results) if isinstance(results, (tuple, list)) else (results,)
 
     gm = make_fx(flat, tracing_mode="symbolic" if symbolic else "fake", _allow_non_fake_inputs=True)(*inputs)
-    for node in gm.graph.find_nodes(op="get_attr"):
-        node.meta.setdefault("val", None)
     return gm
 
 

@@ -23,49 +23,41 @@ _NORMS = packets("""
 """)
 """These accept float32 parameters beside a narrower input."""
 
-_INDEXED = packets("""
-    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward embedding_dense_backward
-    native_dropout_backward
-""")
-"""These take indices or a mask beside their floating-point arguments."""
+_INDEXED = packets("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward embedding_dense_backward")
+"""These take indices beside their floating-point arguments."""
 
 _MOMENTS = packets("var var_mean std std_mean")
 """On the CPU, eager accumulates these in float64."""
 
 _ARITHMETIC = (_NORMS | _INDEXED | _MOMENTS) | packets("""
-    addcdiv addcmul lerp frac deg2rad rad2deg logaddexp logaddexp2 logit logit_backward xlogy sinc
-    celu elu elu_backward gelu gelu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish
-    hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
-    log_sigmoid_backward mish mish_backward _prelu_kernel _prelu_kernel_backward sigmoid_backward silu silu_backward
-    softplus softplus_backward tanh_backward threshold threshold_backward
+    frac deg2rad rad2deg logaddexp logaddexp2 logit logit_backward xlogy sinc
+    celu elu elu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
+    hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward log_sigmoid_backward mish mish_backward
+    _prelu_kernel _prelu_kernel_backward softplus softplus_backward threshold
     _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data _safe_softmax
-    mean logsumexp linalg_vector_norm nansum native_dropout
-    binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss mse_loss_backward smooth_l1_loss
-    smooth_l1_loss_backward
+    logsumexp linalg_vector_norm nansum binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss
+    mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
 """)
 """Decomposed on floating-point tensors only, and computed in float32 at least, so that they round once as in eager."""
 
 _EXACT = packets("""
-    zeros ones zeros_like ones_like full_like new_zeros new_ones new_full fill zero empty empty_like new_empty
-    new_empty_strided arange eye bernoulli
-    sum max min any all aminmax count_nonzero rsub sgn nan_to_num isneginf isposinf masked_fill tril triu
-    stack roll rot90 slice_backward select_backward pixel_shuffle pixel_unshuffle
-    alias_copy expand_copy permute_copy squeeze_copy t_copy transpose_copy unsqueeze_copy view_copy
-    _unsafe_index _unsafe_index_put
+    zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty new_empty_strided fill zero
+    bernoulli eye aminmax count_nonzero nan_to_num isneginf isposinf stack roll rot90 slice_backward select_backward
+    pixel_shuffle pixel_unshuffle alias_copy expand_copy permute_copy squeeze_copy t_copy transpose_copy unsqueeze_copy
+    view_copy
 """)
-"""Decomposed in any real dtype: they only move, select or make values, or are another name for a primitive."""
+"""Decomposed in any real dtype: they only move, select or make values."""
 
 _OURS = FORMULAS | LAYERS
-_EVEN_IF_PRIMITIVE = {torch.ops.aten.bernoulli.p}
 
 
 @functools.cache
 def decomposition(op: Any) -> Callable[..., Any] | None:
     """A function with the operator's signature that calls simpler operators. It may return NotImplemented."""
-    if not isinstance(op, Operator) or schema(op).is_mutable or (is_primitive(op) and op not in _EVEN_IF_PRIMITIVE):
-        return None
     if op in _OURS:
         return _OURS[op]
+    if not isinstance(op, Operator) or schema(op).is_mutable or is_primitive(op):
+        return None
     if op.overloadpacket in _ARITHMETIC | _EXACT and not any(own.overloadpacket is op.overloadpacket for own in _OURS):
         return table_decomposition(op)
     return foreach_formula(op)

@@ -27,9 +27,7 @@ LIMIT = 1 << 22
 """The most elements in a tensor that is computed while compiling."""
 
 _FILLS = {aten.full: "fill_value", aten.full_like: "fill_value", aten.new_full: "fill_value", aten.scalar_tensor: "s"}
-_IMPLIED = dict.fromkeys(packets("zeros zeros_like new_zeros"), 0) | dict.fromkeys(
-    packets("ones ones_like new_ones"), 1
-)
+_IMPLIED = {aten.zeros: 0, aten.zeros_like: 0, aten.new_zeros: 0, aten.ones: 1, aten.ones_like: 1, aten.new_ones: 1}
 _UNDEFINED = packets("empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as")
 _PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
 

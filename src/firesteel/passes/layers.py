@@ -183,15 +183,6 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> An
     return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)]
 
 
-# Activations
-
-
-def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))).tanh())
-    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
-
-
 LAYERS: dict[Operator, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten._safe_softmax.default: _safe_softmax,
@@ -208,7 +199,4 @@ LAYERS: dict[Operator, Callable[..., Any]] = {
     aten._native_batch_norm_legit_functional.default: _batch_norm,
     aten._native_batch_norm_legit.no_stats: _untracked_batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
-    aten.gelu.default: _gelu,
-    aten.silu.default: lambda x: x * x.sigmoid(),
-    aten.threshold_backward.default: lambda grad, x, threshold: torch.where(x <= threshold, 0, grad),
 }

@@ -1,12 +1,13 @@
 """Checks that a graph is in functional form (see `firesteel.graphs`). The tests run it after every rewrite."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
 
 from firesteel.passes.operators import STORAGE_READERS, has_effect, is_control_flow, packet
-from firesteel.passes.values import layout, symbols, tensors, value
+from firesteel.passes.values import key, layout, symbols, tensors, value
 from firesteel.torch_private.rewriting import Operator, on_fake_tensors, schema
 
 
@@ -14,13 +15,18 @@ class MalformedGraph(Exception):
     """A stage has produced a graph that breaks the contract."""
 
 
-def verify(graph: fx.Graph, after: str) -> None:
-    """Raises `MalformedGraph`, naming the stage `after` which it ran, at the first node that breaks a rule."""
+def verify(graph: fx.Graph, after: str, sound: set[Any] | None = None) -> None:
+    """Raises `MalformedGraph`, naming the stage `after` which it ran, at the first node that breaks a rule.
+
+    `sound` remembers, from one call to the next, the calls whose results have been checked on fake tensors.
+    """
+    sound = set() if sound is None else sound
     defined: set[fx.Node] = set()
     writing = False
     for node in graph.nodes:
         writes = node.target is torch.ops.aten.copy_.default
-        problem = _problem(node)
+        call = node, key(node.args), key(node.kwargs)
+        problem = None if call in sound else _problem(node)
         if not defined.issuperset(node.all_input_nodes):
             problem = "uses a value before it is defined"
         elif node.op == "placeholder" and node.prev.op not in ("root", "placeholder"):
@@ -32,6 +38,7 @@ def verify(graph: fx.Graph, after: str) -> None:
         if problem:
             raise MalformedGraph(f"after {after}: {node.format_node()} {problem}")
         defined.add(node)
+        sound.add(call)
         writing |= writes
 
 
