@@ -6,7 +6,7 @@ from .errors import InterpreterFault
 from .frames import Frame
 from .host import MISSING, Call, Deferred, Host, NativeCalls, Suspend
 from .machine import Machine
-from .twins import containers, iterators, library, text  # noqa: F401  (they register twins)
+from .twins import containers, iterators, library, streams, text  # noqa: F401  (they register twins)
 from .twins.generator import Generator
 
 __all__ = [

@@ -125,6 +125,14 @@ def make_ordered(source: Any = ABSENT, /, **extra: Any) -> Any:
     return result
 
 
+@twin_of(OrderedDict.setdefault)
+def set_default(mapping: Any, /, key: Any, default: Any = None) -> Any:
+    if key in mapping:
+        return mapping[key]
+    mapping[key] = default
+    return default
+
+
 @twin_of(defaultdict)
 def make_defaultdict(factory: Any = None, source: Any = ABSENT, /, **extra: Any) -> Any:
     result = native(defaultdict, factory)

@@ -39,7 +39,7 @@ def disguise_of(iterator: Iterator) -> type:
     return DISGUISES[id(type(iterator))]
 
 
-def _iterators(iterables: tuple[Any, ...]) -> tuple[Any, ...]:
+def iterators_of(iterables: tuple[Any, ...]) -> tuple[Any, ...]:
     iterators: tuple[Any, ...] = ()
     while len(iterators) < len(iterables):
         iterators += (iter(iterables[len(iterators)]),)
@@ -163,12 +163,12 @@ def call_until(function: Any, sentinel: Any) -> Any:
 
 @twin_of(map)
 def make_map(function: Any, iterable: Any, /, *others: Any) -> Map:
-    return Map(function, _iterators((iterable,) + others))
+    return Map(function, iterators_of((iterable,) + others))
 
 
 @twin_of(zip)
 def make_zip(*iterables: Any, strict: Any = False) -> Zip:
-    return Zip(_iterators(iterables), bool(strict))
+    return Zip(iterators_of(iterables), bool(strict))
 
 
 @twin_of(enumerate)

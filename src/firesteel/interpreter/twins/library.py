@@ -1,7 +1,10 @@
 """Twins of the standard library's native helpers that call back."""
 
 import _abc
+import _collections
+import bisect
 import functools
+import heapq
 import operator
 from typing import Any
 
@@ -43,3 +46,135 @@ def is_abstract_instance(cls: Any, instance: Any, /) -> Any:
     claimed = instance.__class__
     result = cls.__subclasscheck__(claimed)
     return result if result or claimed is type(instance) else cls.__subclasscheck__(type(instance))
+
+
+@twin_of(operator.itemgetter.__call__)
+def get_items(getter: Any, container: Any, /) -> Any:
+    items: tuple[Any, ...] = ()
+    for key in operator.itemgetter.__reduce__(getter)[1]:
+        items += (container[key],)
+    return items[0] if len(items) == 1 else items
+
+
+@twin_of(operator.attrgetter.__call__)
+def get_attributes(getter: Any, owner: Any, /) -> Any:
+    items: tuple[Any, ...] = ()
+    for path in operator.attrgetter.__reduce__(getter)[1]:
+        items += (reduce(getattr, path.split("."), owner),)
+    return items[0] if len(items) == 1 else items
+
+
+@twin_of(operator.methodcaller.__call__)
+def call_method(caller: Any, owner: Any, /) -> Any:
+    make, args = operator.methodcaller.__reduce__(caller)  # type: ignore[misc]
+    if make is operator.methodcaller:
+        return getattr(owner, args[0])(*args[1:])
+    return getattr(owner, make.args[0])(*args, **make.keywords)  # type: ignore[union-attr]
+
+
+@twin_of(_collections._count_elements)
+def count_elements(counts: Any, iterable: Any, /) -> None:
+    for item in iterable:
+        counts[item] = counts.get(item, 0) + 1
+
+
+class Ranked:
+    """What the key function from `functools.cmp_to_key` returns."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, compare: Any, obj: Any) -> None:
+        self.compare, self.obj = compare, obj
+
+    def __lt__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) < 0
+
+    def __le__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) <= 0
+
+    def __gt__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) > 0
+
+    def __ge__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) >= 0
+
+    def __eq__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) == 0
+
+
+@twin_of(functools.cmp_to_key)
+def key_from_comparison(mycmp: Any) -> Any:
+    return functools.partial(Ranked, mycmp)
+
+
+@twin_of(bisect.bisect_left, False)
+@twin_of(bisect.bisect_right, True)
+def bisection(to_right: bool, /, a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> int:
+    if lo < 0:
+        raise ValueError("lo must be non-negative")
+    hi = len(a) if hi is None else hi
+    while lo < hi:
+        middle = (lo + hi) // 2
+        rank = a[middle] if key is None else key(a[middle])
+        if x < rank if to_right else not rank < x:
+            hi = middle
+        else:
+            lo = middle + 1
+    return lo
+
+
+@twin_of(bisect.insort_left, False)
+@twin_of(bisect.insort_right, True)
+def insert_sorted(to_right: bool, /, a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> None:
+    a.insert(bisection(to_right, a, x if key is None else key(x), lo, hi, key=key), x)
+
+
+def _rise(heap: list[Any], position: int, top: int) -> None:
+    while position > top and heap[position] < heap[(parent := (position - 1) // 2)]:
+        heap[position], heap[parent] = heap[parent], heap[position]
+        position = parent
+
+
+def _sink(heap: list[Any], top: int) -> None:
+    """Move an item down to a leaf and then back up, which gives the layout that `heapq` gives."""
+    position = top
+    while (child := 2 * position + 1) < len(heap):
+        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
+            child += 1
+        heap[position], heap[child] = heap[child], heap[position]
+        position = child
+    _rise(heap, position, top)
+
+
+@twin_of(heapq.heappush)
+def heap_push(heap: list[Any], item: Any, /) -> None:
+    list.append(heap, item)
+    _rise(heap, len(heap) - 1, 0)
+
+
+@twin_of(heapq.heapreplace)
+def heap_replace(heap: list[Any], item: Any, /) -> Any:
+    if not heap:
+        raise IndexError("index out of range")
+    smallest, heap[0] = heap[0], item
+    _sink(heap, 0)
+    return smallest
+
+
+@twin_of(heapq.heappop)
+def heap_pop(heap: list[Any], /) -> Any:
+    if not heap:
+        raise IndexError("index out of range")
+    last = list.pop(heap)
+    return heap_replace(heap, last) if heap else last
+
+
+@twin_of(heapq.heappushpop)
+def heap_push_pop(heap: list[Any], item: Any, /) -> Any:
+    return heap_replace(heap, item) if heap and heap[0] < item else item
+
+
+@twin_of(heapq.heapify)
+def heapify(heap: list[Any], /) -> None:
+    for position in reversed(range(len(heap) // 2)):
+        _sink(heap, position)
