@@ -131,3 +131,7 @@ def title(value: Any) -> str:
     if "pybind11" in name or name.startswith("_VariableFunctionsClass"):
         name = named.__name__
     return f"{module}.{name}" if isinstance(module, str) and module != "builtins" else name
+
+
+def unknown_native(function: Any) -> Break:
+    return Break("native-call", f"{title(function)} is native code whose effects are not known")

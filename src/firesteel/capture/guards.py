@@ -130,7 +130,7 @@ class Guards:
         elif values.has_fixed_identity(value):
             self.require_same(expression, value, path)
             self.pin(value, path)
-        elif issubclass(cls, values.VALUE_TYPES) or values.is_numpy_scalar(cls):
+        elif values.is_value_type(cls):
             self.require_equal(expression, value, path)
             self.origins.setdefault(id(value), Origin(self.load(expression), path, value))
         elif known := self.origins.get(id(value)):

@@ -96,7 +96,7 @@ class Heap:
         if cls is dict or cls is list or issubclass(cls, tuple):
             for item in value.values() if cls is dict else value if cls is list else tuple.__iter__(value):
                 self.fresh(item)
-        if cls is not tuple and not issubclass(cls, (*values.VALUE_TYPES, slice, frozenset)):
+        if cls is not tuple and not issubclass(cls, slice | frozenset) and not values.is_value_type(cls):
             self.make(value, None if values.container_base(cls) or issubclass(cls, tuple) else recipe)
         return value
 

@@ -106,7 +106,7 @@ class Tensors:
             return [self.lower(item, exact) for item in list.__iter__(self._tracer.heap.contents(value))]
         if cls is slice:
             return slice(*self.lower((value.start, value.stop, value.step), exact))
-        if issubclass(cls, _PASSED_AS_IS) or private.is_native_enum(cls) or values.is_numpy_scalar(cls):
+        if issubclass(cls, _PASSED_AS_IS) or values.is_value_type(cls):
             return value
         raise Break("unsupported-argument", f"an operator is given a {title(cls)}, which a graph cannot hold")
 

@@ -101,7 +101,7 @@ class Tracer(Host):
     def plain(self, value: Any, function: Any = None) -> Any:
         """A value that a pure native function may read to any depth, without reaching Python or outside state."""
         cls = type(value)
-        if cls in values.SCALARS or issubclass(cls, values.VALUE_TYPES) or values.has_fixed_identity(value):
+        if cls in values.SCALARS or values.is_value_type(cls) or values.has_fixed_identity(value):
             return value
         if cls in values.VARYING or cls is Snapshot:
             return self.concrete(value)
@@ -114,7 +114,7 @@ class Tracer(Host):
             return cls(self.plain(item, function) for item in self.heap.contents(value))
         if cls is dict:
             return {key: self.plain(item, function) for key, item in self.heap.contents(value).items()}
-        if values.is_numpy_scalar(cls) or (id(value) in self.heap.made and self.heap.made[id(value)].recipe):
+        if id(value) in self.heap.made and self.heap.made[id(value)].recipe:
             return value
         if cls is types.FunctionType and function is None:
             return value
@@ -247,7 +247,7 @@ class Tracer(Host):
     def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = natives.native_handler(function)
         if handler is None:
-            raise Break("native-call", f"{title(function)} is native code whose effects are not known")
+            raise breaks.unknown_native(function)
         return self._hook(handler, self, function, args, kwargs)
 
     def made(self, value: Any) -> Any:

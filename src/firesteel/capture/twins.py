@@ -20,7 +20,7 @@ class OverridesOff:
         self.previous = private.torch_function_state()
         if not self.subclasses_only:
             private.set_torch_function_state(private.TORCH_FUNCTION_OFF)
-        elif self.previous is private.TORCH_FUNCTION_ON:
+        elif self.previous == private.TORCH_FUNCTION_ON:
             private.set_torch_function_state(private.SUBCLASSES_OFF)
 
     def __exit__(self, *details: Any) -> None:

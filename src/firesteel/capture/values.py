@@ -99,7 +99,7 @@ def has_fixed_identity(value: Any) -> bool:
     if cls is types.BuiltinFunctionType:
         owner = type(value.__self__)
         return value.__self__ is None or issubclass(owner, (type, types.ModuleType)) or private.is_binding(owner)
-    return issubclass(cls, IDENTITY_TYPES) or private.is_native_enum(cls)
+    return issubclass(cls, IDENTITY_TYPES)
 
 
 def is_constant(value: Any) -> bool:
@@ -128,5 +128,7 @@ def retuple(cls: type, items: Any) -> Any:
     return tuple.__new__(cls, items)
 
 
-def is_numpy_scalar(cls: type) -> bool:
-    return cls.__module__ == "numpy" and cls.__hash__ is not None and hasattr(cls, "item")
+def is_value_type(cls: type) -> bool:
+    """Whether instances are immutable, and interchangeable when equal."""
+    is_numpy_scalar = cls.__module__ == "numpy" and cls.__hash__ is not None and hasattr(cls, "item")
+    return issubclass(cls, VALUE_TYPES) or is_numpy_scalar or private.is_native_enum(cls)

@@ -10,6 +10,8 @@ import torch
 from torch import fx
 
 from firesteel.graphs import Backend, CompiledGraph
+from firesteel.runtime import compile_native
+from firesteel.runtime.eager import run_in_pytorch, runnable
 
 NAMES = ("native", "inductor", "eager", "aot_eager")
 
@@ -18,17 +20,13 @@ def resolve(backend: str | Callable[..., Any], mode: str) -> Backend:
     if callable(backend):
         return functools.partial(_through, backend)
     if backend in ("eager", "aot_eager"):
-        from firesteel.runtime.eager import run_in_pytorch
-
         return run_in_pytorch
-    from firesteel.runtime import compile_native
-
     return compile_native
 
 
 def _through(backend: Callable[..., Any], graph: fx.GraphModule) -> CompiledGraph:
     examples = [_example(node.meta["val"]) for node in graph.graph.find_nodes(op="placeholder")]
-    compiled = backend(graph, examples)
+    compiled = backend(runnable(graph), examples)
     if not callable(compiled):
         raise TypeError(f"the backend returned {compiled!r}, which is not callable")
     return CompiledGraph(compiled)

@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from firesteel import logs
+from firesteel import logs, runtime
 from firesteel.capture import breaks, modes
 from firesteel.capture.breaks import GraphBreak, GraphBreakError
 from firesteel.capture.guards import Miss
@@ -42,8 +42,7 @@ def reset() -> None:
     with _lock:
         for dispatcher in list(_live):
             dispatcher.clear()
-        if runtime := sys.modules.get("firesteel.runtime"):
-            runtime.release_memory()
+        runtime.release_memory()
 
 
 @dataclass(slots=True)

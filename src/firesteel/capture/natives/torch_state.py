@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture import modes, twins
-from firesteel.capture.breaks import TORCH_FOLDER, Break, title
+from firesteel.capture.breaks import TORCH_FOLDER, Break, title, unknown_native
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Handler, Kwargs, members, native, python
 from firesteel.interpreter import MISSING, Call
@@ -66,6 +66,15 @@ python("torch.accelerator", "is_available current_accelerator")(query)
 python("torch.distributed", "is_available")(query)
 python("torch.distributed.distributed_c10d", "is_initialized get_rank get_world_size")(query)
 python("torch.overrides", "get_default_nowrap_functions")(query)
+
+
+@native("instancemethod.__get__", "builtins.*", "torch._C.*")
+def _enum_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The methods of PyTorch's C++ enums have no names to be listed by."""
+    is_method = function.__name__.startswith("__") or function.__name__ in ("", "name")
+    if not is_method or not any(private.is_native_enum(type(arg)) for arg in args[:2]):
+        raise unknown_native(function)
+    return tracer.heap.fresh(tracer.real(function, *map(tracer.concrete, args)), Call(function, args))
 
 
 @native("torch.is_inference_mode_enabled")
