@@ -139,7 +139,10 @@ def _subscript(rec: "Recorder", function: Any, tensor: Any, index: Any, *value: 
             if type(item) is slice and item != slice(None):
                 if any(map(from_data, (item.start, item.stop, item.step, tensor.shape[dim]))):
                     step = 1 if item.step is None else item.step
-                    tensor, items[i] = torch.ops.aten.slice.Tensor(tensor, dim, item.start, item.stop, step), slice(None)
+                    tensor, items[i] = (
+                        torch.ops.aten.slice.Tensor(tensor, dim, item.start, item.stop, step),
+                        slice(None),
+                    )
             elif type(item) in (int, torch.SymInt) and (from_data(item) or from_data(tensor.shape[dim])):
                 tensor = tensor.select(dim, items.pop(i))
     if value and isinstance(value[0], SYMBOLIC):
@@ -219,5 +222,3 @@ def _sequence(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
 @_handles("numel", "nelement")
 def _numel(rec: "Recorder", function: Any, tensor: Any) -> Any:
     return math.prod(tensor) if isinstance(tensor, torch.Size) else function(tensor)
-
-

@@ -1,0 +1,5 @@
+"""Turns a finished trace into a program that runs on real tensors and takes part in autograd."""
+
+from firesteel.autodiff.program import Program, build
+
+__all__ = ["Program", "build"]

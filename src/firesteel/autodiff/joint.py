@@ -1,0 +1,60 @@
+"""What all the backward passes of one program share: its forward, and the split that says what the forward saves."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from firesteel import passes
+from firesteel.autodiff.results import ForwardResults
+from firesteel.autodiff.tracing import BackwardTrace, Outside
+from firesteel.graphs import Backend, CompiledGraph
+from firesteel.recording import Recorder
+from firesteel.recording.emission import emit
+from firesteel.recording.tape import Node
+
+
+@dataclass(eq=False)
+class Joint:
+    rec: Recorder
+    backend: Backend
+    optimise: bool
+    graphs: list[tuple[str, fx.GraphModule, CompiledGraph]]
+    outside: list[Outside] = field(default_factory=list)
+    copied: set[int] = field(default_factory=set)  # the graph's inputs whose old contents each call keeps
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    conditions: set[str] = field(default_factory=set)  # those on numbers that the forward already checks
+    results: ForwardResults = field(init=False)
+    partition: Any = field(init=False)
+
+    def split(self, trace: BackwardTrace | None) -> fx.GraphModule:
+        """Chooses what the forward saves, for the backward that is expected, and returns the forward."""
+        counts = {"inputs": len(self.rec.inputs.placeholders), "outputs": len(self.results.graph_outputs)}
+        graph = self._graph(trace, trace.placeholders() if trace else [])
+        self.partition = passes.partition(graph, **counts, rewrite=self.optimise)
+        return self.partition.forward
+
+    def backward_for(self, trace: BackwardTrace, placeholders: Sequence[Node]) -> tuple[fx.GraphModule, list[int]]:
+        try:
+            return self.partition.backward_for(self._graph(trace, placeholders))
+        except passes.MissingValue as error:
+            raise RuntimeError(
+                f"this backward pass cannot be run from what the compiled forward saved: {error}"
+            ) from None
+
+    def _graph(self, trace: BackwardTrace | None, placeholders: Sequence[Node]) -> fx.GraphModule:
+        tape, parts = self.rec.tape, [self.results, *([trace.results] if trace else [])]
+        return emit(
+            tape,
+            [*self.rec.inputs.placeholders, *placeholders],
+            [node for part in parts for node in part.graph_outputs],
+            [*tape.top.effects, *(trace.effects if trace else ())],
+            [write for part in parts for write in part.writes],
+        )
+
+    def compile(self, label: str, graph: fx.GraphModule) -> CompiledGraph:
+        compiled = self.backend(graph)
+        self.graphs.append((label, graph, compiled))
+        return compiled

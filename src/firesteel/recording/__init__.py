@@ -1,0 +1,6 @@
+"""Runs torch functions on fake tensors and records them as functional ATen operations."""
+
+from firesteel.recording.errors import Unsupported
+from firesteel.recording.recorder import Recorder
+
+__all__ = ["Recorder", "Unsupported"]

@@ -1,0 +1,142 @@
+"""PyTorch's autograd on the fakes: custom Functions, and backward passes inside the graph."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.recording.errors import Unsupported
+from firesteel.recording.inputs import is_history
+from firesteel.recording.memory import has_value, value_of
+from firesteel.torch_private import autograd
+
+if TYPE_CHECKING:
+    from firesteel.recording.recorder import Recorder
+
+Function = torch.autograd.Function
+
+
+def stand_in(rec: "Recorder", function: Any) -> Any:
+    """A Function like the user's, whose Python goes through the recorder's host."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        if function.setup_context is Function.setup_context:
+            return rec.callback(function.forward, (ctx, *args), {})
+        result = rec.callback(function.forward, args, {})
+        rec.callback(function.setup_context, (ctx, args, result), {})
+        return result
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        block, state = rec.tape.block, dict(vars(ctx))
+        if block.backward:
+            block.undo.append(lambda: (vars(ctx).clear(), vars(ctx).update(state)))  # type: ignore[arg-type]
+        rule = function.backward if function.vjp is Function.vjp else function.vjp
+        given = (list(grads),) if getattr(function, "boxed_grads_call", False) else grads
+        return rec.callback(rule, (ctx, *given), {})
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(Function)(function.__name__, (Function,), methods)
+
+
+def positional_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    if function.setup_context is Function.setup_context:
+        if not kwargs:
+            return args
+        bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
+        rest = bound.args[1:]
+    else:
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        rest = bound.args
+    if bound.kwargs:
+        raise Unsupported("unsupported-operator", f"{function.__name__}.apply is given keyword-only arguments")
+    return rest
+
+
+def edge_of(tensor: torch.Tensor) -> torch.autograd.graph.GradientEdge:
+    """Where the gradient of `tensor` flows."""
+    if (node := tensor.grad_fn) is not None:
+        return torch.autograd.graph.GradientEdge(node, tensor.output_nr)
+    with torch.inference_mode(False), torch.enable_grad():
+        node = _Probe.apply(tensor, torch.empty).grad_fn
+    return torch.autograd.graph.GradientEdge(node.next_functions[0][0], 0)
+
+
+class _Probe(Function):
+    """Reaches a leaf's accumulator without running an operator on the leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, make: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return make(0)
+
+
+def reachable(starts: Iterable[Any], stops: Any = ()) -> set[Any]:
+    """The autograd nodes that a backward pass from `starts` can come to. It goes no further than `stops`."""
+    seen: set[Any] = set()
+    pending = list(starts)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if node not in stops and not is_history(node):
+                pending += [following for following, _ in node.next_functions]
+    return seen
+
+
+def holders(nodes: Iterable[Any]) -> frozenset[Any]:
+    """Those autograd nodes that hold saved tensors, and so can run only once unless the graph is retained."""
+    return frozenset(node for node in nodes if next(autograd.saved_tensors(node), None) is not None)
+
+
+def backward(
+    rec: "Recorder",
+    roots: Sequence[torch.Tensor],
+    grads: Sequence[Any] | None,
+    inputs: Sequence[torch.Tensor] | None,
+    retain: bool,
+    create: bool,
+    allow_unused: bool,
+) -> tuple[Any, ...]:
+    seeds = [_seed(rec, i, root, grad) for i, (root, grad) in enumerate(zip(roots, grads or [None] * len(roots)))]
+    nodes = reachable(edge_of(root).node for root in roots)
+    histories = {node for node in nodes if is_history(node)}
+    if not retain:
+        rec.freed |= holders(nodes)
+    if inputs is not None:
+        outside = {t.fake: t.grad_fn for t in rec.inputs.tensors}
+        if any(t in outside and histories - {outside[t]} for t in inputs):
+            raise Unsupported("unsupported-operator", "a gradient may depend on how an input was computed")
+        return autograd.run_engine(roots, seeds, inputs, retain, create, allow_unused)
+    if histories:
+        raise Unsupported("unsupported-operator", "backward() would run past an input that is not a leaf")
+    leaves = [node.variable for node in nodes if isinstance(node, autograd.AccumulateGrad)]
+    leaves.sort(key=lambda leaf: value_of(leaf).storage.node.serial if has_value(leaf) else 0)
+    found = autograd.run_engine(roots, seeds, leaves, retain, create, True)
+    with torch.set_grad_enabled(create):
+        return tuple((leaf, _as_accumulated(leaf, grad)) for leaf, grad in zip(leaves, found) if grad is not None)
+
+
+def _seed(rec: "Recorder", index: int, root: torch.Tensor, grad: Any) -> torch.Tensor:
+    if not root.requires_grad:
+        raise RuntimeError(f"element {index} of tensors does not require grad and does not have a grad_fn")
+    if grad is not None:
+        if grad.shape != root.shape:
+            raise RuntimeError(f"Mismatch in shape: grad_output[{index}] is {grad.shape} and its output {root.shape}")
+        return grad
+    if rec.decide(root.numel() != 1):
+        raise RuntimeError("grad can be implicitly created only for scalar outputs")
+    if not root.dtype.is_floating_point:
+        raise RuntimeError(f"grad can be implicitly created only for real scalar outputs but got {root.dtype}")
+    return torch.ones_like(root)
+
+
+def _as_accumulated(leaf: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """A copy with the strides of a dense leaf, and otherwise contiguous."""
+    if not (has_value(leaf) and has_value(grad)):
+        return grad.clone()
+    spec = value_of(leaf).spec
+    wanted = spec if spec.is_dense() else spec.dense()
+    if value_of(grad).spec.same_layout(wanted):
+        return grad.clone()
+    return grad.new_empty_strided(wanted.size, wanted.stride).copy_(grad)

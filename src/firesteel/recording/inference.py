@@ -1,0 +1,189 @@
+"""From the Specs of an operator's arguments to the Specs of its results."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firesteel.recording import miniature
+from firesteel.recording.errors import Unsupported
+from firesteel.recording.operators import describe
+from firesteel.recording.specs import SYMBOLIC, Spec, identity, leaves, mapped
+from firesteel.torch_private import fakes
+from firesteel.torch_private.fakes import LazyFakeMode
+
+aten = torch.ops.aten
+
+_MISSING = object()
+_STATIC_RESULTS: dict[Any, Any] = {}
+_STATIC_LIMIT = 50_000
+_LIKE_FIRST = {
+    aten.copy.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+}
+# Their integer arguments are indices, for which zeros are harmless. Other kernels may trust theirs blindly.
+_SAFE_WITH_INTEGERS = ("index", "scatter", "gather", "pool", "embedding_dense", "nll_loss", "cat", "take", "pad")
+
+
+class Inference:
+    """Memoised rules for one trace, and the fakes that go with Specs."""
+
+    def __init__(self, mode: LazyFakeMode, need_symbols: Callable[[], Any]) -> None:
+        self._mode = mode
+        self._need_symbols = need_symbols
+        self._symbolic_results: dict[Any, Any] = {}
+        self._metas: dict[Any, torch.Tensor] = {}
+        self.facts = 0  # counts runtime asserts, which a remembered result would not repeat
+
+    def meta(self, spec: Spec) -> torch.Tensor:
+        key = spec.key, torch.is_inference_mode_enabled()
+        if (made := self._metas.get(key)) is None:
+            env = self._mode.shape_env
+            with fakes.plain_kernels(), env.suppress_guards() if spec.symbolic else contextlib.nullcontext():
+                made = torch.empty_strided(spec.size, spec.stride, dtype=spec.dtype, device="meta")
+                if identity(spec.offset) != 0:
+                    made.set_(made.untyped_storage(), spec.offset, spec.size, spec.stride)
+                fakes.set_lazy_bits(made, spec.conj, spec.neg)
+            self._metas[key] = made
+        return made
+
+    def fake(self, spec: Any) -> Any:
+        """A new fake tensor for a Spec; anything else stays as it is. Its storage says nothing about aliasing."""
+        return self._mode.make(self.meta(spec), spec.device) if type(spec) is Spec else spec
+
+    def result(self, op: Any, args: Any, kwargs: Any) -> Any:
+        symbolic = False
+
+        def freeze(arg: Any) -> Any:
+            nonlocal symbolic
+            kind = type(arg)
+            if kind is Spec:
+                symbolic = symbolic or arg.symbolic
+                return arg.key
+            if kind is int or arg is None:
+                return arg
+            if isinstance(arg, (list, tuple)):
+                return tuple([freeze(item) for item in arg])
+            if kind in SYMBOLIC:
+                symbolic = True
+                return kind, identity(arg)
+            return kind, arg
+
+        key = (op, freeze(args), tuple(kwargs), freeze([*kwargs.values()]), torch.get_default_dtype())
+        if not describe(op).builtin:
+            return self._compute(op, args, kwargs, symbolic)
+        table = self._symbolic_results if symbolic else _STATIC_RESULTS
+        if (known := table.get(key, _MISSING)) is not _MISSING:
+            return known
+        before = self._progress()
+        result = self._compute(op, args, kwargs, symbolic)
+        if self._progress() == before and (symbolic or not any(map(_is_symbolic, leaves(result)))):
+            if len(table) > _STATIC_LIMIT:
+                table.clear()
+            table[key] = result
+        return result
+
+    def _progress(self) -> tuple[int, int]:
+        env = self._mode.shape_env
+        return self.facts, len(env.var_to_range) if env else 0
+
+    def _compute(self, op: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
+        flat = leaves((args, kwargs))
+        tensors = [a for a in flat if type(a) is Spec]
+        if op is aten.as_strided.default:
+            offset = args[3] if len(args) > 3 and args[3] is not None else args[0].offset
+            return args[0].viewed(args[1], args[2], offset)
+        if op in _LIKE_FIRST and not args[0].is_expanded:
+            return args[0]
+        info = describe(op)
+        masked = op is aten.index.Tensor and any(i and i.dtype in (torch.bool, torch.uint8) for i in args[1])
+        if not info.builtin or masked or (info.data_dependent and op is not aten.index.Tensor):
+            if info.builtin:
+                self._need_symbols()
+            return self._by_pytorch(op, args, kwargs)
+        devices = {t.device for t in tensors} | {a for a in flat if isinstance(a, torch.device)}
+        if any(device.type != "cpu" for device in devices):
+            return self._by_pytorch(op, args, kwargs)
+        refusal = None
+        if not info.view and not any(t.conj or t.neg for t in tensors):
+            shrinks = miniature.has_miniature(op)
+            if shrinks:
+                try:
+                    return miniature.run_in_miniature(op, args, kwargs)
+                except miniature.NoAnswer:
+                    pass
+                except Exception as error:
+                    refusal = None if symbolic else error
+            if not symbolic and (shrinks or _takes_blanks(op, tensors)):
+                try:
+                    return miniature.run_on_blanks(op, args, kwargs)
+                except miniature.NoAnswer:
+                    pass
+                except Exception as error:
+                    if shrinks:
+                        raise
+                    return self._second_opinion(op, args, kwargs, error)
+        by_meta = not symbolic and tensors and (info.view or not (fakes.has_fake_rule(op) or "device" in kwargs))
+        result = self._by_meta_kernel(op, args, kwargs) if by_meta else self._by_pytorch(op, args, kwargs)
+        if refusal is not None:
+            raise refusal
+        return result
+
+    def _second_opinion(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+        """The kernel may have refused the blank values alone: it stands only if the fake rule refuses too."""
+        try:
+            return self._by_pytorch(op, args, kwargs)
+        except Exception:
+            raise error from None
+
+    def _by_meta_kernel(self, op: Any, args: Any, kwargs: Any) -> Any:
+        cpu = torch.device("cpu")
+        try:
+            result = self._mode.by_meta_kernel(op, mapped(self.fake, args), mapped(self.fake, kwargs))
+        except NotImplementedError:
+            return self._by_pytorch(op, args, kwargs)
+        return mapped(lambda t: _spec_of(op, t, cpu), result)
+
+    def _by_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            result = self._mode.by_pytorch(op, mapped(self.fake, args), mapped(self.fake, kwargs))
+        except fakes.DataDependent:
+            if self._mode.shape_env is None:
+                self._need_symbols()
+                return self._by_pytorch(op, args, kwargs)
+            raise Unsupported("unsupported-operator", f"the result of {op} depends on data") from None
+        except (*fakes.NoFakeKernel, NotImplementedError):
+            raise Unsupported("unsupported-operator", f"{op} has no rule for the sizes of its results") from None
+        except RuntimeError as error:
+            if "no fake impl" not in str(error):
+                raise
+            reason = f"{op} has no fake implementation: give it one with torch.library.register_fake"
+            raise Unsupported("unsupported-operator", reason) from None
+        finally:
+            if self._mode.shape_env is not None:
+                self._mode.shape_env.pending_fresh_unbacked_symbols.clear()
+        return mapped(lambda t: _spec_of(op, t, None), result)
+
+
+def _is_symbolic(result: Any) -> bool:
+    return result.symbolic if type(result) is Spec else isinstance(result, SYMBOLIC)
+
+
+def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
+    name = op.overloadpacket.__name__
+    if not op._schema.returns or name.startswith(("empty", "new_empty")):
+        return False
+    floats = all(t.dtype.is_floating_point or t.dtype.is_complex or t.dtype == torch.bool for t in tensors)
+    return floats or len(tensors) == 1 or any(word in name for word in _SAFE_WITH_INTEGERS)
+
+
+def _spec_of(op: Any, result: Any, device: torch.device | None) -> Any:
+    if not isinstance(result, torch.Tensor):
+        return result
+    if result.layout != torch.strided or result.is_quantized or result.is_nested:
+        raise Unsupported("unsupported-tensor", f"{op} makes a sparse, nested or quantised tensor")
+    return Spec.of(result, device)

@@ -1,0 +1,121 @@
+"""What an operator's schema says, and the functional twin of an operator that writes."""
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from firesteel.recording.errors import Unsupported
+from firesteel.recording.specs import mapped
+from firesteel.torch_private.fakes import is_composite
+
+aten = torch.ops.aten
+
+_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+
+
+@dataclass(frozen=True)
+class Description:
+    builtin: bool
+    composite: bool
+    view: bool
+    random: bool
+    data_dependent: bool
+    written: tuple[tuple[int, str], ...]  # position and name of each argument that it writes
+    has_effect: bool  # it runs even if nothing uses its result
+
+
+@functools.cache
+def describe(op: Any) -> Description:
+    schema = op._schema
+    builtin = op.namespace in ("aten", "prims")
+    random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in schema.name
+    return Description(
+        builtin=builtin,
+        composite=is_composite(op),
+        view=op.is_view,
+        random=random,
+        data_dependent=torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags,
+        written=tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
+        has_effect=random or not builtin or not schema.returns,
+    )
+
+
+def argument(op: Any, args: Any, kwargs: Any, name: str) -> Any:
+    for position, declared in enumerate(op._schema.arguments):
+        if declared.name == name:
+            return args[position] if position < len(args) else kwargs.get(name, declared.default_value)
+    raise KeyError(name)
+
+
+def _signature(op: Any, ignoring: tuple[str, ...] = ()) -> list[tuple[str, str]]:
+    arguments = [a for a in op._schema.arguments if not a.is_out and not (a.kwarg_only and a.name in ignoring)]
+    return [(a.name if a.kwarg_only else "", str(a.type)) for a in arguments]
+
+
+@functools.cache
+def functional_twin(op: Any) -> Any:
+    """An operator with the same arguments, `out=` aside, that writes nothing.
+
+    It returns those results of `op` that are not its arguments, and then the new contents of the written arguments.
+    """
+    if op.namespace == "aten":
+        name = op.overloadpacket.__name__
+        name = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
+        packets = [getattr(aten, n) for n in (f"{name}_functional", name) if hasattr(aten, n)]
+        overloads = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+        fresh = [r for r in op._schema.returns if r.alias_info is None]
+        for ignoring in ((), _FACTORY_OPTIONS):
+            for other in overloads:
+                counts = len(other._schema.returns) == len(fresh) + len(describe(op).written)
+                if counts and not other._schema.is_mutable and _signature(other, ignoring) == _signature(op, ignoring):
+                    return other
+    return _define_twin(op)
+
+
+_defining = threading.Lock()
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    return torch.library.Library("firesteel_functional", "FRAGMENT")
+
+
+def _define_twin(op: Any) -> Any:
+    """An operator that runs `op` on copies of the arguments that it writes."""
+    schema, written = op._schema, describe(op).written
+    if any(a.is_out for a in schema.arguments) and op.namespace == "aten":
+        raise Unsupported("unsupported-operator", f"{op} has no form without out=")
+    name = str(op).replace(".", "_")
+    declared = str(schema)
+    declared = declared[declared.index("(") : declared.rindex(" -> ")]
+    for a in schema.arguments:
+        for alias in a.alias_info.before_set if a.alias_info else ():
+            declared = declared.replace(f"({alias}!)", "")
+    fresh = [i for i, r in enumerate(schema.returns) if r.alias_info is None]
+    kinds = [schema.returns[i].type for i in fresh] + [schema.arguments[i].type for i, _ in written]
+    spelled = {"List[Tensor]": "Tensor[]", "Optional[Tensor]": "Tensor?", "int": "SymInt", "number": "Scalar"}
+    returns = ", ".join(spelled.get(str(kind), str(kind)) for kind in kinds)
+
+    def on_copies(*given: Any, **kwargs: Any) -> Any:
+        args, copies = list(given), []
+        for position, argument_name in written:
+            original = argument(op, given, kwargs, argument_name)
+            copies.append(mapped(lambda t: None if t is None else t.clone(), original))
+            if position < len(args):
+                args[position] = copies[-1]
+            else:
+                kwargs[argument_name] = copies[-1]
+        result = op(*args, **kwargs)
+        results = [(result if len(schema.returns) > 1 else [result])[i] for i in fresh] + copies
+        return results[0] if len(results) == 1 else tuple(results)
+
+    with _defining:
+        library = _library()
+        if not hasattr(torch.ops.firesteel_functional, name):
+            library.define(f"{name}{declared} -> ({returns})")
+            library.impl(name, on_copies, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"firesteel_functional::{name}", on_copies, lib=library)
+    return getattr(torch.ops.firesteel_functional, name).default

@@ -1,0 +1,75 @@
+"""The autograd engine, its nodes and version counters."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+AccumulateGrad = torch._C._functions.AccumulateGrad
+FunctionNode = torch.autograd.function.BackwardCFunction
+any_autocast = torch._C._is_any_autocast_enabled
+no_autocast = torch._C._DisableAutocast
+set_grad_enabled = torch._C._set_grad_enabled
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+bump_versions = torch._C._increment_version
+
+
+class tracing:
+    """Keeps the user's saved-tensor hooks off the fakes, and differentiates writes to views without `as_strided`."""
+
+    def __enter__(self) -> None:
+        self._before = torch._C._is_view_replay_enabled()
+        torch._C._set_view_replay_enabled(True)
+        self._hooks = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_view_replay_enabled(self._before)
+        torch._C._autograd._saved_tensors_hooks_set_tracing(self._hooks)
+
+
+def run_engine(
+    roots: Sequence[Any], grads: Sequence[Any], inputs: Sequence[Any], retain: bool, create: bool, allow_unused: bool
+) -> tuple[Any, ...]:
+    """`torch.autograd.grad` on this thread, with no checks in Python."""
+    with torch.autograd.set_multithreading_enabled(False):
+        engine = torch.autograd.Variable._execution_engine
+        return engine.run_backward(tuple(roots), tuple(grads), retain, create, tuple(inputs), allow_unused, False)
+
+
+def raw_apply(function: type) -> Any:
+    """`function.apply` without its Python preamble."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass wants the gradient that flows into `node`."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # said of a leaf that torch.autograd.grad was asked about
+        return True
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_slots(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
+    """What an autograd node holds for its backward, unchecked; nothing once it has been freed."""
+    for name in _saved_slots(type(node)):  # type: ignore[arg-type]
+        try:
+            slot = getattr(node, name)
+        except RuntimeError:
+            continue
+        for saved in slot if isinstance(slot, tuple) else (slot,):
+            if saved is not None and isinstance(tensor := saved.data, torch.Tensor):
+                yield tensor

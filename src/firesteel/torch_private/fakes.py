@@ -1,0 +1,190 @@
+"""Fake tensors and their dispatch mode, without the second that importing Dynamo costs."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._compile
+from torch._subclasses import fake_impls, fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+
+__all__ = ["FakeTensor", "LazyFakeMode", "pytree"]
+
+OpOverload = torch._ops.OpOverload
+DataDependent = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NoFakeKernel = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+dispatch_of_plain_tensors = torch._C._disabled_torch_dispatch_impl
+
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_DEVICE = torch.ops.prim.device.default
+_META = torch.device("meta")
+
+
+def _lookup_without_dynamo(owner: Any, name: str, *default: Any) -> Any:
+    if name == "__dynamo_disable" and "torch._dynamo" not in sys.modules:
+        return owner
+    return getattr(owner, name, *default)
+
+
+# PyTorch's reference operators import Dynamo only to switch it off, which is moot while nothing has imported it.
+vars(torch._compile).setdefault("getattr", _lookup_without_dynamo)
+
+
+class LazyFakeMode(FakeTensorMode):
+    """A fake mode that hands operators to `handle`, and sets PyTorch's own rules up only if `by_pytorch` needs them."""
+
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        self.handle = handle
+        self.depth = 0
+        self.shape_env = None
+        self.allow_meta = self._allow_unsafe_data_ptr_access = True
+        self.propagate_real_tensors = self._complete = False
+        self._mode_key = _FAKE
+        self._outer_modes: list[Any] = []
+
+    def _set_up(self) -> None:
+        if not self._complete:
+            self._complete = True
+            in_kernel = self.in_kernel_invocation
+            FakeTensorMode.__init__(self, shape_env=self.shape_env, static_shapes=True)
+            self.in_kernel_invocation = in_kernel
+            self.allow_scalar_outputs = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self._complete:
+            raise AttributeError(name)
+        self._set_up()
+        return getattr(self, name)
+
+    def __enter__(self) -> "LazyFakeMode":
+        self._outer_modes.append(torch._C._unset_dispatch_mode(_FAKE))
+        torch._C._set_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._unset_dispatch_mode(_FAKE)
+        if (outer := self._outer_modes.pop()) is not None:
+            torch._C._set_dispatch_mode(outer)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE and type(args[0]) is FakeTensor:
+            return _META if self.in_kernel_invocation else args[0].fake_device
+        if self.depth:
+            return self.dispatch(op, types, args, kwargs or {})
+        return self.handle(op, types, args, kwargs or {})
+
+    def by_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The result of `op` on fakes, by PyTorch's own rules."""
+        self._set_up()
+        self.depth += 1
+        try:
+            with no_fake_mode(), python_dispatcher(self.shape_env is not None), _quiet(), torch.no_grad():
+                return self.dispatch(op, (FakeTensor,), args, kwargs)
+        finally:
+            self.depth -= 1
+
+    def by_meta_kernel(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The result of `op` on fakes, as meta tensors."""
+        with no_fake_mode(), fake_tensor.in_kernel_invocation_manager(self), torch._C._AutoDispatchBelowAutograd():
+            with torch._C._DisableAutocast():
+                return op(*args, **kwargs)
+
+    def make(self, meta: torch.Tensor, device: torch.device) -> FakeTensor:
+        """A fake like `meta`, with a version counter of its own."""
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return FakeTensor(self, meta, device)
+
+    def reshape_in_place(self, fake: FakeTensor, like: torch.Tensor) -> None:
+        """Give `fake` the geometry of the meta tensor `like`."""
+        geometry = like.untyped_storage(), like.storage_offset(), like.shape, like.stride()
+        with self.shape_env.suppress_guards() if self.shape_env else contextlib.nullcontext():
+            self.by_meta_kernel(torch.ops.aten.set_.source_Storage_storage_offset, (fake, *geometry), {})
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a traceback for each error of a meta kernel, which here is just the user's exception."""
+    before, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        yield
+    finally:
+        fake_tensor.log.disabled = before
+
+
+class no_fake_mode:
+    """Leaves the fake mode, if there is one."""
+
+    def __enter__(self) -> None:
+        self._mode = torch._C._unset_dispatch_mode(_FAKE)
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            torch._C._set_dispatch_mode(self._mode)
+
+
+class plain_kernels:
+    """Runs operators on real or meta tensors with no mode, subclass, autocast or Python dispatcher in the way."""
+
+    def __enter__(self) -> None:
+        self._mode = torch._C._unset_dispatch_mode(_FAKE)
+        self._guards = [
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableAutocast(),
+            torch._C._DisablePythonDispatcher(),
+            torch._C.DisableTorchFunction(),
+        ]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+        if self._mode is not None:
+            torch._C._set_dispatch_mode(self._mode)
+
+
+def python_dispatcher(enabled: bool) -> Any:
+    """With it, operators whose C++ kernels cannot take symbolic sizes run their Python twins."""
+    return torch._C._EnablePythonDispatcher() if enabled else contextlib.nullcontext()
+
+
+def is_composite(op: Any) -> bool:
+    """Whether `op` is defined only in terms of other operators."""
+    name = op.name()
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(has(name, _COMPOSITE) and not has(name, "CPU") and not has(name, "CompositeExplicitAutograd"))
+
+
+def decompose(op: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
+    return op.decompose(*args, **kwargs) if symbolic else op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def has_fake_rule(op: Any) -> bool:
+    """Whether fake tensors know more about `op` than its meta kernel does."""
+    return op in fake_impls.op_implementations_dict
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
+def is_unusual(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of strided layout has no ordinary memory of its own."""
+    return bool(
+        tensor._is_zerotensor()
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._is_functional_tensor(tensor)
+        or isinstance(tensor, FakeTensor)
+    )

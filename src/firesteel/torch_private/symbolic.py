@@ -1,0 +1,136 @@
+"""`ShapeEnv` and its expressions. Importing this imports sympy, so static programs never do."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy import functions
+
+GuardOnData = symbolic_shapes.GuardOnDataDependentSymNode
+known_true = symbolic_shapes.statically_known_true
+
+# What each kind of expression means in Python. Those with many arguments are folded from the left.
+MEANINGS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Pow: operator.pow,
+    sympy.Eq: operator.eq,
+    sympy.Ne: operator.ne,
+    sympy.Lt: operator.lt,
+    sympy.Le: operator.le,
+    sympy.Gt: operator.gt,
+    sympy.Ge: operator.ge,
+    sympy.And: operator.and_,
+    sympy.Or: operator.or_,
+    sympy.Not: torch.sym_not,
+    sympy.Abs: operator.abs,
+    sympy.Mod: operator.mod,
+    sympy.Max: torch.sym_max,
+    sympy.Min: torch.sym_min,
+    sympy.floor: math.floor,
+    sympy.ceiling: math.ceil,
+    functions.Max: torch.sym_max,
+    functions.Min: torch.sym_min,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    functions.FloorDiv: operator.floordiv,
+    functions.CleanDiv: operator.floordiv,
+    functions.IntTrueDiv: operator.truediv,
+    functions.FloatTrueDiv: operator.truediv,
+    functions.PowByNatural: operator.pow,
+    functions.FloatPow: operator.pow,
+    functions.ToFloat: torch.sym_float,
+    functions.TruncToInt: math.trunc,
+    functions.FloorToInt: math.floor,
+    functions.CeilToInt: math.ceil,
+    functions.RoundToInt: round,
+    functions.Where: torch.sym_ite,
+    functions.OpaqueUnaryFn_sqrt: math.sqrt,
+}
+
+
+class Environment(ShapeEnv):
+    """A `ShapeEnv` that reports what it is told about data, and never substitutes for a data-dependent symbol.
+
+    `assume(expr)` records a runtime assert and returns whether the environment may rely on it from then on.
+    """
+
+    def __init__(self, assume: Callable[[Any], bool]) -> None:
+        super().__init__(duck_shape=False, should_record_events=False)
+        self._assume = assume
+        self.computed: set[Any] = set()  # backed symbols that the graph computes, which must not define others
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+        if (known := self._maybe_evaluate_static(orig_expr)) is not None:
+            return bool(known)
+        if not self._assume(orig_expr):
+            return True
+        return bool(super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs))
+
+    def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
+        if self.is_backed(a) and all(self.is_backed(s) and s not in self.computed for s in tgt.free_symbols):
+            super()._set_replacement(a, tgt, *args, **kwargs)
+
+    def is_backed(self, symbol: Any) -> bool:
+        return symbol in self.backed_var_to_val
+
+    def backed(self, hint: Any, is_size: bool) -> Any:
+        """A new SymInt or SymFloat whose value in this trace is `hint`. A size is taken to be 2 or more."""
+        source = ConstantSource(f"symbol{len(self.backed_var_to_val)}")
+        create = self.create_symbol if is_size else self.create_unspecified_symbol
+        symbol = create(hint, source, DimDynamic.DYNAMIC)
+        return self.wrap(symbol, type(hint), hint)
+
+    def unbacked(self, kind: type, least: int | None = None) -> Any:
+        """A new symbolic number of which nothing is known, other than a lower bound."""
+        with self.ignore_fresh_unbacked_symbols():
+            if kind is bool:
+                return self.create_unbacked_symbool()
+            made = self.create_unbacked_symint() if kind is int else self.create_unbacked_symfloat()
+        if least is not None:
+            symbolic_shapes._constrain_range_for_size(made, min=least)
+        return made
+
+    def wrap(self, expr: Any, kind: type, hint: Any = None) -> Any:
+        wrapper = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
+        return wrapper(SymNode(expr, self, kind, hint))
+
+    def bounds(self, symbol: Any) -> tuple[int | None, int | None]:
+        known = self.var_to_range[symbol]
+        return tuple(int(end) if end.is_Integer else None for end in (known.lower, known.upper))  # type: ignore
+
+    def estimate(self, expr: Any) -> int:
+        """The value of an integer expression in this trace, taking data-dependent sizes to be largish."""
+        return int(expr.xreplace({s: self.backed_var_to_val.get(s, sympy.Integer(64)) for s in expr.free_symbols}))
+
+
+def constant_of(expr: Any) -> bool | int | float | None:
+    if expr is sympy.true or expr is sympy.false:
+        return bool(expr)
+    if not expr.is_Number:
+        return None
+    return int(expr) if expr.is_Integer else float(expr)
+
+
+def kind_of(expr: Any) -> type:
+    if not isinstance(expr, sympy.Expr):
+        return bool
+    return int if expr.is_integer else float
+
+
+def operands_of(expr: Any) -> tuple[Callable[..., Any] | None, tuple[Any, ...]]:
+    """The Python function that computes `expr`, or None if it has none, and its arguments."""
+    if isinstance(expr, sympy.Piecewise):
+        (value, condition), *rest = expr.args
+        return torch.sym_ite, (condition, value, sympy.Piecewise(*rest))
+    if isinstance(expr, sympy.Mul) and expr.args[0].is_Rational and not expr.args[0].is_Integer:
+        numerator, denominator = expr.as_numer_denom()
+        return operator.floordiv if expr.is_integer else operator.truediv, (numerator, denominator)
+    return MEANINGS.get(type(expr)), expr.args
