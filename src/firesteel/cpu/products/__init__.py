@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from firesteel.cpu import driver
-from firesteel.cpu.products import attention, matmul, native
+from firesteel.cpu.products import attention, convolution, matmul, native
 from firesteel.cpu.products.tiling import Tiling, tiling_for
 from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim
@@ -17,10 +17,11 @@ _CLAIMS: dict[str, Callable[[fx.Node], Claim | None]] = {
     **dict.fromkeys(("aten.addmm.default", "aten.baddbmm.default"), matmul.claim_plain),
     "aten._scaled_mm.default": matmul.claim_scaled,
     "firesteel.block_scaled_mm.default": matmul.claim_block_scaled,
+    "aten.convolution.default": convolution.claim,
     "aten._scaled_dot_product_flash_attention_for_cpu.default": attention.claim,
     "aten._scaled_dot_product_flash_attention_for_cpu_backward.default": attention.claim,
 }
-_BINDERS = {"matmul": matmul.bind, "attention": attention.bind}
+_BINDERS = {"matmul": matmul.bind, "attention": attention.bind, "convolution": convolution.bind}
 
 
 def claim(node: fx.Node) -> Claim | None:

@@ -47,6 +47,7 @@ class Product(NamedTuple):
     block_depth: Field
     block_words: Field
     scratch_key: Field
+    depth_multiple: Field = 32  # of which a block's depth, in elements, is a multiple
 
 
 class _Plan(NamedTuple):
@@ -77,7 +78,7 @@ def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, pa
     columns = best_columns.get()
     # A narrow part leaves room for more depth, and then the left operand is read in longer runs.
     words = builder.max(product.block_depth, builder.min(product.block_words // columns, 4 * product.block_depth))
-    depth = even_share(product.depth, words * tiling.per_word, 32)
+    depth = even_share(product.depth, words * tiling.per_word, product.depth_multiple)
     widest = builder.max(product.block_words * tiling.per_word // depth, column_granule)
     return _Plan(best_rows.get(), columns, even_share(columns, widest, column_granule), depth)
 
@@ -101,7 +102,7 @@ class _Part:
 
     def _allocate(self) -> None:
         builder, tiling, plan, product = self.builder, self.tiling, self.plan, self.product
-        words = plan.block_depth // tiling.per_word
+        words = round_up(plan.block_depth // tiling.per_word, PAD)
         self.left_stride = words + PAD
         self.panel_pitch = words * tiling.columns + PAD
         self.sums_stride = round_up(plan.columns, PAD) + PAD

@@ -1,6 +1,8 @@
 """Claims the matrix-product operators, and puts together the call for each from the generic parts."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -155,15 +157,21 @@ def factor(side: Side, tiling: Tiling, right: bool, packed: bool = True) -> Fact
     return Factor(side.matrix, pack, side.dtype.itemsize)
 
 
-def blocked_call(
-    tiling: Tiling, sizes: tuple[Size, ...], left: Side, right: Factor, output: Output, store: Storing, swapped: bool
-) -> Call:
+def blocked_product(
+    tiling: Tiling,
+    sizes: tuple[Size, ...],
+    left: Side,
+    right: Factor,
+    output: Output,
+    store: Storing,
+    swapped: bool = False,
+) -> Product:
     """`sizes` are batch, rows, columns and depth. If `swapped`, `output` takes the transpose of the product."""
     target, in_place = tiling.target, store.dtype == torch.float32 and not swapped
     tiles_suffice = in_place and store._replace(bias=None) == Storing(store.dtype)
     tiles_suffice &= store.bias in (None, Term(torch.float32, True))
     as_it_lies = is_words(left, tiling)
-    product = Product(
+    return Product(
         *sizes[:4],  # type: ignore[call-arg]
         left=factor(left, tiling, False, packed=tiling.pairs or not as_it_lies),
         right=right,
@@ -177,7 +185,6 @@ def blocked_call(
         block_words=tiling.block_words,
         scratch_key=native.scratch_key(),
     )
-    return Call(compiled(blocked.emit_product, target, tiling), native.flatten(product))
 
 
 def product_call(
@@ -192,15 +199,13 @@ def product_call(
         record = skinny.Skinny(batch, rows, columns, depth, left.matrix.values, right.matrix.values, output, function)
         return Call(compiled(skinny.emit_skinny, target, shape), native.flatten(record))
 
-    def swapped() -> Call:
-        return blocked_call(
-            tiling, (batch, columns, rows, depth), right, factor(left, tiling, True), output, store, True
-        )
+    def in_blocks(sizes: tuple[Size, ...], first: Side, second: Side, swapped: bool) -> Call:
+        product = blocked_product(tiling, sizes, first, factor(second, tiling, True), output, store, swapped)
+        return Call(compiled(blocked.emit_product, target, tiling), native.flatten(product))
 
-    def general() -> Call:
-        return blocked_call(tiling, sizes, left, factor(right, tiling, True), output, store, False)
-
-    ways = []
+    general = functools.partial(in_blocks, sizes, left, right, False)
+    swapped = functools.partial(in_blocks, (batch, columns, rows, depth), right, left, True)
+    ways: list[tuple[int, Callable[[], Call]]] = []
     if (left.along_depth or not right.along_depth) and not left.scale_block:
         ways.append((skinny.MOST_ROWS, few_rows))
     if right.along_depth and (isinstance(columns, Scalar) or columns > SWAPPED_ROWS):

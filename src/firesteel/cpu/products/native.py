@@ -30,7 +30,7 @@ PAD = LINE // WORD
 WORK_PER_THREAD = 1 << 17
 """The multiply-adds, a few microseconds' worth, below which waking another thread does not pay."""
 
-ENTRY = "entry"
+ENTRY, STATUS = "entry", I32
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 
 
@@ -81,17 +81,25 @@ def read(builder: Builder, kind: type[Record], slots: Value, first: int = 0) -> 
     return kind(*fields)  # type: ignore[arg-type]
 
 
+def position(kind: Any, *path: str) -> int:
+    """How many slots of a record come before a member, or before a member of a member."""
+    total = 0
+    for name in path:
+        kind, total = next((member, total + at) for other, member, at in _members(kind) if other == name)
+    return total
+
+
 def locate(builder: Builder, kind: type[tuple], slots: Value, name: str) -> Value:
     """The address of a record inside another."""
-    return builder.offset(slots, I64, next(at for member, _, at in _members(kind) if member == name))
+    return builder.offset(slots, I64, position(kind, name))
 
 
 def write(builder: Builder, record: tuple) -> Value:
     """Puts a record of values on the stack, and returns its address."""
     fields: list[Any] = flatten(record)
     slots = builder.allocate(I64, len(fields))
-    for position, field in enumerate(fields):
-        builder.store(builder.value(field), slots, position)
+    for index, field in enumerate(fields):
+        builder.store(builder.value(field), slots, index)
     return slots
 
 

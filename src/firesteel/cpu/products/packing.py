@@ -15,7 +15,7 @@ from firesteel.cpu import formats, vectors
 from firesteel.cpu.builder import Builder, Module
 from firesteel.cpu.products.native import ENTRY, WORD, Field, at, read
 from firesteel.cpu.products.tiling import Tiling
-from firesteel.cpu.values import F32, I16, I64, PTR, Index, Value
+from firesteel.cpu.values import F32, I16, I32, I64, PTR, Index, Value
 
 PARAMETERS = [PTR, PTR] + [I64] * 6
 
@@ -46,6 +46,7 @@ class Packing(NamedTuple):
     right: bool
     along_depth: bool  # whether the source has unit stride in depth, or else across lines
     scale_block: int = 0  # if not 0, a multiple of 32: each line has a float32 scale for that many values
+    taps: int = 1  # if above 1, depth runs over channels and then this many taps, and is packed the other way round
 
 
 def load_floats(address: Value, dtype: torch.dtype, lanes: int, count: Index | None = None) -> Value:
@@ -142,7 +143,13 @@ def emit_pack(module: Module, tiling: Tiling, packing: Packing) -> None:
                 return builder.store(read_vector(line, word, count), packed, where)
             unrolled = count is None and not packing.scale_block
             for step, column in enumerate(vectors.transpose(_square(builder, lanes, row, unrolled))):
-                builder.store(column, packed, where + step * (tiling.columns if packing.right else pitch))
+                if packing.taps > 1:
+                    deep = (word + step).to(I32)
+                    tap, channel = (builder.binary(op, deep, packing.taps).to(I64) for op in ("urem", "udiv"))
+                    moved = builder.select(word + step < words, tap * (words // packing.taps) + channel, word + step)
+                    builder.store(column, packed, position(tiling, True, pitch, line, moved))
+                else:
+                    builder.store(column, packed, where + step * (tiling.columns if packing.right else pitch))
 
         outer_step = lanes if packing.along_depth == packing.right else 1
         if packing.along_depth:

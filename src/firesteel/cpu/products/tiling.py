@@ -49,7 +49,7 @@ class Tiling:
     @property
     def depth(self) -> int:
         """The most words of depth in a block."""
-        return 512 if second_level_cache() >= 1 << 20 else 384
+        return 768
 
     @property
     def block_words(self) -> int:
