@@ -16,12 +16,12 @@ from firesteel.runtime.eager import run_in_pytorch, runnable
 NAMES = ("native", "inductor", "eager", "aot_eager")
 
 
-def resolve(backend: str | Callable[..., Any], mode: str) -> Backend:
+def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool) -> Backend:
     if callable(backend):
         return functools.partial(_through, backend)
     if backend in ("eager", "aot_eager"):
         return run_in_pytorch
-    return compile_native
+    return functools.partial(compile_native, check_bounds=check_bounds)
 
 
 def _through(backend: Callable[..., Any], graph: fx.GraphModule) -> CompiledGraph:

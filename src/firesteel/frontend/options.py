@@ -10,7 +10,7 @@ from firesteel.frontend import backends
 from firesteel.graphs import Backend
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS = ("recompile_limit",)
+OPTIONS = ("recompile_limit", "check_bounds")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Options:
     backend_name: str | Callable[..., Any]
     mode: str
     recompile_limit: int
+    check_bounds: bool
 
     @classmethod
     def checked(
@@ -39,14 +40,14 @@ class Options:
         limit = (options or {}).get("recompile_limit", 8)
         if type(limit) is not int or limit < 1:
             raise ValueError(f"recompile_limit is {limit!r}: use an int of at least 1")
-        return cls(bool(fullgraph), dynamic, backend, mode or "default", limit)
+        return cls(bool(fullgraph), dynamic, backend, mode or "default", limit, bool((options or {}).get("check_bounds")))
 
     @property
     def optimise(self) -> bool:
         return self.backend_name != "eager"
 
     def backend(self) -> Backend:
-        return backends.resolve(self.backend_name, self.mode)
+        return backends.resolve(self.backend_name, self.mode, self.check_bounds)
 
 
 def _listed(names: tuple[str, ...]) -> str:
