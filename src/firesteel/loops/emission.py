@@ -36,13 +36,18 @@ class _Passes:
             if nest.instructions[number].op == "reduce" or (self.in_row[number] and number in effects)
         }
         self.count = max(self.roots.values(), default=-1) + 1
-        # An input is overwritten only once nothing is left to load from it.
-        self.late = {number for number in effects if _writes_input(nest.instructions[number])}
+        # A buffer is overwritten only once nothing is left to load from it.
+        loaded = self.loaded(self.live)
+        stores = [number for number in effects if nest.instructions[number].op == "store"]
+        self.late = {number for number in stores if nest.instructions[number].attr.buffer in loaded}
         for number in self.late:
             if self.in_row[number]:
                 self.roots[number] = self.count - 1
             else:
                 self.stage[number] = self.count
+
+    def loaded(self, numbers: Iterable[int]) -> set[Buffer]:
+        return {self.instructions[each].attr.buffer for each in numbers if self.instructions[each].op == "load"}
 
     def _closure(self, start: Iterable[int], follow: Any) -> set[int]:
         found, pending = set(start), list(start)
@@ -66,10 +71,6 @@ class _Passes:
 
     def _in_order(self, numbers: Iterable[int]) -> list[int]:
         return sorted(numbers, key=lambda each: (each in self.late, each))
-
-
-def _writes_input(instruction: ir.Instruction) -> bool:
-    return instruction.op == "store" and instruction.attr.buffer.external
 
 
 class _Emitter:
@@ -110,23 +111,24 @@ class _Emitter:
                 (value,) = instruction.args
                 if passes.in_row[value] and instructions[value].op != "load":
                     saved[value] = instruction.attr
-        later = passes.row_block(range(stage + 1, passes.count), {**self._saved, **saved})
-        for number in block:
-            if instructions[number].op in ir.MATH and number in later and number not in {**self._saved, **saved}:
-                place = self._borrow(instructions[number].dtype, instructions)
-                if place is not None:
-                    self._add("store", instructions[number].dtype, (self._numbers[number],), self._access(place))
-                    saved[number] = place
         self._saved.update(saved)
+        later = range(stage + 1, passes.count)
+        for number in reversed(block):
+            op, dtype, _, _ = instructions[number]
+            if op in ir.MATH and number not in self._saved and number in passes.row_block(later, self._saved):
+                place = self._borrow(dtype, passes.loaded(passes.row_block(later, {number, *self._saved})))
+                if place is not None:
+                    self._add("store", dtype, (self._numbers[number],), self._access(place))
+                    self._saved[number] = place
         self._close(inner=True)
 
-    def _borrow(self, dtype: str, instructions: Sequence[ir.Instruction]) -> Place | None:
+    def _borrow(self, dtype: str, still_loaded: set[Buffer]) -> Place | None:
         """An output that only the last pass writes can hold a costly value until then, as for softmax's `exp`."""
         passes = self._passes
         for number, stage in passes.roots.items():
-            op, own, _, place = instructions[number]
+            op, own, _, place = passes.instructions[number]
             if op == "store" and own == dtype and stage == passes.count - 1 and place.buffer.simple:
-                if number not in self._borrowed:
+                if number not in self._borrowed and place.buffer not in still_loaded:
                     self._borrowed.add(number)
                     passes.late.add(number)
                     return place

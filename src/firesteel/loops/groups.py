@@ -240,7 +240,7 @@ def _dense_digits(variables: Sequence[Variable]) -> list[_Digit]:
 def _match(
     own: list[_Digit], theirs: list[_Digit], splits: list[dict[Variable, Index]]
 ) -> dict[Variable, Index] | None:
-    """Writes each of `own` in terms of `theirs`, so that both sums are equal. Adds the splits of theirs that it takes."""
+    """Writes each of `own` in terms of `theirs`, so that both sums are equal. Adds the splits that this takes."""
     mapping = {}
     for variable, step in reversed(own):
         index = Index({})

@@ -10,7 +10,7 @@ from firesteel.loops.ir import Kernel, Routine
 
 
 class Storage(NamedTuple):
-    """A tensor that the runtime allocates before its first use."""
+    """A tensor that the runtime allocates before its first use. A user may come to hold one that `escapes`."""
 
     name: str
     dtype: str
@@ -19,6 +19,7 @@ class Storage(NamedTuple):
     strides: str
     nbytes: int | str
     likely_bytes: int
+    escapes: bool = False
 
 
 class NativeStep(NamedTuple):
@@ -44,6 +45,7 @@ class Schedule(NamedTuple):
     """
 
     inputs: tuple[str, ...]
+    input_bytes: tuple[int, ...]  # likely sizes; 0 for a number
     storages: tuple[Storage, ...]
     steps: tuple[NativeStep | PythonStep, ...]
     constants: tuple[Any, ...]

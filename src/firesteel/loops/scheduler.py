@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import fx
 
@@ -12,8 +13,9 @@ from firesteel.loops.fusion import fuse
 from firesteel.loops.groups import Group
 from firesteel.loops.inlining import inline
 from firesteel.loops.nests import build_nests
+from firesteel.loops.reuse import overwrite_dead_operands
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
-from firesteel.loops.sizes import hint, span
+from firesteel.loops.sizes import hint, is_dense, span
 from firesteel.loops.symbols import Symbols
 from firesteel.loops.tensors import Buffer
 from firesteel.loops.translation import Translation
@@ -21,33 +23,37 @@ from firesteel.loops.translation import Translation
 _OPERATORS_IN_NAME = 4
 
 
+class _Launch(NamedTuple):
+    code: ir.Kernel | ir.Routine
+    buffers: list[Buffer]
+    scalars: ScalarArguments
+    operators: tuple[str, ...]
+
+
 def schedule_graph(module: fx.GraphModule, outer: Symbols | None = None) -> Schedule:
     """`module` is in the functional form of `graphs`. `outer` is given for a subgraph of `cond` or `while_loop`."""
     translation = Translation(module, schedule_graph, outer)
     hosts = {place for place, device in translation.devices.items() if device is not None and device.host}
-    work = fuse(inline(translation.items, translation.updates), hosts.__contains__)
-    needed = {buffer for each in work for buffer in _reads_from_memory(each)}
-    names = (f"p{number}" for number in itertools.count())
+    homes: dict[Buffer, Buffer] = {}
+    emitted = _emit(fuse(inline(translation.items, translation.updates), hosts.__contains__), homes)
+    for operand in reversed(homes):
+        homes[operand] = homes.get(homes[operand], homes[operand])
     steps: list[NativeStep | PythonStep] = []
     used: dict[Buffer, None] = {}
-    for each in work:
+    for each in emitted:
         if isinstance(each, Statement):
-            used.update(dict.fromkeys(each.reads))
-            if each.lines:
-                steps.append(PythonStep(tuple(each.lines), tuple(buffer.name for buffer in each.reads + each.writes)))
-        elif isinstance(each, Claimed):
-            scalars = ScalarArguments()
-            used.update(dict.fromkeys(each.reads + each.writes))
-            steps.append(_native(each.routine(scalars), each.reads + each.writes, scalars, (each.operator,)))
+            buffers = each.reads + each.writes
+            steps.append(PythonStep(tuple(each.lines), tuple(buffer.name for buffer in buffers)))
         else:
-            for nest in build_nests(each, needed.__contains__, names):
-                scalars = ScalarArguments()
-                kernel, buffers = emit_kernel(nest, scalars)
-                used.update(dict.fromkeys(buffers))
-                steps.append(_native(kernel, buffers, scalars, nest.operators))
+            buffers = [homes.get(buffer, buffer) for buffer in each.buffers]
+            steps.append(_native_step(each, buffers))
+        used.update(dict.fromkeys(buffers))
+    sizes = {buffer.name: buffer.likely_bytes for buffer in used}
+    inputs = (*translation.inputs, *translation.symbols.borrowed)
     return Schedule(
-        inputs=(*translation.inputs, *translation.symbols.borrowed),
-        storages=tuple(_storage(buffer) for buffer in used if not buffer.external),
+        inputs=inputs,
+        input_bytes=tuple(sizes.get(name, 0) for name in inputs),
+        storages=tuple(_storage(buffer, buffer in translation.escaping) for buffer in used if not buffer.external),
         steps=tuple(steps),
         constants=tuple(translation.constants),
         bound=tuple(translation.bound),
@@ -57,6 +63,30 @@ def schedule_graph(module: fx.GraphModule, outer: Symbols | None = None) -> Sche
     )
 
 
+def _emit(work: Sequence[Group | Statement | Claimed], homes: dict[Buffer, Buffer]) -> list[Statement | _Launch]:
+    last_read = {buffer: place for place, each in enumerate(work) for buffer in _reads_from_memory(each)}
+    seen_by_python = {buffer for each in work if isinstance(each, Statement) for buffer in each.reads}
+    names = (f"p{number}" for number in itertools.count())
+    emitted: list[Statement | _Launch] = []
+    for place, each in enumerate(work):
+
+        def is_dead(buffer: Buffer, now: int = place) -> bool:
+            private = not buffer.external and buffer not in seen_by_python
+            return private and last_read.get(buffer) == now and is_dense(buffer.sizes, buffer.strides)
+
+        if isinstance(each, Statement):
+            emitted += [each] if each.lines else []
+        elif isinstance(each, Claimed):
+            scalars = ScalarArguments()
+            emitted.append(_Launch(each.routine(scalars), each.reads + each.writes, scalars, (each.operator,)))
+        else:
+            for nest in build_nests(each, last_read.__contains__, names):
+                scalars = ScalarArguments()
+                kernel, buffers = emit_kernel(overwrite_dead_operands(nest, is_dead, homes), scalars)
+                emitted.append(_Launch(kernel, buffers, scalars, nest.operators))
+    return emitted
+
+
 def _reads_from_memory(work: Group | Statement | Claimed) -> Sequence[Buffer]:
     if not isinstance(work, Group):
         return work.reads
@@ -64,17 +94,14 @@ def _reads_from_memory(work: Group | Statement | Claimed) -> Sequence[Buffer]:
     return [place.buffer for each in work.members for place in each.loads if place.buffer not in written]
 
 
-def _native(
-    code: ir.Kernel | ir.Routine, buffers: Sequence[Buffer], scalars: ScalarArguments, operators: tuple[str, ...]
-) -> NativeStep:
-    words = list(dict.fromkeys(name.split(".")[1].strip("_") for name in operators))
-    name = "_".join(words[-_OPERATORS_IN_NAME:])
-    return NativeStep(
-        name, str(buffers[0].device), code, tuple(each.name for each in buffers), scalars.texts, operators
-    )
+def _native_step(launch: _Launch, buffers: Sequence[Buffer]) -> NativeStep:
+    words = list(dict.fromkeys(name.split(".")[1].strip("_") for name in launch.operators))
+    name, device = "_".join(words[-_OPERATORS_IN_NAME:]), str(buffers[0].device)
+    names = tuple(buffer.name for buffer in buffers)
+    return NativeStep(name, device, launch.code, names, launch.scalars.texts, launch.operators)
 
 
-def _storage(buffer: Buffer) -> Storage:
+def _storage(buffer: Buffer, escapes: bool) -> Storage:
     nbytes = span(buffer.sizes, buffer.strides) * ir.ITEM_SIZES[buffer.dtype]
     return Storage(
         buffer.name,
@@ -84,4 +111,5 @@ def _storage(buffer: Buffer) -> Storage:
         repr(buffer.strides),
         nbytes if isinstance(nbytes, int) else repr(nbytes),
         hint(nbytes),
+        escapes,
     )

@@ -85,6 +85,7 @@ class Translation:
         self.functions: list[tuple[str, ir.Routine]] = []
         self.subgraphs: list[Schedule] = []
         self.library_ops: set[str] = set()
+        self.escaping: set[Buffer] = set()  # what a user may come to hold
         self.devices: dict[torch.device, Device | None] = {}
         self.symbols = Symbols(outer)
         self._module = module
@@ -458,6 +459,9 @@ class Translation:
         parts = [
             texts[node] if isinstance(node, fx.Node) and node in texts else self._text(node, []) for node in results
         ]
+        private = self._module.meta.get("private_outputs", ())
+        public = [node for place, node in enumerate(results) if place not in private and isinstance(node, fx.Node)]
+        self.escaping = {views[node].buffer for node in public if node in views} | self._aliased
         self._write_inputs()
         self.items.append(Statement([*lines, f"return {tuple_text(parts)}"], list(uses)))
 

@@ -18,6 +18,8 @@ def compile_native(module: "fx.GraphModule", check_bounds: bool = False) -> "gra
 
 def release_memory() -> None:
     """Gives the memory that is kept between calls back to the system."""
+    from firesteel.runtime.arena import ARENA
     from firesteel.runtime.pool import POOL
 
+    ARENA.clear()
     POOL.clear()

@@ -4,10 +4,12 @@ Small temporaries that only kernels touch share one scratch block at fixed offse
 other buffer is a tensor of its own, made just before the run that first uses it and dropped after the last.
 """
 
+import sys
 from collections.abc import Container
 from typing import NamedTuple
 
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
+from firesteel.runtime.gaps import Gaps
 
 _LARGE = 1 << 20  # bytes; for a buffer this size, a return to Python costs nothing beside the kernel
 _ALIGNMENT = 64
@@ -25,79 +27,43 @@ def tensors_of(step: PythonStep | NativeStep) -> tuple[str, ...]:
     return step.tensors if isinstance(step, PythonStep) else step.buffers
 
 
+def _length(storage: Storage) -> int:
+    return (storage.likely_bytes // _ALIGNMENT + 1) * _ALIGNMENT
+
+
 def make_plan(schedule: Schedule, hosts: Container[str], use_scratch: bool = True) -> Plan:
     """`hosts` are the devices with `Device.host` set."""
     storages = {storage.name: storage for storage in schedule.storages}
+    sizes = {name: storage.likely_bytes for name, storage in storages.items()}
+    sizes.update(zip(schedule.inputs, schedule.input_bytes))
     last_use = {name: place for place, step in enumerate(schedule.steps) for name in tensors_of(step)}
     visible = {name for step in schedule.steps if isinstance(step, PythonStep) for name in step.tensors}
-    scratch = _Scratch()
+    gaps = Gaps(sys.maxsize)
+    offsets: dict[str, int] = {}
     stages: list[Stage] = []
-    seen: set[str] = set()
-    freed = 0  # bytes that ending the current run would release
+    unplaced = dict(storages)
+    freed = 0  # bytes that ending the current run might release
     for place, step in enumerate(schedule.steps):
         names = list(dict.fromkeys(tensors_of(step)))
-        new = [storages[name] for name in names if name in storages and name not in seen]
-        seen.update(names)
+        new = [unplaced.pop(name) for name in names if name in unplaced]
         if isinstance(step, PythonStep):
             stages.append(step)
             continue
+        on_host = step.device in hosts
         for storage in new:
-            if use_scratch and step.device in hosts and storage.name not in visible and _is_small(storage):
-                scratch.take(storage)
-        needs_memory = any(storage.name not in scratch.offsets for storage in new)
+            small = isinstance(storage.nbytes, int) and storage.nbytes < _LARGE
+            if use_scratch and on_host and small and storage.name not in visible:
+                offsets[storage.name] = gaps.take(_length(storage)) or 0
+        should_free = freed >= _LARGE and any(storage.name not in offsets for storage in new)
         run = stages[-1] if stages else None
-        if isinstance(run, list) and run[0].device == step.device and step.device in hosts:
-            if needs_memory and freed >= _LARGE:
-                run = None
-        else:
-            run = None
-        if run is None:
+        if not isinstance(run, list) or run[0].device != step.device or not on_host or should_free:
             run, freed = [], 0
             stages.append(run)
         run.append(step)
         for name in names:
             if last_use[name] == place:
-                if name in scratch.offsets:
-                    scratch.release(storages[name])
-                elif name in storages:
-                    freed += storages[name].likely_bytes
-    return Plan(stages, scratch.offsets, scratch.size)
-
-
-def _is_small(storage: Storage) -> bool:
-    return isinstance(storage.nbytes, int) and storage.nbytes < _LARGE
-
-
-class _Scratch:
-    """First fit, which keeps the block small and the memory in use recently used."""
-
-    def __init__(self) -> None:
-        self.offsets: dict[str, int] = {}
-        self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # (start, end), in order
-
-    @staticmethod
-    def _length(storage: Storage) -> int:
-        return -(-max(storage.likely_bytes, 1) // _ALIGNMENT) * _ALIGNMENT
-
-    def take(self, storage: Storage) -> None:
-        length = self._length(storage)
-        for place, (start, end) in enumerate(self._gaps):
-            if end - start >= length or end == self.size:
-                self._gaps[place : place + 1] = [(start + length, end)] if end - start > length else []
-                break
-        else:
-            start = self.size
-        self.offsets[storage.name] = start
-        self.size = max(self.size, start + length)
-
-    def release(self, storage: Storage) -> None:
-        start = self.offsets[storage.name]
-        end = start + self._length(storage)
-        before = [gap for gap in self._gaps if gap[1] <= start]
-        after = self._gaps[len(before) :]
-        if before and before[-1][1] == start:
-            start = before.pop()[0]
-        if after and after[0][0] == end:
-            end = after.pop(0)[1]
-        self._gaps = [*before, (start, end), *after]
+                if name in offsets:
+                    gaps.release(offsets[name], _length(storages[name]))
+                else:
+                    freed += sizes.get(name, 0)
+    return Plan(stages, offsets, max((offset + _length(storages[name]) for name, offset in offsets.items()), default=0))

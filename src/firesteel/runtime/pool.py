@@ -1,19 +1,21 @@
-"""Host memory that is handed out again once nothing refers to it.
+"""Host memory for results, which is handed out again once nothing refers to it.
 
 The C allocator returns large blocks to the system, and touching fresh pages can cost more than the kernel that fills
 them. The pool keeps such storages and lends one whenever no tensor, view, saved activation or Python reference holds
 it. So a block is never overwritten under its user, and nothing has to be given back.
 """
 
+import ctypes
+import mmap
 import sys
 import threading
 from collections.abc import Sequence
 
 import torch
 
+from firesteel.runtime.arena import HUGE_PAGE, SMALLEST_KEPT
 from firesteel.torch_private.memory import empty_on_host, reinterpret, storage_holders
 
-SMALLEST_POOLED = 1 << 16
 _HEADROOM = 1.25
 _LONGEST_IDLE = 1 << 15  # requests
 
@@ -26,6 +28,10 @@ class _Block:
         self.nbytes = nbytes
         self.address = self.storage.data_ptr()
         self.last_used = 0
+        if nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            skipped = -self.address % mmap.PAGESIZE
+            start, length = ctypes.c_void_p(self.address + skipped), ctypes.c_size_t(nbytes - skipped)
+            ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
 
     def references(self) -> int:
         return sys.getrefcount(self.storage)
@@ -58,7 +64,7 @@ class Pool:
 
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         """A tensor on a storage of exactly `nbytes`."""
-        if nbytes < SMALLEST_POOLED or 0 in sizes:
+        if nbytes < SMALLEST_KEPT or 0 in sizes:
             return empty_on_host(sizes, strides, dtype)
         with self._lock:
             self._clock += 1

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from firesteel.loops.ir import ERRORS
+from firesteel.runtime.arena import ARENA
 from firesteel.runtime.pool import POOL
 from firesteel.torch_private.memory import empty_on_host, reinterpret
 
@@ -68,5 +69,6 @@ def namespace() -> dict[str, Any]:
         "operators": _Operators(),
         "empty": empty_on_host,
         "pooled": POOL.empty,
+        "private": ARENA.empty,
         "reinterpret": reinterpret,
     }

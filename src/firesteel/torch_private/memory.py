@@ -8,7 +8,7 @@ empty_on_host = _allocators._empty_strided_cpu
 """`(sizes, strides, dtype)`: `torch.empty_strided` without the dispatcher."""
 
 reinterpret = _allocators._reinterpret_tensor
-"""`(tensor, sizes, strides, added offset)`: the same storage, unchecked, in a tensor that autograd takes for no view."""
+"""`(tensor, sizes, strides, added offset)`: the same storage, unchecked, in what autograd takes for no view."""
 
 
 def storage_holders(storage: torch.UntypedStorage) -> int:

@@ -1,0 +1,40 @@
+"""Lets a kernel write a result over an operand that nothing will read again, whose memory is in cache just then."""
+
+from collections.abc import Callable
+
+from firesteel.loops.indexing import Index
+from firesteel.loops.nests import Nest
+from firesteel.loops.program import Place
+from firesteel.loops.sizes import product
+from firesteel.loops.tensors import Buffer
+
+_SMALLEST = 1 << 15  # bytes; below this nothing is gained, and kernels that would be equal might come to differ
+
+
+def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes: dict[Buffer, Buffer]) -> Nest:
+    """Notes in `homes` each operand that is to live in a result's memory, and loads it from there."""
+    indices: dict[Buffer, set[Index]] = {}
+    for instruction in nest.instructions:
+        if instruction.op == "load":
+            indices.setdefault(instruction.attr.buffer, set()).add(instruction.attr.index)
+    free = [buffer for buffer, seen in indices.items() if len(seen) == 1 and is_dead(buffer)]
+    moved: dict[Buffer, Buffer] = {}
+    for instruction in nest.instructions:
+        if instruction.op != "store":
+            continue
+        result, index = instruction.attr
+        if result.simple and result.likely_bytes >= _SMALLEST and result not in indices:
+            for operand in free:
+                same_room = operand.dtype == result.dtype and product(operand.sizes) == product(result.sizes)
+                if same_room and indices[operand] == {index}:
+                    free.remove(operand)
+                    moved[operand] = result
+                    break
+    homes.update(moved)
+    instructions = [
+        step._replace(attr=Place(moved[step.attr.buffer], step.attr.index))
+        if step.op == "load" and step.attr.buffer in moved
+        else step
+        for step in nest.instructions
+    ]
+    return nest._replace(instructions=instructions)

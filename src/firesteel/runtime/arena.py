@@ -1,0 +1,112 @@
+"""Host memory for tensors that no user sees: temporaries, and activations saved for backward.
+
+They are carved from large mappings that stay resident, in huge pages where the system has them, so that a steady
+program takes no page faults and few TLB misses. A piece returns when the last tensor on it dies, and merges with its
+neighbours, so memory that held an activation can next hold temporaries of other sizes. PyTorch cannot resize such a
+storage, which is why results come from `pool` instead.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+
+from firesteel.runtime.gaps import Gaps
+from firesteel.torch_private.memory import empty_on_host, reinterpret
+
+SMALLEST_KEPT = 1 << 16
+"""Below this many bytes the C allocator reuses memory well enough."""
+
+HUGE_PAGE = 1 << 21
+_REGION = 1 << 30
+_STAGGER = 9 * 64  # so that tensors of equal size do not compete for the same sets of a cache
+_TRIM_SECONDS = 30.0
+
+
+class _Region:
+    def __init__(self, size: int) -> None:
+        self.mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):
+            self.mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.first = -ctypes.addressof(ctypes.c_char.from_buffer(self.mapping)) % HUGE_PAGE
+        self.memory = memoryview(self.mapping)[self.first :]
+        self.gaps = Gaps(size)
+        self.touched = 0  # the end of what may be resident
+        self.recent = 0  # the end of what was lent since the last trim
+
+    def trim(self) -> None:
+        """Returns to the system the free pages that lie beyond all recent use."""
+        for start, end in self.gaps.spans:
+            start, end = _round_up(max(start, self.recent), mmap.PAGESIZE), end - end % mmap.PAGESIZE
+            if start < min(end, self.touched):
+                self.mapping.madvise(mmap.MADV_DONTNEED, self.first + start, end - start)
+                if end >= self.touched:
+                    self.touched = start
+        self.recent = 0
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+class Arena:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._regions: list[_Region] = []
+        self._lent: dict[int, tuple[weakref.ref[memoryview], _Region, int, int]] = {}
+        self._returned: deque[weakref.ref[memoryview]] = deque()  # appended to by any thread, without the lock
+        self._trimmed = time.monotonic()
+
+    @property
+    def nbytes(self) -> int:
+        """At most this much is resident."""
+        return sum(region.touched for region in self._regions)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._collect()
+            for region in self._regions:
+                region.recent = 0
+                region.trim()
+
+    def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
+        if nbytes < SMALLEST_KEPT or 0 in sizes:
+            return empty_on_host(sizes, strides, dtype)
+        length = _round_up(nbytes, 64) + _STAGGER
+        with self._lock:
+            self._collect()
+            try:
+                region, start = self._take(length)
+            except (OSError, OverflowError):
+                return empty_on_host(sizes, strides, dtype)  # which raises as eager does, if memory has run out
+            region.recent = max(region.recent, start + length)
+            region.touched = max(region.touched, region.recent)
+            piece = region.memory[start : start + nbytes]
+            watch = weakref.ref(piece, self._returned.append)
+            self._lent[id(watch)] = watch, region, start, length
+        return reinterpret(torch.frombuffer(piece, dtype=dtype), sizes, strides, 0)
+
+    def _collect(self) -> None:
+        while self._returned:
+            _, region, start, length = self._lent.pop(id(self._returned.popleft()))
+            region.gaps.release(start, length)
+        if (now := time.monotonic()) - self._trimmed > _TRIM_SECONDS:
+            self._trimmed = now
+            for region in self._regions:
+                region.trim()
+
+    def _take(self, length: int) -> tuple[_Region, int]:
+        for region in self._regions:
+            if (start := region.gaps.take(length)) is not None:
+                return region, start
+        self._regions.append(_Region(max(_REGION, _round_up(length, HUGE_PAGE))))
+        return self._take(length)
+
+
+ARENA = Arena()
