@@ -1,10 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from passes.pass_helpers import aten, operators, optimised, trace
+from passes.pass_helpers import assert_same, aten, operators, optimised, trace
 
+import firesteel
 from firesteel.passes import driver, optimise
 from firesteel.passes.operators import SIZE_QUERIES, is_primitive
+from firesteel.passes.verify import verify
 
 
 def _with_gradients(function):
@@ -21,6 +23,20 @@ def _with_gradients(function):
 def _left_whole(gm):
     calls = [node.target for node in gm.graph.nodes if hasattr(node.target, "overloadpacket")]
     return {str(op) for op in calls if not is_primitive(op) and op.overloadpacket not in SIZE_QUERIES}
+
+
+def _compiled_whole(function, *inputs):
+    """What is left whole of the graph that our own recorder makes, which unlike `make_fx` knows eager's strides."""
+    graphs = []
+
+    def backend(gm, examples):
+        verify(gm.graph, after="optimise")
+        graphs.append(gm)
+        return gm
+
+    assert_same(firesteel.compile(function, fullgraph=True, backend=backend)(*inputs), function(*inputs), inputs, 1e-4)
+    (gm,) = graphs
+    return _left_whole(gm)
 
 
 def _inputs(batch, length, dtype=torch.float32):
@@ -55,7 +71,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_end_in_primitives(name):
-    assert not _left_whole(optimised(_with_gradients(LAYERS[name]), *_inputs(3, 5), tolerance=1e-4))
+    assert not _compiled_whole(_with_gradients(LAYERS[name]), *_inputs(3, 5))
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "batch_norm", "cross_entropy", "embedding"])
@@ -82,7 +98,7 @@ def test_variance_of_a_large_mean():
 
 def test_results_keep_eagers_strides():
     x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
-    optimised(lambda x: (x.softmax(1), x.roll(1, 0), F.mish(x), aten.alias_copy(x), x.roll(0, 0)), x)
+    assert not _compiled_whole(lambda x: (x.softmax(1), x.roll(1, 0), F.mish(x), aten.alias_copy(x), x.roll(0, 0)), x)
 
 
 def test_lists_of_tensors_are_taken_one_by_one():

@@ -22,7 +22,7 @@ def _strides(tensor):
 
 
 def compare_layouts(got, want, where):
-    require(isinstance(got, torch.Tensor), "type", f"{where} is {got!r}")
+    require(isinstance(got, torch.Tensor), "type", f"{where} is a {type(got).__name__}")
     require(got.dtype == want.dtype, "dtype", f"{where} is {got.dtype}, not {want.dtype}")
     require(got.shape == want.shape, "shape", f"{where} is {list(got.shape)}, not {list(want.shape)}")
     if _strides(got) != _strides(want):
@@ -34,6 +34,8 @@ def compare_values(got, want, where, rtol, atol):
         rtol = atol = 0
     if want.dtype.itemsize == 1:
         got, want = got.float(), want.float()
+    if got.layout == torch.strided and got.dtype == want.dtype and torch.equal(got, want):
+        return
     try:
         torch.testing.assert_close(got.detach(), want.detach(), rtol=rtol, atol=atol, equal_nan=True)
     except AssertionError as error:

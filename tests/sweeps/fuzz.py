@@ -85,7 +85,7 @@ def _compare(got, want, program, scope):
         return  # The program wrote to something that its own backward needs.
     scale = max(1, _peak(wanted), _peak(want.results))
     for index, (mine, eager) in enumerate(zip(_gradients(got, scope, every), wanted, strict=True)):
-        require((mine is None) == (eager is None), "gradient", f"number {index} is {mine}, not {eager}")
+        require((mine is None) == (eager is None), "gradient", f"number {index} is None on one side only")
         if eager is not None:
             require(mine.dtype == eager.dtype, "dtype", f"gradient {index} is {mine.dtype}, not {eager.dtype}")
             compare_values(mine, eager, f"gradient {index}", precision, precision * scale)

@@ -46,7 +46,8 @@ EXACT = """
     torch.cat([{x}, {y}], {d}) | torch.stack([{x}, {x}], {d}) | {x}.flip({d}) | {x}.roll({n}, {d}) | {x}.tril({end})
     F.pad({x}, ({n}, {end}), value=1) | {x}.repeat_interleave(2, {d}) | {x}.repeat(*[1] * ({x}.dim() - 1), {n})
     {x}.index_select({d}, torch.arange({x}.shape[{d}], device=DEVICE).flip(0)) | {x}[({e} > 0).long() - 1]
-    {x}.gather({d}, ({e} > 0).long()) | {x} + torch.arange({x}.shape[-1], device=DEVICE) | {x} * {x}.shape[{d}]
+    {x}.gather({d}, ({e} > 0).long() * ({x}.shape[{d}] - 1)) | {x} + torch.arange({x}.shape[-1], device=DEVICE)
+    {x} * {x}.shape[{d}]
 """
 SUMS = "{x}.sum({d}, {keep}) | {x}.sum() | {x}.sum(({d}, {k})) | {x} - {x}.sum({d}, True) | {x}.cumsum({d})"
 ROUNDED = """
@@ -185,6 +186,8 @@ class _Generator:
         subject = next(iter(variables.values()))
         if "uint8)" in template and self.scope[subject].is_floating_point():
             return  # The conversion of a negative float is undefined.
+        if "[{e} > 0]" in template and self.scope[variables["e"]].dim() == 0:
+            return  # PyTorch's indexing branches on a 0-d mask, which is a graph break.
         text = template.format(**variables, **self._draw_constants(self.scope[subject].dim()))
         name = f"v{len(self.body)}"
         line = text if kind == "write" else f"{name} = {text}"
