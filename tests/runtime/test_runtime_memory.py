@@ -1,4 +1,5 @@
 import threading
+import weakref
 
 import pytest
 import torch
@@ -117,3 +118,18 @@ def test_a_result_overwrites_a_dead_operand():
     inputs = torch.randn(96, 96) / 8, torch.randn(96, 96)
     check(program, *inputs)
     assert [len(kernel.buffers) for kernel in kernels_of(program, *inputs)[1::2]] == [1, 1, 2]
+
+
+def test_consumed_inputs_are_freed_before_the_end():
+    alive = []
+
+    @torch.library.custom_op("firesteel_tests::count_alive", mutates_args=())
+    def count_alive(x: torch.Tensor) -> torch.Tensor:
+        alive.append(watch() is not None)
+        return x.clone()
+
+    count_alive.register_fake(torch.empty_like)
+    compiled = compile_native(trace(lambda x: count_alive(x.sum(0)) * 2, torch.ones(8, 3)))
+    inputs = [torch.ones(8, 3)]
+    watch = weakref.ref(inputs[0])
+    assert compiled.consume(inputs)[0].tolist() == [16] * 3 and alive == [False]

@@ -89,6 +89,9 @@ class Device(Protocol):
         """The generated code, for people to read."""
 
 
+DeviceFinder = Callable[[torch.device], Device | None]
+
+
 def find_device(device: torch.device) -> Device | None:
     """The code generator for `device`, imported on first use; None if there is none, or it cannot be imported."""
     if device.type not in ("cpu", "cuda"):

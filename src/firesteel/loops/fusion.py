@@ -125,7 +125,7 @@ class _Fusion:
             return
         group: Group | None = step.work
         for each in sorted(producer.work.members, key=lambda each: -each.rank):
-            group = group and group.add(member(each.loop, each.rank, group.host), producer=True)
+            group = group and group.add(member(each.loop, each.rank, group.host), of_row=bool(producer.work.inner))
         if group is not None:
             step.work, producer.merged_into = group, step
             step.users += producer.users

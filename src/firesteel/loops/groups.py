@@ -152,8 +152,8 @@ class Group:
                     return variable, length
         return None
 
-    def add(self, new: Member, producer: bool = False) -> "Group | None":
-        """The group with `new` in it, if that is possible. A `producer` comes before members that read its result."""
+    def add(self, new: Member, of_row: bool = False) -> "Group | None":
+        """The group with `new` in it, if that is possible. `of_row` says that row reductions will follow it in."""
         if new.loop.ordered or self.members[0].loop.ordered or new.loop.device != self.members[0].loop.device:
             return None
         members = (*self.members, new)
@@ -163,7 +163,7 @@ class Group:
             return None
         for own, theirs in self._anchors(new):
             aligned = self._align(new, own, theirs)
-            if aligned is not None and (joined := aligned[0]._admit(aligned[1], producer)) is not None:
+            if aligned is not None and (joined := aligned[0]._admit(aligned[1], of_row)) is not None:
                 return joined
         return None
 
@@ -197,11 +197,11 @@ class Group:
             group = group.substitute(refinement)
         return group, new.substitute(mapping)
 
-    def _admit(self, new: Member, producer: bool) -> "Group | None":
+    def _admit(self, new: Member, of_row: bool) -> "Group | None":
         inner = self.inner
         missing = frozenset(self.variables).difference(*[index.terms for index in new.mapping.values()])
         if missing:
-            if new.reduced or (missing != inner if inner else not producer):
+            if new.reduced or (missing != inner if inner else not of_row):
                 return None
             inner = missing
         elif new.reduced and not new.deferred:

@@ -95,7 +95,9 @@ def _summarise(loop: Loop, inlined: dict[Buffer, _Summary]) -> _Summary:
             sources[view.buffer] = max(sources.get(view.buffer, 0), elements * ITEM_SIZES[view.dtype])
         else:
             cost, depth, checks = cost + inner.cost, max(depth, inner.depth), checks or inner.checks
-            sources.update(inner.sources)
+            share = min(view.likely_elements / max(view.buffer.whole.likely_elements, 1), 1)
+            for source, nbytes in inner.sources.items():
+                sources[source] = max(sources.get(source, 0), int(nbytes * share))
     return _Summary(cost, depth + 1, sources, checks)
 
 

@@ -11,8 +11,11 @@ from firesteel.loops.tensors import Buffer
 _SMALLEST = 1 << 15  # bytes; below this nothing is gained, and kernels that would be equal might come to differ
 
 
-def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes: dict[Buffer, Buffer]) -> Nest:
-    """Notes in `homes` each operand that is to live in a result's memory, and loads it from there."""
+def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes: dict[Buffer, Buffer]) -> Nest | None:
+    """Notes in `homes` each operand that is to live in a result's memory, and loads it from there.
+
+    A plain copy then has nothing left to do, and the answer is None.
+    """
     indices: dict[Buffer, set[Index]] = {}
     for instruction in nest.instructions:
         if instruction.op == "load":
@@ -37,4 +40,7 @@ def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes
         else step
         for step in nest.instructions
     ]
+    last = instructions[-1]
+    if len(instructions) == 2 and moved and last.attr == instructions[0].attr:
+        return None
     return nest._replace(instructions=instructions)

@@ -8,6 +8,7 @@ from torch import fx
 
 from firesteel.loops import ir
 from firesteel.loops.calls import Claimed, ScalarArguments, Statement
+from firesteel.loops.device import DeviceFinder, find_device
 from firesteel.loops.emission import emit_kernel
 from firesteel.loops.fusion import fuse
 from firesteel.loops.groups import Group
@@ -30,9 +31,11 @@ class _Launch(NamedTuple):
     operators: tuple[str, ...]
 
 
-def schedule_graph(module: fx.GraphModule, outer: Symbols | None = None) -> Schedule:
+def schedule_graph(
+    module: fx.GraphModule, find_device: DeviceFinder = find_device, outer: Symbols | None = None
+) -> Schedule:
     """`module` is in the functional form of `graphs`. `outer` is given for a subgraph of `cond` or `while_loop`."""
-    translation = Translation(module, schedule_graph, outer)
+    translation = Translation(module, find_device, schedule_graph, outer)
     hosts = {place for place, device in translation.devices.items() if device is not None and device.host}
     homes: dict[Buffer, Buffer] = {}
     emitted = _emit(fuse(inline(translation.items, translation.updates), hosts.__contains__), homes)
@@ -81,9 +84,9 @@ def _emit(work: Sequence[Group | Statement | Claimed], homes: dict[Buffer, Buffe
             emitted.append(_Launch(each.routine(scalars), each.reads + each.writes, scalars, (each.operator,)))
         else:
             for nest in build_nests(each, last_read.__contains__, names):
-                scalars = ScalarArguments()
-                kernel, buffers = emit_kernel(overwrite_dead_operands(nest, is_dead, homes), scalars)
-                emitted.append(_Launch(kernel, buffers, scalars, nest.operators))
+                if (in_place := overwrite_dead_operands(nest, is_dead, homes)) is not None:
+                    scalars = ScalarArguments()
+                    emitted.append(_Launch(*emit_kernel(in_place, scalars), scalars, nest.operators))
     return emitted
 
 

@@ -19,7 +19,7 @@ from firesteel.loops.calls import (
     view_text,
 )
 from firesteel.loops.claims import allocate_results, prepare_operand
-from firesteel.loops.device import Claim, Device, find_device
+from firesteel.loops.device import Claim, Device, DeviceFinder
 from firesteel.loops.lowering import find_lowering
 from firesteel.loops.lowering.creation import SEEDED
 from firesteel.loops.lowering.site import Expected, Site
@@ -67,14 +67,15 @@ def _pinned_nodes(graph: fx.Graph) -> set[fx.Node]:
 class Translation:
     """`items` come in an order in which they can run; `updates` are the loops among them that overwrite inputs.
 
-    `schedule_subgraph(module, symbols)` schedules a branch or a loop body. A translation with `outer` symbols is one
+    `schedule_subgraph(module, find_device, symbols)` schedules a branch or a loop body. A translation with `outer` symbols is one
     of those: it accepts inputs of any strides, and returns none of their memory.
     """
 
     def __init__(
         self,
         module: fx.GraphModule,
-        schedule_subgraph: Callable[[fx.GraphModule, Symbols], Schedule],
+        find_device: DeviceFinder,
+        schedule_subgraph: Callable[[fx.GraphModule, DeviceFinder, Symbols], Schedule],
         outer: Symbols | None = None,
     ) -> None:
         self.inputs: list[str] = []
@@ -89,6 +90,7 @@ class Translation:
         self.devices: dict[torch.device, Device | None] = {}
         self.symbols = Symbols(outer)
         self._module = module
+        self._find_device = find_device
         self._schedule_subgraph = schedule_subgraph
         self._nested = outer is not None
         self._names = (f"t{number}" for number in itertools.count())
@@ -115,7 +117,7 @@ class Translation:
 
     def _device(self, device: torch.device) -> Device | None:
         if device not in self.devices:
-            self.devices[device] = find_device(device)
+            self.devices[device] = self._find_device(device)
         return self.devices[device]
 
     def _is_opaque(self, tensor: torch.Tensor) -> bool:
@@ -414,7 +416,7 @@ class Translation:
 
     def _subgraph(self, node: Any) -> str:
         module = self._values[node]
-        schedule = self._schedule_subgraph(module, self.symbols)
+        schedule = self._schedule_subgraph(module, self._find_device, self.symbols)
         borrowed = schedule.inputs[sum(each.op == "placeholder" for each in module.graph.nodes) :]
         self.subgraphs.append(schedule)
         self.library_ops.update(schedule.library_ops)

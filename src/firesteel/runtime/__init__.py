@@ -6,14 +6,19 @@ if TYPE_CHECKING:
     from torch import fx
 
     from firesteel import graphs
+    from firesteel.loops.device import DeviceFinder
 
 
-def compile_native(module: "fx.GraphModule", check_bounds: bool = False) -> "graphs.CompiledGraph":
+def compile_native(
+    module: "fx.GraphModule", check_bounds: bool = False, find_device: "DeviceFinder | None" = None
+) -> "graphs.CompiledGraph":
     """The native back end. With `check_bounds`, a debugging aid, CPU kernels test every access to memory."""
+    from firesteel.loops import device
     from firesteel.loops.scheduler import schedule_graph
     from firesteel.runtime.program import load_schedule
 
-    return load_schedule(schedule_graph(module), check_bounds)
+    find_device = find_device or device.find_device
+    return load_schedule(schedule_graph(module, find_device), check_bounds, find_device)
 
 
 def release_memory() -> None:

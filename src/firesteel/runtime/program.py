@@ -8,29 +8,33 @@ from typing import Any
 import torch
 
 from firesteel import graphs, logs
-from firesteel.loops.device import Device, find_device
+from firesteel.loops.device import Device, DeviceFinder, find_device
 from firesteel.loops.schedule import NativeStep, Schedule
 from firesteel.runtime import support
 from firesteel.runtime.plan import make_plan
 from firesteel.runtime.source import write_source
 
 
-def _device(name: str) -> Device:
+def _device(name: str, find_device: DeviceFinder) -> Device:
     device = find_device(torch.device(name))
     if device is None:
         raise RuntimeError(f"this schedule has kernels for {name}, for which no code can be generated here")
     return device
 
 
-def load_schedule(schedule: Schedule, check_bounds: bool = False) -> graphs.CompiledGraph:
+def load_schedule(
+    schedule: Schedule, check_bounds: bool = False, find_device: DeviceFinder = find_device
+) -> graphs.CompiledGraph:
     """With `check_bounds`, a debugging aid, CPU kernels test every access against the tensor it belongs to."""
     steps = [step for step in schedule.steps if isinstance(step, NativeStep)]
     names = [step.device for step in steps] + [storage.device for storage in schedule.storages]
-    devices = {name: _device(name) for name in dict.fromkeys(names + [name for name, _ in schedule.functions])}
+    devices = {
+        name: _device(name, find_device) for name in dict.fromkeys(names + [name for name, _ in schedule.functions])
+    }
     hosts = [name for name, device in devices.items() if device.host]
     source = write_source(schedule, make_plan(schedule, hosts, use_scratch=not check_bounds), hosts)
     _log(source.text, steps)
-    subgraphs = [load_schedule(subgraph, check_bounds) for subgraph in schedule.subgraphs]
+    subgraphs = [load_schedule(subgraph, check_bounds, find_device) for subgraph in schedule.subgraphs]
     scope = support.namespace()
     scope.update({name: schedule.constants[place] for name, place in schedule.bound})
     scope.update(constants=schedule.constants, subgraphs=[subgraph.run for subgraph in subgraphs], spares=[])
@@ -48,7 +52,9 @@ def load_schedule(schedule: Schedule, check_bounds: bool = False) -> graphs.Comp
         for step in steps
     ]
     kernels += [kernel for subgraph in subgraphs for kernel in subgraph.kernels]
-    return graphs.CompiledGraph(run, tuple(kernels), frozenset(schedule.library_ops))
+    return graphs.CompiledGraph(
+        run, tuple(kernels), frozenset(schedule.library_ops), lambda inputs: run(consumed=inputs)
+    )
 
 
 def _log(source: str, steps: list[NativeStep]) -> None:
