@@ -17,6 +17,7 @@ A back end takes a `torch.fx.GraphModule` in *functional form*:
 - The output is a flat tuple of tensors, numbers and None. A tensor output has the strides of its `meta["val"]`. It
   shares memory with an input or another output exactly where the graph's views say so, and is otherwise the caller's
   alone, for as long as the caller keeps it or a view of it.
+- `module.meta["private_outputs"]`, where present, holds the positions of outputs that only our own backward will see.
 
 The result is called with grad mode and autocast off, possibly from several threads at once.
 """
@@ -39,11 +40,15 @@ class Kernel:
 
 @dataclass(frozen=True)
 class CompiledGraph:
-    """`run(*inputs)` returns the graph's outputs; `library_ops` are names such as "aten.sort.default"."""
+    """`run(*inputs)` returns the graph's outputs; `library_ops` are names such as "aten.sort.default".
+
+    `consume(inputs)`, if there is one, is `run(*inputs)` that empties the list and frees each input after its last use.
+    """
 
     run: Callable[..., Sequence[Any]]
     kernels: tuple[Kernel, ...] = ()
     library_ops: frozenset[str] = frozenset()
+    consume: Callable[[list[Any]], Sequence[Any]] | None = None
 
 
 Backend = Callable[[fx.GraphModule], CompiledGraph]

@@ -22,6 +22,15 @@ class Setting:
     write: Callable[[Any], Any]
 
 
+@dataclass(frozen=True)
+class Scope:
+    """A context that a trace only imitates. If a break would leave it open, it is entered for real at `step`."""
+
+    manager: Any
+    step: int
+    grad_mode: bool = False  # the one to go back to
+
+
 GRAD = Setting("grad mode", torch.is_grad_enabled, private.set_grad_enabled)
 AUTOCAST = Setting("the state of autocast", private.autocast_state, private.set_autocast_state)
 OVERRIDES = Setting("the state of __torch_function__", private.torch_function_state, private.set_torch_function_state)
@@ -53,7 +62,7 @@ class Modes:
         self._initial: dict[Setting, Any] = {}
         self.function_modes: list[Any] = []
         self.modes_on_entry: list[Any] = []
-        self.inference_scopes: list[tuple[Any, bool, int]] = []  # each with the grad mode before it, and its step
+        self.scopes: list[Scope] = []
 
     def depend_on(self, setting: Setting) -> None:
         if setting not in self._initial:
@@ -62,11 +71,14 @@ class Modes:
             read = f"{source.name(setting.read)}()"
             self._guards.require(f"{read} == {source.constant(state)}", setting.name, show(state), read)
 
+    def leave_scope(self, manager: Any) -> Scope | None:
+        """The scope of a context manager, unless it was entered for real."""
+        return self.scopes.pop() if self.scopes and self.scopes[-1].manager is manager else None
+
     def changes(self) -> list[Call]:
         """The calls that take the thread from its state on entry to its state now."""
-        if self.inference_scopes:
-            reason = "inference mode is still on at the end of the graph"
-            raise Break("unsupported-mode", reason, silent=True, step=self.inference_scopes[0][2])
+        if self.scopes:
+            raise Break("unsupported-mode", "a context outlives the graph", silent=True, step=self.scopes[0].step)
         now = [(setting, setting.read()) for setting in self._initial]
         calls = [Call(setting.write, (state,)) for setting, state in now if state != self._initial[setting]]
         if list(map(id, self.function_modes)) != list(map(id, self.modes_on_entry)):

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from firesteel.capture import breaks, natives, values
+from firesteel.capture import abandoned, breaks, natives, values
 from firesteel.capture.breaks import Break, Fault, Raised, title
 from firesteel.capture.guards import Guards, attempt
 from firesteel.capture.heap import Heap, Opaque
 from firesteel.capture.history import History
+from firesteel.capture.locks import Hold
 from firesteel.capture.loops import LoopBudget
 from firesteel.capture.modes import Modes
 from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
-from firesteel.interpreter import MISSING, Call, Deferred, Frame, Host, Machine
+from firesteel.interpreter import MISSING, Call, Deferred, Frame, Generator, Host, Machine
 from firesteel.recording import Recorder, Unsupported
 
 _ABSENCE = (AttributeError, LookupError, ValueError)
@@ -42,6 +43,7 @@ class Tracer(Host):
         self.loops = LoopBudget(set())
         self.machines: list[Machine] = []
         self.resumed = False
+        self.locks: dict[int, Hold] | None = {}  # None where they cannot be held: in a backward
         self.class_writes: dict[str, dict[int, Any]] = {}
         # Python objects that a backward will be handed, with the step that gave each to autograd.
         self.backward_roots: dict[int, tuple[Any, int]] = {}
@@ -221,7 +223,7 @@ class Tracer(Host):
         def read() -> Any:
             origin = self.guards.origin(cell)
             text = self.guards.load(f"attempt(getattr, ValueError, {origin.name}, 'cell_contents')")
-            return self.guards.adopt(self.heap.pending_field(cell, "cell_contents", found), text, origin.path)
+            return self.guards.adopt(self.heap.pending_field(cell, "cell_contents", found), text, origin.path.lstrip("&"))
 
         return self.heap.read_field(cell, "cell_contents", read)
 
@@ -251,10 +253,16 @@ class Tracer(Host):
         return self._hook(handler, self, function, args, kwargs)
 
     def made(self, value: Any) -> Any:
+        if type(value) is Generator and len(self.machines) == 1:  # to break where it is made is to make the call for real
+            self.heap.make(value)
+            self.heap.made[id(value)].step = self.machines[0].frames[-1].entered_at or self.step()
         return value if id(value) in self.guards.origins or id(value) in self.heap.made else self.heap.make(value)
 
     def items(self, mapping: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
         return tuple(dict.items(self.heap.contents(mapping)))
+
+    def is_abandoned(self, generator: Any, frames: list[Frame]) -> bool:
+        return abandoned.is_abandoned(generator, self.frames(), self.heap, self.resumed)
 
     def raising(self, error: BaseException) -> None:
         if id(error) in self.guards.origins:
@@ -318,9 +326,9 @@ class Tracer(Host):
             self.read_field(owner, "__code__")  # which fixes the number of cells
             for index, (cell, variable) in enumerate(zip(found or (), owner.__code__.co_freevars)):
                 if origin.pinned:
-                    guards.pin(cell, variable)
+                    guards.pin(cell, f"&{variable}")
                 else:
-                    guards.adopt(cell, f"{read}[{index}]", variable)
+                    guards.adopt(cell, f"{read}[{index}]", f"&{variable}")
         elif origin.pinned and type(owner) in _IMMUTABLE:
             if type(found) not in values.SCALARS:
                 guards.pin(found, path)

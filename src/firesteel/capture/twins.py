@@ -104,6 +104,19 @@ def tap_module_gradients(owner: Any, add_hooks: Any, values: tuple[Any, ...]) ->
     return tuple(items) if type(values) is tuple else type(values)(*items), places
 
 
+def group_tensors(lists: list[list[Any]], with_indices: bool) -> dict[Any, tuple[list[list[Any]], list[int]]]:
+    """Parallel lists of tensors, split by the device and dtype of the first list's. Empty lists stay empty."""
+    groups: dict[Any, tuple[list[list[Any]], list[int]]] = {}
+    for index, first in enumerate(lists[0]):
+        parts, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
+        for part, tensors in zip(parts, lists):
+            if tensors:
+                part.append(tensors[index])
+        if with_indices:
+            indices.append(index)
+    return groups
+
+
 def checkpointed(context_fn: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.nullcontext() if context_fn is None else context_fn()[0]:
         return function(*args, **kwargs)

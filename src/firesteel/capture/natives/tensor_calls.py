@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import modes, values
+from firesteel.capture import modes, twins
 from firesteel.capture.breaks import Break, title
 from firesteel.capture.natives.messages import snapshot
 from firesteel.capture.natives.numbers import compute, pure
@@ -165,6 +165,11 @@ def _set_grad(tensor: torch.Tensor, gradient: Any) -> None:
 @native(*members("torch._C", "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"))
 def _has_torch_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return bool(tracer.tensors.overriding(args)) or tracer.tensors.function_mode_is_on()
+
+
+@native("torch._C._group_tensors_by_device_and_dtype")
+def _group_tensors(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(twins.group_tensors, args, kwargs)
 
 
 @native("torch._C._disabled_torch_function_impl")

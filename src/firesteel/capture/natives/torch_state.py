@@ -79,18 +79,18 @@ def _enum_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 
 @native("torch.is_inference_mode_enabled")
 def _in_inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return bool(tracer.modes.inference_scopes) or function()
+    return any(type(scope.manager) is torch.inference_mode for scope in tracer.modes.scopes) or function()
 
 
 @python("torch.autograd.grad_mode", "inference_mode.__enter__ inference_mode.__exit__")
 def _inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Within one graph, inference mode is `no_grad`. A scope that a break would leave open is entered for real."""
-    scope, scopes = args[0], tracer.modes.inference_scopes
+    """Within one graph, inference mode is `no_grad`."""
     if function.__name__ == "__exit__":
-        return private.set_grad_enabled(scopes.pop()[1]) if scopes and scopes[-1][0] is scope else MISSING
-    if tracer.read_attribute(scope, "mode") is not True:
+        scope = tracer.modes.leave_scope(args[0])
+        return private.set_grad_enabled(scope.grad_mode) if scope else MISSING
+    if tracer.read_attribute(args[0], "mode") is not True:
         return MISSING
-    scopes.append((scope, torch.is_grad_enabled(), tracer.step()))
+    tracer.modes.scopes.append(modes.Scope(args[0], tracer.step(), torch.is_grad_enabled()))
     return private.set_grad_enabled(False)
 
 
@@ -121,18 +121,12 @@ def _device_context(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
     return Call(twins.enter_device if function.__name__ == "__enter__" else twins.exit_device, args[:1])
 
 
-@python("torch.autograd.profiler", "record_function.__init__ record_function.__exit__")
-@python("torch.optim.optimizer", "Optimizer._optimizer_step_code")
-def _nothing(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Labels for the profiler mean nothing once their operators are fused."""
-    return MISSING if args and tracer.heap.is_old(args[0]) and function.__name__ == "__exit__" else None
-
-
-@python("torch.autograd.profiler", "record_function.__enter__")
-def _enter_label(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    if tracer.heap.is_old(args[0]):
-        return MISSING
-    vars(args[0]).update(run_callbacks_on_exit=False)  # so that leaving it after a break does nothing
+@python("torch.autograd.profiler", "record_function.__enter__ record_function.__exit__")
+def _profiler_label(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A label means nothing once its operators are fused."""
+    if function.__name__ == "__exit__":
+        return None if tracer.modes.leave_scope(args[0]) else MISSING
+    tracer.modes.scopes.append(modes.Scope(args[0], tracer.step()))
     return args[0]
 
 

@@ -1,0 +1,186 @@
+"""Each kind of outside state is changed between calls, and no stale result may follow."""
+
+import collections
+import logging
+import types
+
+import torch
+from capture.capture_support import agrees
+from torch import nn
+
+import firesteel
+
+SCALE = 2
+
+
+@agrees(compilations=2)
+def test_a_changing_global_becomes_an_input(compile):
+    global SCALE
+    f, seen = compile(lambda x: x * SCALE), []
+    for SCALE in (2, 3, 4, 5, 6):  # noqa: B007
+        seen.append(f(torch.ones(2)))
+    return seen
+
+
+@agrees()
+def test_equal_values_of_other_types_are_told_apart(compile):
+    f = compile(lambda x, k: (x * k, type(k).__name__, torch.signbit(x * k)))
+    return [f(torch.ones(2, dtype=torch.int64), k) for k in (1, 1.0, True, 0.0, -0.0)]
+
+
+@agrees()
+def test_class_attributes_and_methods(compile):
+    class Base:
+        gain = 2
+
+        def apply(self, x):
+            return x * self.gain
+
+    class Derived(Base):
+        pass
+
+    item, x = Derived(), torch.ones(2)
+    f = compile(lambda x: item.apply(x))
+    seen = [f(x)]
+    Base.gain = 3
+    seen.append(f(x))
+    Derived.apply = lambda self, x: x - self.gain
+    seen.append(f(x))
+    item.gain = 7
+    seen.append(f(x))
+    item.apply = torch.neg
+    return [*seen, f(x)]
+
+
+@agrees()
+def test_order_of_a_dict(compile):
+    steps = collections.OrderedDict(a=torch.sin, b=torch.exp)
+
+    def fn(x):
+        for step in steps.values():
+            x = step(x)
+        steps.move_to_end(next(iter(steps)))
+        return x
+
+    f = compile(fn)
+    return [[f(torch.ones(2)) for _ in range(3)], list(steps)]
+
+
+@agrees(compilations=2)
+def test_two_names_for_one_list(compile):
+    def fn(x, first, second):
+        first.append(1)
+        return x + len(second)
+
+    f, shared = compile(fn), []
+    return [f(torch.ones(1), [], []), f(torch.ones(1), shared, shared), shared]
+
+
+@agrees(compilations=2)
+def test_two_names_for_one_tensor(compile):
+    f, x = compile(lambda a, b: (a + b, a is b)), torch.ones(2)
+    return [f(x, torch.ones(2)), f(x, x), f(x, x + 1)]
+
+
+@agrees(compilations=1)
+def test_appending_does_not_depend_on_length(compile):
+    history = []
+    f = compile(lambda x: history.append(x.sum()))
+    return [[f(torch.randn(3)) for _ in range(12)], history]
+
+
+@agrees(compilations=2)
+def test_a_counter_and_its_text(compile):
+    state, records, logger = types.SimpleNamespace(step=0), [], logging.Logger("counter")
+    handler = logging.Handler()
+    handler.emit = lambda record: records.append((record.getMessage(), record.funcName))
+    logger.addHandler(handler)
+
+    def fn(x):
+        state.step += 1
+        logger.info(f"step {state.step:03d}: {x.sum().item():.2f}")
+        return x / state.step
+
+    f = compile(fn)
+    return [[f(torch.randn(3)) for _ in range(12)], records]
+
+
+@agrees(compilations=1)
+def test_fresh_closures_share_a_segment(compile):
+    def scaler(weight):
+        return lambda x: x * weight
+
+    f = compile(lambda x, scale: scale(x))
+    return [f(torch.ones(2), scaler(torch.randn(2))) for _ in range(10)]
+
+
+@agrees()
+def test_slots_and_cells_are_written(compile):
+    class Box:
+        __slots__ = ("value",)
+
+    box, total = Box(), torch.zeros(2)
+
+    def fn(x):
+        nonlocal total
+        total = total + getattr(box, "value", 0)
+        box.value = x
+        return total
+
+    f = compile(fn)
+    return [[f(torch.randn(2)) for _ in range(3)], box.value, total]
+
+
+@agrees()
+def test_modes_of_the_thread(compile):
+    layer = nn.Linear(4, 4)
+    f, x = compile(layer), torch.randn(2, 4)
+    seen = [f(x)]
+    for mode in (torch.no_grad(), torch.autocast("cpu"), torch.autocast("cpu", torch.float16), torch.inference_mode()):
+        with mode:
+            seen.append(f(x))
+    return [*seen, f(x)]
+
+
+@agrees()
+def test_a_default_device_is_followed(compile):
+    f = compile(lambda: torch.ones(2).device)
+    seen = [f()]
+    with torch.device("cpu"):
+        seen.append(f())
+    return seen
+
+
+def test_a_recompilation_is_logged_with_both_values(caplog):
+    config = types.SimpleNamespace(kind="sum")
+    f = firesteel.compile(lambda x: getattr(x, config.kind)(), backend="eager")
+    with caplog.at_level(logging.DEBUG, "firesteel.recompiles"):
+        f(torch.ones(2))
+        config.kind = "mean"
+        assert f(torch.ones(2)) == 1
+    assert "config.kind was 'sum', and is now 'mean'" in caplog.text
+
+
+def test_a_print_shows_values_as_they_were(capsys):
+    def fn(x):
+        seen = [1]
+        print(x, seen)
+        x.add_(1)
+        seen.append(2)
+        print(x, seen)
+
+    firesteel.compile(fn, fullgraph=True, backend="eager")(torch.zeros(1))
+    assert capsys.readouterr().out == "tensor([0.]) [1]\ntensor([1.]) [1, 2]\n"
+
+
+def test_hostile_names_stay_text():
+    text = "'); raise SystemExit #\n\"\"\""
+    holder = type(text, (), {text: 2})()
+    vars(holder)[text * 2] = 3
+
+    def fn(x, **named):
+        setattr(holder, text * 3, x)
+        return {text: x * getattr(holder, text) * getattr(holder, text * 2) * named[text]}
+
+    assert firesteel.compile(fn, fullgraph=True)(torch.ones(()), **{text: 5}) == {text: 30}
+    assert getattr(holder, text * 3) == 1
