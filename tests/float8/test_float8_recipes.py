@@ -162,6 +162,13 @@ def test_cuda_products_obey_the_rules_of_cuda(monkeypatch, block, dtype, sizes):
     assert calls and got.is_contiguous()
 
 
+def test_mx_products_are_exact_in_bfloat16(monkeypatch):
+    a, b = (quantize(torch.randn(rows, 70), Cast(E4M3, (1, 32), "rceil")) for rows in (3, 5))
+    want = products.product(a, b, torch.bfloat16)
+    monkeypatch.setattr(products, "_uses_cuda_kernel", lambda *_: True)
+    torch.testing.assert_close(products.product(a, b, torch.bfloat16), want)
+
+
 def test_block_operator_is_well_formed():
     a, b = (quantize(torch.randn(rows, 70), Cast(E4M3, (1, 32), "rceil")) for rows in (3, 5))
     arguments = (a.data, b.data.t(), a.factor, b.factor.t(), 32, torch.float32)

@@ -16,6 +16,7 @@ FORMAT_MAX = {
     torch.float8_e5m2fnuz: 57344.0,
 }
 WHOLE = 0  # As the extent of a block: the whole dimension.
+MX_BLOCK = 32
 _EXPONENT_BITS, _MANTISSA_BITS = 0x7F800000, 0x007FFFFF
 
 Groups = tuple[str, ...]  # The names of the process groups across which one dimension is split.
@@ -49,6 +50,9 @@ class Operand:
         for dim, extent in enumerate(self.block):
             factor = spread(factor, dim, extent, self.data.shape[dim])
         return factor
+
+    def dequantized(self) -> Tensor:
+        return self.data.float() * self.factor_per_value()
 
 
 def spread(factor: Tensor, dim: int, extent: int, size: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from firesteel.float8.casts import FORMAT_MAX, WHOLE, Cast
+from firesteel.float8.casts import FORMAT_MAX, MX_BLOCK, WHOLE, Cast
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -204,7 +204,7 @@ def _cast_of(config: Float8LinearConfig, cast: CastConfig, role: str) -> Cast | 
         ScalingGranularity.TENSORWISE: (WHOLE, WHOLE),
         ScalingGranularity.AXISWISE: (1, WHOLE),
         ScalingGranularity.BLOCKWISE: (128 if role == "weight" else 1, 128),
-        ScalingGranularity.MX: (1, 32),
+        ScalingGranularity.MX: (1, MX_BLOCK),
     }[cast.scaling_granularity]
     if cast.scaling_granularity is ScalingGranularity.MX:
         return Cast(cast.target_dtype, block, config.mx_rounding)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from firesteel.float8.casts import Operand, spread
+from firesteel.float8.casts import MX_BLOCK, Operand, spread
 from firesteel.torch_private.float8 import dispatch_mode_is_active, scaled_mm
 
 _CUDA_ALIGNMENT = 16
@@ -27,6 +27,9 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False
         return torch.mm(left, right.to(left.dtype).t()).to(dtype)
     if dtype == torch.float64:
         return product(a, b, torch.float32, fast_accum, emulate).double()
+    if a.block[1] == MX_BLOCK and dtype == torch.bfloat16 and _uses_cuda_kernel(left, right, emulate):
+        # Powers of two leave float8 values exact in bfloat16, whose products run on tensor cores.
+        return torch.mm(a.dequantized().to(dtype), b.dequantized().to(dtype).t())
     if a.block[1]:
         left_factor = spread(left_factor, 0, a.block[0], left.shape[0])
         right_factor = spread(right_factor, 0, b.block[0], right.shape[0])
@@ -34,11 +37,10 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False
     if a.block[0] or b.block[0]:  # The operator takes two single scales, or two vectors.
         left_factor = left_factor.expand(left.shape[0], 1).contiguous()
         right_factor = right_factor.expand(right.shape[0], 1).contiguous().view(1, -1)
-    if left.device.type == "cpu":
-        if _is_being_recorded(left):
-            return scaled_mm(left, right.t(), left_factor, right_factor, out_dtype=dtype)
-    elif left.device.type == "cuda" and not emulate and _cuda_can_multiply(left, right):
+    if _uses_cuda_kernel(left, right, emulate):
         return cuda_product(left, right, left_factor, right_factor, dtype, fast_accum)
+    if left.device.type == "cpu" and _is_being_recorded(left):
+        return scaled_mm(left, right.t(), left_factor, right_factor, out_dtype=dtype)
     return _widened_product(left, right.t(), left_factor, right_factor).to(dtype)
 
 
@@ -64,8 +66,8 @@ def widen(data: Tensor) -> Tensor:
     return data.float()
 
 
-def _cuda_can_multiply(a: Tensor, b: Tensor) -> bool:
-    if a.dtype == b.dtype == torch.float8_e5m2:
+def _uses_cuda_kernel(a: Tensor, b: Tensor, emulate: bool) -> bool:
+    if a.device.type != "cuda" or emulate or a.dtype == b.dtype == torch.float8_e5m2:
         return False
     return torch.compiler.is_compiling() or _has_float8_unit(a.device)
 
