@@ -6,15 +6,15 @@ import torch
 from torch import fx
 
 from firesteel.cpu import driver
-from firesteel.cpu.products import attention, convolution, matmul, native
+from firesteel.cpu.products import attention, convolution, libraries, matmul, native
 from firesteel.cpu.products.tiling import Tiling, tiling_for
 from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim
 from firesteel.loops.ir import Routine
 
 _CLAIMS: dict[str, Callable[[fx.Node], Claim | None]] = {
-    **dict.fromkeys(("aten.mm.default", "aten.bmm.default"), matmul.claim_plain),
-    **dict.fromkeys(("aten.addmm.default", "aten.baddbmm.default"), matmul.claim_plain),
+    **dict.fromkeys(("aten.mm.default", "aten.bmm.default"), libraries.claim),
+    **dict.fromkeys(("aten.addmm.default", "aten.baddbmm.default"), libraries.claim),
     "aten._scaled_mm.default": matmul.claim_scaled,
     "firesteel.block_scaled_mm.default": matmul.claim_block_scaled,
     "aten.convolution.default": convolution.claim,
@@ -32,8 +32,7 @@ def claim(node: fx.Node) -> Claim | None:
 
 def bind(routine: Routine, target: Target) -> driver.Launch:
     """The launch of a claimed routine. Its arguments, the buffers and then the scalars, are for the caller to add."""
-    pairs = routine.name == "matmul" and matmul.suits_pairs(routine) and target.has_bfloat16_dot
-    return launch(routine, tiling_for(target, pairs))
+    return launch(routine, matmul.tiling_of(routine, target) if routine.name == "matmul" else tiling_for(target))
 
 
 def launch(routine: Routine, tiling: Tiling) -> driver.Launch:
@@ -42,7 +41,8 @@ def launch(routine: Routine, tiling: Tiling) -> driver.Launch:
 
 
 def function(routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:
-    raise LookupError(f"{routine.name} is a native routine")
+    """What runs a claim that is not native."""
+    return libraries.function(routine)
 
 
 def source(routine: Routine) -> str:

@@ -57,6 +57,7 @@ class _Plan(NamedTuple):
     columns: Field
     block_columns: Field
     block_depth: Field
+    task_columns: Field
 
 
 def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, packs_left: Value) -> _Plan:
@@ -80,7 +81,9 @@ def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, pa
     words = builder.max(product.block_depth, builder.min(product.block_words // columns, 4 * product.block_depth))
     depth = even_share(product.depth, words * tiling.per_word, product.depth_multiple)
     widest = builder.max(product.block_words * tiling.per_word // depth, column_granule)
-    return _Plan(best_rows.get(), columns, even_share(columns, widest, column_granule), depth)
+    block_columns = even_share(columns, widest, column_granule)
+    # With no packed left operand to share, each block of columns is a task, and a faster thread takes more of them.
+    return _Plan(best_rows.get(), columns, block_columns, depth, builder.select(packs_left, columns, block_columns))
 
 
 class _Part:
@@ -92,11 +95,13 @@ class _Part:
         self.product = product = native.read(builder, Product, self.slots)
         self.plan = native.read(builder, _Plan, plan)
         down, across = ceil_div(product.rows, self.plan.rows), ceil_div(product.columns, self.plan.columns)
-        self.batch = task // (down * across)
-        self.first_row = task // across % down * self.plan.rows
-        self.first_column = task % across * self.plan.columns
+        piece, part = task // (product.batch * down * across), task % (product.batch * down * across)
+        self.batch = part // (down * across)
+        self.first_row = part // across % down * self.plan.rows
+        self.first_column = part % across * self.plan.columns + piece * self.plan.task_columns
+        end = builder.min(product.columns, (part % across + 1) * self.plan.columns)
         self.rows = builder.min(product.rows - self.first_row, self.plan.rows)
-        self.columns = builder.min(product.columns - self.first_column, self.plan.columns)
+        self.columns = builder.min(end - self.first_column, self.plan.task_columns)
         self.packs_left = _packs_left(tiling, product)
         self.lookahead = builder.allocate(I64, 2 * len(Lookahead._fields))
 
@@ -105,7 +110,7 @@ class _Part:
         words = round_up(plan.block_depth // tiling.per_word, PAD)
         self.left_stride = words + PAD
         self.panel_pitch = words * tiling.columns + PAD
-        self.sums_stride = round_up(plan.columns, PAD) + PAD
+        self.sums_stride = round_up(plan.task_columns, PAD) + PAD
         # What is used only once goes to the same place for every chunk, and so stays in the cache.
         self.keeps_left, self.keeps_sums = plan.block_columns < self.columns, plan.block_depth < product.depth
         all_rows = round_up(plan.rows, tiling.chunk)
@@ -143,12 +148,13 @@ class _Part:
                 columns = builder.min(self.columns - column, plan.block_columns)
                 self._pack("right", self.right, self.panel_pitch, self.first_column + column, columns, depth, deep)
                 panels = ceil_div(columns, tiling.columns)
-                wraps = column + columns >= self.columns
-                next_column = builder.select(wraps, 0, column + columns)
-                next_depth = builder.select(wraps, depth + deep, depth)
-                next_deep = builder.min(product.depth - next_depth, plan.block_depth)
-                following = self.first_column + next_column, columns, next_depth, next_deep
-                self._look_ahead("right", next_deep > 0, ceil_div(self.rows, tiling.rows) * panels, *following)
+                # After the last block, the likeliest to follow is the first of the next task along.
+                wraps, last = column + columns >= self.columns, depth + deep >= product.depth
+                next_column = self.first_column + builder.select(wraps & ~last, 0, column + columns)
+                next_depth = builder.select(wraps, builder.select(last, 0, depth + deep), depth)
+                following = next_column, columns, next_depth, builder.min(product.depth - next_depth, plan.block_depth)
+                tile_count = ceil_div(self.rows, tiling.rows) * panels
+                self._look_ahead("right", next_column < product.columns, tile_count, *following)
                 with builder.loop(0, self.rows, tiling.chunk) as row:
                     self._chunk(row, builder.min(self.rows - row, tiling.chunk), column, columns, depth, deep)
 
@@ -208,4 +214,5 @@ def emit_product(module: Module, tiling: Tiling) -> None:
             threads = native.threads_for(builder, results * builder.max(product.depth, tiling.lanes))
             plan = _plan(builder, tiling, product, threads, _packs_left(tiling, product))
             parts = product.batch * ceil_div(product.rows, plan.rows) * ceil_div(product.columns, plan.columns)
-            builder.ret(native.run_tasks(builder, threads, parts, "part", slots, native.write(builder, plan)))
+            tasks = parts * ceil_div(plan.columns, plan.task_columns)
+            builder.ret(native.run_tasks(builder, threads, tasks, "part", slots, native.write(builder, plan)))

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from firesteel.cpu.products import blocked, native, packing, skinny, storing, tiles
+from firesteel.cpu.products import blocked, choice, native, packing, skinny, storing, tiles
 from firesteel.cpu.products.blocked import Factor, Product
 from firesteel.cpu.products.native import Buffer, Call, compiled
 from firesteel.cpu.products.nodes import arguments_of, is_one, is_plain, unit_dimension
 from firesteel.cpu.products.packing import Matrix, Packing, Strided
 from firesteel.cpu.products.storing import Output, Storing, Term
 from firesteel.cpu.products.tiling import Tiling, tiling_for
+from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim, Operand
 from firesteel.loops.ir import Layout, Routine, Scalar, Size
 
@@ -131,10 +132,10 @@ def _side(routine: Routine, right: bool) -> Side:
     return Side(matrix, dtype_of(routine.operands[right]), along_depth, options.scale_block)
 
 
-def suits_pairs(routine: Routine) -> bool:
-    """Whether the packed values are exact in bfloat16. The scales of blocks of 32 are powers of two."""
+def tiling_of(routine: Routine, target: Target) -> Tiling:
+    """Pairs need packed values that are exact in bfloat16. The scales of blocks of 32 are powers of two."""
     exact = all(dtype_of(layout) in (torch.bfloat16, *FLOAT8) for layout in routine.operands[:2])
-    return exact and Options(*routine.options).scale_block in (0, 32)
+    return tiling_for(target, exact and Options(*routine.options).scale_block in (0, 32) and choice.pairs_pay(target))
 
 
 def is_words(side: Side, tiling: Tiling) -> bool:
