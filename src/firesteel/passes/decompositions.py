@@ -19,7 +19,7 @@ _FLOATS = (*_NARROW, torch.float32, torch.float64)
 _NORMS = packets("""
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward _fused_rms_norm
     _fused_rms_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm_backward
-    _native_batch_norm_legit_no_training _weight_norm_interface
+    _native_batch_norm_legit_no_training native_batch_norm _weight_norm_interface
 """)
 """These accept float32 parameters beside a narrower input."""
 

@@ -167,6 +167,13 @@ def _batch_norm(
     return result, mean, scale, momentum * mean + (1 - momentum) * old_mean, new_variance
 
 
+def _native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
+    if not training:
+        return _frozen_batch_norm(x, weight, bias, mean, variance, *rest)
+    writes = mean is not None or variance is not None  # Its schema does not say so.
+    return NotImplemented if writes else _untracked_batch_norm(x, weight, bias, training, *rest)
+
+
 def _untracked_batch_norm(x: Tensor, weight: Any, bias: Any, training: bool, momentum: Any, eps: Any) -> Any:
     return _training_batch_norm(x, weight, bias, eps)[:3] if training else NotImplemented
 
@@ -198,5 +205,6 @@ LAYERS: dict[Operator, Callable[..., Any]] = {
     aten._native_batch_norm_legit_no_training.default: _frozen_batch_norm,
     aten._native_batch_norm_legit_functional.default: _batch_norm,
     aten._native_batch_norm_legit.no_stats: _untracked_batch_norm,
+    aten.native_batch_norm.default: _native_batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
 }

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from firesteel.passes.flow import SINK, SOURCE, Network
-from firesteel.passes.operators import has_effect, is_cheap, is_primitive, is_view, readers
+from firesteel.passes.operators import base, has_effect, is_cheap, is_pointwise, is_primitive, is_view, readers
 from firesteel.passes.values import value
 from firesteel.torch_private.rewriting import size_hint
 
@@ -56,16 +56,31 @@ def _fuses(node: fx.Node) -> bool:
     return is_primitive(node.target)
 
 
+def _elements(node: fx.Node) -> int:
+    return math.prod(map(size_hint, value(node).shape))
+
+
 class _CostModel:
     def __init__(self, graph: fx.Graph, volatile: Collection[fx.Node], fusing: bool) -> None:
         self._volatile, self._fusing = volatile, fusing
         self._stage: dict[fx.Node, int] = {}
         """The most unfusable calls on any path to a node. Nodes of different stages are seldom in one kernel."""
 
+        self._epilogues: set[fx.Node] = set()
+        """Pointwise results that a product can store in place of its own, since nothing else reads that."""
+
         for node in graph.nodes:
+            if is_pointwise(node.target) and any(self._only_feeds(base(arg), node) for arg in node.all_input_nodes):
+                self._epilogues.add(node)
             before = max((self._stage[operand] for operand in node.all_input_nodes), default=0)
             free = node.op != "call_function" or _fuses(node) or is_view(node) or node.target is operator.getitem
             self._stage[node] = before if free or is_number(node) else before + 1
+
+    def _only_feeds(self, source: fx.Node, node: fx.Node) -> bool:
+        stored = source in self._epilogues or (source.op == "call_function" and not _fuses(source))
+        if not stored or not isinstance(value(source), torch.Tensor) or _elements(source) != _elements(node):
+            return False
+        return all(reader is node for reader in readers(source))
 
     def may_recompute(self, node: fx.Node) -> bool:
         if node.op == "get_attr" or is_view(node):
@@ -96,20 +111,20 @@ class _CostModel:
     def _outlives_its_kernel(self, node: fx.Node) -> bool:
         """As a residual stream does. Recomputing such values would chain through every layer."""
         forward = (reader for reader in readers(node) if not is_backward(reader) and _fuses(reader))
-        return len({self._stage[reader] for reader in forward}) > 1 and self._stage[node] > 0
+        return len({self._stage[reader] for reader in forward}) > 1
 
     def cost(self, node: fx.Node) -> float:
         """The bytes that saving moves: one read in the backward, and one write if the forward has not made it."""
         tensor = value(node)
         if node.op == "get_attr" or is_view(node) or not isinstance(tensor, torch.Tensor):
             return math.inf
-        size = max(1, math.prod(map(size_hint, tensor.shape)) * tensor.dtype.itemsize)
+        size = max(1, _elements(node) * tensor.dtype.itemsize)
         if node in self._volatile:
             return 2 * size + 1
         if node.op == "placeholder":
             return size
         if self._is_checkpointed(node) and self.may_recompute(node):
             return size * _CHECKPOINTED
-        written = not _fuses(node) or self._outlives_its_kernel(node)
+        written = not _fuses(node) or node in self._epilogues or self._outlives_its_kernel(node)
         written = written or any(not is_backward(r) and not _fuses(r) and not is_number(r) for r in readers(node))
         return size if written else 2 * size
