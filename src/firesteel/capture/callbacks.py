@@ -51,6 +51,7 @@ class Callbacks:
     ) -> Backward:
         earlier = self.forward.heap if context is None and self.forward else None
         tracer = Tracer(self.recorder, self._backward_history, lambda real, _: add_tensor(real), add_number, earlier)
+        tracer.locks = None
         current = [_state_of(root) for root in self.roots] if context is None else context
         self._backwards.append(Backward(tracer, self.roots, current, self._backwards))
         return self._backwards[-1]

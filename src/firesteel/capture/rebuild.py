@@ -48,6 +48,9 @@ class Builder:
             else:
                 self._bind(effect.result, text)
 
+    def is_rebuilt(self, value: Any) -> bool:
+        return id(value) in self._names
+
     def call(self, call: Call) -> str:
         arguments = [self.value(arg) for arg in call.args]
         if call.kwargs:
@@ -172,7 +175,7 @@ class Builder:
         native = next(base for base in cls.__mro__ if _is_native(base))
         container = values.container_base(cls)
         kind, maker = self.value(cls), self.value(native)
-        if cls is Opaque:
+        if issubclass(cls, Opaque):
             raise Break("escaping-object", f"{value.what} outlives the graph", step=made.step)
         if issubclass(cls, tuple | frozenset):
             items = tuple_text(map(self.value, native.__iter__(value)))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from firesteel.autodiff import build
-from firesteel.capture import values
+from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
 from firesteel.capture.guards import Miss, show
@@ -78,6 +78,7 @@ def assemble(
     has_context = bool(tracer.backward_roots) and needs_backward(builder.outputs)
     if has_context:
         builder.lines.append(f"context += {callbacks.emit_context(builder)}")
+    abandoned.require_none_left(tracer.heap, builder.is_rebuilt)
     guards.finish()
 
     program, run = None, []
@@ -102,7 +103,8 @@ def assemble(
         ]
         if _has_overrides(tracer):
             run = [f"with {source.name(private.without_torch_function)}():", *(f"    {line}" for line in run)]
-    function, text = source.define(parameters, [*guards.lines, *run, *builder.lines, f"return {result}"])
+    body = [*guards.lines, *run, *builder.lines, f"return {result}"]
+    function, text = source.define(parameters, locks.under_locks(tracer.locks or {}, guards, body))
     trivial = type(outcome) is Stopped and program is None and not tracer.heap.effects
     callbacks.forward = None  # the recorder lives on for later backwards, and must not keep this call's objects
     return Segment(function, text, guards.checks, program, trivial)

@@ -57,7 +57,7 @@ SINGLETONS = frozenset({type(None), bool, type(...), type(NotImplemented), type(
 SCALARS = frozenset({int, float, complex, str, bytes, *SINGLETONS})
 
 # Immutable, and interchangeable when equal.
-VALUE_TYPES = (int, float, complex, str, bytes, range, re.Pattern, torch.device, torch.finfo, torch.iinfo)
+VALUE_TYPES = (int, float, complex, str, bytes, range, re.Pattern, re.Match, torch.device, torch.finfo, torch.iinfo)
 
 # Long-lived objects whose identity is their meaning.
 IDENTITY_TYPES = (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .host import MISSING, Call
 from .lookup import directly, find_special, method_call
 from .registry import resolves
-from .twins import containers, generator, iterators, primitives, text
+from .twins import containers, copying, generator, iterators, primitives, text
 from .twins.primitives import is_plain
 
 if TYPE_CHECKING:
@@ -22,13 +22,8 @@ def _resolve_directly(function: Any) -> None:
         return directly(function, *args)
 
 
-for _function in (
-    is_plain,
-    primitives.plain_order,
-    generator.class_for_code,
-    generator.delegate_of,
-    iterators.disguise_of,
-):
+_HELPERS = (is_plain, primitives.plain_order, generator.class_for_code, generator.delegate_of, iterators.disguise_of)
+for _function in (*_HELPERS, copying.is_transparent, copying.slot_names):
     _resolve_directly(_function)
 
 
@@ -68,6 +63,13 @@ def _get_dict_item(machine: Machine, mapping: Any, key: Any) -> Any:
 @resolves(tuple.__add__)
 def _join_tuples(machine: Machine, left: Any, right: Any) -> Any:
     return left + right if type(left) is tuple and type(right) is tuple else MISSING
+
+
+@resolves(range)
+def _range(machine: Machine, *bounds: Any) -> Any:
+    if any(type(find_special(machine, bound, "__index__")) is types.FunctionType for bound in bounds):
+        return Call(iterators.make_range, bounds)
+    return MISSING
 
 
 @resolves(repr)

@@ -159,7 +159,7 @@ class Program:
         """For each instruction, a bit mask of the slots that may still be read."""
         count = len(self.instructions)
         if not _READS_FRAME.isdisjoint(self.code.co_names):
-            return [-1] * count
+            return [-1] * (count + 1)
         live = [0] * (count + 1)
         changed = True
         while changed:

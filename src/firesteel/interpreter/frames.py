@@ -67,7 +67,7 @@ class Frame:
         return len(self.slots)
 
     def dead_locals(self) -> set[int]:
-        live = self.program.live_slots[self.pc]
+        live = self.program.live_slots[self.pc] | self.program.live_slots[self.pc + 1]
         return {index for index in range(len(self.slots)) if not live >> index & 1}
 
     @property

@@ -133,6 +133,10 @@ class Host:
         keys = self.call_native(tuple, (mapping,), {})
         return tuple([(key, self.call_native(dict.__getitem__, (mapping, key), {})) for key in keys])
 
+    def is_abandoned(self, generator: Any, frames: list[Any]) -> bool:
+        """Asked as the frames drop a generator, by a host that keeps it alive: whether to close it now."""
+        return False
+
     def raising(self, error: BaseException) -> None:
         """Told before the interpreter writes, directly, the traceback, context or cause of an exception."""
 

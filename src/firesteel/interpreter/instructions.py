@@ -17,6 +17,7 @@ from .host import MISSING, Call, Deferred
 from .lookup import ENTERED
 from .operators import truth
 from .registry import RESOLVERS
+from .twins.generator import Generator, finalise
 from .twins.primitives import EXHAUSTED, PRIMITIVES
 from .twins.statements import call_starred
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from .machine import Machine
 
 HANDLERS: dict[str, Callable[[Machine, Frame, Any], Any]] = {}
+_GENERATORS = (Generator, types.GeneratorType)
 
 
 def _instruction(handler: Any) -> Any:
@@ -72,8 +74,21 @@ def _const(machine: Machine, frame: Frame, value: Any) -> None:
 
 
 @_instruction
-def _pop(machine: Machine, frame: Frame, _: None) -> None:
+def _pop(machine: Machine, frame: Frame, _: None) -> Any:
+    dropped = frame.stack.pop()
+    return _close_if_abandoned(machine, frame, dropped, None) if type(dropped) in _GENERATORS else None
+
+
+def _close_if_abandoned(machine: Machine, frame: Frame, generator: Generator, operand: Any) -> Any:
+    """Do what reference counting would, and then run this instruction again on `operand`."""
+    frame.stack.append(operand)
+    abandoned = machine.host.is_abandoned(generator, machine.frames)
     frame.stack.pop()
+    if not abandoned:
+        return None
+    machine.call(finalise, (generator, operand), {})
+    frame.pc -= 1
+    return ENTERED
 
 
 @_instruction
@@ -313,6 +328,12 @@ def _exit_loop(machine: Machine, frame: Frame, operands: tuple[int, int]) -> Any
 @_instruction
 def _return(machine: Machine, frame: Frame, _: None) -> Any:
     result = frame.stack.pop()
+    if not (machine.is_real or frame.program.is_twin):
+        for index, value in enumerate(frame.slots):
+            if type(value) is Generator:
+                frame.slots[index] = MISSING
+                if _close_if_abandoned(machine, frame, value, result):
+                    return ENTERED
     if frame.generator is None:
         return machine.leave(result)
     finish_generator(machine, frame, None)
@@ -340,7 +361,7 @@ def _yield(machine: Machine, frame: Frame, _: int | None) -> Any:
 @_instruction
 def _raise(machine: Machine, frame: Frame, count: int) -> None:
     if count == 0:
-        error = machine.handled() or machine.native(sys.exception, ())
+        error = machine.call(sys.exception, (), {})
         if error is None:
             raise Thrown(RuntimeError("No active exception to reraise"))
         raise Thrown(error, fresh=False, chain=False, trace=False)

@@ -105,7 +105,8 @@ class Machine:
                 self.host.made(error)
             self.host.raising(error)
             if thrown.chain:
-                tracebacks.chain(error, self.handled() or self._handled_outside)
+                handled = self.handled()
+                tracebacks.chain(error, self._handled_outside if handled is None else handled)
             while frames:
                 frame = frames[-1]
                 if trace and not frame.program.is_twin:

@@ -1,7 +1,9 @@
 """Builtins that look at the calling frame, and the fast paths of statements."""
 
 from __future__ import annotations
+import __future__
 
+import builtins
 import functools
 import inspect
 import sys
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import tracebacks
 from .attributes import bind, get_attribute
+from .decoding import program_of
 from .frames import Frame
 from .host import MISSING, Call
 from .instructions import read_slot
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from .machine import Machine
 
 _MIRRORED_FRAMES = 50
+_FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
 @resolves(globals, needs_frame=True)
@@ -67,14 +71,38 @@ def _dir(machine: Machine, owner: Any = MISSING) -> Any:
 
 def _resolve_evaluation(function: Any) -> None:
     @resolves(function, needs_frame=True)
-    def evaluate(machine: Machine, source: Any, /, *scopes: Any, **options: Any) -> Any:
-        if len(scopes) > 2 or "globals" in options or (scopes and scopes[0] is not None):
+    def evaluate(machine: Machine, source: Any, scope: Any = None, namespace: Any = None, /, **options: Any) -> Any:
+        scope, namespace = options.pop("globals", scope), options.pop("locals", namespace)
+        caller = machine.user_frame()
+        if caller is None:
             return MISSING
-        namespace = scopes[1] if len(scopes) == 2 else options.pop("locals", None)
-        namespace = _locals(machine) if namespace is None else namespace
-        if namespace is MISSING or machine.user_frame() is None:
-            return MISSING
-        return machine.native(function, (source, _globals(machine), namespace), options)
+        if scope is None:
+            scope, namespace = caller.globals, _locals(machine) if namespace is None else namespace
+        namespace = scope if namespace is None else namespace
+        code = MISSING
+        if machine.inlines and not options and type(scope) is dict and issubclass(type(namespace), dict):
+            code = _compiled(machine, source, function.__name__, caller.code)
+        if type(code) is not types.CodeType or code.co_flags & inspect.CO_OPTIMIZED or not program_of(code).runnable:
+            return machine.native(function, (source, scope, namespace), options)
+        if machine.host.read_name(scope, "__builtins__") is MISSING:
+            machine.host.write_name(scope, "__builtins__", vars(builtins))
+        call = Call(statements.run_code, (code, scope, namespace))
+        return call if function is eval else then(call, protocols.discard)
+
+
+def _compiled(machine: Machine, source: Any, mode: str, caller: types.CodeType) -> Any:
+    if type(source) is not str:
+        return source if type(source) is types.CodeType and not source.co_freevars else MISSING
+    source = source.lstrip(" \t") if mode == "eval" else source
+    return machine.native(compile, (source, "<string>", mode, caller.co_flags & _FUTURE_ANNOTATIONS, True))
+
+
+@resolves(statements.run_code)
+def _run_code(machine: Machine, code: types.CodeType, scope: Any, namespace: Any) -> Any:
+    program = program_of(code)
+    frame = Frame(program, [MISSING] * len(program.slot_names), scope)
+    frame.namespace = namespace
+    return machine.enter(frame)
 
 
 _resolve_evaluation(eval)

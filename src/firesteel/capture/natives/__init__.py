@@ -2,12 +2,15 @@
 
 from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     autograd,
+    caches,
+    classes,
     containers,
     messages,
     numbers,
     objects,
     stdlib,
     tensor_calls,
+    threads,
     torch_state,
 )
 from firesteel.capture.natives.table import native_handler, python_handler

@@ -30,7 +30,8 @@ _BY_KEY = frozenset(
 )
 _READ_DEEPLY = frozenset({"__repr__", "__hash__", "sort"})
 _VIEWS = [f"{owner}_{part}" for owner in ("dict", "odict") for part in ("keys", "values", "items")]
-_ITERATORS = "list tuple set range longrange str str_ascii bytes odict".split()
+_ITERATORS = "list tuple set range longrange str str_ascii bytes odict callable".split()
+COMBINATORIAL = ("product", "permutations", "combinations", "combinations_with_replacement")
 
 
 def key_of(tracer: Tracer, key: Any) -> Any:
@@ -163,8 +164,6 @@ def _mapping_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
         if heap.is_old(receiver) and not kwargs and _is_nameable(tracer, rest[0]):
             if (result := _one_entry(tracer, function, receiver, *rest)) is not MISSING:
                 return result
-    elif name == "__repr__":
-        return Call(_ordered_repr, args)
     else:
         rest = tuple(_opened(tracer, arg, function) for arg in rest)
     if type(receiver) not in values.CONTAINERS and function.__objclass__ is not dict:
@@ -172,10 +171,6 @@ def _mapping_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
         if name in ("copy", "__copy__", "__or__", "__ror__", "__reduce__"):
             _refuse(function)
     return _apply(tracer, function, receiver, rest, kwargs)
-
-
-def _ordered_repr(mapping: Any) -> str:
-    return f"{type(mapping).__name__}({dict(mapping)!r})"
 
 
 def _is_nameable(tracer: Tracer, key: Any) -> bool:
@@ -243,6 +238,8 @@ def _construct(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
         return tracer.real(slice, *args)
     if function.__name__ == "__new__" and values.container_base(function.__self__):
         args, kwargs = args[:1], {}  # `__init__` takes the rest
+    if args and not isinstance(args[-1], type) and _is_lazy(tracer, args[-1]) and _is_tuple_maker(function):
+        return Call(_with_last_listed, (function, *args), kwargs)
     args = tuple(_opened(tracer, arg, function) for arg in args)
     kind = function if isinstance(function, type) else getattr(function, "__self__", None)
     if kind is torch.Size:
@@ -252,6 +249,21 @@ def _construct(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
         args = tuple(_with_keys(tracer, arg) if index == last else arg for index, arg in enumerate(args))
     result = tracer.real(function, *args, **tracer.plain(tracer.heap.make(dict(kwargs))))
     return tracer.heap.fresh(result, Call(function, args, kwargs))
+
+
+def _is_lazy(tracer: Tracer, value: Any) -> bool:
+    """Whether iterating over a value could run Python or use the value up."""
+    cls = tracer.type_of(value)
+    return not (cls in values.SCALARS or cls is range or issubclass(cls, tuple) or cls in values.CONTAINERS)
+
+
+def _is_tuple_maker(function: Any) -> bool:
+    cls = function if isinstance(function, type) else getattr(function, "__self__", None)
+    return isinstance(cls, type) and issubclass(cls, tuple) and cls is not tuple
+
+
+def _with_last_listed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args[:-1], list(args[-1]), **kwargs)
 
 
 def _sizes(tracer: Tracer, items: Any) -> Any:
@@ -300,6 +312,8 @@ def _is_among(view: Any, item: Any) -> bool:
 @native(
     *[f"{name}_iterator.*" for name in _ITERATORS],
     *[f"dict_{way}{part}iterator.*" for way in ("", "reverse") for part in ("key", "value", "item")],
+    *[f"itertools.{name}.*" for name in COMBINATORIAL],
+    *("formatteriterator.*", "fieldnameiterator.*"),
     *("list_reverseiterator.*", "_collections._deque_iterator.*", "_collections._deque_reverse_iterator.*"),
     *("collections._deque_iterator.*", "collections._deque_reverse_iterator.*"),
 )
@@ -322,7 +336,9 @@ def _proxy_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
         return tracer.heap.make(tracer.real(function, *args), Call(function, args))
     made, name = tracer.heap.made.get(id(args[0])), function.__name__
     if made is not None and made.recipe is not None:
-        return Call(_forward, (made.recipe.args[0], name, *args[1:]))
+        of_new_class = made.recipe.function is not types.MappingProxyType
+        mapping = tracer.heap.make(dict(args[0])) if of_new_class else made.recipe.args[0]
+        return Call(_forward, (mapping, name, *args[1:]))
     if name in ("__getitem__", "__contains__", "get", "__len__"):
         return tracer.observe(function, *args)
     return Call(_forward, (tracer.observe(dict, args[0]), name, *args[1:]))

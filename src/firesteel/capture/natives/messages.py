@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,4 +80,31 @@ def _log_query(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
 
 @native("_warnings.warn", "_warnings.warn_explicit")
 def _warn(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A warning can wait for the graph, unless the program could notice it: in a record, or as an exception."""
+    heap = tracer.heap
+    if not heap.is_old(heap.written_item(vars(warnings), "_showwarnmsg_impl")):
+        raise Break("native-call", "a warning is recorded by the program itself")
+    if any(frame.pc in frame.program.handlers for frame in tracer.frames() if not frame.is_twin):
+        given = args[1] if len(args) > 1 else kwargs.get("category")
+        category = type(args[0]) if args and isinstance(args[0], Warning) else given or UserWarning
+        filters = tracer.read_name(vars(warnings), "filters")
+        if heap.is_untouched(filters) and heap.is_old(category):
+            raises = tracer.observe(_may_raise, filters, category)
+        else:
+            raises = _may_raise(heap.contents(filters), category)
+        if raises:
+            raise Break("native-call", "a warning is turned into an exception, which the program may catch")
     return later(tracer, function, args, kwargs)
+
+
+def _may_raise(filters: list[Any], category: Any) -> bool:
+    for action, message, base, module, line in filters:
+        if isinstance(category, type) and issubclass(category, base):
+            if action == "error" or not (message or module or line):
+                return action == "error"
+    return False
+
+
+@native("_warnings._filters_mutated")
+def _filters_changed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> None:
+    tracer.heap.effect(function)

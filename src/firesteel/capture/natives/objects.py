@@ -57,6 +57,7 @@ def _read(tracer: Tracer, function: Any, args: Args) -> Any:
     *members("object", "__init__ __init_subclass__ __subclasshook__ __lt__ __le__ __gt__ __ge__ __format__"),
     *members("object", "__setattr__ __delattr__"),  # only reached to word an error
     *members("builtins", "len iter next getattr hasattr setattr isinstance issubclass callable abs repr vars"),
+    *members("property", "__get__ __set__ __delete__"),  # only reached to word an error
     "super.__call__",
 )
 def _independent_of_state(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -181,10 +182,16 @@ def _read_field(tracer: Tracer, descriptor: Any, instance: Any) -> Any:
 @native(
     *members("method", "__call__ __eq__ __ne__ __hash__"),
     *[f"{name}.__call__" for name in ("property", "staticmethod", "classmethod", "functools.partial")],
-    *("functools.partial.__new__", "method_descriptor.__get__", "wrapper_descriptor.__get__"),
+    *(
+        "functools.partial.__new__",
+        *members("property", "__new__ getter setter deleter"),
+        *("staticmethod.__new__", "classmethod.__new__"),
+        "method_descriptor.__get__",
+        "wrapper_descriptor.__get__",
+    ),
     *members("builtin_function_or_method", "__eq__ __ne__ __hash__ __repr__"),
     *members("method-wrapper", "__eq__ __ne__ __hash__"),
 )
-def _wrap(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def holder(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """An immutable object that holds its arguments without looking into them."""
     return tracer.heap.fresh(tracer.real(function, *args, **kwargs), Call(function, args, kwargs))

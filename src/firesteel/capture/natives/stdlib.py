@@ -6,17 +6,22 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.breaks import Break, title
-from firesteel.capture.natives.messages import later
+from firesteel.capture.breaks import Break
+from firesteel.capture.heap import Opaque
+from firesteel.capture.natives.containers import COMBINATORIAL
 from firesteel.capture.natives.numbers import pure
+from firesteel.capture.natives.objects import holder
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
-from firesteel.interpreter import MISSING, Call
+from firesteel.interpreter import MISSING, Call, Frame
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 native("re.Pattern.*", "re.Match.*", "sys.intern", "_string.*", "unicodedata.*", "_struct.calcsize")(pure)
-python("re", "_compile")(pure)
+python("re", "_compile _compile_repl _compile_template")(pure)
+native(*members("builtins", "sum min max compile"), "posix._path_normpath", "posix._path_splitroot_ex")(pure)
+native(*[f"itertools.{name}.__call__" for name in COMBINATORIAL])(pure)
+native(*members("_struct", "pack unpack"), *members("_json", "encode_basestring encode_basestring_ascii"))(pure)
 
 
 @native("_thread.get_ident", "posix.getpid", *members("sys", "getrecursionlimit getfilesystemencoding"))
@@ -32,6 +37,8 @@ def _with_keywords(function: Any, args: Args, keywords: tuple[tuple[str, Any], .
 
 
 python("os", "getenv _Environ.__getitem__")(query)
+python("threading", "current_thread main_thread")(query)
+native("_abc.get_cache_token", *members("sys", "gettrace getprofile is_finalizing"), "posix.getcwd")(query)
 
 
 @native("builtins.__import__")
@@ -46,31 +53,82 @@ def _import(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return module
 
 
-@native("functools._lru_cache_wrapper.__call__")
-def _cached_call(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The cache decides whether the function runs at all, so the call is made for real: later, if the function only
-    logs, and among the guards if it only computes."""
-    effects = tracer.heap.effects
-    before, result = len(effects), MISSING
-    try:
-        result = tracer.run(tracer.read_attribute(wrapper, "__wrapped__"), args, kwargs)
-    except (Break, Exception):
-        pass
-    made, effects[before:] = effects[before:], []
-    if any(effect.writes for effect in made):
-        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} writes outside state")
-    if made and result is None:
-        return later(tracer, wrapper, args, kwargs)
-    if made:
-        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} both logs and returns a value")
-    return query(tracer, wrapper, args, kwargs)
-
-
 @native("weakref.ReferenceType.__call__")
 def _weak_reference(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    heap = tracer.heap
     if function is not weakref.ref:
-        return tracer.observe(function) if tracer.heap.is_old(function) else function()
-    if len(args) > 1 and args[1] is not None:
-        raise Break("native-call", "a weak reference is given a callback")
-    reference = tracer.real(function, *args)
-    return reference if id(reference) in tracer.guards.origins else tracer.heap.make(reference, Call(function, args))
+        return tracer.observe(function) if heap.is_old(function) else heap.made[id(function)].recipe.args[0]  # type: ignore[union-attr]
+    if len(args) == 1 and id(args[0]) in tracer.guards.origins:
+        return tracer.observe(function, *args)
+    # The trace's own reference must not call back, and with a callback it is a new object.
+    reference = tracer.real(function, *args[:1], _ignore, *args[2:], **kwargs)
+    return heap.make(reference, Call(function, args))
+
+
+def _ignore(reference: Any) -> None:
+    pass
+
+
+@native(*members("weakref.ReferenceType", "__hash__ __eq__ __ne__"))
+def _compare_references(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return (query if all(map(tracer.heap.is_old, args)) else holder)(tracer, function, args, kwargs)
+
+
+@native(*[f"operator.{name}" for kind in ("item", "attr") for name in members(f"{kind}getter", "__call__ __reduce__")])
+@native(*members("operator.methodcaller", "__call__ __reduce__"))
+def _getter(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if isinstance(function, type):
+        return holder(tracer, function, tuple(map(tracer.concrete, args)), kwargs)
+    return (query if tracer.heap.is_old(args[0]) else holder)(tracer, function, args, kwargs)
+
+
+@native(*members("re.Pattern", "sub subn"))
+def _substitute(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) < 2 or not callable(args[1]):
+        return pure(tracer, function, args, kwargs)
+
+    def replace(found: Any) -> Any:
+        return tracer.concrete(tracer.run(args[1], (found,)))
+
+    kwargs = {name: tracer.plain(value, function) for name, value in kwargs.items()}
+    return tracer.real(function, args[0], replace, *tracer.plain(args[2:], function), **kwargs)
+
+
+@native("posix.fspath", "nt.fspath")
+def _path_text(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) == 1 and tracer.class_attribute(tracer.type_of(args[0]), "__fspath__") is not MISSING:
+        return Call(tracer.class_attribute(tracer.type_of(args[0]), "__fspath__"), args)
+    return pure(tracer, function, args, kwargs)
+
+
+@native("sys.exc_info", "sys.exception")
+def _handled_outside(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Reached only where no frame of the trace is handling an exception."""
+    if len(tracer.machines) > 1 and any(machine.handled() is not None for machine in tracer.machines):
+        raise Break("native-call", "the exception being handled is read beneath native code")
+    return tracer.observe(function)
+
+
+class _FrameView(Opaque):
+    """Enough of a frame to find the caller's module, which is what `namedtuple` and its like want."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__("a frame object")
+        self.f_globals, self.f_code, self.f_lineno = frame.globals, frame.code, frame.line
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
+@python(__name__, "_FrameView.__getattr__")
+def _rest_of_frame(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise Break("native-call", f"the {args[1]} of a frame is read", step=tracer.heap.made[id(args[0])].step)
+
+
+@native("sys._getframe")
+def _get_frame(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    frames = [frame for frame in tracer.frames() if not frame.is_twin]
+    depth = tracer.concrete(args[0]) if args else 0
+    if type(depth) is not int or not 0 <= depth < len(frames):
+        raise Break("native-call", "the program looks at a frame outside the compiled call")
+    return tracer.heap.make(_FrameView(frames[-1 - depth]))

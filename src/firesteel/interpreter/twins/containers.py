@@ -1,6 +1,7 @@
 """Twins of the methods of builtin containers that iterate over an argument, compare items or call back."""
 
 import operator
+import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
@@ -238,3 +239,9 @@ def compare_dicts(ordered: bool, when_equal: bool, left: Any, right: Any, /) -> 
     if ordered and is_a(right, OrderedDict):
         return (items_of(OrderedDict, left) == items_of(OrderedDict, right)) is when_equal
     return when_equal
+
+
+@twin_of(types.SimpleNamespace.__eq__, operator.eq)
+@twin_of(types.SimpleNamespace.__ne__, operator.ne)
+def compare_namespaces(compare: Any, left: Any, right: Any, /) -> Any:
+    return compare(vars(left), vars(right)) if is_a(right, types.SimpleNamespace) else NotImplemented

@@ -34,6 +34,14 @@ def class_for_code(code: types.CodeType) -> type:
     return ITERATOR_CLASSES.get(code, types.GeneratorType)
 
 
+def finalise(generator: "Generator", result: Any) -> Any:
+    try:
+        generator.close()
+    except Exception:
+        pass
+    return result
+
+
 def _instantiate(cls: Any, value: Any) -> BaseException:
     if is_a(value, cls):
         return value

@@ -190,6 +190,10 @@ def make_reversed(sequence: Any, /) -> Any:
     return Reversed(sequence, len(sequence) - 1, -1) if method is ABSENT else method()
 
 
+def make_range(*bounds: Any) -> range:
+    return native(range, *map(index, bounds))
+
+
 @twin_of(any)
 def any_true(iterable: Any, /) -> bool:
     for item in iterable:

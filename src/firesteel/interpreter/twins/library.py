@@ -1,6 +1,5 @@
 """Twins of the standard library's native helpers that call back."""
 
-import _abc
 import _collections
 import bisect
 import functools
@@ -39,13 +38,6 @@ def reduce(function: Any, iterable: Any, total: Any = ABSENT, /) -> Any:
     if total is ABSENT:
         raise TypeError("reduce() of empty iterable with no initial value")
     return total
-
-
-@twin_of(_abc._abc_instancecheck)
-def is_abstract_instance(cls: Any, instance: Any, /) -> Any:
-    claimed = instance.__class__
-    result = cls.__subclasscheck__(claimed)
-    return result if result or claimed is type(instance) else cls.__subclasscheck__(type(instance))
 
 
 @twin_of(operator.itemgetter.__call__)

@@ -317,6 +317,10 @@ def run_class_body(body: Any, namespace: Any) -> Any:
     exec(body.__code__, body.__globals__, namespace, closure=body.__closure__)
 
 
+def run_code(code: types.CodeType, scope: dict[str, Any], namespace: Any) -> Any:
+    return eval(code, scope, namespace)
+
+
 def _most_derived(metaclass: Any, bases: tuple[Any, ...]) -> Any:
     for base in bases:
         if is_a(base, metaclass):

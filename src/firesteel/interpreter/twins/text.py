@@ -2,12 +2,18 @@
 
 import math
 import operator
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from ..registry import twin_of
 from .containers import items_of, listed
-from .primitives import class_of, is_a, native, reentered, type_name
+from .primitives import ABSENT, class_entry, class_of, is_a, native, reentered, type_name
 from .protocols import special
+
+_ARGS = vars(BaseException)["args"]
+_ORDERED_AS_DICT = sys.version_info >= (3, 12)
 
 
 def _checked_text(text: Any, method: str) -> str:
@@ -72,6 +78,68 @@ def dict_repr(value: Any, /) -> str:
     for key, item in listed(dict.items(value)):
         texts.append(f"{key!r}: {item!r}")
     return f"{{{', '.join(texts)}}}"
+
+
+@twin_of(set.__repr__, set)
+@twin_of(frozenset.__repr__, frozenset)
+def set_repr(base: Any, value: Any, /) -> str:
+    items = tuple(value)
+    if not items:
+        return f"{type_name(value)}()"
+    return f"{{{_joined(items)}}}" if class_of(value) is set else f"{type_name(value)}({{{_joined(items)}}})"
+
+
+@twin_of(deque.__repr__)
+def deque_repr(value: Any, /) -> str:
+    if reentered(value):
+        return "[...]"
+    limit = "" if value.maxlen is None else f", maxlen={value.maxlen}"
+    return f"{class_of(value).__name__}([{_joined(tuple(value))}]{limit})"
+
+
+@twin_of(OrderedDict.__repr__)
+def ordered_repr(value: Any, /) -> str:
+    if reentered(value):
+        return "..."
+    contents = repr(dict(value) if _ORDERED_AS_DICT else list(value.items())) if len(value) else ""
+    return f"{class_of(value).__name__}({contents})"
+
+
+@twin_of(defaultdict.__repr__)
+def defaultdict_repr(value: Any, /) -> str:
+    factory = "..." if reentered(value) else repr(value.default_factory)
+    return f"{class_of(value).__name__}({factory}, {dict.__repr__(value)})"
+
+
+@twin_of(types.SimpleNamespace.__repr__)
+def namespace_repr(value: Any, /) -> str:
+    name = "namespace" if class_of(value) is types.SimpleNamespace else type_name(value)
+    if reentered(value):
+        return f"{name}(...)"
+    texts = []
+    for key, item in listed(vars(value).items()):
+        texts.append(f"{key}={item!r}")
+    return f"{name}({', '.join(texts)})"
+
+
+@twin_of(BaseException.__repr__)
+def exception_repr(error: Any, /) -> str:
+    args = _ARGS.__get__(error)
+    return f"{class_of(error).__name__}({_joined(args)})"
+
+
+@twin_of(BaseException.__str__, str)
+@twin_of(KeyError.__str__, repr)
+def exception_str(show: Any, error: Any, /) -> str:
+    args = _ARGS.__get__(error)
+    return show(args[0]) if len(args) == 1 else str(args) if args else ""
+
+
+@twin_of(bytes, bytes)
+@twin_of(bytearray, bytearray)
+def make_bytes(kind: Any, source: Any, /) -> Any:
+    is_iterator = class_entry(class_of(source), "__next__") is not ABSENT and special(source, "__bytes__") is ABSENT
+    return native(kind, listed(source) if is_iterator else source)
 
 
 def to_number(convert: Any, name: str, value: Any) -> Any:
