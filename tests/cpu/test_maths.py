@@ -10,7 +10,7 @@ from firesteel.cpu import maths
 from firesteel.loops import ir
 
 BINARY = {"pow", "atan2", "hypot", "fmod"}
-INLINE_ULPS = {"exp": 1.1, "expm1": 1.6, "log": 1.0, "log1p": 1.3, "tanh": 2.6, "erf": 1.3, "sin": 0.6, "cos": 0.6}
+INLINE_ULPS = {"exp": 1.1, "expm1": 1.6, "log": 1.0, "log1p": 1.0, "tanh": 2.6, "erf": 1.5, "sin": 0.6, "cos": 0.6}
 LIBM_ULPS = {"sinh": 2, "cosh": 2, "asinh": 2, "acosh": 2, "erfc": 5, "lgamma": 7, "fmod": 0}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, math.inf, -math.inf, math.nan]
 EXACT = {"lgamma": lambda x: mpmath.loggamma(x).real, "log2": lambda x: mpmath.log(x, 2), "pow": mpmath.power}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
@@ -320,6 +320,27 @@ class Builder:
             yield index
             self.emit(f"br label %{latch}\n{latch}:\n{following.text} = add nsw {index}, {step.text}")
             self.emit(f"br {following < stop}, label %{body}, label %{after}\n{after}:")
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test, body, after = (self._label() for _ in range(3))
+        with self._nested("loop"):
+            self.emit(f"br label %{test}\n{test}:")
+            self.emit(f"br {condition()}, label %{body}, label %{after}\n{body}:")
+            yield
+            self.emit(f"br label %{test}\n{after}:")
+
+    def switch(self, subject: Value, cases: Sequence[int]) -> Iterator[int]:
+        """Used in a `for` statement, whose body writes the code of each case."""
+        labels, after = {case: self._label() for case in cases}, self._label()
+        table = " ".join(f"{self.const(subject.type, case)}, label %{label}" for case, label in labels.items())
+        self.emit(f"switch {subject}, label %{after} [{table}]")
+        for case, label in labels.items():
+            with self._nested("branch"):
+                self.emit(f"{label}:")
+                yield case
+                self.emit(f"br label %{after}")
+        self.emit(f"{after}:")
 
     def ret(self, value: Value | None = None) -> None:
         self.emit(f"ret {'void' if value is None else value}\n{self._label()}:")

@@ -10,6 +10,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -69,7 +70,7 @@ def _definition(entry: jit.Routine) -> _MethodDef:
     return definition
 
 
-def builtin(entry: jit.Routine, state: tuple[object, ...]) -> Run:
+def builtin(entry: jit.Routine, state: tuple[object, ...]) -> Callable[..., Any]:
     """A Python function around `ptr entry(ptr state, ptr arguments, i64 count)`. The entry's code is never freed."""
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return signature(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(_definition(entry)), state, None)
@@ -77,7 +78,7 @@ def builtin(entry: jit.Routine, state: tuple[object, ...]) -> Run:
 
 def state_item(builder: Builder, position: int) -> Value:
     """In the entry of a builtin, an item of its state."""
-    return builder.load(PTR, builder.arguments[0], _TUPLE_HEADER // 8 + position)
+    return builder.load(PTR, tuple_items(builder.arguments[0]), position)
 
 
 def state_table(builder: Builder) -> Value:
@@ -85,11 +86,23 @@ def state_table(builder: Builder) -> Value:
     return builder.offset(state_item(builder, 0), I8, _BYTES_HEADER)
 
 
-def new_reference(builder: Builder, target: Value) -> Value:
-    return builder.call("Py_NewRef", PTR, target)
+def tuple_items(boxed: Value) -> Value:
+    return boxed.builder.offset(boxed, I8, _TUPLE_HEADER)
 
 
-def _raise_if(builder: Builder, condition: Value, exception: str, message: str) -> None:
+def type_of(boxed: Value) -> Value:
+    return boxed.builder.load(PTR, boxed, object.__basicsize__ // 8 - 1)
+
+
+def none(builder: Builder) -> Value:
+    return builder.symbol("_Py_NoneStruct")
+
+
+def new_reference(boxed: Value) -> Value:
+    return boxed.builder.call("Py_NewRef", PTR, boxed)
+
+
+def raise_if(builder: Builder, condition: Value, exception: str, message: str) -> None:
     with builder.when(condition):
         text = builder.module.table(f"message.{len(builder.module.definitions)}", I8, message.encode() + b"\0")
         builder.call("PyErr_SetString", VOID, builder.load(PTR, builder.symbol(exception)), builder.symbol(text))
@@ -97,11 +110,11 @@ def _raise_if(builder: Builder, condition: Value, exception: str, message: str) 
 
 
 def _unbox(builder: Builder, boxed: Value, handle_offset: Value, destination: Value) -> None:
-    kind = builder.load(PTR, boxed, object.__basicsize__ // 8 - 1)
+    kind = type_of(boxed)
     is_tensor = builder.call("PyType_IsSubtype", I32, kind, state_item(builder, 1)).ne(0)
     with builder.when(is_tensor):
         failed = builder.call("aoti_torch_get_data_ptr", I32, builder.offset(boxed, I8, handle_offset), destination)
-        _raise_if(builder, failed.ne(0), "PyExc_RuntimeError", "a tensor passed to a compiled kernel has no memory")
+        raise_if(builder, failed.ne(0), "PyExc_RuntimeError", "a tensor passed to a compiled kernel has no memory")
     with builder.when(~is_tensor):
         is_float = builder.call("PyType_IsSubtype", I32, kind, builder.symbol("PyFloat_Type")).ne(0)
         with builder.when(is_float):
@@ -119,7 +132,7 @@ def _entry() -> jit.Routine:
         _, arguments, given = builder.arguments
         table = state_table(builder)
         values, widest, launches, release_gil, handle_offset = (builder.load(I64, table, n) for n in range(5))
-        _raise_if(builder, given < values, "PyExc_TypeError", "too few values for this sequence of kernels")
+        raise_if(builder, given < values, "PyExc_TypeError", "too few values for this sequence of kernels")
         frame = builder.effect(PTR, f"alloca i64, {values + widest}")
         slots = builder.offset(frame, I64, values)
         with builder.loop(0, values) as position:
@@ -141,6 +154,6 @@ def _entry() -> jit.Routine:
         with builder.when(release_gil.ne(0)):
             builder.call("PyEval_RestoreThread", VOID, thread.get())
         exhausted = status.get().eq(OUT_OF_MEMORY)
-        _raise_if(builder, exhausted, "PyExc_MemoryError", "a compiled kernel could not allocate its working memory")
+        raise_if(builder, exhausted, "PyExc_MemoryError", "a compiled kernel could not allocate its working memory")
         builder.ret(builder.call("PyLong_FromLongLong", PTR, status.get().to(I64)))
     return jit.compile_module(module).routine("run")

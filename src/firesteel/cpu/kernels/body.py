@@ -163,7 +163,10 @@ class Body:
             case "index":
                 self.values[number] = self.first_index(attr) + self._lane_offsets(attr)
             case "load":
-                loaded = self._place(number, attr, 1).load()
+                place = self._place(number, attr, 1)
+                if number in self.plan.prefetched and self.count is None:
+                    place.prefetch()
+                loaded = place.load()
                 self.values[number] = loaded.ne(0) if dtype == "bool" else loaded
             case "store" | "accumulate":
                 place = self._place(number, attr, operands[0].type.lanes)

@@ -11,6 +11,7 @@ OUT_OF_BOUNDS = -2
 """The error code of an access outside its buffer, when those are checked."""
 
 _WIDEST_VECTOR = 64
+_PREFETCH_BYTES = 1024
 
 
 @dataclass
@@ -79,6 +80,12 @@ class Place:
         inside, live = frame.within(buffer, self.addresses(), self.type), self.live()
         frame.fail(~inside if live is None else live & ~inside, OUT_OF_BOUNDS)
         return Place(self.addresses(), self.type, None, inside if live is None else live & inside)
+
+    def prefetch(self) -> None:
+        """The processor's own prefetcher stops at each page, and falls behind a loop that computes much."""
+        if not self.is_scattered:
+            for line in range(0, self.type.lanes * self.type.bits // 8, 64):
+                self.builder.prefetch(self.builder.offset(self.address, I8, _PREFETCH_BYTES + line))
 
     def load(self) -> Value:
         builder, type, mask = self.builder, self.type, self.mask

@@ -20,7 +20,7 @@ _MOST_STAGED = 8
 class Plan:
     """Loops are numbered as in `ir.Affine`. The accesses in `staged` are contiguous along `across`, not `vector`.
 
-    The stores in `streamed` may bypass the caches.
+    The stores in `streamed` may bypass the caches, and the loads in `prefetched` ask for their data ahead.
     """
 
     vector: int | None
@@ -28,6 +28,7 @@ class Plan:
     across: int | None = None
     staged: tuple[int, ...] = ()
     streamed: tuple[int, ...] = ()
+    prefetched: tuple[int, ...] = ()
 
 
 def estimate(extents: tuple[ir.Size, ...]) -> int:
@@ -77,7 +78,7 @@ def choose(kernel: ir.Kernel, target: Target) -> Plan:
         if loop not in kernel.ordered and estimate((extents[loop],)) > 1:
             plans.append(Plan(loop, lanes_for(kernel, loop, target), *_transposed(kernel, loop)))
     best = min(plans, key=lambda plan: _cost(kernel, plan, varies, target))
-    return dataclasses.replace(best, streamed=_streamed(kernel, best, target))
+    return dataclasses.replace(best, streamed=_streamed(kernel, best, target), prefetched=_prefetched(kernel, best))
 
 
 def cache_bytes(threads: Index) -> Index:
@@ -95,12 +96,37 @@ def footprint(kernel: ir.Kernel) -> int:
     return sum(sizes.values())
 
 
+def _sweeps_memory(kernel: ir.Kernel, plan: Plan, instruction: ir.Instruction) -> bool:
+    """Whether an access moves on with every loop, in long contiguous runs."""
+    extents = kernel.outer + kernel.inner
+    return (
+        plan.vector is not None
+        and instruction.attr.shift is None
+        and instruction.attr.mask is None
+        and instruction.attr.index.strides[plan.vector] == 1
+        and estimate((extents[plan.vector],)) >= 256
+        and len(own_loops(instruction)) == len(extents)
+    )
+
+
+def _prefetched(kernel: ir.Kernel, plan: Plan) -> tuple[int, ...]:
+    """The first load of each large buffer; later passes find their row in the cache."""
+    if footprint(kernel) < 2**21 or plan.staged:
+        return ()
+    first: dict[int, int] = {}
+    for number, each in enumerate(kernel.instructions):
+        if isinstance(each.attr, ir.Access):
+            first.setdefault(each.attr.buffer, number)
+    loads = [number for number in first.values() if kernel.instructions[number].op == "load"]
+    return tuple(number for number in loads if _sweeps_memory(kernel, plan, kernel.instructions[number]))
+
+
 def _streamed(kernel: ir.Kernel, plan: Plan, target: Target) -> tuple[int, ...]:
     """A store that bypasses the caches saves reading the line first."""
     extents = kernel.outer + kernel.inner
-    if plan.vector is None or not target.streams_stores or not all(isinstance(n, int) for n in extents):
+    if not target.streams_stores or not all(isinstance(n, int) for n in extents):
         return ()
-    if footprint(kernel) <= cache_bytes(1) or estimate((extents[plan.vector],)) < 256 or plan.staged:
+    if footprint(kernel) <= cache_bytes(1) or plan.staged:
         return ()
     read = {each.attr.buffer for each in kernel.instructions if each.op in ("load", "accumulate")}
     return tuple(
@@ -108,9 +134,7 @@ def _streamed(kernel: ir.Kernel, plan: Plan, target: Target) -> tuple[int, ...]:
         for number, each in enumerate(kernel.instructions)
         if each.op == "store"
         and each.attr.buffer not in read
-        and not each.inputs[1:]
-        and each.attr.index.strides[plan.vector] == 1
-        and len(own_loops(each)) == len(extents)
+        and _sweeps_memory(kernel, plan, each)
         and plan.lanes * ir.ITEM_SIZES[each.dtype] * 8 >= target.vector_bits
     )
 
