@@ -134,14 +134,17 @@ class Derivative:
                 raise RuntimeError("this backward pass assumes sizes or aliasing that its forward did not have")
         if not plan.holders.isdisjoint(call.spent):
             raise RuntimeError(_FREED)
-        saved = call.saved if call.saved is not None else ctx.saved_tensors if plan.reads_saved else ()
-        gradients = plan.run(call, saved, *loaded)
+        saved = list(call.saved if call.saved is not None else ctx.saved_tensors if plan.reads_saved else ())
+        last = False
         if not autograd.graph_is_retained() and not call.released:
             call.spent |= plan.holders
-            if not self._outlives(call.spent):
-                call.release()
+            if last := not self._outlives(call.spent):
+                ctx.maybe_clear_saved_tensors()
             elif call.saved is None:
-                call.saved = saved or ctx.saved_tensors
+                call.saved = tuple(saved or ctx.saved_tensors)
+        gradients = plan.run(call, saved, *loaded)
+        if last:
+            call.release()
         return gradients if self.edges else [None]
 
     def _outlives(self, spent: frozenset[Any]) -> bool:
@@ -203,7 +206,8 @@ class Plan:
         bound = (*(call.bound or [()] * len(self._derivative.earlier)), (*tangents, *extras))
         return (bound, commit) if self._fits is None or self._fits(call, bound) else None
 
-    def run(self, call: Call, saved: Sequence[Any], bound: Any, commit: Any) -> Sequence[Any]:
+    def run(self, call: Call, saved: list[Any], bound: Any, commit: Any) -> Sequence[Any]:
+        """It may empty `saved`, so that each tensor is freed after its last use."""
         if self._run is None:
             with self._joint.lock:
                 self._run = self._run or self._generate()
@@ -250,7 +254,13 @@ class Plan:
             for i, place in enumerate(joint.outside)
             if place in trace.checked or place.storage in inputs
         ]
-        lines += code.call_graph(names, "graph", [argument for argument, used in zip(arguments, self._used) if used])
+        with autograd.no_autocast(), torch.no_grad():
+            compiled = joint.compile("backward", self._graph)
+        graph, arguments = compiled.run, [argument for argument, used in zip(arguments, self._used) if used]
+        if compiled.consume is not None and not results.roots:
+            lines += [f"inputs = [{listed(arguments)}]", "saved.clear()"]
+            graph, arguments = compiled.consume, ["inputs"]
+        lines += code.call_graph(names, "graph", arguments)
         lines += results.before
         if trace.bumped:
             lines.append(f"{names.of(autograd.bump_versions)}(({listed(trace.bumped)}))")
@@ -261,8 +271,6 @@ class Plan:
             outputs, edges = listed(data for _, data in results.roots), listed(tensor.path for tensor in tracked)
             lines.append(f"d = attach(call, saved, bound, ({outputs}), ({edges}))")
         lines += [*results.after, f"return ({listed(trace.gradients)}), ({listed(trace.extras)})"]
-        with autograd.no_autocast(), torch.no_grad():
-            graph = joint.compile("backward", self._graph).run
         return code.define(
             "backward", ["call", "saved", "bound"], lines, self._variables, names, graph=graph, attach=attach
         )

@@ -34,7 +34,9 @@ class Joint:
         counts = {"inputs": len(self.rec.inputs.placeholders), "outputs": len(self.results.graph_outputs)}
         graph = self._graph(trace, trace.placeholders() if trace else [])
         self.partition = passes.partition(graph, **counts, rewrite=self.optimise)
-        return self.partition.forward
+        forward = self.partition.forward
+        forward.meta["private_outputs"] = range(counts["outputs"], counts["outputs"] + self.partition.saved_tensors)
+        return forward
 
     def backward_for(self, trace: BackwardTrace, placeholders: Sequence[Node]) -> tuple[fx.GraphModule, list[int]]:
         try:

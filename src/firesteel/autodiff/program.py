@@ -14,7 +14,7 @@ from firesteel.autodiff.joint import Joint
 from firesteel.autodiff.results import ForwardResults, gained_history, plain_parts, was_rebound
 from firesteel.autodiff.tracing import BackwardTrace, Outside
 from firesteel.graphs import Backend, CompiledGraph
-from firesteel.recording import Recorder
+from firesteel.recording import Recorder, Unsupported
 from firesteel.recording.emission import emit
 from firesteel.recording.gradients import edge_of, reachable
 from firesteel.recording.inputs import overlap_condition
@@ -24,6 +24,12 @@ from firesteel.torch_private import autograd
 
 # Eager reports these when backward runs, if it ever does, and so must the program.
 _ERRORS_OF_BACKWARD = ("modified by an inplace operation", "a second time", "is not implemented", "not supported")
+_AFTER_GRAPH = "_firesteel_after_graph"
+
+
+def raised_after_graph(error: BaseException) -> bool:
+    """Whether `Program.run` had done its writes when `error` arose, as in a saved-tensor hook. It must not run again."""
+    return bool(vars(error).pop(_AFTER_GRAPH, False))
 
 
 class Program:
@@ -51,7 +57,12 @@ def build(rec: Recorder, outputs: Sequence[Any], backend: Backend, optimise: boo
     try:
         with autograd.no_autocast(), torch.inference_mode(False), torch.no_grad():
             return _Builder(rec, outputs, backend, optimise).program()
+    except RuntimeError as error:
+        if "is a view and its base or another view of its base has been modified" not in str(error):
+            raise
+        raise Unsupported("unsupported-tensor", "a view outlives the graph that autograd no longer allows") from None
     finally:
+        rec.tape.sealed = True
         rec.inputs.release()
 
 
@@ -81,8 +92,11 @@ class _Builder:
 
         results, variables = joint.results, rec.inputs.variables
         arguments = [node.path + ".data" * (node in results.unversioned) for node in rec.inputs.placeholders]
-        lines = [*self.prologue, *code.call_graph(names, "graph", arguments), *results.before, *self.attach]
-        lines += [*results.after, f"return ({listed(results.expressions)})"]
+        lines = [*self.prologue, *code.call_graph(names, "graph", arguments)]
+        if epilogue := [*results.before, *self.attach, *results.after]:
+            lines += ["try:", *(f"    {line}" for line in epilogue)]
+            lines += ["except Exception as error:", f"    error.{_AFTER_GRAPH} = True", "    raise"]
+        lines.append(f"return ({listed(results.expressions)})")
         if results.needs_grad_mode:
             switch = names.of(autograd.set_grad_enabled)
             guarded = [f"    {line}" for line in lines]

@@ -12,7 +12,7 @@ from firesteel.recording import Recorder, Unsupported
 from firesteel.recording.inputs import TensorInput, is_wrapper
 from firesteel.recording.memory import Storage, Value, has_value, value_of
 from firesteel.recording.specs import SYMBOLIC, leaves
-from firesteel.recording.tape import Node
+from firesteel.recording.tape import Node, ancestors
 from firesteel.torch_private import autograd
 
 aten = torch.ops.aten
@@ -97,7 +97,11 @@ class Results:
 
     def _wrapper(self, fake: Any, lines: list[str], inner: Any) -> str:
         attributes, metadata = _flatten(fake)
-        parts = ", ".join(f"({attribute!r}, {inner(getattr(fake, attribute))})" for attribute in attributes)
+        values = {attribute: getattr(fake, attribute) for attribute in attributes}  # a DTensor's mesh is among them
+        codes = {
+            key: inner(part) if isinstance(part, torch.Tensor) else self.name(part) for key, part in values.items()
+        }
+        parts = ", ".join(f"({attribute!r}, {code})" for attribute, code in codes.items())
         size, stride = self._argument(fake.shape), self._argument(fake.stride())
         arguments = f"dict([{parts}]), {self.name(metadata)}, {self.name(torch.Size)}({size}), {stride}"
         return self._assign(lines, f"{self.name(type(fake))}.__tensor_unflatten__({arguments})")
@@ -160,6 +164,11 @@ class ForwardResults(Results):
         ]
         self.anchors = [self._assign(self.before, f"{self._anchor(storage)}.detach()") for storage in anchored]
         self.needs_grad_mode |= bool(self.roots)
+        if rec.tape.fallible:
+            used = set(ancestors([*self.graph_outputs, *rec.tape.top.effects, *(new for _, new in self.writes)]))
+            for node in rec.tape.fallible:
+                if node not in used:
+                    self._output(leaves(rec.tape.unpack(node))[0])
 
     def _update(self, tensor: TensorInput) -> None:
         fake = tensor.fake

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firesteel import logs, runtime
+from firesteel.autodiff import raised_after_graph
 from firesteel.capture import breaks, modes
 from firesteel.capture.breaks import GraphBreak, GraphBreakError
 from firesteel.capture.guards import Miss
@@ -21,12 +22,15 @@ from firesteel.capture.loops import Site
 from firesteel.capture.replay import Replay
 from firesteel.capture.segment import SIGNALS, Failed, Paused, Segment
 from firesteel.capture.trace import Entry, Found, Resume, Start, Uncompilable, trace
+from firesteel.collection import without_collection
 from firesteel.frontend.options import Options
 from firesteel.interpreter import Machine, NativeCalls
+from firesteel.recording import is_wrong_guess
 
 _lock = threading.RLock()  # one compilation at a time
 _live: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 _NATIVE = NativeCalls()
+_ATTEMPTS = 3
 
 
 def _renew_lock() -> None:
@@ -116,31 +120,33 @@ class Dispatcher:
         if mode := modes.unsupported_mode():
             self._report(_found_at_call("unsupported-mode", f"{mode} is active, and has to see every operator"))
             return Miss(-1)
-        seen = 0
+        missed: dict[int, str] = {}
+        own: list[Segment] = []
         while True:
-            known, causes = point.segments, []
-            for segment in known[: len(known) - seen]:  # the newest is first; another thread may have added it
-                if type(result := segment.run(*start.arguments())) is not Miss:
-                    return result
-                causes.append(segment.explain(result))
+            known = point.segments
+            for segment in known:  # another thread may have added one
+                if id(segment) not in missed:
+                    if type(result := segment.run(*start.arguments())) is not Miss:
+                        return result
+                    missed[id(segment)] = segment.explain(result)
             with _lock:
                 if point.segments is not known:
-                    seen = len(known)
                     continue
+                if own:  # state changed during its compilation, as it does when a module is imported
+                    point.segments = tuple(segment for segment in known if segment is not own[-1])
+                    self.record.segments = [segment for segment in self.record.segments if segment is not own[-1]]
+                if len(own) == _ATTEMPTS:
+                    self._fault(point, start, RuntimeError(f"a guard never holds: {missed[id(own[-1])]}"))
+                    return Miss(-1)
                 try:
-                    compiled = self._compile(point, start, causes[0] if causes else "")
+                    compiled = self._compile(point, start, missed[id(known[0])] if known and not own else "")
                 except _ExpectedError as expected:
                     found = expected.args[0]
-                else:
                     break
-            return self._replay_expected(start, found)
-        if not isinstance(compiled, Segment):
-            return Miss(-1, compiled)
-        if type(result := compiled.run(*start.arguments())) is Miss:
-            logs.topic("recompiles").debug("a new segment missed at once: %s", compiled.explain(result))
-            if self.options.fullgraph:
-                raise RuntimeError(f"firesteel: state changed while it was being compiled: {compiled.explain(result)}")
-        return result
+            if not isinstance(compiled, Segment):
+                return Miss(-1, compiled)
+            own.append(compiled)
+        return self._replay_expected(start, found)
 
     def _compile(self, point: Point, start: Start, cause: str) -> Segment | BaseException | None:
         """A new segment, or the exception that the program is bound to end in, or None if there is neither."""
@@ -156,7 +162,8 @@ class Dispatcher:
             self._warn("limit", f"{problem}; calls that fit none of these now run uncompiled")
             return None
         try:
-            segment = trace(start, point.history, self._cuts, options.backend(), options.optimise, self._report)
+            with without_collection():
+                segment = trace(start, point.history, self._cuts, options.backend(), options.optimise, self._report)
         except Uncompilable as uncompilable:
             return uncompilable.__cause__
         except (GraphBreakError, _ExpectedError):
@@ -204,9 +211,11 @@ class Dispatcher:
 
     def _replay_failed(self, point: Point, start: Start, error: Exception) -> Any:
         """Run for real what a graph failed to run, so that eager's exception comes from the user's own line."""
+        if raised_after_graph(error):
+            raise error
         replay = Replay()
         result = start.machine(replay).run()
-        if not replay.saw_error:
+        if not replay.saw_error and not is_wrong_guess(error):
             point.segments = ()
             self._fault(point, start, error)
         return result

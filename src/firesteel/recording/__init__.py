@@ -1,6 +1,6 @@
 """Runs torch functions on fake tensors and records them as functional ATen operations."""
 
-from firesteel.recording.errors import Unsupported
+from firesteel.recording.errors import Unsupported, is_wrong_guess
 from firesteel.recording.recorder import Recorder
 
-__all__ = ["Recorder", "Unsupported"]
+__all__ = ["Recorder", "Unsupported", "is_wrong_guess"]

@@ -13,6 +13,7 @@ from firesteel.recording.operators import argument, describe, functional_twin
 from firesteel.recording.specs import Spec, identity, leaves, mapped
 from firesteel.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
 from firesteel.torch_private import autograd, fakes
+from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
 
 aten = torch.ops.aten
@@ -55,6 +56,8 @@ class Dispatcher:
 
     def _by_subclasses(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         wrappers = tuple(kind for kind in types if kind is not FakeTensor)
+        if is_dtensor(wrappers[0]):
+            return NotImplemented  # PyTorch's own dispatch then hands us the operators on its shards
         for kind in wrappers:
             result = self._callback(kind.__torch_dispatch__, (op, wrappers, args, kwargs), {})
             if result is not NotImplemented:

@@ -8,3 +8,11 @@ class Unsupported(BaseException):
         super().__init__(reason)
         self.id = id
         self.reason = reason
+
+
+GUESS = "firesteel took a size that depends on data to be 2 or more"
+
+
+def is_wrong_guess(error: BaseException) -> bool:
+    """Whether a graph raised only because it does not cover this call's data, which is no fault of anyone's."""
+    return GUESS in str(error)

@@ -13,6 +13,7 @@ from firesteel.recording.names import Condition, Names
 from firesteel.recording.specs import Spec
 from firesteel.recording.tape import Node
 from firesteel.torch_private import fakes
+from firesteel.torch_private.distributed import is_mesh
 
 
 @dataclass(eq=False)
@@ -222,16 +223,20 @@ class Inputs:
         attributes, metadata = real.__tensor_flatten__()
         name = self._names.of
         self._require(f"{name(flattens_to)}({path}, {name(list(attributes))}, {name(metadata)})", "its metadata")
-        inner = {}
+        inner, others = {}, {}
         for attribute in attributes:
             part = getattr(real, attribute)
+            if attribute.isidentifier() and is_mesh(type(part)):
+                self._require(f"{path}.{attribute} == {name(part)}", "its device mesh")
+                others[attribute] = part
+                continue
             if not attribute.isidentifier() or not isinstance(part, torch.Tensor):
                 raise Unsupported("unsupported-tensor", f"{type(real).__name__}.{attribute} is not a tensor")
             dims = dynamic_dims if part.shape == real.shape else frozenset()
             inner[attribute] = self._add(part, f"{path}.{attribute}", dims, nested=True)
         with self._dispatcher.mode:
             parts = {attribute: part.fake for attribute, part in inner.items()}
-            fake = type(real).__tensor_unflatten__(parts, metadata, spec.size, spec.stride)
+            fake = type(real).__tensor_unflatten__(parts | others, metadata, spec.size, spec.stride)
         for mine, theirs in zip(fake.shape, spec.size):
             torch._check(mine == theirs) if spec.symbolic else None
         return TensorInput(path, fake, inner=inner)

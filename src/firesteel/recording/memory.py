@@ -19,7 +19,7 @@ aten = torch.ops.aten
 class Storage:
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.block = node.block
+        self.block, self.root_serial = node.block, node.serial
         self.root = Value(self, node.result)
         self.writes = 0
         self.peers: list[tuple[Storage, int]] = []  # inputs that overlap this one, and how many bytes later they start
@@ -141,6 +141,9 @@ class Memory:
         tape, storage = self.tape, value.storage
         if tape.block.branch and storage.block is not tape.block:
             raise Unsupported("unsupported-operator", "a branch or loop body writes to a tensor made outside it")
+        if storage.root_serial < tape.recomputing - 1 or (tape.recomputing and storage.is_input):
+            reason = "a checkpointed region writes to a tensor from outside it, which eager would do again in backward"
+            raise Unsupported("repeated-side-effect", reason)
         if new.result.dtype != value.spec.dtype or new.result.device != value.spec.device:
             new = tape.call(aten._to_copy.default, new, dtype=value.spec.dtype, device=value.spec.device)
         while value.parent is not None:

@@ -1,6 +1,7 @@
 """Native torch functions that do their work above the dispatcher, where the recorder would not see it."""
 
 import math
+import operator
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -114,6 +115,13 @@ def _is_position(index: Any) -> bool:
 def _subscript(rec: "Recorder", function: Any, tensor: Any, index: Any, *value: Any) -> Any:
     """PyTorch's indexing would ask for the values of bounds that are tensors, so those are applied here first."""
     items = list(index) if type(index) is tuple else [index]
+    if isinstance(index, torch.Tensor) and index.dtype == torch.bool and index.dim() == 0:
+        if not value:
+            return tensor[None][index[None]]
+        with_axis = tensor[None]
+        new = torch.as_tensor(value[0], dtype=tensor.dtype, device=tensor.device)
+        with_axis.copy_(torch.where(index, new.expand_as(with_axis), with_axis))
+        return None
 
     def number(part: Any) -> Any:
         return _convert(rec, torch.Tensor.__index__, part) if isinstance(part, torch.Tensor) else part
@@ -217,6 +225,19 @@ def _sequence(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
     if function is torch.arange:
         args = tuple(rec.decide(a) if isinstance(a, torch.SymFloat) else a for a in args)
     return function(*args, **kwargs)
+
+
+@_handles("batch_norm")
+def _batch_norm(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A momentum that depends on data, as in a cumulative average, cannot be an argument of the kernel."""
+    if len(args) < 7 or not isinstance(momentum := args[6], SYMBOLIC) or rec.tape.symbols.is_backed(momentum):
+        return function(*args, **kwargs)
+    running = [t for t in args[3:5] if t is not None and args[5]]
+    batch = [t.clone() for t in running] or args[3:5]
+    result = function(*args[:3], *batch, args[5], 1.0, *args[7:], **kwargs)
+    for average, latest in zip(running, batch):
+        average.data.copy_(latest * momentum + average * rec.arithmetic(operator.sub, 1, momentum))
+    return result
 
 
 @_handles("numel", "nelement")

@@ -43,6 +43,20 @@ def describe(op: Any) -> Description:
     )
 
 
+_TAKING_INDICES = """
+    index index_select index_put index_add index_copy index_fill index_reduce gather take put embedding
+    scatter scatter_add scatter_reduce nll_loss_forward nll_loss2d_forward
+"""
+_INDEXING = frozenset(getattr(aten, name) for name in _TAKING_INDICES.split())
+_DIVISIONS = frozenset({aten.div, aten.floor_divide, aten.remainder, aten.fmod})
+
+
+def can_fail(op: Any, result: Any) -> bool:
+    """Whether an index out of range, or an integer division by zero, could make a call raise."""
+    packet = op.overloadpacket
+    return packet in _INDEXING or (packet in _DIVISIONS and not result.dtype.is_floating_point)
+
+
 def argument(op: Any, args: Any, kwargs: Any, name: str) -> Any:
     for position, declared in enumerate(op._schema.arguments):
         if declared.name == name:
@@ -112,10 +126,26 @@ def _define_twin(op: Any) -> Any:
         results = [(result if len(schema.returns) > 1 else [result])[i] for i in fresh] + copies
         return results[0] if len(results) == 1 else tuple(results)
 
+    return _define(name, f"{declared} -> ({returns})", on_copies)
+
+
+@functools.cache
+def in_grad_mode(op: Any) -> Any:
+    """An operator that runs `op` with grad mode on, for kernels that otherwise leave out what their backward needs."""
+
+    def run(*args: Any) -> Any:
+        with torch.enable_grad():
+            return op(*mapped(lambda a: a.detach() if isinstance(a, torch.Tensor) else a, args))
+
+    schema = str(op._schema)
+    return _define(str(op).replace(".", "_"), schema[schema.index("(") :], run)
+
+
+def _define(name: str, signature: str, kernel: Any) -> Any:
     with _defining:
         library = _library()
         if not hasattr(torch.ops.firesteel_functional, name):
-            library.define(f"{name}{declared} -> ({returns})")
-            library.impl(name, on_copies, "CompositeExplicitAutograd")
-            torch.library.register_fake(f"firesteel_functional::{name}", on_copies, lib=library)
+            library.define(name + signature)
+            library.impl(name, kernel, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"firesteel_functional::{name}", kernel, lib=library)
     return getattr(torch.ops.firesteel_functional, name).default

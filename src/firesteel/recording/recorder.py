@@ -203,6 +203,8 @@ class Recorder:
 
     def checkpoint(self, thunk: Callable[[], Any]) -> Any:
         """Runs `thunk`, and marks what it records to be computed again in backward rather than saved."""
+        if not torch.is_grad_enabled():
+            return thunk()
         before, self.tape.recomputing = self.tape.recomputing, self.tape.recomputing or self.tape.count + 1
         try:
             return thunk()

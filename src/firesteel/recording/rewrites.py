@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.recording import miniature
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import Storage, check_overlap, has_value, value_of
+from firesteel.recording.operators import in_grad_mode
 from firesteel.recording.specs import SYMBOLIC, Spec, dense_strides, identity, mapped
 from firesteel.torch_private import fakes
 
@@ -173,6 +175,19 @@ def _library_batch_norm(d: "Dispatcher", x: Any, *args: Any) -> Any:
 def _library_batch_norm_backward(d: "Dispatcher", x: Any, grad: Any, *args: Any) -> Any:
     *statistics, eps, _ = args
     return d.record(aten.native_batch_norm_backward.default, grad, x, *statistics, True, eps, [True, True, True])
+
+
+@_rewrites(aten.mkldnn_rnn_layer.default)
+def _rnn_layer(d: "Dispatcher", *args: Any) -> Any:
+    """Only in grad mode does it make a workspace for backward, of a size that only the kernel knows."""
+    if not torch.is_grad_enabled():
+        return NotImplemented
+    op, nodes = in_grad_mode(aten.mkldnn_rnn_layer.default), mapped(d.read, args)
+    fixed = mapped(lambda a: value_of(a).spec.specialised() if isinstance(a, torch.Tensor) else a, args)
+    try:
+        return d.fakes_for(d.tape.append(op, nodes, {}, miniature.run_on_blanks(op, fixed, {})))
+    except miniature.NoAnswer:
+        raise Unsupported("unsupported-operator", "an LSTM layer is too large to size its workspace") from None
 
 
 @_rewrites(aten._local_scalar_dense.default)

@@ -61,6 +61,10 @@ class Spec:
     def viewed(self, size: Sequence[Any], stride: Sequence[Any], offset: Any) -> "Spec":
         return Spec(size, stride, offset, self.dtype, self.device, self.conj, self.neg)
 
+    def specialised(self) -> "Spec":
+        """The same with plain numbers, which become conditions of the program."""
+        return self.viewed([*map(int, self.size)], [*map(int, self.stride)], int(self.offset))
+
     def dense(self, order: Sequence[int] | None = None) -> "Spec":
         """New memory of the same size and dtype, its dimensions nested in `order`, outermost first."""
         return Spec(self.size, dense_strides(self.size, order), 0, self.dtype, self.device)

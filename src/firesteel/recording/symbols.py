@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from firesteel.recording.errors import Unsupported
+from firesteel.recording.errors import GUESS, Unsupported
 from firesteel.recording.names import Condition, Names
 from firesteel.recording.specs import SYMBOLIC, Spec, leaves
 from firesteel.recording.tape import Node, Tape
@@ -57,7 +57,7 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
 class Symbols:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.env = symbolic.Environment(self._assume)
+        self.env = symbolic.Environment(self._assume, self._guess)
         self.bindings: dict[Any, Node] = {}
         self._sources: dict[Any, Callable[[Names], str]] = {}  # for the symbols that the inputs alone determine
         self._nodes: dict[Any, Node] = {}
@@ -66,6 +66,7 @@ class Symbols:
         self._pinned: list[tuple[Callable[[Names], str], float]] = []
         self._symbols_seen = 0
         self._message: str | None = None
+        self._deciding = False
 
     def add_input(self, value: int | float, path: str, *, is_size: bool) -> tuple[Any, Node]:
         """A symbol, and its placeholder, for the number at `path`."""
@@ -212,10 +213,34 @@ class Symbols:
             for fact in self._branch_facts:
                 if number.node.expr in (fact, ~fact):
                     return number.node.expr == fact
+        self._deciding = True
         try:
             return number.node.pytype(number)
         except symbolic.GuardOnData:
             raise self.depends_on_data(number.node.expr) from None
+        finally:
+            self._deciding = False
+
+    def _guess(self, expr: Any) -> bool | None:
+        """PyTorch has shortcuts for sizes 0 and 1. The graph takes the general way, and asserts that it may.
+
+        The assert goes in the forward if it can, since a forward that fails is run again uncompiled.
+        """
+        tape, symbols = self.tape, expr.free_symbols
+        if self._deciding or not symbols <= self.bindings.keys():
+            return None
+        if (answer := self.env.for_all_larger_sizes(expr)) is None:
+            return None
+        block = tape.block
+        if not tape.sealed and not block.branch and all(self.bindings[s].block is tape.top for s in symbols):
+            tape.block, known, self._nodes = tape.top, self._nodes, {}
+        else:
+            known = self._nodes
+        try:
+            self._state(expr if answer else ~expr, GUESS)
+        finally:
+            tape.block, self._nodes = block, known
+        return answer
 
     def explain(self, error: Exception) -> None:
         """Raises Unsupported in place of PyTorch's complaint that it needs a value that depends on data."""
@@ -227,16 +252,17 @@ class Symbols:
         origins = sorted({_origin(self.bindings[s]) for s in unbacked})
         return Unsupported(
             "data-dependent-branch",
-            f"this needs a value that depends on the data in a tensor{''.join(f', from {o}' for o in origins)}. "
-            "If you know the outcome, state it with torch._check; otherwise use torch.where or torch.cond",
+            f"this needs a value that depends on the data in a tensor{''.join(f', from {o}' for o in origins)}",
         )
 
     def check(self, condition: Any, message: str) -> None:
-        expr = condition.node.expr
         if self.is_backed(condition) and not self.tape.block.branch:
             if not self.decide(condition):
                 raise RuntimeError(message)
-            return
+        else:
+            self._state(condition.node.expr, message)
+
+    def _state(self, expr: Any, message: str) -> None:
         self._message = message
         try:
             if not self.env.guard_or_defer_runtime_assert(expr, message):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.recording.inference import Inference
-from firesteel.recording.operators import describe
+from firesteel.recording.operators import can_fail, describe
 from firesteel.recording.specs import SYMBOLIC, leaves, mapped
 from firesteel.torch_private.fakes import LazyFakeMode
 
@@ -77,7 +77,9 @@ class Tape:
         self.top = self.block = Block(None)
         self.count = 0
         self.source: tuple[str, int] | None = None
-        self.recomputing = 0  # a number for the checkpointed region being recorded
+        self.recomputing = 0  # in a checkpointed region, one more than the serial of its first node
+        self.sealed = False  # whether the forward graph has been made, so that nothing can be added to it
+        self.fallible: list[Node] = []  # operations that raise for some data, and so must run even if unused
         self._symbols: Symbols | None = None
         self._shared: dict[Any, Node] = {}
 
@@ -114,6 +116,8 @@ class Tape:
         node = self.append(op, args, kwargs, result, effect=describe(op).has_effect)
         if self._symbols is not None:
             self._symbols.bind_results(node)
+        if self.block is self.top and can_fail(op, result):
+            self.fallible.append(node)
         return node
 
     def call_once(self, op: Any, operand: Node) -> Node:

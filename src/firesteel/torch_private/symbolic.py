@@ -1,5 +1,6 @@
 """`ShapeEnv` and its expressions. Importing this imports sympy, so static programs never do."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
+from torch._guards import SLoc, Source
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -56,15 +57,25 @@ MEANINGS: dict[type, Callable[..., Any]] = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class _Label(Source):
+    text: str
+
+    @property
+    def name(self) -> str:
+        return self.text
+
+
 class Environment(ShapeEnv):
     """A `ShapeEnv` that reports what it is told about data, and never substitutes for a data-dependent symbol.
 
     `assume(expr)` records a runtime assert and returns whether the environment may rely on it from then on.
+    `guess(expr)` may answer a question about data that the environment cannot.
     """
 
-    def __init__(self, assume: Callable[[Any], bool]) -> None:
+    def __init__(self, assume: Callable[[Any], bool], guess: Callable[[Any], bool | None]) -> None:
         super().__init__(duck_shape=False, should_record_events=False)
-        self._assume = assume
+        self._assume, self._guess = assume, guess
         self.computed: set[Any] = set()  # backed symbols that the graph computes, which must not define others
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
@@ -73,6 +84,28 @@ class Environment(ShapeEnv):
         if not self._assume(orig_expr):
             return True
         return bool(super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs))
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().evaluate_expr(orig_expr, *args, **kwargs)
+        except GuardOnData:
+            if (answer := self._guess(orig_expr)) is None:
+                raise
+            return sympy.true if answer else sympy.false
+
+    def for_all_larger_sizes(self, expr: Any) -> bool | None:
+        """The truth of a condition, if it only asks whether a data-dependent size is 0 or 1."""
+        sizes = [s for s in expr.free_symbols if not self.is_backed(s)]
+        if isinstance(expr, sympy.Expr) or not all(s.is_integer and (self.bounds(s)[0] or 0) >= 0 for s in sizes):
+            return None
+        if len(sizes) != 1 or self.bounds(sizes[0])[0] is None:
+            return None
+        hinted = expr.xreplace(self.backed_var_to_val)
+        answers = {constant_of(hinted.xreplace({sizes[0]: sympy.Integer(n)})) for n in (2, 3, 4, 5, 6, 64, 10**6 + 3)}
+        return bool(answers.pop()) if len(answers) == 1 and None not in answers else None
+
+    def _get_stack_summary(self, *args: Any, **kwargs: Any) -> tuple[Any, str]:
+        return SLoc(None, None), ""  # finding the user's frame would import Dynamo
 
     def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
         if self.is_backed(a) and all(self.is_backed(s) and s not in self.computed for s in tgt.free_symbols):
@@ -83,7 +116,7 @@ class Environment(ShapeEnv):
 
     def backed(self, hint: Any, is_size: bool) -> Any:
         """A new SymInt or SymFloat whose value in this trace is `hint`. A size is taken to be 2 or more."""
-        source = ConstantSource(f"symbol{len(self.backed_var_to_val)}")
+        source = _Label(f"symbol{len(self.backed_var_to_val)}")
         create = self.create_symbol if is_size else self.create_unspecified_symbol
         symbol = create(hint, source, DimDynamic.DYNAMIC)
         return self.wrap(symbol, type(hint), hint)
