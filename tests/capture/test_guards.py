@@ -4,13 +4,21 @@ import collections
 import logging
 import types
 
+import pytest
 import torch
 from capture.capture_support import agrees
 from torch import nn
 
 import firesteel
+from firesteel.frontend import tiering
 
 SCALE = 2
+
+
+@pytest.fixture(autouse=True, params=["python", "native"])
+def _guards(request, monkeypatch):
+    if request.param == "native":
+        monkeypatch.setattr(tiering, "HOT_CALLS", 1)
 
 
 @agrees(compilations=2)

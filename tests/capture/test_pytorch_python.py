@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils import checkpoint
 
+import firesteel
+
 
 def trained(f, model, *shape):
     seen = []
@@ -266,6 +268,15 @@ def test_library_operators(compile):
     out = compile(lambda x: torch.ops.aten.sin.default(triple(x)) + torch.ops.firesteel_tests.triple(x))(x)
     out.sum().backward()
     return [out, x.grad]
+
+
+@pytest.mark.parametrize("mode", ["pointwise", "generic"])
+def test_an_associative_scan(mode):
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    x = torch.randn(3, 7)
+    f = firesteel.compile(lambda x: associative_scan(torch.add, x, 1, True, mode), fullgraph=True, backend="eager")
+    torch.testing.assert_close(f(x), x.flip(1).cumsum(1).flip(1))
 
 
 class Pair:

@@ -71,9 +71,10 @@ class Modes:
             read = f"{source.name(setting.read)}()"
             self._guards.require(f"{read} == {source.constant(state)}", setting.name, show(state), read)
 
-    def leave_scope(self, manager: Any) -> Scope | None:
-        """The scope of a context manager, unless it was entered for real."""
-        return self.scopes.pop() if self.scopes and self.scopes[-1].manager is manager else None
+    def leave_scope(self, manager: Any) -> Scope:
+        if not self.scopes or self.scopes[-1].manager is not manager:
+            raise Break("unsupported-mode", "a context that was entered for real is left", silent=True)
+        return self.scopes.pop()
 
     def changes(self) -> list[Call]:
         """The calls that take the thread from its state on entry to its state now."""

@@ -47,7 +47,7 @@ class Failed:
 SIGNALS = frozenset({Miss, Paused, Failed})
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Segment:
     """`run` returns the call's result, or one of the `SIGNALS`."""
 

@@ -140,8 +140,32 @@ def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     return tuple(carried_inputs)
 
 
+def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
+    """A pointwise function combines whole slices, in log2(n) rounds. Any other takes one step at a time."""
+    leaves, structure = private.tree_flatten(xs)
+    leaves = [leaf.flip(dim) if reverse else leaf for leaf in leaves]
+    length = leaves[0].shape[dim]
+
+    def combine(left: list[Any], right: list[Any]) -> list[Any]:
+        return private.tree_flatten(combine_fn(structure.unflatten(left), structure.unflatten(right)))[0]
+
+    if combine_mode == "pointwise":
+        gap = 1
+        while gap < length:
+            tails = combine(*[[leaf.narrow(dim, start, length - gap) for leaf in leaves] for start in (0, gap)])
+            leaves = [torch.cat([leaf.narrow(dim, 0, gap), tail], dim) for leaf, tail in zip(leaves, tails)]
+            gap *= 2
+    else:
+        states = [[leaf.select(dim, 0) for leaf in leaves]]
+        for index in range(1, length):
+            states.append(combine(states[-1], [leaf.select(dim, index) for leaf in leaves]))
+        leaves = [torch.stack(column, dim) for column in zip(*states)]
+    return structure.unflatten([leaf.flip(dim) if reverse else leaf for leaf in leaves])
+
+
 # Uncompiled, PyTorch's own versions of these start torch.compile.
 EAGER_CONTROL_FLOW = {
     ("torch._higher_order_ops.cond", "cond"): cond,
     ("torch._higher_order_ops.while_loop", "while_loop"): while_loop,
+    ("torch._higher_order_ops.associative_scan", "associative_scan"): associative_scan,
 }

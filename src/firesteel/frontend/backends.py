@@ -21,7 +21,12 @@ def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool) ->
         return functools.partial(_through, backend)
     if backend in ("eager", "aot_eager"):
         return run_in_pytorch
-    return functools.partial(compile_native, check_bounds=check_bounds)
+    native = functools.partial(compile_native, check_bounds=check_bounds)
+    if mode == "default":
+        return native
+    from firesteel.cuda import in_mode
+
+    return in_mode(native, mode)
 
 
 def _through(backend: Callable[..., Any], graph: fx.GraphModule) -> CompiledGraph:

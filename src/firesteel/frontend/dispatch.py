@@ -24,6 +24,7 @@ from firesteel.capture.segment import SIGNALS, Failed, Paused, Segment
 from firesteel.capture.trace import Entry, Found, Resume, Start, Uncompilable, trace
 from firesteel.collection import without_collection
 from firesteel.frontend.options import Options
+from firesteel.frontend.tiering import speed_up_when_hot
 from firesteel.interpreter import Machine, NativeCalls
 from firesteel.recording import is_wrong_guess
 
@@ -171,6 +172,7 @@ class Dispatcher:
         except Exception as error:
             self._fault(point, start, error)
             return None
+        speed_up_when_hot(segment)
         point.segments = (segment, *point.segments)
         record.segments.append(segment)
         logs.topic("segments").debug("%s\n%s", _place(start), segment.text)

@@ -8,8 +8,10 @@ import torch
 from torch import _C
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
+tree_flatten = _pytree.tree_flatten
 device_mode = DeviceContext
 TensorBase = _C.TensorBase
 FunctionBase = _C._FunctionBase

@@ -14,7 +14,7 @@ from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
 from firesteel.capture.natives.tensor_calls import read_grad
 from firesteel.capture.tensors import failed
-from firesteel.interpreter import Call
+from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -72,6 +72,12 @@ def _changes_autograd(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs)
 @python("torch.utils.hooks", "BackwardHook._apply_on_tensors")
 def _module_backward_hooks(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return Call(twins.tap_module_gradients, args, kwargs)
+
+
+@python("torch.autograd", "_make_grads")
+def _given_gradients(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The recorder checks them, and fills in the missing ones."""
+    return MISSING if (args[2] if len(args) > 2 else kwargs.get("is_grads_batched")) else args[1]
 
 
 @python("torch.autograd.graph", "_engine_run_backward")
@@ -154,6 +160,11 @@ def _cond(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     predicate, operands = tracer.tensors.fake(predicate), tuple(tracer.tensors.lower_result(operands))
     branches = _subgraph(tracer, true_fn), _subgraph(tracer, false_fn)
     return _recorded(tracer, "torch.cond", tracer.recorder.cond, predicate, *branches, operands)
+
+
+@python("torch._higher_order_ops.associative_scan", "associative_scan")
+def _associative_scan(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(twins.associative_scan, args, kwargs)
 
 
 @python("torch._higher_order_ops.while_loop", "while_loop")

@@ -130,6 +130,12 @@ def _product(numbers: Any) -> Any:
     return total
 
 
+@native("builtins.min", "builtins.max")
+def _extreme(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    varies = not kwargs and any(type(arg) in VARYING for arg in args)
+    return compute(tracer, function, args) if varies else pure(tracer, function, args, kwargs)
+
+
 @python("torch", "sym_max sym_min sym_not sym_ite")
 def _symbolic_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return compute(tracer, function, args) if not kwargs and any(type(arg) in SYMBOLS for arg in args) else MISSING

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 native("re.Pattern.*", "re.Match.*", "sys.intern", "_string.*", "unicodedata.*", "_struct.calcsize")(pure)
 python("re", "_compile _compile_repl _compile_template")(pure)
-native(*members("builtins", "sum min max compile"), "posix._path_normpath", "posix._path_splitroot_ex")(pure)
+native(*members("builtins", "sum compile"), "posix._path_normpath", "posix._path_splitroot_ex")(pure)
 native(*[f"itertools.{name}.__call__" for name in COMBINATORIAL])(pure)
 native(*members("_struct", "pack unpack"), *members("_json", "encode_basestring encode_basestring_ascii"))(pure)
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture import modes, twins
-from firesteel.capture.breaks import TORCH_FOLDER, Break, title, unknown_native
+from firesteel.capture.breaks import TORCH_FOLDER, Break, title
+from firesteel.capture.natives.distributed import bound_in_cpp
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Handler, Kwargs, members, native, python
 from firesteel.interpreter import MISSING, Call
@@ -73,7 +74,7 @@ def _enum_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     """The methods of PyTorch's C++ enums have no names to be listed by."""
     is_method = function.__name__.startswith("__") or function.__name__ in ("", "name")
     if not is_method or not any(private.is_native_enum(type(arg)) for arg in args[:2]):
-        raise unknown_native(function)
+        return bound_in_cpp(tracer, function, args, kwargs)
     return tracer.heap.fresh(tracer.real(function, *map(tracer.concrete, args)), Call(function, args))
 
 
@@ -86,8 +87,7 @@ def _in_inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs
 def _inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Within one graph, inference mode is `no_grad`."""
     if function.__name__ == "__exit__":
-        scope = tracer.modes.leave_scope(args[0])
-        return private.set_grad_enabled(scope.grad_mode) if scope else MISSING
+        return private.set_grad_enabled(tracer.modes.leave_scope(args[0]).grad_mode)
     if tracer.read_attribute(args[0], "mode") is not True:
         return MISSING
     tracer.modes.scopes.append(modes.Scope(args[0], tracer.step(), torch.is_grad_enabled()))
@@ -125,7 +125,8 @@ def _device_context(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
 def _profiler_label(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A label means nothing once its operators are fused."""
     if function.__name__ == "__exit__":
-        return None if tracer.modes.leave_scope(args[0]) else MISSING
+        tracer.modes.leave_scope(args[0])
+        return None
     tracer.modes.scopes.append(modes.Scope(args[0], tracer.step()))
     return args[0]
 

@@ -239,6 +239,8 @@ def extreme(builtin: Any, beats: Any, first: Any, /, *others: Any, key: Any = No
         first = (first,) + others
     if key is None and default is ABSENT and is_plain(first):
         return native(builtin, first)
+    if key is None and len(others) == 1 and class_of(first[0]) is int and class_of(first[1]) is int:
+        return native(builtin, *first)  # the host may compare placeholders without a branch
     best = best_rank = ABSENT
     for item in first:
         rank = item if key is None else key(item)
