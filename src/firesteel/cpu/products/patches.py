@@ -64,7 +64,7 @@ def emit_pack_patches(module: Module) -> None:
         factor, packed, pitch, _, first_pixel, pixels, first_depth, depth = builder.arguments
         slots = builder.offset(factor, I64, -native.position(Convolution, "product") - native.position(Product, "left"))
         (_, channels, down, across), _, product = native.read(builder, Convolution, slots)
-        taps = down.taps * across.taps
+        taps, lanes = down.taps * across.taps, module.target.lanes
         held, image = depth // taps, product.left.matrix.values.address(WORD, 0, 0, first_depth // taps)
         # With all the channels and no dilation, a row of taps is one run of memory.
         merged = builder.select(held.eq(channels) & across.dilation.eq(1), across.taps, 1)
@@ -73,7 +73,22 @@ def emit_pack_patches(module: Module) -> None:
             row = pixel // across.outputs
             number, left = row // down.outputs, (pixel - row * across.outputs) * across.stride - across.padding
             top = (row - number * down.outputs) * down.stride - down.padding
-            with builder.loop(0, down.taps) as tap_y, builder.loop(0, across.taps, merged) as tap_x:
+            # Most patches are clear of the edges, and followed by enough of the image to be read in whole vectors.
+            right, bottom = left + (across.taps - 1) * across.dilation, top + (down.taps - 1) * down.dilation
+            slack = (down.size - 1 - bottom) * across.size * channels
+            easy = (top >= 0) & (left >= 0) & (right < across.size) & (slack >= lanes) & merged.eq(across.taps)
+            with builder.when(easy), builder.loop(0, down.taps) as tap_y:
+                source = at(
+                    image, WORD, ((number * down.size + top + tap_y * down.dilation) * across.size + left) * channels
+                )
+                target = at(packed, WORD, line * pitch + tap_y * merged * held)
+                with builder.loop(0, merged * held, lanes) as step:
+                    builder.store(builder.load(F32[lanes], source, step), target, step)
+            with (
+                builder.when(~easy),
+                builder.loop(0, down.taps) as tap_y,
+                builder.loop(0, across.taps, merged) as tap_x,
+            ):
                 y, x = top + tap_y * down.dilation, left + tap_x * across.dilation
                 start, end = builder.max(x, 0), builder.min(x + merged, across.size)
                 inside = builder.select((y >= 0) & (y < down.size), end - start, 0)

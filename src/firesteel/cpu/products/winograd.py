@@ -96,10 +96,10 @@ class _Task:
         limit = builder.select(few, builder.max(self.product.block_words // (_POINTS * tiling.columns), 64), 256)
         self.block_channels = even_share(self.geometry.channels, limit, CHANNEL_MULTIPLE)
         self.panel_pitch = self.block_channels * tiling.columns
-        self.image_plane = self.patches * self.geometry.channels + PAD
+        self.image_plane, self.image_stride = self.geometry.channels, _POINTS * self.geometry.channels + PAD
         self.filter_plane = self.block_channels * self.block_filters + PAD
-        self.sum_plane = self.patches * self.block_filters + PAD
-        sizes = [_POINTS * plane for plane in (self.image_plane, self.filter_plane, self.sum_plane)]
+        self.sum_plane, self.sum_stride = self.block_filters, _POINTS * self.block_filters + PAD
+        sizes = [self.patches * self.image_stride, _POINTS * self.filter_plane, self.patches * self.sum_stride]
         sizes += [TAPS * TAPS * self.panel_pitch, self.geometry.channels, self.block_filters]
         memory = native.scratch(builder, self.product.scratch_key, sizes)
         self.images, self.evaluated, self.sums, self.staged, self.zeros, self.unused = memory
@@ -118,9 +118,9 @@ class _Task:
                     target = at(self.evaluated, WORD, column * self.block_channels)
                     self._evaluate_filters(target, first + column, builder.min(filters - column, panel), channel, deep)
                 with builder.loop(0, _POINTS) as point:
-                    a = at(self.images, WORD, point * self.image_plane + channel), channels
+                    a = at(self.images, WORD, point * self.image_plane + channel), self.image_stride
                     b = at(self.evaluated, WORD, point * self.filter_plane), panel, self.panel_pitch
-                    c = at(self.sums, WORD, point * self.sum_plane).to(I64), self.block_filters
+                    c = at(self.sums, WORD, point * self.sum_plane).to(I64), self.sum_stride
                     block = Block(self.patches, filters, deep, *a, *b, *c, builder.select(channel > 0, c[0], 0), c[1])
                     tiles.multiply(builder, self.product.block, block)
             with builder.loop(0, self.patches) as patch:
@@ -168,7 +168,7 @@ class _Task:
             def get(row: int, column: Value) -> Value:
                 return builder.load(self.vector, builder.load(PTR, pixels, column + row * PATCH), channel)
 
-            put = self._putter(at(self.images, WORD, patch * channels + channel), self.image_plane)
+            put = self._putter(at(self.images, WORD, patch * self.image_stride + channel), self.image_plane)
             _transform(builder, _of_image, PATCH, get, put)
 
     def _evaluate_filters(self, target: Value, first: Value, filters: Value, channel: Value, deep: Value) -> None:
@@ -190,7 +190,7 @@ class _Task:
         builder, (result, bias, *_) = self.builder, self.product.output
         pixels = self._pixels(patch, False, result.address(WORD, 0, 0, first), self.unused)
         with builder.loop(0, filters, self.tiling.lanes) as column:
-            sums = at(self.sums, WORD, patch * self.block_filters + column)
+            sums = at(self.sums, WORD, patch * self.sum_stride + column)
             added = builder.load(
                 self.vector, builder.select(bias.base.ne(0), bias.address(WORD, 0, 0, first + column), self.zeros)
             )
