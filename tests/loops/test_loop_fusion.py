@@ -1,5 +1,6 @@
 import pytest
 import torch
+from loops.fusion_fuzz import check_seed
 from loops.loop_support import check, kernels_of
 
 
@@ -147,3 +148,15 @@ def test_symbolic_sizes():
         return torch.randn(sizes), torch.randn(sizes[-1])
 
     check(model, *inputs(3, 5, 7), also=[inputs(2, 9, 33), inputs(6, 2, 4)])
+
+
+def test_a_scatter_writes_straight_into_a_dead_product():
+    def program(a, index, rows):
+        return (a @ a).index_add(0, index, rows)
+
+    check(program, torch.randn(96, 96) / 8, torch.tensor([5, 0, 5]), torch.randn(3, 96), kernels=2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(seed):
+    check_seed(seed)

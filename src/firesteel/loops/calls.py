@@ -40,9 +40,9 @@ class Claimed:
     def writes(self) -> list[Buffer]:
         return [view.buffer for view in self.results]
 
-    def routine(self, scalars: "ScalarArguments", epilogue: ir.Kernel | None = None) -> ir.Routine:
+    def routine(self, scalars: "ScalarArguments") -> ir.Routine:
         operands, results = (tuple(map(scalars.layout, views)) for views in (self.operands, self.results))
-        return ir.Routine(self.claim.name, self.claim.options, operands, results, scalars.dtypes, epilogue)
+        return ir.Routine(self.claim.name, self.claim.options, operands, results, scalars.dtypes)
 
 
 class ScalarArguments:

@@ -15,14 +15,12 @@ class Operand(NamedTuple):
     """A tensor that a claimed step reads. Any strides may arrive, 0 included, unless it asks for a copy otherwise.
 
     `order` asks for a dense tensor with these dimensions from outermost to innermost; `unit` only for stride 1 along
-    that dimension. With `widen`, the step would rather read the source of a lossless cast (float8 to float32, say)
-    than its result, and looks at `Layout.dtype` to see which it got.
+    that dimension.
     """
 
     node: fx.Node
     order: tuple[int, ...] | None = None
     unit: int | None = None
-    widen: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Claim:
 
     The results are the tensors of the node's `meta["val"]`, in order, with Nones skipped. Each gets a dense layout in
     its entry of `orders`, or where there is none, the strides of `meta["val"]`. A native routine is launched like a
-    kernel, and may accept an epilogue. Any other is called through `Device.function`, and allocates its own results.
+    kernel. Any other is called through `Device.function`, and allocates its own results.
     `library` says whether the operator is to be reported as left to PyTorch.
     """
 
@@ -40,7 +38,6 @@ class Claim:
     options: tuple[Any, ...] = ()
     orders: tuple[tuple[int, ...] | None, ...] = ()
     native: bool = True
-    epilogue: bool = False
     library: bool = False
 
 

@@ -7,11 +7,9 @@ from firesteel.loops import ir
 from firesteel.loops.calls import ScalarArguments
 from firesteel.loops.indexing import Computed, Index, Quotient, Variable
 from firesteel.loops.nests import Nest
-from firesteel.loops.program import Place, index_of, inputs_of
+from firesteel.loops.program import EFFECTS, Place, index_of, inputs_of
 from firesteel.loops.sizes import Dim, is_nonnegative
 from firesteel.loops.tensors import Buffer
-
-_EFFECTS = ("store", "accumulate", "check")
 
 
 class _Passes:
@@ -28,7 +26,7 @@ class _Passes:
             reduces = instruction.op == "reduce"
             self.in_row.append(not reduces and (varies or any(self.in_row[each] for each in inputs)))
             self.stage.append(max((self.stage[each] for each in inputs), default=0) + reduces)
-        effects = [number for number, instruction in enumerate(nest.instructions) if instruction.op in _EFFECTS]
+        effects = [number for number, instruction in enumerate(nest.instructions) if instruction.op in EFFECTS]
         self.live = sorted(self._closure(effects, lambda _: True))
         self.roots = {
             number: self.stage[number] - (not self.in_row[number])

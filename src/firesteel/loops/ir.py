@@ -180,10 +180,7 @@ class Layout(NamedTuple):
 class Routine:
     """A step that a device claimed for code of its own, such as a matrix product.
 
-    The buffer arguments are the operands, the results, and then all of the epilogue's. Layouts and epilogue share one
-    list of scalar arguments. The epilogue is a pointwise kernel whose outer loops are exactly the sizes of the first
-    result. It means the same as if launched afterwards, but each iteration reads only its own element of that result
-    (and may overwrite it), so it can run on each tile as soon as that is finished.
+    The buffer arguments are the operands, then the results.
     """
 
     name: str
@@ -191,14 +188,13 @@ class Routine:
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
     scalars: tuple[str, ...] = ()
-    epilogue: Kernel | None = None
 
     @cached_property
     def text(self) -> str:
         head = f"{self.name}{self.options!r}{self.scalars!r}"
         layouts = [f"  {'in' if k < len(self.operands) else 'out'} {_layout_text(layout)}"
                    for k, layout in enumerate(self.operands + self.results)]  # fmt: skip
-        return "\n".join([head, *layouts, *([self.epilogue.text] if self.epilogue else [])])
+        return "\n".join([head, *layouts])
 
 
 def constant(instruction: Instruction) -> bool | int | float:

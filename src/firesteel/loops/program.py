@@ -15,6 +15,8 @@ from firesteel.loops.sizes import Dim, Polynomial
 
 Number: TypeAlias = bool | int | float
 
+EFFECTS = ("store", "accumulate", "check")
+
 
 class Unsupported(Exception):
     """This call has no lowering after all, so PyTorch runs it."""

@@ -2,13 +2,20 @@
 
 from collections.abc import Callable
 
-from firesteel.loops.indexing import Index
+from firesteel.loops.indexing import Index, Variable
 from firesteel.loops.nests import Nest
-from firesteel.loops.program import Place
-from firesteel.loops.sizes import product
+from firesteel.loops.program import EFFECTS, Place
+from firesteel.loops.sizes import is_dense, product
 from firesteel.loops.tensors import Buffer
 
 _SMALLEST = 1 << 15  # bytes; below this nothing is gained, and kernels that would be equal might come to differ
+
+
+def _fills(buffer: Buffer, index: Index) -> bool:
+    """Whether a store at `index` writes the whole buffer, as the copy before a scatter does too."""
+    if buffer.external or not index.is_affine() or not is_dense(buffer.sizes, buffer.strides):
+        return False
+    return product(atom.extent for atom in index.terms if isinstance(atom, Variable)) == product(buffer.sizes)
 
 
 def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes: dict[Buffer, Buffer]) -> Nest | None:
@@ -26,7 +33,7 @@ def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes
         if instruction.op != "store":
             continue
         result, index = instruction.attr
-        if result.simple and result.likely_bytes >= _SMALLEST and result not in indices:
+        if _fills(result, index) and result.likely_bytes >= _SMALLEST and result not in indices:
             for operand in free:
                 same_room = operand.dtype == result.dtype and product(operand.sizes) == product(result.sizes)
                 if same_room and indices[operand] == {index}:
@@ -40,7 +47,7 @@ def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes
         else step
         for step in nest.instructions
     ]
-    last = instructions[-1]
-    if len(instructions) == 2 and moved and last.attr == instructions[0].attr:
+    effects = [step for step in instructions if step.op in EFFECTS]
+    if all(step.op == "store" and instructions[step.args[0]] == step._replace(op="load", args=()) for step in effects):
         return None
     return nest._replace(instructions=instructions)

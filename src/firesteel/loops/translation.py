@@ -67,8 +67,8 @@ def _pinned_nodes(graph: fx.Graph) -> set[fx.Node]:
 class Translation:
     """`items` come in an order in which they can run; `updates` are the loops among them that overwrite inputs.
 
-    `schedule_subgraph(module, find_device, symbols)` schedules a branch or a loop body. A translation with `outer` symbols is one
-    of those: it accepts inputs of any strides, and returns none of their memory.
+    `schedule_subgraph` schedules a branch or a loop body. A translation with `outer` symbols is one of those: it
+    accepts inputs of any strides, and returns none of their memory.
     """
 
     def __init__(
