@@ -100,6 +100,14 @@ def test_a_constant_that_raises_still_does():
         gm(torch.ones(2))
 
 
+def test_a_tied_embeddings_gradient_is_scattered_onto_the_product():
+    def function(a, b, rows, grad):
+        return a @ b + aten.embedding_dense_backward(grad, rows, 5, -1, False)
+
+    gm = optimised(function, torch.randn(5, 2), torch.randn(2, 3), torch.tensor([4, 1, 4]), torch.randn(3, 3))
+    assert operators(gm) == {"mm": 1, "index_put": 1}
+
+
 def test_subgraphs_are_optimised():
     def function(x):
         return torch.ops.higher_order.cond(x.sum() > 0, lambda x: (x.softmax(0),), lambda x: ((x * 1).sin(),), (x,))

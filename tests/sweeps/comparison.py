@@ -34,7 +34,7 @@ def compare_values(got, want, where, rtol, atol):
         rtol = atol = 0
     if want.dtype.itemsize == 1:
         got, want = got.float(), want.float()
-    if got.layout == torch.strided and got.dtype == want.dtype and torch.equal(got, want):
+    if got.layout == torch.strided and got.dtype == want.dtype != torch.complex32 and torch.equal(got, want):
         return
     try:
         torch.testing.assert_close(got.detach(), want.detach(), rtol=rtol, atol=atol, equal_nan=True)

@@ -4,7 +4,8 @@
 
 Outputs and gradients are compared, and with `--layouts` the outputs' strides and aliasing too. A difference in value
 is called rounding if the result is as near as eager's to eager's in float64. Operators whose results are random or
-uninitialised are left out, as are samples that eager rejects.
+uninitialised are left out, as are samples that eager rejects. `--inputs strided` lays the samples out backwards and
+with gaps, `--inputs extreme` puts NaN, infinities and zeros in them, and `--dynamic` makes every size symbolic.
 """
 
 import argparse
@@ -37,12 +38,30 @@ def _is_repeatable(info):
     return not seeds_itself and not any(word in info.name for word in ("empty", "jiterator", "resize_"))
 
 
-def _observe(function, sample, precise=False):
+def _strided(tensor):
+    if tensor.layout != torch.strided or tensor.dim() == 0:
+        return tensor.clone()
+    room = tensor.new_zeros(*tensor.shape[:0:-1], tensor.shape[0] + 2)
+    return room.permute(*reversed(range(tensor.dim())))[1:-1].copy_(tensor)
+
+
+def _extreme(tensor):
+    tensor = tensor.clone()
+    if tensor.is_floating_point() and tensor.is_contiguous() and tensor.layout == torch.strided:
+        for start, number in enumerate((torch.inf, 0.0, -torch.inf, -0.0, torch.nan, 100.0, -100.0)):
+            tensor.view(-1)[3 * start + 1 :: 29] = number
+    return tensor
+
+
+INPUTS = {"plain": torch.clone, "strided": _strided, "extreme": _extreme}
+
+
+def _observe(function, sample, inputs, precise=False):
     """The tensors given, the values returned, and the gradients of the former by the latter."""
 
     def fresh(tensor):
         copy = tensor.detach().double() if precise and tensor.is_floating_point() else tensor.detach()
-        return copy.clone().requires_grad_(tensor.requires_grad)
+        return INPUTS[inputs](copy).requires_grad_(tensor.requires_grad)
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, fresh, ((sample.input, *sample.args), sample.kwargs))
     given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
@@ -54,6 +73,11 @@ def _observe(function, sample, precise=False):
     return given, results, list(gradients)
 
 
+def _describe(sample):
+    call = (sample.input, *sample.args), sample.kwargs
+    return str(pytree.tree_map_only(torch.Tensor, lambda t: f"{t.dtype}{list(t.shape)}"[len("torch.") :], call))
+
+
 def _is_rounding(got, want, exact):
     if not want.is_floating_point() or not torch.equal(got.isfinite(), want.isfinite()):
         return False
@@ -61,7 +85,7 @@ def _is_rounding(got, want, exact):
     return ours.numel() > 0 and ours.max() <= 2 * theirs.max()
 
 
-def _check_sample(info, sample, backend, layouts):
+def _check_sample(info, sample, layouts, inputs, options):
     """Whether eager accepts the sample. Raises if the compiled operator differs."""
     operator = info.get_op()
 
@@ -70,18 +94,18 @@ def _check_sample(info, sample, backend, layouts):
 
     state = torch.get_rng_state()
     try:
-        want = _observe(program, sample)
+        want = _observe(program, sample, inputs)
     except Exception:
         return False
     if not torch.equal(state, torch.get_rng_state()):
         return False
-    compiled = firesteel.compile(program, fullgraph=True, backend=backend)
-    got = _observe(compiled, sample)
+    compiled = firesteel.compile(program, fullgraph=True, **options)
+    got = _observe(compiled, sample, inputs)
     require(firesteel.stats(compiled).compilations, "uncompiled", "nothing was compiled")
     for part, label in ((1, "output"), (2, "gradient")):
         require(len(got[part]) == len(want[part]), "type", f"{len(got[part])} {label}s, not {len(want[part])}")
         for index, (mine, eager) in enumerate(zip(got[part], want[part])):
-            where = f"{label} {index} of {sample.summary()}"
+            where = f"{label} {index} of {_describe(sample)}"
             if not isinstance(eager, torch.Tensor):
                 require(repr(mine) == repr(eager), "value", f"{where}: {mine!r}, not {eager!r}")
                 continue
@@ -91,26 +115,28 @@ def _check_sample(info, sample, backend, layouts):
                 compare_values(mine, eager, where, *TOLERANCE.get(eager.dtype, (1e-4, 1e-5)))
             except Mismatch as mismatch:
                 alike = (mine.dtype, mine.shape) == (eager.dtype, eager.shape)
-                if alike and _is_rounding(mine, eager, _observe(program, sample, precise=True)[part][index]):
+                if alike and _is_rounding(mine, eager, _observe(program, sample, inputs, precise=True)[part][index]):
                     raise Mismatch(str(mismatch).replace("value", "rounding", 1)) from None
                 raise
     if layouts:
-        require(sharing(got[0] + got[1]) == sharing(want[0] + want[1]), "aliasing", sample.summary())
+        require(sharing(got[0] + got[1]) == sharing(want[0] + want[1]), "aliasing", _describe(sample))
     return True
 
 
-def check(name, dtype=torch.float32, samples=3, seed=0, backend="native", device="cpu", layouts=False):
-    """ "passed", "skipped", or how the operator failed, as "kind: detail"."""
+def check(name, dtype=torch.float32, samples=3, seed=0, device="cpu", layouts=False, inputs="plain", **options):
+    """Returns "passed", "skipped", or how the operator failed, as "kind: detail". `options` go to `firesteel.compile`."""
     info = database()[name]
     if dtype not in info.supported_dtypes(device) or not _is_repeatable(info):
         return "skipped"
+    if inputs == "extreme" and any(word in name for word in ("linalg", "svd", "pinverse", "pca")):
+        return "skipped"  # LAPACK may never return.
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         every = list(info.sample_inputs(device, dtype, requires_grad=differentiable))
         try:
             chosen = random.Random(seed).sample(every, min(samples, len(every)))
-            accepted = [_check_sample(info, sample, backend, layouts) for sample in chosen]
+            accepted = [_check_sample(info, sample, layouts, inputs, options) for sample in chosen]
         except Mismatch as mismatch:
             return str(mismatch)
         except Exception as error:
@@ -127,9 +153,13 @@ def main():
     parser.add_argument("--backend", default="native")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--layouts", action="store_true")
+    parser.add_argument("--inputs", choices=INPUTS, default="plain")
+    parser.add_argument("--dynamic", action="store_const", const=True)
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
-    options = {name: getattr(args, name) for name in ("samples", "seed", "backend", "device", "layouts")}
+    options = {
+        name: getattr(args, name) for name in ("samples", "seed", "backend", "device", "layouts", "inputs", "dynamic")
+    }
     run = functools.partial(check, dtype=getattr(torch, args.dtype), **options)
     kinds = collections.Counter()
     for name, outcome in outcomes(

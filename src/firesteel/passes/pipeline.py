@@ -11,6 +11,7 @@ from firesteel.passes.rules import (
     drop_idle_views,
     drop_neutral_operands,
     merge_equal_calls,
+    scatter_onto_product,
 )
 
 SWEEPS = (
@@ -18,7 +19,14 @@ SWEEPS = (
     (fold_attention_mask,),
     (group_queries,),
     (fold_constants, decompose),
-    (drop_idle_views, fold_uniform_operands, drop_idle_copies, drop_neutral_operands, merge_equal_calls),
+    (
+        drop_idle_views,
+        fold_uniform_operands,
+        drop_idle_copies,
+        drop_neutral_operands,
+        scatter_onto_product,
+        merge_equal_calls,
+    ),
 )
 
 

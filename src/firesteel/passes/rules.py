@@ -9,7 +9,7 @@ from torch import fx
 from firesteel.passes.decompositions import decomposition, expansion
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.folding import uniform
-from firesteel.passes.operators import STORAGE_READERS, argument, has_effect, is_view, packet, packets
+from firesteel.passes.operators import STORAGE_READERS, argument, base, has_effect, is_view, packet, packets
 from firesteel.passes.values import is_dense, key, layout, tensors, value
 
 aten = torch.ops.aten
@@ -74,6 +74,24 @@ def _is_neutral(op: Any, number: Any, result: torch.Tensor) -> bool:
     if result.is_floating_point():
         return repr(float(number)) == ("-0.0" if op is aten.add else "0.0")
     return number == 0
+
+
+@rule(packets("add"))
+def scatter_onto_product(rewriter: Rewriter, node: fx.Node) -> Replacement:
+    """The gradient of a tied embedding: its rows are added onto the product's share, not onto zeros and then to that.
+
+    Only the order of the additions changes. A product has no negative zeros for the zeros to have cleared.
+    """
+    if len(node.args) != 2 or node.kwargs or len(node.all_input_nodes) != 2:
+        return None
+    for product, scatter in (node.args, node.args[::-1]):
+        if scatter.target is not aten.index_put.default or base(product).target is not aten.mm.default:
+            continue
+        onto_zeros = argument(scatter, "accumulate") and uniform(scatter.args[0]) == 0 and len(scatter.users) == 1
+        alike = layout(value(product)) == layout(value(scatter)) == layout(value(node))
+        if onto_zeros and alike and value(node).dtype in (torch.float32, torch.float64):
+            return rewriter.emit(aten.index_put.default, (product, *scatter.args[1:3], True), value(node))
+    return None
 
 
 @rule()
