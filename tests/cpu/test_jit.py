@@ -94,7 +94,7 @@ def test_a_missing_symbol_raises():
     with module.routine("main") as builder:
         builder.call("no_such_function_anywhere", I64)
     with pytest.raises(LookupError, match="no_such_function_anywhere"):
-        jit.compile_module(module)
+        run(module)
 
 
 @pytest.mark.parametrize("size", [2, 4, 8, 16])

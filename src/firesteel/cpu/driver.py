@@ -33,13 +33,12 @@ _TUPLE_HEADER = tuple.__basicsize__
 class Launch:
     """An argument `(n, offset)` is the call's nth value plus `offset`, which for a tensor is in bytes.
 
-    `keep` is whatever must outlive the launch, such as other routines whose addresses are in `table`.
+    A routine in `table` stands for its address. A launch holds nothing else of this process, so it can be stored.
     """
 
     routine: jit.Routine
     args: Sequence[tuple[int, int]] = ()
-    table: Sequence[int] = ()
-    keep: object = None
+    table: Sequence[int | jit.Routine] = ()
 
 
 def sequence(launches: Sequence[Launch], *, release_gil: bool = True) -> Run:
@@ -54,8 +53,8 @@ def sequence(launches: Sequence[Launch], *, release_gil: bool = True) -> Run:
     for launch in launches:
         table.extend([launch.routine.address, len(launch.args), len(launch.table)])
         table.extend(number for argument in launch.args for number in argument)
-        table.extend(launch.table)
-    return builtin(_entry(), (table.tobytes(), torch.Tensor, [(launch.routine, launch.keep) for launch in launches]))
+        table.extend(word if isinstance(word, int) else word.address for word in launch.table)
+    return builtin(_entry(), (table.tobytes(), torch.Tensor, tuple(launches)))
 
 
 class _MethodDef(ctypes.Structure):

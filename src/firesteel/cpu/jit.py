@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,35 +34,48 @@ if hasattr(os, "register_at_fork"):
 
 
 class Library:
-    """Loaded machine code, which is unmapped when the last reference to this object goes."""
+    """Object code, and the symbols that it imports. It is loaded on first use, and unmapped when this object dies."""
 
-    def __init__(self, code: bytes, imports: list[str]) -> None:
+    def __init__(self, code: bytes, imports: Sequence[str]) -> None:
+        self.code, self.imports = code, imports
+        self._engine: Any = None
+
+    def routine(self, name: str) -> "Routine":
+        return Routine(self, name)
+
+    def address(self, name: str) -> int:
+        with _lock:
+            self._engine = self._engine or self._load()
+            address = self._engine.get_function_address(name)
+        if not address:
+            raise LookupError(f"the module exports no function named {name!r}")
+        return address
+
+    def _load(self) -> Any:
         # LLVM ends the process on a symbol that it cannot find, so each is found here first.
-        for name in imports:
+        for name in self.imports:
             _supply(name)
         _initialise()
         placeholder = llvm.parse_assembly("")
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
         # llvmlite's own memory manager keeps code and constants close enough for relative addressing.
-        self._engine = llvm.create_mcjit_compiler(placeholder, machine, use_lmm=True)
-        self._engine.remove_module(placeholder)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-
-    def routine(self, name: str) -> "Routine":
-        with _lock:
-            address = self._engine.get_function_address(name)
-        if not address:
-            raise LookupError(f"the module exports no function named {name!r}")
-        return Routine(address, self)
+        engine = llvm.create_mcjit_compiler(placeholder, machine, use_lmm=True)
+        engine.remove_module(placeholder)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(self.code))
+        engine.finalize_object()
+        return engine
 
 
 @dataclass(frozen=True)
 class Routine:
-    """The address of a function, valid for as long as this object lives."""
+    """A function of a library. Its address is valid for as long as this object lives."""
 
-    address: int
     library: Library
+    name: str
+
+    @functools.cached_property
+    def address(self) -> int:
+        return self.library.address(self.name)
 
 
 def compile_module(module: Module, *, optimise: bool = True) -> Library:
@@ -133,10 +147,21 @@ def _libraries() -> list[ctypes.CDLL]:
     return [ctypes.pythonapi, *(ctypes.CDLL(str(p)) for p in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))]
 
 
+@functools.cache
+def _scratch_key() -> ctypes.c_uint64:
+    """The POSIX thread key under which a thread keeps its working memory, freed when the thread ends."""
+    libc, key = ctypes.CDLL(None), ctypes.c_uint64()
+    if error := libc.pthread_key_create(ctypes.byref(key), libc.free):
+        raise OSError(error, "no thread key is left for the working memory of generated code")
+    return key
+
+
 def address_of(name: str) -> int:
-    """Where a C symbol of CPython, libc, libm or libtorch is."""
+    """Where a C symbol of CPython, libc, libm or libtorch is, or one of the two variables that are ours."""
     if name == "firesteel_forked":
         return ctypes.addressof(_forked)
+    if name == "firesteel_scratch_key":
+        return ctypes.addressof(_scratch_key())
     for library in _libraries():
         try:
             return ctypes.addressof(ctypes.c_char.in_dll(library, name))
