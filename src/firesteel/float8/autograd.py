@@ -8,7 +8,7 @@ from torch import Tensor
 from firesteel.float8.casts import WHOLE, Cast, Groups, Operand, quantize
 from firesteel.float8.config import Plan
 from firesteel.float8.float8_tensor import Float8Tensor, dequantize
-from firesteel.float8.products import product
+from firesteel.float8.products import laid_out, product
 from firesteel.float8.stored_scales import StoredScale
 
 # The process groups that split the tokens, the output features and the input features.
@@ -43,9 +43,12 @@ class Float8Product(torch.autograd.Function):
         kept_weight: tuple[Tensor | None, ...] = (None, None)
         if ctx.needs_input_grad[1]:
             kept = left.transposed() if plan.input.is_shared else operand_of(x.t(), plan.input.second, inputs, tokens)
+            kept = laid_out(kept, plan.emulate)
             kept_x, ctx.x_block = (kept.data, kept.factor), kept.block
         if ctx.needs_input_grad[0]:
             # A weight lives through the step anyway, so one that needs a second cast gets it in backward.
+            if plan.weight.is_shared:
+                right = laid_out(right.transposed(), plan.emulate).transposed()
             kept_weight = (right.data, right.factor) if plan.weight.is_shared else (weight, None)
             ctx.weight_block = right.block
         ctx.save_for_backward(*kept_x, *kept_weight)

@@ -44,6 +44,13 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False
     return _widened_product(left, right.t(), left_factor, right_factor).to(dtype)
 
 
+def laid_out(operand: Operand, emulate: bool) -> Operand:
+    """The operand as its product will read it. Made beside the cast, the copy costs no pass of its own when compiled."""
+    if operand.factor is None or not _uses_cuda_kernel(operand.data, operand.data, emulate):
+        return operand
+    return Operand(operand.data.contiguous(), operand.factor, operand.block)
+
+
 def _is_being_recorded(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(tensor) is not Tensor or dispatch_mode_is_active()
 
