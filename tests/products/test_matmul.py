@@ -16,7 +16,17 @@ from firesteel.cpu.products.tiling import tiling_for
 aten = torch.ops.aten
 E4M3, E5M2 = FLOAT8[:2]
 LAYOUTS = list(itertools.product([False, True], repeat=2))
-SIZES = [(1, 1, 1), (1, 33, 17), (3, 1100, 40), (7, 5, 3), (33, 101, 70), (65, 64, 32), (200, 290, 1201), (1100, 9, 2)]
+SIZES = [
+    (1, 1, 1),
+    (1, 33, 17),
+    (3, 1100, 40),
+    (7, 5, 3),
+    (50, 1, 37),
+    (33, 101, 70),
+    (65, 64, 32),
+    (200, 290, 1201),
+    (1100, 9, 2),
+]
 
 
 @pytest.fixture(autouse=True)

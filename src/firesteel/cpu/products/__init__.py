@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import fx
 
-from firesteel.cpu import driver
+from firesteel.cpu import driver, targets
 from firesteel.cpu.products import attention, convolution, libraries, matmul, native
 from firesteel.cpu.products.tiling import Tiling, tiling_for
 from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim
 from firesteel.loops.ir import Routine
 
-_CLAIMS: dict[str, Callable[[fx.Node], Claim | None]] = {
+_CLAIMS: dict[str, Callable[[fx.Node, Target], Claim | None]] = {
     **dict.fromkeys(("aten.mm.default", "aten.bmm.default"), libraries.claim),
     **dict.fromkeys(("aten.addmm.default", "aten.baddbmm.default"), libraries.claim),
     "aten._scaled_mm.default": matmul.claim_scaled,
@@ -24,10 +24,10 @@ _CLAIMS: dict[str, Callable[[fx.Node], Claim | None]] = {
 _BINDERS = {"matmul": matmul.bind, "attention": attention.bind, "convolution": convolution.bind}
 
 
-def claim(node: fx.Node) -> Claim | None:
+def claim(node: fx.Node, target: Target | None = None) -> Claim | None:
     """An offer to compute the node, or None for an operator or a case of it that PyTorch should run."""
     rule = _CLAIMS.get(str(node.target))
-    return rule(node) if rule else None
+    return rule(node, target or targets.host()) if rule else None
 
 
 def bind(routine: Routine, target: Target) -> driver.Launch:

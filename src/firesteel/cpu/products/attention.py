@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.cpu import targets
 from firesteel.cpu.products import native
 from firesteel.cpu.products.attention_kernels import Attention, Heads, Packers, Types, emit_attention
 from firesteel.cpu.products.matmul import FLOATS, block_function, dtype_of, packer
 from firesteel.cpu.products.native import Buffer, Call, compiled
 from firesteel.cpu.products.nodes import arguments_of, is_one, is_plain
 from firesteel.cpu.products.tiling import Tiling
+from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim, Operand
 from firesteel.loops.ir import Layout, Routine
 
@@ -20,7 +20,7 @@ _FORWARD = ("query", "key", "value"), ("output", "logsumexp")
 _BACKWARD = ("grad_output", "query", "key", "value", "output", "logsumexp"), ("grad_query", "grad_key", "grad_value")
 
 
-def claim(node: fx.Node) -> Claim | None:
+def claim(node: fx.Node, target: Target) -> Claim | None:
     *tensors, dropout, causal, mask, scale = arguments_of(node)
     backward = len(tensors) > len(_FORWARD[0])
     given = dict(zip((_BACKWARD if backward else _FORWARD)[0], tensors))
@@ -32,7 +32,7 @@ def claim(node: fx.Node) -> Claim | None:
     } != {query.dtype}:
         return None
     # Our products here are float32, and PyTorch's use the bfloat16 unit.
-    if query.dtype == torch.bfloat16 and targets.host().has_bfloat16_dot:
+    if query.dtype == torch.bfloat16 and target.has_bfloat16_dot:
         return None
     if not _shapes_agree(query, key, value) or any(r.dim() == 4 and not is_one(r.stride(3)) for r in node.meta["val"]):
         return None
@@ -88,7 +88,9 @@ def bind(routine: Routine, tiling: Tiling) -> Call:
     )
     sizes = batch, heads, key_heads, queries, keys, width
     constants = math.nan if scale is None else float(scale), int(causal), block_function(tiling), packers
-    tensors = {name: _heads(position, layout) for position, (name, layout) in enumerate(layouts.items())}
-    record = Attention(*sizes, *constants, native.scratch_key(), **tensors)
+    tensors: dict[str, Any] = {
+        name: _heads(position, layout) for position, (name, layout) in enumerate(layouts.items())
+    }
+    record = Attention(*sizes, *constants, **tensors)
     types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None)
     return Call(compiled(emit_attention, tiling.target, tiling, types, backward), native.flatten(record))

@@ -57,7 +57,6 @@ class Attention(NamedTuple):
     causal: Field
     block: Field
     packers: Packers
-    scratch_key: Field
     query: Heads
     key: Heads
     value: Heads
@@ -177,9 +176,7 @@ class _Forward(_Pass):
         self.batch, self.head = task % heads // problem.heads, task % problem.heads
         count, key_head, chunk = builder.min(problem.queries - first, share), self.head // self.group, 4 * tiling.rows
         sizes = [share * self.stride] * 2 + [chunk * self.score_stride, self.wide_size, self.long_size, share, share]
-        queries, sums, scores, keys, values, self.maxima, self.totals = native.scratch(
-            builder, problem.scratch_key, sizes
-        )
+        queries, sums, scores, keys, values, self.maxima, self.totals = native.scratch(builder, sizes)
         packed, outputs, products = (
             _Rows(queries, self.stride),
             _Rows(sums, self.stride),
@@ -259,7 +256,7 @@ class _Backward(_Pass):
         sizes = [self.wide_size, self.wide_size, self.long_size, self.group * problem.queries * self.stride]
         sizes += [self.stride * self.score_stride] * 2 + [chunk * self.score_stride] * 2
         sizes += [chunk * self.stride, self.stride * self.turned_stride]
-        memory = native.scratch(builder, problem.scratch_key, [*sizes, self.block_keys * self.stride])
+        memory = native.scratch(builder, [*sizes, self.block_keys * self.stride])
         self.keys, self.values, self.keys_turned, grad_queries, *memory = memory
         self.grad_keys, self.grad_values, self.weights, self.slopes = (_Rows(p, self.score_stride) for p in memory[:4])
         self.packed, self.turned, unturned = (
@@ -315,8 +312,8 @@ class _Backward(_Pass):
             self.multiply((rows, columns, problem.width), self.packed, (right, panel, self.wide_pitch), result)
         with builder.loop(0, rows) as row:
             self._differentiate(row, top + row, first_key, keys, columns)
-        right = self.keys_turned, panel, self.long_pitch
-        self.multiply((rows, self.padded_width, keys), self.slopes, right, grad_query, first_key.ne(0))
+        turned = self.keys_turned, panel, self.long_pitch
+        self.multiply((rows, self.padded_width, keys), self.slopes, turned, grad_query, first_key.ne(0))
         # These two gradients are summed transposed, so that weights and slopes serve as right operands as they lie.
         for tensor, factors, sums in (
             (problem.query, self.slopes, self.grad_keys),

@@ -17,7 +17,7 @@ from firesteel.cpu.products.packing import Matrix, Strided
 from firesteel.cpu.products.storing import Output
 from firesteel.cpu.products.tiles import Block, Lookahead
 from firesteel.cpu.products.tiling import Tiling
-from firesteel.cpu.values import I32, I64, PTR, Value
+from firesteel.cpu.values import F32, I32, I64, PTR, Value
 
 _PART_LIMIT = 1056
 """The most rows or columns in a part, which bounds a thread's memory."""
@@ -46,7 +46,6 @@ class Product(NamedTuple):
     sums_in_place: Field  # whether the result can hold the sums
     block_depth: Field
     block_words: Field
-    scratch_key: Field
     depth_multiple: Field = 32  # of which a block's depth, in elements, is a multiple
 
 
@@ -77,8 +76,12 @@ def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, pa
             for variable, value in ((best_cost, cost), (best_rows, rows), (best_columns, columns)):
                 variable.set(value)
     columns = best_columns.get()
+    # A right operand that lies in rows costs a page lookup for each, which only many rows of the result can repay.
+    repaid = builder.intrinsic("sqrt", best_rows.get().to(F32)).to(I64) * 24
+    in_rows = product.right.matrix.values.depth_stride.ne(1)
+    words = builder.select(in_rows, builder.min(repaid, product.block_depth), product.block_depth)
     # A narrow part leaves room for more depth, and then the left operand is read in longer runs.
-    words = builder.max(product.block_depth, builder.min(product.block_words // columns, 4 * product.block_depth))
+    words = builder.max(words, builder.min(product.block_words // columns, 4 * product.block_depth))
     depth = even_share(product.depth, words * tiling.per_word, product.depth_multiple)
     widest = builder.max(product.block_words * tiling.per_word // depth, column_granule)
     block_columns = even_share(columns, widest, column_granule)
@@ -120,7 +123,7 @@ class _Part:
             builder.select(self.keeps_sums & product.sums_in_place.eq(0), all_rows, tiling.chunk) * self.sums_stride,
             self.sums_stride * tiling.chunk,
         ]
-        self.right, self.left, self.sums, self.transposed = native.scratch(builder, product.scratch_key, sizes)
+        self.right, self.left, self.sums, self.transposed = native.scratch(builder, sizes)
 
     def _pack(self, side: str, packed: Value, pitch: Value, *block: Value) -> None:
         factor = native.locate(self.builder, Product, self.slots, side)

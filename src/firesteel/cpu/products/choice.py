@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from firesteel.cpu import driver
+from firesteel.cpu import driver, targets
 from firesteel.cpu.builder import Module
 from firesteel.cpu.products import native
 from firesteel.cpu.products.tiles import multiply_add
@@ -53,8 +53,10 @@ _answers: dict[str, str | None] = {}
 def fastest(target: Target, question: str, prepare: Callable[[], Trials]) -> str | None:
     """The name of the fastest of the trials that `prepare` returns, whose first is the default.
 
-    None means that it is not known. That is remembered only by this process.
+    None means that it is not known, as for another machine. That is remembered only by this process.
     """
+    if target != targets.host():
+        return None
     machine = target.cpu, *sorted(target.features), torch.__version__, str(torch.get_num_threads())
     key = cache.key("fastest", question, *machine)
     if key not in _answers:

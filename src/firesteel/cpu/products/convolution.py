@@ -14,6 +14,7 @@ from firesteel.cpu.products.packing import Matrix, Strided
 from firesteel.cpu.products.patches import Axis, Convolution, Geometry
 from firesteel.cpu.products.storing import Output, Storing, Term
 from firesteel.cpu.products.tiling import Tiling
+from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim, Operand
 from firesteel.loops.ir import Routine
 
@@ -22,7 +23,7 @@ _LEAST_FILTERS = 16
 """With fewer, most of a tile's columns would be wasted."""
 
 
-def claim(node: fx.Node) -> Claim | None:
+def claim(node: fx.Node, target: Target) -> Claim | None:
     image, weight, bias, stride, padding, dilation, transposed, _, groups = arguments_of(node)
     tensors = [image, weight] if bias is None else [image, weight, bias]
     if transposed or groups != 1 or not all(is_plain(t) and t.meta["val"].dtype == torch.float32 for t in tensors):
@@ -66,12 +67,12 @@ def bind(routine: Routine, tiling: Tiling) -> Call:
     store = Storing(torch.float32, Term(torch.float32, True) if bias else None)
     product = matmul.blocked_product(tiling, (1, 0, filters, channels * taps), pixels, right, output, store)
     if taps > 1 or routine.options[:2] != ((1, 1), (0, 0)):
-        left = Factor(pixels.matrix, compiled(patches.emit_pack_patches, target).address, 0)
+        left = Factor(pixels.matrix, compiled(patches.emit_pack_patches, target), 0)
         product = product._replace(left=left, left_is_packed=0, depth_multiple=taps * min(channels, 8))
 
-    direct = Convolution(geometry, compiled(blocked.emit_product, target, tiling).address, product)
+    direct = Convolution(geometry, compiled(blocked.emit_product, target, tiling), product)
     convolve = compiled(patches.emit_convolution, target)
     if not _suits_winograd(geometry, filters):
         return Call(convolve, native.flatten(direct))
-    record = winograd.Winograd(packer(tiling, torch.float32, True, True), convolve.address, direct)
+    record = winograd.Winograd(packer(tiling, torch.float32, True, True), convolve, direct)
     return Call(compiled(winograd.emit_winograd, target, tiling), native.flatten(record))

@@ -38,9 +38,9 @@ def _trials(dtype: torch.dtype, options: Options) -> choice.Trials:
     return trials
 
 
-def claim(node: fx.Node) -> Claim | None:
+def claim(node: fx.Node, target: targets.Target) -> Claim | None:
     """`matmul.claim_plain`, unless a library is faster for this type and layout."""
-    ours, target, result = matmul.claim_plain(node), targets.host(), node.meta["val"]
+    ours, result = matmul.claim_plain(node), node.meta["val"]
     if ours is None:
         return None
     sizes = [

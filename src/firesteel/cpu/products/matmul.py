@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from firesteel.cpu import jit
 from firesteel.cpu.products import blocked, choice, native, packing, skinny, storing, tiles
 from firesteel.cpu.products.blocked import Factor, Product
 from firesteel.cpu.products.native import Buffer, Call, compiled
@@ -24,6 +25,10 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 SWAPPED_ROWS = 64
 """Up to this many rows, a product with a linear layer's weight is transposed so that the weight needs no packing."""
+
+
+Sizes = tuple[Size, Size, Size, Size]
+"""Batch, rows, columns and depth."""
 
 
 class Options(NamedTuple):
@@ -46,11 +51,11 @@ class Side(NamedTuple):
     scale_block: int = 0
 
 
-def _claim(left: fx.Node, right: fx.Node, extras: dict[str, Operand], **factors: float) -> Claim:
+def _claim(left: fx.Node, right: fx.Node, extras: dict[str, Operand], alpha: float = 1.0, beta: float = 1.0) -> Claim:
     rank = left.meta["val"].dim()
     left_unit, right_unit = unit_dimension(left, rank - 1, rank - 2), unit_dimension(right, rank - 2, rank - 1)
     operands = Operand(left, unit=left_unit), Operand(right, unit=right_unit), *extras.values()
-    options = Options(left_unit == rank - 1, right_unit == rank - 2, tuple(extras), **factors)
+    options = Options(left_unit == rank - 1, right_unit == rank - 2, tuple(extras), alpha, beta)
     return Claim("matmul", operands, tuple(options), orders=(tuple(range(rank)),))
 
 
@@ -72,7 +77,7 @@ def claim_plain(node: fx.Node) -> Claim | None:
     return _claim(left, right, extras, alpha=float(alpha), beta=float(beta))
 
 
-def claim_scaled(node: fx.Node) -> Claim | None:
+def claim_scaled(node: fx.Node, target: Target) -> Claim | None:
     """`_scaled_mm` with one scale for each operand, or for each of their rows and columns."""
     left, right, left_scale, right_scale, bias, result_scale, *_ = arguments_of(node)
     if result_scale is not None or node.meta["val"].dtype not in FLOATS:
@@ -92,7 +97,7 @@ def claim_scaled(node: fx.Node) -> Claim | None:
     return _claim(left, right, extras)
 
 
-def claim_block_scaled(node: fx.Node) -> Claim | None:
+def claim_block_scaled(node: fx.Node, target: Target) -> Claim | None:
     """`firesteel.block_scaled_mm`. The scales are multiplied in as the operands are packed."""
     left, right, left_scales, right_scales, block, _ = arguments_of(node)
     dtypes = [tensor.meta["val"].dtype for tensor in (left, right, left_scales, right_scales, node)]
@@ -145,12 +150,12 @@ def is_words(side: Side, tiling: Tiling) -> bool:
     )
 
 
-def packer(tiling: Tiling, *options: Any) -> int:
-    return compiled(packing.emit_pack, tiling.target, tiling, Packing(*options)).address
+def packer(tiling: Tiling, *options: Any) -> jit.Routine:
+    return compiled(packing.emit_pack, tiling.target, tiling, Packing(*options))
 
 
-def block_function(tiling: Tiling) -> int:
-    return compiled(tiles.emit_block, tiling.target, tiling).address
+def block_function(tiling: Tiling) -> jit.Routine:
+    return compiled(tiles.emit_block, tiling.target, tiling)
 
 
 def factor(side: Side, tiling: Tiling, right: bool, packed: bool = True) -> Factor:
@@ -160,54 +165,51 @@ def factor(side: Side, tiling: Tiling, right: bool, packed: bool = True) -> Fact
 
 def blocked_product(
     tiling: Tiling,
-    sizes: tuple[Size, ...],
+    sizes: Sizes,
     left: Side,
     right: Factor,
     output: Output,
     store: Storing,
     swapped: bool = False,
 ) -> Product:
-    """`sizes` are batch, rows, columns and depth. If `swapped`, `output` takes the transpose of the product."""
+    """If `swapped`, `output` takes the transpose of the product."""
     target, in_place = tiling.target, store.dtype == torch.float32 and not swapped
     tiles_suffice = in_place and store._replace(bias=None) == Storing(store.dtype)
     tiles_suffice &= store.bias in (None, Term(torch.float32, True))
     as_it_lies = is_words(left, tiling)
     return Product(
-        *sizes[:4],  # type: ignore[call-arg]
+        *sizes,
         left=factor(left, tiling, False, packed=tiling.pairs or not as_it_lies),
         right=right,
         output=output,
         block=block_function(tiling),
-        store=0 if tiles_suffice else compiled(storing.emit_store, target, store).address,
+        store=0 if tiles_suffice else compiled(storing.emit_store, target, store),
         transpose=packer(tiling_for(target), torch.float32, False, False) if swapped else 0,
         left_is_packed=int(as_it_lies),
         sums_in_place=int(in_place),
         block_depth=tiling.depth,
         block_words=tiling.block_words,
-        scratch_key=native.scratch_key(),
     )
 
 
-def product_call(
-    tiling: Tiling, sizes: tuple[Size, ...], left: Side, right: Side, output: Output, store: Storing
-) -> Call:
+def product_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Output, store: Storing) -> Call:
     """The best of our ways for the number of rows, chosen when the call runs if that is not known before."""
     target, (batch, rows, columns, depth) = tiling.target, sizes
 
     def few_rows() -> Call:
         shape = skinny.Shape(left.dtype, right.dtype, 1 if rows == 1 else skinny.MOST_ROWS, right.along_depth)
-        function = compiled(storing.emit_store, target, store).address
+        function = compiled(storing.emit_store, target, store)
         record = skinny.Skinny(batch, rows, columns, depth, left.matrix.values, right.matrix.values, output, function)
         return Call(compiled(skinny.emit_skinny, target, shape), native.flatten(record))
 
-    def in_blocks(sizes: tuple[Size, ...], first: Side, second: Side, swapped: bool) -> Call:
+    def in_blocks(sizes: Sizes, first: Side, second: Side, swapped: bool) -> Call:
         product = blocked_product(tiling, sizes, first, factor(second, tiling, True), output, store, swapped)
         return Call(compiled(blocked.emit_product, target, tiling), native.flatten(product))
 
     general = functools.partial(in_blocks, sizes, left, right, False)
     swapped = functools.partial(in_blocks, (batch, columns, rows, depth), right, left, True)
     ways: list[tuple[int, Callable[[], Call]]] = []
-    if (left.along_depth or not right.along_depth) and not left.scale_block:
+    if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not left.scale_block:
         ways.append((skinny.MOST_ROWS, few_rows))
     if right.along_depth and (isinstance(columns, Scalar) or columns > SWAPPED_ROWS):
         ways.append((SWAPPED_ROWS, swapped))
@@ -221,9 +223,15 @@ def product_call(
 
 def bind(routine: Routine, tiling: Tiling) -> Call:
     options, (left, _, *extras), (result,) = Options(*routine.options), routine.operands, routine.results
-    sizes = *(1, *result.sizes)[-3:], left.sizes[-1]
+    batch, rows, columns = (1, *result.sizes)[-3:]
+    sizes = batch, rows, columns, left.sizes[-1]
     tensors = {name: strided(2 + index, layout) for index, (name, layout) in enumerate(zip(options.extras, extras))}
     terms = {name: Term(dtype_of(layout), tensors[name].depth_stride != 0) for name, layout in zip(tensors, extras)}
     output = Output(strided(len(routine.operands), result), **tensors)
     store = Storing(dtype_of(result), **terms, alpha=options.alpha, beta=options.beta)
-    return product_call(tiling, sizes, _side(routine, False), _side(routine, True), output, store)
+    sides = [_side(routine, False), _side(routine, True)]
+    if columns == 1 and not tensors:
+        # A matrix times a vector is, transposed, a product with one row.
+        sizes, output = (batch, 1, rows, left.sizes[-1]), Output(output.result._replace(depth_stride=1))
+        sides.reverse()
+    return product_call(tiling, sizes, sides[0], sides[1], output, store)

@@ -4,11 +4,9 @@ Sizes, strides and even the addresses of helper functions are run-time arguments
 shapes. A record is a `NamedTuple` that is filled with `Argument`s in Python and read back as `Value`s natively.
 """
 
-import ctypes
 import functools
 import itertools
 import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,7 +38,7 @@ class Buffer(NamedTuple):
     position: int
 
 
-Argument = int | float | Scalar | Buffer
+Argument = int | float | Scalar | Buffer | jit.Routine
 Field = Any
 """An `Argument` in Python, and an int64 `Value` in generated code."""
 
@@ -112,14 +110,8 @@ def generate(emit: Callable[..., None], target: Target, *options: Any) -> Module
 
 @functools.cache
 def compiled(emit: Callable[..., None], target: Target, *options: Any) -> jit.Routine:
-    """Kept for good, as its address is handed around as a plain number. There are a few dozen variants in all."""
-    routine = jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
-    # Two threads may both get here, and the cache keeps only one's result.
-    _alive.append(routine)
-    return routine
-
-
-_alive: list[jit.Routine] = []
+    """Kept for good: there are a few dozen variants in all."""
+    return jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
 
 
 def invoke(builder: Builder, function: Value, *arguments: Index, returns: Type = VOID) -> Value:
@@ -169,7 +161,7 @@ def run_tasks(builder: Builder, threads: Value, count: Value, function: str, *ar
 
 def either(size: Scalar, limit: int, small: Call, large: Call, target: Target) -> Call:
     """Makes one call if `size` turns out to be at most `limit`, and otherwise the other."""
-    head: list[Argument] = [size, limit, small.routine.address, large.routine.address, len(small.arguments)]
+    head: list[Argument] = [size, limit, small.routine, large.routine, len(small.arguments)]
     return Call(compiled(_emit_either, target), head + small.arguments + large.arguments)
 
 
@@ -180,22 +172,14 @@ def _emit_either(module: Module) -> None:
         builder.ret(invoke(builder, builder.select(size <= limit, small, large), slots, returns=I32))
 
 
-@functools.cache
-def scratch_key() -> int:
-    """The POSIX thread key under which each thread keeps its working memory, freed when the thread ends."""
-    libc, key = ctypes.CDLL(None), ctypes.c_ulong()
-    if error := libc.pthread_key_create(ctypes.byref(key), libc.free):
-        raise OSError(error, "no thread key is left for the working memory of matrix products")
-    return key.value
-
-
-def scratch(builder: Builder, key: Value, words: Sequence[Index]) -> list[Value]:
+def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
     """Aligned areas of these sizes for this thread alone, valid until it asks again, or returns the error code.
 
     The memory stays with the thread, so a steady state has no page faults. Huge pages keep packed blocks contiguous
     in the physically indexed caches.
     """
     *starts, size = itertools.accumulate((round_up(area, PAD) * WORD for area in words), initial=builder.value(0))
+    key = builder.load(I64, builder.symbol("firesteel_scratch_key"))
     held = builder.variable(builder.call("pthread_getspecific", PTR, key))
     capacity = builder.variable(0)
     with builder.when(held.get().ne(0)):
@@ -207,7 +191,7 @@ def scratch(builder: Builder, key: Value, words: Sequence[Index]) -> list[Value]
         builder.call("pthread_setspecific", I32, key, held.get())
         with builder.when(held.get().eq(0)):
             builder.ret(builder.const(I32, driver.OUT_OF_MEMORY))
-        if sys.platform == "linux":
+        if "linux" in builder.target.triple:
             builder.call("madvise", I32, held.get(), grown, builder.const(I32, _MADV_HUGEPAGE))
         builder.store(grown, held.get())
     return [at(held.get(), 1, start + LINE) for start in starts]
@@ -215,12 +199,14 @@ def scratch(builder: Builder, key: Value, words: Sequence[Index]) -> list[Value]
 
 def launch(call: Call, buffers: int, target: Target) -> driver.Launch:
     """The call, for a driver that passes `buffers` addresses and then the scalars."""
-    table = [call.routine.address, len(call.arguments)]
+    table: list[int | jit.Routine] = [call.routine, len(call.arguments)]
     for argument in call.arguments:
         if isinstance(argument, Buffer | Scalar):
             table += [argument.position + (buffers if isinstance(argument, Scalar) else 0), 0]
+        elif isinstance(argument, float):
+            table += [-1, *struct.unpack("q", struct.pack("d", argument))]
         else:
-            table += [-1, struct.unpack("q", struct.pack("d" if isinstance(argument, float) else "q", argument))[0]]
+            table += [-1, argument]
     return driver.Launch(compiled(_emit_launcher, target), table=table)
 
 

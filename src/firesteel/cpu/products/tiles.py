@@ -169,9 +169,11 @@ def emit_block(module: Module, tiling: Tiling) -> None:
         spare = builder.allocate(F32, tiling.rows * full).to(I64)
         adds, panels = block.addend.ne(0), ceil_div(block.columns, full)
         # The tiles of a strip fetch the next one: in equal shares if it is one run of memory, or else a row each.
+        # A row is fetched backwards, or with a stride of whole pages it would crowd the cache set that is being read.
         dense = block.a_stride <= block.depth + 2 * LINE
-        pace = builder.select(dense, ceil_div(tiling.rows * UNROLL * WORD, builder.max(panels, 1)), UNROLL * WORD)
+        pace = builder.select(dense, ceil_div(tiling.rows * UNROLL * WORD, builder.max(panels, 1)), -UNROLL * WORD)
         share = builder.select(dense, block.depth // UNROLL * pace, block.a_stride * WORD)
+        lead = tiling.rows * WORD * block.a_stride + builder.select(dense, 0, block.depth * WORD - LINE)
         with builder.loop(0, block.rows, tiling.rows) as row:
             rows = builder.min(block.rows - row, tiling.rows)
             a = block.a + row * block.a_stride * WORD
@@ -191,9 +193,7 @@ def emit_block(module: Module, tiling: Tiling) -> None:
                     c=builder.select(ragged, spare, c),
                     addend=builder.select(adds, builder.select(ragged, spare, addend), 0),
                     last_row=rows - 1,
-                    ahead=a
-                    + tiling.rows * WORD * block.a_stride
-                    + builder.select(dense | (panel < tiling.rows), panel, 0) * share,
+                    ahead=a + lead + builder.select(dense | (panel < tiling.rows), panel, 0) * share,
                     c_stride=builder.select(ragged, full, block.c_stride),
                     addend_stride=builder.select(ragged, full, block.addend_stride),
                     pace=pace,

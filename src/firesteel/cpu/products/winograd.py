@@ -101,7 +101,7 @@ class _Task:
         self.sum_plane, self.sum_stride = self.block_filters, _POINTS * self.block_filters + PAD
         sizes = [self.patches * self.image_stride, _POINTS * self.filter_plane, self.patches * self.sum_stride]
         sizes += [TAPS * TAPS * self.panel_pitch, self.geometry.channels, self.block_filters]
-        memory = native.scratch(builder, self.product.scratch_key, sizes)
+        memory = native.scratch(builder, sizes)
         self.images, self.evaluated, self.sums, self.staged, self.zeros, self.unused = memory
         self.probe = builder.variable(0.0, self.vector)
 
