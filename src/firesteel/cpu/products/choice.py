@@ -20,9 +20,9 @@ from firesteel.runtime import cache
 
 Trials = dict[str, Callable[[], object]]
 
-_TURNS = 5
-_STEADY = 1.3
-_MARGIN = 1.07
+_TURNS = 6
+_STEADY = 1.25
+_MARGIN = 1.12
 """How much faster than the default another way must be. Less could be noise, and the answer lasts."""
 
 
@@ -38,13 +38,14 @@ def time_in_turns(trials: Sequence[Callable[[], object]], turns: int) -> list[li
 
 
 def _measure(trials: Trials) -> str | None:
-    """The winner, or None if the machine is too busy to tell."""
+    """The winner, or None if the times are too uneven to tell, as on a busy machine."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         times = dict(zip(trials, time_in_turns(list(trials.values()), _TURNS)))
-    default, winner = next(iter(times)), min(times, key=lambda name: times[name][_TURNS // 2])
-    if times[winner][_TURNS // 2] * _MARGIN < times[default][0]:
-        return winner if times[default][_TURNS // 2] < _STEADY * times[default][0] else None
-    return default if times[default][0] < _STEADY * min(own[0] for own in times.values()) else None
+    default, winner = next(iter(times)), min(times, key=lambda name: times[name][1])
+    if times[winner][1] * _MARGIN >= times[default][0]:
+        return default
+    # A first turn may pay for setting up, so the slowest is left out.
+    return winner if all(own[-2] < _STEADY * own[0] for own in (times[default], times[winner])) else None
 
 
 _answers: dict[str, str | None] = {}

@@ -14,7 +14,7 @@ from firesteel.loops.device import Claim, Operand
 from firesteel.loops.ir import Layout, Routine
 from firesteel.torch_private.onednn import onednn_linear
 
-_TRIAL = 384, 768, 512
+_TRIAL = 512, 768, 512
 _LEAST_WORK = 1 << 27
 _LEAST_WORK_WITH_AMX = 1 << 21
 _ASSUMED_SIZE = 256
@@ -59,7 +59,9 @@ def claim(node: fx.Node, target: targets.Target) -> Claim | None:
         return ours
     options = Options(*ours.options)
     layout = Options(*options[:2])  # type: ignore[arg-type]
-    winner = choice.fastest(target, f"product {result.dtype} {layout[:2]}", lambda: _trials(result.dtype, layout))
+    winner = choice.fastest(
+        target, f"product {result.dtype} {layout[:2]} {_TRIAL}", lambda: _trials(result.dtype, layout)
+    )
     if winner == "onednn" and _is_linear(node, options):
         operands = Operand(node.args[-2], order=(0, 1)), Operand(node.args[-1], order=(1, 0)), *ours.operands[2:]
         return dataclasses.replace(ours, name="linear", operands=operands, native=False, library=True)
