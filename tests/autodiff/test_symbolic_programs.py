@@ -106,7 +106,7 @@ def test_a_check_is_a_fact_and_is_enforced(backend):
     def fn(x):
         count = x.nonzero().shape[0]
         torch._check(count > 2)
-        torch._assert(x.min() >= 0, "negative")
+        torch._assert_async(x.min() >= 0)
         return x + 1 if count > 2 else x
 
     def scenario(compile):

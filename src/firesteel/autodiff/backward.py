@@ -15,6 +15,7 @@ from firesteel.recording import Unsupported
 from firesteel.recording.gradients import edge_of, holders, reachable
 from firesteel.recording.inputs import Inputs, TensorInput, overlaps
 from firesteel.torch_private import autograd
+from firesteel.torch_private.distributed import is_dtensor, likely_gradient
 
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already "
@@ -76,6 +77,7 @@ class Derivative:
         self.joint, self.roots, self.edges, self.earlier = joint, roots, edges, earlier
         self._plans: dict[Any, list[Plan]] = {}
         self._reach: dict[int, tuple[frozenset[Any], bool]] = {}
+        self.likely_gradients = [likely_gradient(root) if is_dtensor(type(root)) else None for root in roots]
         self._orders = [*map(tangent_order, roots)]
         with joint.rec.recording():
             self._root_nodes = [edge_of(root).node for root in roots]
@@ -97,7 +99,8 @@ class Derivative:
         losses = [can and root.dim() == 0 for can, root in zip(usable, self.roots)]
         behind = reachable(node for node, loss in zip(self._root_nodes, losses) if loss)
         covered = all(node in behind for node, can in zip(self._root_nodes, usable) if can)
-        return Request(tuple(torch.Tensor if given else None for given in (losses if covered else usable)))
+        given = zip(losses if covered else usable, self.roots, self.likely_gradients)
+        return Request(tuple(_likely_kind(root, grad) if wanted else None for wanted, root, grad in given))
 
     def _reached_from(self, index: int) -> tuple[frozenset[Any], bool]:
         if index not in self._reach:
@@ -176,6 +179,11 @@ class Derivative:
         for level, inputs in enumerate((*self.earlier, *latest)):
             found |= {name: f"bound[{level}][{i}]" for i, name in enumerate(inputs.variables)}
         return found
+
+
+def _likely_kind(root: torch.Tensor, grad: Any) -> Any:
+    """Only a DTensor's gradient is sure to be a wrapper. With no guess at it, its backward is traced when it comes."""
+    return support.kind_of(grad) if is_dtensor(type(root)) else torch.Tensor
 
 
 class Plan:

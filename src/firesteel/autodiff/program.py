@@ -28,7 +28,7 @@ _AFTER_GRAPH = "_firesteel_after_graph"
 
 
 def raised_after_graph(error: BaseException) -> bool:
-    """Whether `Program.run` had done its writes when `error` arose, as in a saved-tensor hook. It must not run again."""
+    """Whether `Program.run` had done its writes when `error` arose, as in a saved-tensor hook."""
     return bool(vars(error).pop(_AFTER_GRAPH, False))
 
 
@@ -136,7 +136,8 @@ class _Builder:
         trace = BackwardTrace(rec, 0, derivative.expected(), None)
         try:
             if any(trace.request.kinds):
-                trace.run(roots, [None] * len(roots), derivative.edges, joint.outside + made, rec.inputs.by_identity)
+                grads = derivative.likely_gradients
+                trace.run(roots, grads, derivative.edges, joint.outside + made, rec.inputs.by_identity)
                 self.trace = trace
         except RuntimeError as error:
             if not any(text in str(error) for text in _ERRORS_OF_BACKWARD):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from firesteel.recording import rewrites
+from firesteel.recording import data_dependent, rewrites  # noqa: F401 (the first registers rules)
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import Memory, Storage, Value, check_overlap, set_value, value_of
 from firesteel.recording.operators import argument, describe, functional_twin

@@ -10,7 +10,7 @@ class Unsupported(BaseException):
         self.reason = reason
 
 
-GUESS = "firesteel took a size that depends on data to be 2 or more"
+GUESS = "the compiled graph covers only the usual case of an operator that branches on data"
 
 
 def is_wrong_guess(error: BaseException) -> bool:

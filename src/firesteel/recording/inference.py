@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from firesteel.recording import miniature
+from firesteel.recording import geometry, miniature
 from firesteel.recording.errors import Unsupported
-from firesteel.recording.operators import describe
-from firesteel.recording.specs import SYMBOLIC, Spec, identity, leaves, mapped
+from firesteel.recording.operators import argument, describe
+from firesteel.recording.specs import SYMBOLIC, Spec, estimate, identity, leaves, mapped
 from firesteel.torch_private import fakes
 from firesteel.torch_private.fakes import LazyFakeMode
 
@@ -99,12 +99,16 @@ class Inference:
             return args[0].viewed(args[1], args[2], offset)
         if op in _LIKE_FIRST and not args[0].is_expanded:
             return args[0]
+        if symbolic and op in geometry.RULES:
+            if (result := geometry.RULES[op](self._mode.shape_env, *args, **kwargs)) is not None:
+                return result
         info = describe(op)
         masked = op is aten.index.Tensor and any(i and i.dtype in (torch.bool, torch.uint8) for i in args[1])
         if not info.builtin or masked or (info.data_dependent and op is not aten.index.Tensor):
             if info.builtin:
                 self._need_symbols()
-            return self._by_pytorch(op, args, kwargs)
+            result = self._by_pytorch(op, args, kwargs)
+            return _as_unique_kernel(op, args, kwargs, result) if "unique" in op.__name__ and info.builtin else result
         devices = {t.device for t in tensors} | {a for a in flat if isinstance(a, torch.device)}
         if any(device.type != "cpu" for device in devices):
             return self._by_pytorch(op, args, kwargs)
@@ -131,6 +135,8 @@ class Inference:
         result = self._by_meta_kernel(op, args, kwargs) if by_meta else self._by_pytorch(op, args, kwargs)
         if refusal is not None:
             raise refusal
+        if symbolic and not info.view and _takes_blanks(op, tensors):
+            return _corrected(op, args, kwargs, result)
         return result
 
     def _second_opinion(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
@@ -169,6 +175,57 @@ class Inference:
         return mapped(lambda t: _spec_of(op, t, None), result)
 
 
+def _at_present_sizes(op: Any, args: Any, kwargs: Any) -> Any:
+    """What the real kernel gives at the sizes of this trace, or None if it cannot say."""
+
+    def fixed(arg: Any) -> Any:
+        if type(arg) is Spec:
+            return arg.viewed([*map(estimate, arg.size)], [*map(estimate, arg.stride)], 0)
+        return estimate(arg) if type(arg) is torch.SymInt else arg
+
+    flat = leaves((args, kwargs))
+    if any(
+        isinstance(a, (torch.SymFloat, torch.SymBool)) or (type(a) is Spec and a.device.type != "cpu") for a in flat
+    ):
+        return None
+    try:
+        return miniature.run_on_blanks(op, mapped(fixed, args), mapped(fixed, kwargs))
+    except Exception:
+        return None
+
+
+def _corrected(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """Fake rules get some layouts and auxiliary results wrong, where the kernel is the judge."""
+    real = _at_present_sizes(op, args, kwargs)
+    if real is None or len(leaves(real)) != len(leaves(result)):
+        return result
+    facts = iter(leaves(real))
+
+    def correct(ours: Any) -> Any:
+        fact = next(facts)
+        if type(ours) is not Spec or type(fact) is not Spec:
+            return None if fact is None else ours
+        if tuple(map(estimate, ours.size)) != fact.size:
+            if fact.size != (0,):
+                mapped(lambda a: a.specialised() if type(a) is Spec else int(a) if type(a) is torch.SymInt else a, args)
+            return fact
+        if ours.dtype != fact.dtype or (tuple(map(estimate, ours.stride)) != fact.stride and fact.is_dense()):
+            return fact.viewed(ours.size, ours.stride, 0).dense(fact.order)
+        return ours
+
+    return mapped(correct, result)
+
+
+def _as_unique_kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """The kernels put `dim` outermost in memory, and leave empty some results that were not asked for."""
+    values, *others = result
+    if any(a.name == "dim" for a in op._schema.arguments) and (dim := argument(op, args, kwargs, "dim")) is not None:
+        values = values.dense(sorted(range(len(values.size)), key=lambda d: d != dim % len(values.size)))
+    if not args[0].is_empty and (real := _at_present_sizes(op, args, kwargs)):
+        others = [fact if fact.size == (0,) else ours for ours, fact in zip(others, real[1:])]
+    return values, *others
+
+
 def _is_symbolic(result: Any) -> bool:
     return result.symbolic if type(result) is Spec else isinstance(result, SYMBOLIC)
 
@@ -178,6 +235,8 @@ def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
     if not op._schema.returns or name.startswith(("empty", "new_empty")):
         return False
     floats = all(t.dtype.is_floating_point or t.dtype.is_complex or t.dtype == torch.bool for t in tensors)
+    if name in ("_embedding_bag", "_embedding_bag_forward_only"):
+        return True
     return floats or len(tensors) == 1 or any(word in name for word in _SAFE_WITH_INTEGERS)
 
 

@@ -133,6 +133,16 @@ class Inputs:
             self.by_identity = {key: pair for key, pair in self.by_identity.items() if pair[1] in self.tensors}
             raise
 
+    def pinned(self, fake: torch.Tensor) -> Any:
+        """The number in a one-element input, which becomes a condition; None if `fake` is no unwritten input."""
+        for real, tensor in self.by_identity.values():
+            if tensor.fake is fake and tensor.value is not None and tensor.value.storage.node is tensor.node:
+                with fakes.plain_kernels():
+                    value = real.item()
+                self.conditions.append((None, Condition(f"{tensor.path}.item() == {value}", f"a tensor holds {value}")))
+                return value
+        return None
+
     def add_like(self, spec: Spec, requires_grad: bool) -> torch.Tensor:
         """A tensor that the caller promises to give the metadata `spec`, so that it needs no conditions."""
         with torch.inference_mode(False):

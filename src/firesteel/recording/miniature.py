@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from firesteel.recording.specs import SYMBOLIC, Spec, estimate, identity, leaves, mapped
+from firesteel.recording.specs import SYMBOLIC, Spec, estimate, identity, leaves, mapped, product
 from firesteel.torch_private.fakes import plain_kernels
 
 aten = torch.ops.aten
@@ -53,8 +53,8 @@ def has_miniature(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or name in _SIZE_PRESERVING or name.startswith("_foreach_")
 
 
-def run_on_blanks(op: Any, args: Any, kwargs: Any) -> Any:
-    """The Specs of `op` on tensors of zeros or, should it refuse those, of ones."""
+def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...] = (0, 1)) -> Any:
+    """The Specs of `op` on tensors full of the first of `fills` that it accepts; None means arbitrary numbers."""
     op = _WITHOUT_RANDOMNESS.get(op, op)
     if torch.Tag.nondeterministic_seeded in op.tags:
         if not any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments):
@@ -63,11 +63,13 @@ def run_on_blanks(op: Any, args: Any, kwargs: Any) -> Any:
     if any(isinstance(a, Spec) and a.offset + a.extent > 4 * _LARGEST for a in leaves((args, kwargs))):
         raise NoAnswer
 
-    def attempt(fill: int) -> Any:
+    def attempt(fill: int | None) -> Any:
         def blank(spec: Any) -> Any:
             if not isinstance(spec, Spec):
                 return spec
-            memory = torch.full((spec.offset + spec.extent,), fill, dtype=spec.dtype, device=spec.device)
+            memory = torch.full((spec.offset + spec.extent,), fill or 0, dtype=spec.dtype, device=spec.device)
+            if fill is None:
+                memory.normal_(generator=torch.Generator(spec.device))
             return memory.as_strided(spec.size, spec.stride, spec.offset)
 
         return op(*mapped(blank, args), **mapped(blank, kwargs))
@@ -79,14 +81,14 @@ def run_on_blanks(op: Any, args: Any, kwargs: Any) -> Any:
             raise NoAnswer
         return Spec.of(result)
 
+    errors = []
     with plain_kernels():
-        try:
-            return mapped(describe, attempt(0))
-        except (RuntimeError, IndexError, ValueError) as error:
+        for fill in fills:
             try:
-                return mapped(describe, attempt(1))
-            except (RuntimeError, IndexError, ValueError):
-                raise error from None
+                return mapped(describe, attempt(fill))
+            except (RuntimeError, IndexError, ValueError) as error:
+                errors.append(error)
+    raise errors[0]
 
 
 def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
@@ -120,7 +122,7 @@ def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
         full = 1
         for prime, original in originals.items():
             while small % prime == 0:
-                small, full = small // prime, full * original
+                small, full = small // prime, product(full, original)
         if small != 1:
             raise NoAnswer
         return full
@@ -146,5 +148,5 @@ def _shrink_strides(spec: Spec, size: list[int]) -> list[int]:
             seen[step] = small_reach if packed else small_reach * (_GAP if small_reach % _GAP else 2)
         strides[dim] = seen[step]
         if step != 0 and size[dim] > 1:
-            reach, small_reach = spec.stride[dim] * spec.size[dim], strides[dim] * size[dim]
+            reach, small_reach = product(spec.stride[dim], spec.size[dim]), strides[dim] * size[dim]
     return strides

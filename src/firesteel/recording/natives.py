@@ -1,5 +1,6 @@
 """Native torch functions that do their work above the dispatcher, where the recorder would not see it."""
 
+import itertools
 import math
 import operator
 import types
@@ -238,6 +239,17 @@ def _batch_norm(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> An
     for average, latest in zip(running, batch):
         average.data.copy_(latest * momentum + average * rec.arithmetic(operator.sub, 1, momentum))
     return result
+
+
+@_handles("tensor_split")
+def _tensor_split(rec: "Recorder", function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not args or not isinstance(cuts := args[0], torch.Tensor) or cuts.dtype != torch.long or cuts.dim() > 1:
+        return function(tensor, *args, **kwargs)
+    if cuts.dim() == 0:  # how many results there are
+        sections = rec.inputs.pinned(cuts)
+        return function(tensor, rec.decide(cuts.item()) if sections is None else sections, *args[1:], **kwargs)
+    dim, bounds = args[1] if len(args) > 1 else kwargs.get("dim", 0), [None, *_tolist(rec, None, cuts), None]
+    return tuple(torch.ops.aten.slice.Tensor(tensor, dim, start, end) for start, end in itertools.pairwise(bounds))
 
 
 @_handles("numel", "nelement")

@@ -29,7 +29,7 @@ def estimate(number: Any) -> int:
 class Spec:
     """Sizes, strides and offset may be symbolic. Specs with equal `key`s are interchangeable."""
 
-    __slots__ = ("size", "stride", "offset", "dtype", "device", "conj", "neg", "symbolic", "_key")
+    __slots__ = ("size", "stride", "offset", "dtype", "device", "conj", "neg", "symbolic", "_key", "_keyed_at")
 
     def __init__(
         self,
@@ -45,6 +45,7 @@ class Spec:
         self.dtype, self.device, self.conj, self.neg = dtype, device, conj, neg
         self.symbolic = any(type(n) is not int for n in (*self.size, *self.stride, self.offset))
         self._key = (self.size, self.stride, dtype, device, conj, neg, self.offset)
+        self._keyed_at = -1
 
     @staticmethod
     def of(tensor: torch.Tensor, device: torch.device | None = None) -> "Spec":
@@ -55,8 +56,11 @@ class Spec:
     def key(self) -> tuple[Any, ...]:
         if not self.symbolic:
             return self._key
-        size, stride = tuple(map(identity, self.size)), tuple(map(identity, self.stride))
-        return (size, stride, *self._key[2:-1], identity(self.offset))
+        # A key holds until one more symbol turns out to equal something else.
+        if self._keyed_at != (replacements := len(next(self.numbers()).node.shape_env.replacements)):
+            size, stride = tuple(map(identity, self.size)), tuple(map(identity, self.stride))
+            self._key, self._keyed_at = (size, stride, *self._key[2:-1], identity(self.offset)), replacements
+        return self._key
 
     def viewed(self, size: Sequence[Any], stride: Sequence[Any], offset: Any) -> "Spec":
         return Spec(size, stride, offset, self.dtype, self.device, self.conj, self.neg)
@@ -113,8 +117,15 @@ def dense_strides(size: Sequence[Any], order: Sequence[int] | None = None) -> tu
     step = 1
     for dim in reversed(range(len(size)) if order is None else order):
         strides[dim] = step
-        step = step * (max(size[dim], 1) if type(size[dim]) is int else size[dim])
+        step = product(step, max(size[dim], 1) if type(size[dim]) is int else size[dim])
     return tuple(strides)
+
+
+def product(a: Any, b: Any) -> Any:
+    """`a * b` for sizes, at a fraction of the cost of SymInt's own."""
+    if type(a) is int and type(b) is int:
+        return a * b
+    return (b if type(a) is int else a).node.shape_env.number(identity(a) * identity(b))
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -53,7 +53,7 @@ class LazyFakeMode(FakeTensorMode):
             in_kernel = self.in_kernel_invocation
             FakeTensorMode.__init__(self, shape_env=self.shape_env, static_shapes=True)
             self.in_kernel_invocation = in_kernel
-            self.allow_scalar_outputs = True
+            self.allow_scalar_outputs, self.cache_enabled = True, False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or self._complete:

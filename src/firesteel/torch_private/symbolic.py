@@ -76,6 +76,8 @@ class Environment(ShapeEnv):
     def __init__(self, assume: Callable[[Any], bool], guess: Callable[[Any], bool | None]) -> None:
         super().__init__(duck_shape=False, should_record_events=False)
         self._assume, self._guess = assume, guess
+        self._numbers: dict[Any, Any] = {}
+        self._estimates: dict[Any, int] = {}
         self.computed: set[Any] = set()  # backed symbols that the graph computes, which must not define others
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
@@ -135,13 +137,25 @@ class Environment(ShapeEnv):
         wrapper = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
         return wrapper(SymNode(expr, self, kind, hint))
 
+    def number(self, expr: Any) -> Any:
+        """The int or SymInt for an integer expression."""
+        if type(expr) is int or expr.is_Integer:
+            return int(expr)
+        if expr not in self._numbers:
+            hint = expr.xreplace(self.backed_var_to_val)
+            self._numbers[expr] = self.wrap(expr, int, int(hint) if hint.is_Integer else None)
+        return self._numbers[expr]
+
     def bounds(self, symbol: Any) -> tuple[int | None, int | None]:
         known = self.var_to_range[symbol]
         return tuple(int(end) if end.is_Integer else None for end in (known.lower, known.upper))  # type: ignore
 
     def estimate(self, expr: Any) -> int:
         """The value of an integer expression in this trace, taking data-dependent sizes to be largish."""
-        return int(expr.xreplace({s: self.backed_var_to_val.get(s, sympy.Integer(64)) for s in expr.free_symbols}))
+        if expr not in self._estimates:
+            values = {symbol: self.backed_var_to_val.get(symbol, sympy.Integer(64)) for symbol in expr.free_symbols}
+            self._estimates[expr] = int(expr.xreplace(values))
+        return self._estimates[expr]
 
 
 def constant_of(expr: Any) -> bool | int | float | None:
