@@ -169,7 +169,7 @@ def exceptions(x):
     except (TypeError, Failure) as error:
         error.add_note("noted")
         log += [error.value, str(error), type(error.__cause__), error.__context__.args, error.__notes__]
-    for broken in (lambda: len(1), lambda: [][0], lambda: None.a, lambda: 1 + "", lambda: int("z"), lambda: broken(1)):
+    for broken in (lambda: len(1), lambda: [][0], lambda: None.a, lambda: 1 + "", lambda: int("z"), lambda: scopes()):
         try:
             broken()
         except Exception as error:
@@ -572,7 +572,7 @@ def containers(x):
     return (
         groups,
         ordered,
-        recent,
+        list(recent),
         collections.Counter("abca").most_common(1),
         collections.ChainMap({"a": x}, {"b": 2})["b"],
         dict(collections.UserDict(a=x)),

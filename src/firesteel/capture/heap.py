@@ -27,10 +27,14 @@ class Made:
 
 @dataclass(slots=True)
 class Effect:
-    """A call to make once the graph has run. The program holds `result` in place of what it returns."""
+    """A call that the instruction `step` asks for, to be made once the graph has run.
+
+    The program holds `result` in place of what it returns.
+    """
 
     call: Call
     writes: bool
+    step: int
     result: Any = None
     stack: tuple[tuple[types.CodeType, int, dict[str, Any]], ...] = ()  # for a callee that looks at its callers
 
@@ -68,6 +72,8 @@ class Heap:
         self.made: dict[int, Made] = {}
         self.effects: list[Effect] = []
         self.dicts: dict[int, Any] = {}
+        self.writes_seen = 0  # how many reads may have seen a write that the guards cannot see
+        self._written_fields: set[tuple[int, Hashable]] = set()
         self._step = step
         self._earlier = earlier
         self._overlays: dict[int, _Overlay] = {}
@@ -119,7 +125,7 @@ class Heap:
         return known.path if known else show(value)
 
     def effect(self, function: Any, *args: Any, result: Any = None) -> None:
-        self.effects.append(Effect(Call(function, args), writes=True, result=result))
+        self.effects.append(Effect(Call(function, args), writes=True, step=self._step(), result=result))
 
     # Attributes
 
@@ -148,12 +154,14 @@ class Heap:
         place = (id(owner), key)
         if place not in self._fields:
             self._fields[place] = read()
+        self.writes_seen += place in self._written_fields
         return self._fields[place]
 
     def write_field(self, owner: Any, key: Hashable, value: Any, commit: Call) -> None:
         self.guards.written(owner)
         self._fields[id(owner), key] = value
-        self.effects.append(Effect(commit, writes=True))
+        self._written_fields.add((id(owner), key))
+        self.effects.append(Effect(commit, writes=True, step=self._step()))
 
     def pending_field(self, owner: Any, key: Hashable, default: Any) -> Any:
         """What the forward will have left in a field."""
@@ -167,8 +175,10 @@ class Heap:
             return dict.get(mapping, key, MISSING)
         overlay = self._overlays.get(id(mapping)) or self._overlay(mapping)
         if overlay.copy is not None:
+            self.writes_seen += bool(overlay.changes)
             return dict.get(overlay.copy, key, MISSING)
         if key in overlay.written:
+            self.writes_seen += 1
             return overlay.written[key]
         if key not in overlay.read:
             name, text = overlay.origin.name, self.expression(key)
@@ -176,7 +186,7 @@ class Heap:
                 return MISSING
             read = f"{name}.get({text}, MISSING)" if type(mapping) is dict else f"dict.get({name}, {text}, MISSING)"
             found = dict.get(self._actual(mapping), key, MISSING)
-            overlay.read[key] = self.guards.adopt(found, read, self._item_path(overlay.origin, key))
+            overlay.read[key] = self.guards.adopt(found, read, self.item_path(overlay.origin, key))
         return overlay.read[key]
 
     def written_item(self, mapping: Any, key: Any) -> Any:
@@ -225,6 +235,10 @@ class Heap:
                 change.function(copy, *change.args)
             overlay.copy = copy
             self._originals[id(copy)] = container
+        if overlay.changes:
+            self.writes_seen += 1
+        elif base is set and self._actual(container) is container:
+            return container  # a copy of a set may be in another order
         return overlay.copy
 
     def _overlay(self, container: Any) -> _Overlay:
@@ -275,11 +289,11 @@ class Heap:
                 text = self.expression(key)
                 read = f"{origin.name}[{text}]" if type(origin.value) is base else f"dict.get({origin.name}, {text})"
                 found = dict.__getitem__(actual, key)
-                overlay.read[key] = guards.adopt(found, read, self._item_path(origin, key))
+                overlay.read[key] = guards.adopt(found, read, self.item_path(origin, key))
             copy[key] = overlay.read[key]
         return copy
 
-    def _item_path(self, origin: Origin, key: Any) -> str:
+    def item_path(self, origin: Origin, key: Any) -> str:
         if type(key) is str and origin.path.startswith("vars(") and origin.path.endswith(")"):
             return f"{origin.path[5:-1]}.{key}"
         if type(key) is str and origin.path == "kwargs":

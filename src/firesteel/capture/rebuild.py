@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 _HEAP_TYPE = 1 << 9
+_REVERSED_LIST: type = type(reversed([]))
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__")
-_EXCEPTION_FIELDS = ("args", "__cause__", "__context__", "__suppress_context__")
+_EXCEPTION_FIELDS = ("args", "__cause__", "__context__", "__suppress_context__", "__traceback__")
 
 
 class Builder:
@@ -131,7 +132,11 @@ class Builder:
             recipe = self.call(made.recipe)
             if id(value) in self._names:  # a cycle through the recipe has made it
                 return self._names[id(value)]
-            name = self._bind(value, f"{self.value(_advance)}({recipe}, {made.taken})" if made.taken else recipe)
+            if cls is _REVERSED_LIST:  # it counts from the list's start, whatever has become of the end
+                recipe = f"{self.value(_rewind)}({recipe}, {value.__reduce__()[2:] or (-1,)})"
+            elif made.taken:
+                recipe = f"{self.value(_advance)}({recipe}, {made.taken})"
+            name = self._bind(value, recipe)
             self._fill_attributes(name, value)
             return name
         if cls is tuple:
@@ -246,6 +251,11 @@ def _bind_native(receiver: Any, qualified_name: str) -> Any:
 
 def _advance(iterator: Iterator[Any], count: int) -> Iterator[Any]:
     next(itertools.islice(iterator, count, count), None)
+    return iterator
+
+
+def _rewind(iterator: Any, position: tuple[int]) -> Iterator[Any]:
+    iterator.__setstate__(*position)
     return iterator
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import Thrown
 from .host import MISSING, Call
-from .lookup import PLAIN_METHODS, attempt, class_name, directly, find_special, method_call, then
+from .lookup import PLAIN_METHODS, attempt, class_name, find_special, method_call, then
 from .registry import flatten, resolves
 from .twins import primitives, protocols
 from .twins.primitives import ABSENT, PRIMITIVES, Super
@@ -161,7 +161,9 @@ def _get_class_method(machine: Machine, entry: Any, instance: Any, cls: Any = No
     if primitives.CLASS_METHODS_CHAIN and type(function) is not types.FunctionType:
         if find_special(machine, function, "__get__") is not MISSING:
             return bind(machine, function, cls, cls)
-    return machine.host.made(directly(types.MethodType, function, cls))
+    if find_special(machine, function, "__call__") is MISSING:  # MethodType refuses it
+        return machine.native(classmethod.__get__, (entry, None, cls))
+    return machine.host.made(types.MethodType(function, cls))
 
 
 def _accessor_call(machine: Machine, entry: Any, field: str, *args: Any) -> Any:

@@ -68,7 +68,7 @@ def _cached_call(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> An
 
 def _only_logs(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> bool:
     effects = tracer.heap.effects
-    before, result = len(effects), MISSING
+    before, writes_seen, result = len(effects), tracer.heap.writes_seen, MISSING
     try:
         result = tracer.run(tracer.read_attribute(wrapper, "__wrapped__"), args, kwargs)
     except (Break, Exception):
@@ -76,6 +76,8 @@ def _only_logs(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> bool
     made, effects[before:] = effects[before:], []
     if any(effect.writes for effect in made):
         raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} writes outside state")
+    if not made and tracer.heap.writes_seen != writes_seen:
+        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} reads what this call has written")
     if made and result is not None:
         raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} both logs and returns a value")
     return bool(made)

@@ -45,8 +45,10 @@ def _new_and_initialised(name: Any, bases: Any, namespace: Any, /, **keywords: A
 @native("type.__new__")
 def _new_class(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Make the class without its hooks, and have the interpreter run those."""
-    if len(args) != 4 or type(args[2]) is not tuple or not isinstance(args[3], dict):
+    if len(args) != 4 or not isinstance(args[2], tuple) or not isinstance(args[3], dict):
         return tracer.real(function, *args, **kwargs)
+    if not all(isinstance(base, type) for base in args[2]):
+        raise Break("native-call", "a base of a class is not a class")
     metaclass, name, bases, heap = args[0], tracer.concrete(args[1]), args[2], tracer.heap
     winner = metaclass
     for base in bases:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import gc
 import math
 import types
 from typing import TYPE_CHECKING, Any
@@ -228,6 +229,10 @@ def _set_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
                 return tracer.observe(function, receiver, *rest)
     else:
         rest = tuple(_with_keys(tracer, _opened(tracer, arg, function)) for arg in rest)
+    if name == "pop" and is_old_set and not rest and (contents := heap.contents(receiver)):
+        item = next(set.__iter__(contents))  # the real set may pop another
+        heap.change(set.remove, receiver, item)
+        return item
     return _apply(tracer, function, receiver, rest, kwargs)
 
 
@@ -244,6 +249,8 @@ def _construct(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
     kind = function if isinstance(function, type) else getattr(function, "__self__", None)
     if kind is torch.Size:
         args = tuple(arg if isinstance(arg, type) else _sizes(tracer, arg) for arg in args)
+    elif function is dict and args and type(args[0]) is tuple:
+        args = ([(key_of(tracer, key), item) for key, item in args[0]], *args[1:])
     elif kind in (set, frozenset) or function.__name__ == "fromkeys":
         last = len(args) - 1 if function.__name__ != "fromkeys" else int(not isinstance(kind, type))
         args = tuple(_with_keys(tracer, arg) if index == last else arg for index, arg in enumerate(args))
@@ -335,13 +342,31 @@ def _proxy_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
     if function is types.MappingProxyType:
         return tracer.heap.make(tracer.real(function, *args), Call(function, args))
     made, name = tracer.heap.made.get(id(args[0])), function.__name__
-    if made is not None and made.recipe is not None:
-        of_new_class = made.recipe.function is not types.MappingProxyType
-        mapping = tracer.heap.make(dict(args[0])) if of_new_class else made.recipe.args[0]
-        return Call(_forward, (mapping, name, *args[1:]))
-    if name in ("__getitem__", "__contains__", "get", "__len__"):
-        return tracer.observe(function, *args)
-    return Call(_forward, (tracer.observe(dict, args[0]), name, *args[1:]))
+    if name == "__repr__":
+        return Call(_proxy_repr, args)
+    if made is None:
+        return _through_old_proxy(tracer, function, args)
+    assert made.recipe is not None
+    of_new_class = made.recipe.function is not types.MappingProxyType
+    mapping = tracer.heap.make(dict(args[0])) if of_new_class else made.recipe.args[0]
+    return Call(_forward, (mapping, name, *args[1:]))
+
+
+def _through_old_proxy(tracer: Tracer, function: Any, args: Args) -> Any:
+    """Read the mapping behind a proxy, where the trace's own writes to it are seen."""
+    name = function.__name__
+    is_of_class = tracer.class_writes and type(_behind(args[0])) is dict and "__module__" in args[0]
+    if is_of_class and (name not in _BY_KEY or tracer.concrete(args[1]) in tracer.class_writes):
+        raise Break("native-call", "the dict of a class is read after this call has changed a class")
+    return Call(_forward, (tracer.observe(_behind, args[0], path=tracer.heap.path(args[0])), name, *args[1:]))
+
+
+def _behind(proxy: Any) -> Any:
+    return gc.get_referents(proxy)[0]
+
+
+def _proxy_repr(proxy: Any) -> str:
+    return f"mappingproxy({proxy.copy()!r})"
 
 
 def _forward(mapping: Any, name: str, *args: Any) -> Any:

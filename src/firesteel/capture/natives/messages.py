@@ -53,7 +53,7 @@ def later(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> None:
     frames = [frame for frame in tracer.frames() if not frame.is_twin][-_CALLERS_KEPT:]
     stack = tuple((frame.code, frame.line, frame.globals) for frame in frames)
     call = Call(function, snapshot(tracer, args), {name: snapshot(tracer, arg) for name, arg in kwargs.items()})
-    tracer.heap.effects.append(Effect(call, writes=False, stack=stack))
+    tracer.heap.effects.append(Effect(call, writes=False, step=tracer.step(), stack=stack))
 
 
 @native("builtins.print")
@@ -108,3 +108,8 @@ def _may_raise(filters: list[Any], category: Any) -> bool:
 @native("_warnings._filters_mutated")
 def _filters_changed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> None:
     tracer.heap.effect(function)
+
+
+@python("logging", "Logger.setLevel disable")
+def _set_level(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise Break("native-call", "a logging level is changed, and the guards would go on reading the old one")

@@ -130,15 +130,18 @@ def _product(numbers: Any) -> Any:
     return total
 
 
-@native("builtins.min", "builtins.max")
-def _extreme(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    varies = not kwargs and any(type(arg) in VARYING for arg in args)
-    return compute(tracer, function, args) if varies else pure(tracer, function, args, kwargs)
-
-
 @python("torch", "sym_max sym_min sym_not sym_ite")
 def _symbolic_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return compute(tracer, function, args) if not kwargs and any(type(arg) in SYMBOLS for arg in args) else MISSING
+
+
+@native("builtins.min", "builtins.max")
+def _extreme(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) != 2 or kwargs or not any(type(arg) in VARYING for arg in args):
+        return pure(tracer, function, args, kwargs)
+    if any(type(arg) in SYMBOLS for arg in args):
+        function = torch.sym_min if function is min else torch.sym_max
+    return compute(tracer, function, args)
 
 
 @native("str.*", "bytes.*")
@@ -170,6 +173,15 @@ class _Shown:
 
     def __format__(self, spec: str) -> str:
         return self._tracer.concrete(self._ask(format, spec))
+
+    def __int__(self) -> int:
+        return self._tracer.concrete(self._ask(int))
+
+    def __float__(self) -> float:
+        return self._tracer.concrete(self._ask(float))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _readable(self._tracer, self._ask(operator.getitem, key))
 
     def __getattr__(self, name: str) -> Any:
         return _readable(self._tracer, self._ask(getattr, name))

@@ -88,7 +88,7 @@ def _identity(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 @native("type.__subclasscheck__")
 def _is_subclass(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     result = tracer.real(function, *args)
-    if not args[1].__flags__ & _IMMUTABLE_TYPE and tracer.heap.is_old(args[1]):
+    if isinstance(args[1], type) and not args[1].__flags__ & _IMMUTABLE_TYPE and tracer.heap.is_old(args[1]):
         tracer.guards.class_guard(args[1])
     return result
 
@@ -142,8 +142,8 @@ def _descriptor_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs
         return tracer.real(function, descriptor, tracer.concrete(instance), *args[2:])
     is_value = issubclass(type(instance), (*values.VALUE_TYPES, slice, tuple, frozenset, types.CodeType))
     if not heap.is_old(instance) or tracer.is_placeholder(instance) or is_value:
-        if name == "__class__":
-            raise Break("native-call", "the class of an object is changed")
+        if name in ("__class__", "__dict__") and action != "__get__":
+            raise Break("native-call", f"the {name} of an object is replaced")
         if action == "__set__":
             args = (descriptor, instance, tracer.stored_in(instance, args[2]))
         result = tracer.real(function, *args)
@@ -153,6 +153,13 @@ def _descriptor_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs
     is_slot = type(descriptor) is types.MemberDescriptorType and not owner.__flags__ & _IMMUTABLE_TYPE
     if not (is_slot or owner is types.FunctionType or owner is types.CellType) or name in ("__dict__", "__code__"):
         raise Break("native-call", f"the attribute {name} of a {title(owner)} from outside the graph is written")
+    if owner is types.FunctionType:  # a copy checks the value, and shows what deleting leaves
+        copy = types.FunctionType(instance.__code__, {}, closure=instance.__closure__)
+        written = tuple(map(tracer.concrete, args[2:]))
+        tracer.real(function, descriptor, copy, *written)
+        return heap.write_field(
+            instance, name, written[0] if written else heap.fresh(getattr(copy, name)), Call(function, args)
+        )
     if action == "__delete__":
         _read_field(tracer, descriptor, instance)
     heap.write_field(instance, name, args[2] if action == "__set__" else MISSING, Call(function, args))

@@ -236,6 +236,8 @@ def extreme(builtin: Any, beats: Any, first: Any, /, *others: Any, key: Any = No
     if others:
         if default is not ABSENT:
             return native(builtin, 0, 0, default=None)
+        if key is None and len(others) == 1 and class_of(first) is int and class_of(others[0]) is int:
+            return native(builtin, first, others[0])  # so that a host need not decide between two placeholders
         first = (first,) + others
     if key is None and default is ABSENT and is_plain(first):
         return native(builtin, first)

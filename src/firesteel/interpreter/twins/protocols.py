@@ -168,5 +168,11 @@ def attributes_of(owner: Any) -> Any:
     return attributes
 
 
+@twin_of(object.__dir__)
+def default_names(owner: Any, /) -> list[str]:
+    own = getattr(owner, "__dict__", None)
+    return list(dict.fromkeys([*(own if is_a(own, dict) else ()), *type.__dir__(owner.__class__)]))
+
+
 def names_of(owner: Any) -> list[str]:
     return sorted(special(owner, "__dir__")())
