@@ -9,6 +9,7 @@ import datetime
 import json
 import sys
 import traceback
+import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -17,10 +18,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed import _functional_collectives as functional_collectives
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firesteel
@@ -31,9 +35,11 @@ WIDTH = 32
 SIZES = (1.0, 4.0, 0.5)
 
 
-def build(recipe, gather=False, bias=True, hidden=2 * WIDTH):
+def build(recipe, gather=False, bias=True, hidden=2 * WIDTH, blocks=2):
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(WIDTH, hidden, bias), nn.ReLU(), nn.Linear(hidden, WIDTH, bias)) for _ in "ab"]
+    blocks = [
+        nn.Sequential(nn.Linear(WIDTH, hidden, bias), nn.ReLU(), nn.Linear(hidden, WIDTH, bias)) for _ in range(blocks)
+    ]
     if recipe is None:
         return nn.Sequential(*blocks)
     config = dataclasses.replace(
@@ -143,10 +149,12 @@ def fsdp2(recipe, compile, gather, **shape):
 
 def fsdp1(recipe, compile):
     model = FullyShardedDataParallel(compile(build(recipe)), device_id=torch.device("cpu"), use_orig_params=True)
-    train(model, recipe, my_part)
-    x, reference = batch(1.0), data_parallel_reference(recipe)
-    with torch.no_grad():
-        torch.testing.assert_close(model(x), reference(x), rtol=1e-4, atol=1e-5)
+    assert_same_outputs(train(model, recipe, my_part), data_parallel_reference(recipe))
+
+
+@torch.no_grad()
+def assert_same_outputs(model, reference):
+    torch.testing.assert_close(model(batch(1.0)), reference(batch(1.0)), rtol=1e-4, atol=1e-5)
 
 
 def parallelize(model, layout):
@@ -175,14 +183,87 @@ def tensor_parallel(recipe, compile, layout, bias=True):
     assert_same(model, alone(build(recipe, bias=bias), recipe, lambda x: [x]))
 
 
+def engine_around(model, engine):
+    if engine == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    if engine == "fsdp1":
+        settings = {"auto_wrap_policy": ModuleWrapPolicy([nn.Sequential]), "use_orig_params": True}
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **settings)
+    return sharded(model)
+
+
 def whole_model(recipe, engine):
     """Compiling outside the engine breaks the graph only in the engine's own code."""
-    wrapped = nn.parallel.DistributedDataParallel(build(recipe)) if engine == "ddp" else sharded(build(recipe, True))
-    compiled = firesteel.compile(wrapped)
-    train(compiled, recipe, my_part)
-    assert_same(wrapped.module if engine == "ddp" else wrapped, data_parallel_reference(recipe), grad_factor=2)
-    stats = firesteel.stats(compiled)
-    assert stats.kernels and not [each for each in stats.graph_breaks if "float8" in each.file], stats.graph_breaks
+    compiled = firesteel.compile(engine_around(build(recipe, gather=engine == "fsdp2", blocks=10), engine))
+    settled = firesteel.stats(train(compiled, recipe, my_part, sizes=SIZES[:2]))
+    stats = firesteel.stats(train(compiled, recipe, my_part, sizes=SIZES[2:]))
+    assert stats.kernels and {each.id for each in stats.graph_breaks} <= {"distributed-hook"}, stats.graph_breaks
+    assert stats.compilations == settled.compilations, (stats, settled)
+    assert_same_outputs(compiled, data_parallel_reference(recipe, blocks=10))
+
+
+def gradients_are_reduced_during_backward(inside):
+    """DDP starts on a bucket before the first layer's backward has run."""
+    model, events = build("delayed"), []
+    wrap = partial(nn.parallel.DistributedDataParallel, bucket_cap_mb=0.004)
+    compiled = firesteel.compile(model if inside else wrap(model), fullgraph=True)
+    ddp = wrap(compiled) if inside else compiled
+
+    def reduce(_, bucket):
+        events.append(model[0][0].fp8_amax_grad_output.item())
+        return allreduce_hook(None, bucket)
+
+    ddp.register_comm_hook(None, reduce)
+    train(ddp, "delayed", my_part, sizes=SIZES[:2])
+    events.clear()
+    train(ddp, "delayed", my_part, sizes=SIZES[2:])
+    assert events[0] == 0 and events[-1] > 0, events
+    assert firesteel.stats(compiled).kernels
+    assert_same(model, data_parallel_reference("delayed"), grad_factor=2)
+
+
+def llama_block(recipe):
+    """Sequence-parallel feed-forward and norm of transformers' Llama, with DTensors in and out, at several lengths."""
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaRMSNorm
+
+    torch.manual_seed(0)
+    mesh, config = init_device_mesh("cpu", (2,)), float8.Float8LinearConfig.from_recipe_name(recipe)
+    mlp = LlamaMLP(LlamaConfig(hidden_size=WIDTH, intermediate_size=48))
+    reference = float8.convert_to_float8_training(nn.Sequential(LlamaRMSNorm(WIDTH), mlp), config=config)
+    plan = {
+        "0": SequenceParallel(),
+        "1": styles.PrepareFloat8ModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate()),
+        "1.gate_proj": styles.Float8ColwiseParallel(),
+        "1.up_proj": styles.Float8ColwiseParallel(),
+        "1.down_proj": styles.Float8RowwiseParallel(output_layouts=Shard(1), use_local_output=False),
+    }
+    model = firesteel.compile(parallelize_module(copy.deepcopy(reference), mesh, plan), fullgraph=True)
+    for length in (4, 8, 12):
+        x = torch.randn(2, length, WIDTH, requires_grad=True)
+        with mock.patch.object(dist, "is_initialized", lambda: False):
+            want = reference(x)
+            want_grads = torch.autograd.grad(want.square().sum(), [x, *reference.parameters()])
+        x = distribute_tensor(x.detach(), mesh, [Shard(1)]).requires_grad_()
+        got = model(x)
+        got_grads = torch.autograd.grad(got.square().sum(), [x, *model.parameters()])
+        assert got.placements == (Shard(1),)
+        torch.testing.assert_close([t.full_tensor() for t in (got, *got_grads)], [want, *want_grads])
+    assert firesteel.stats(model).kernels
+
+
+def placements_and_collectives():
+    def program(x, placement, mesh):
+        whole = DTensor.from_local(x, mesh, [placement]).full_tensor()
+        total = functional_collectives.all_reduce(x * dist.get_rank(), "sum", dist.group.WORLD)
+        return whole * placement.dim, total + mesh.size(), placement == Shard(dim=1), Shard(placement.dim - 1)
+
+    compiled, mesh = firesteel.compile(program, fullgraph=True), init_device_mesh("cpu", (2,))
+    for dim in (1, 0, 1):
+        x = torch.rand(2, 3) + dist.get_rank()
+        got, want = compiled(x, Shard(dim), mesh), program(x, Shard(dim), mesh)
+        torch.testing.assert_close(got[:2], want[:2])
+        assert got[2:] == want[2:]
+    assert firesteel.stats(compiled).compilations == 2
 
 
 def gathered_bytes(recipe):
@@ -248,6 +329,9 @@ def under(check, recipe, compiled, **settings):
 def all_checks(folder=None):
     checks = {
         "activation-bytes": activations_are_gathered_as_bytes,
+        "collectives-compiled": placements_and_collectives,
+        "overlap-inside-compiled": partial(gradients_are_reduced_during_backward, True),
+        "overlap-outside-compiled": partial(gradients_are_reduced_during_backward, False),
         "stale-scales": precomputed_scales_never_go_stale,
         "nan-on-one-rank": nan_on_one_rank,
         "checkpoint": partial(checkpoint_resumes_on_one_rank, folder),
@@ -273,12 +357,14 @@ def all_checks(folder=None):
                 checks[f"{name}-{recipe}-{'compiled' if compiled else 'eager'}"] = partial(
                     under, check, recipe, compiled, **settings
                 )
-        for engine in ("ddp", "fsdp2"):
+        checks[f"llama-{recipe}-compiled"] = partial(llama_block, recipe)
+        for engine in ("ddp", "fsdp1", "fsdp2"):
             checks[f"whole-{engine}-{recipe}-compiled"] = partial(whole_model, recipe, engine)
     return checks
 
 
 def main(rank, folder, *names):
+    warnings.filterwarnings("error", "firesteel")
     folder = Path(folder)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=int(rank))

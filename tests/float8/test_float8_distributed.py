@@ -9,7 +9,7 @@ import pytest
 from float8 import float8_ranks
 
 QUICK = [
-    *("ddp-delayed-compiled", "fsdp2-gather-delayed-compiled", "tp-sequence-tensorwise-compiled"),
+    *("overlap-inside-compiled", "fsdp2-gather-delayed-compiled", "tp-sequence-tensorwise-compiled"),
     *("fsdp2-uneven-tensorwise-eager", "tp-prepared-delayed-eager", "weight-bytes-delayed", "checkpoint"),
 ]
 

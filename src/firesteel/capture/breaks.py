@@ -25,7 +25,9 @@ REMEDIES = {
     "autograd-state": "Use the autograd graph, or register the hook, outside the compiled code.",
     "repeated-side-effect": "Move the side effect out of the checkpointed function or the branch.",
     "escaping-object": "Do not return or store the object, or make it outside the compiled code.",
+    "distributed-hook": "This is expected between sharded blocks. For whole graphs, compile each block.",
     "recompile-limit": "Keep that value steady, pass it as a tensor, or raise the option recompile_limit.",
+    "export-side-effect": "Move the effect out of the model. If only the first call has it, call the model once first.",
     "too-large": "Compile the body of the loop in place of the whole loop.",
 }
 
@@ -82,6 +84,7 @@ _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Library code that mostly calls the user's, and is therefore worth compiling on both sides of a break.
 _SCAFFOLDING = (
     *(TORCH_FOLDER + os.path.join(*part.split("/")) for part in ("nn/modules", "nn/parallel", "optim")),
+    TORCH_FOLDER + os.path.join("distributed", "fsdp", "fully_sharded_data_parallel.py"),
     TORCH_FOLDER + os.path.join("utils", "_contextlib.py"),
     _STANDARD_LIBRARY + "contextlib.py",
     _OWN_FOLDER,

@@ -12,6 +12,7 @@ import torch
 
 from firesteel.interpreter import MISSING, Deferred
 from firesteel.torch_private import capture as private
+from firesteel.torch_private.distributed import is_placement
 
 
 class Number:
@@ -131,4 +132,4 @@ def retuple(cls: type, items: Any) -> Any:
 def is_value_type(cls: type) -> bool:
     """Whether instances are immutable, and interchangeable when equal."""
     is_numpy_scalar = cls.__module__ == "numpy" and cls.__hash__ is not None and hasattr(cls, "item")
-    return issubclass(cls, VALUE_TYPES) or is_numpy_scalar or private.is_native_enum(cls)
+    return issubclass(cls, VALUE_TYPES) or is_numpy_scalar or private.is_native_enum(cls) or is_placement(cls)

@@ -144,6 +144,11 @@ def _is_compiling(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
     return function.__name__ == "is_compiling" or not _called_from(tracer, TORCH_FOLDER)
 
 
+@python("torch.compiler", "is_exporting")
+def _is_exporting(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return tracer.exporting
+
+
 @python("firesteel.frontend.markers", "graph_break")
 @python("torch._dynamo.decorators", "graph_break")
 def _graph_break(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
