@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from firesteel import float8
     from firesteel.capture.breaks import GraphBreakError
+    from firesteel.exporting import export
     from firesteel.frontend.api import compile, reset
     from firesteel.frontend.markers import disable, graph_break, mark_dynamic
     from firesteel.frontend.reports import explain, stats
+    from firesteel.packaging import load, package
+    from firesteel.reporting import report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,9 +22,13 @@ __all__ = [
     "compile",
     "disable",
     "explain",
+    "export",
     "float8",
     "graph_break",
+    "load",
     "mark_dynamic",
+    "package",
+    "report",
     "reset",
     "stats",
 ]
@@ -29,6 +36,10 @@ __all__ = [
 # Names load on first use, so that the interpreter imports without torch and float8 without the compiler.
 _HOMES = {
     "GraphBreakError": "capture.breaks",
+    "export": "exporting",
+    "load": "packaging",
+    "package": "packaging",
+    "report": "reporting",
     "compile": "frontend.api",
     "reset": "frontend.api",
     "disable": "frontend.markers",

@@ -123,6 +123,24 @@ def test_a_backward_that_branches_on_data_runs_for_real(compile):
     return seen
 
 
+@agrees(compilations=1)
+def test_a_function_that_is_defined_in_the_call(compile):
+    def fn(x, gain):
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x.round()
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * gain
+
+        return Scaled.apply(x)
+
+    f, x = compile(fn), torch.randn(3, requires_grad=True)
+    return [torch.autograd.grad(f(x, torch.randn(3)).sum(), x) for _ in range(3)]
+
+
 @agrees()
 def test_dirty_and_non_differentiable_outputs(compile):
     class Shift(torch.autograd.Function):

@@ -24,9 +24,9 @@ from firesteel.torch_private import capture as private
 class Callbacks:
     """The recorder's way into the interpreter, and the owner of the forward's tracer."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, kind: type[Tracer] = Tracer) -> None:
         recorder = self.recorder = Recorder(self)
-        self.forward: Tracer | None = Tracer(recorder, history, recorder.add_tensor, recorder.add_number)
+        self.forward: Tracer | None = kind(recorder, history, recorder.add_tensor, recorder.add_number)
         self.roots: list[Any] = []
         self.last_root = 0  # the id of the root whose backward was entered last
         self._backwards: list[Backward] = []

@@ -26,11 +26,12 @@ class _Loop:
 class LoopBudget:
     """A long loop over tensors is cut at its back edge, so that its body is compiled once and reused.
 
-    `cuts` holds the loops that have been found long, and is shared by all traces of one callable.
+    `cuts` holds the loops that have been found long, and is shared by all traces of one callable. With `unroll`,
+    for a graph that cannot be cut, only the limits on size apply.
     """
 
-    def __init__(self, cuts: set[Site]) -> None:
-        self._cuts = cuts
+    def __init__(self, cuts: set[Site], unroll: bool = False) -> None:
+        self._cuts, self._unroll = cuts, unroll
         self._loops: dict[tuple[int, int], _Loop] = {}
 
     def count(self, machines: Sequence[Machine], nodes: int) -> None:
@@ -43,7 +44,7 @@ class LoopBudget:
                 raise _cut(step)
         loop.iterations += 1
         unrolled = loop.iterations >= UNROLLED_ITERATIONS and nodes - loop.first_nodes >= loop.iterations - 1
-        if not (unrolled or loop.iterations >= INTERPRETED_ITERATIONS or nodes > NODES or step > STEPS):
+        if not ((unrolled and not self._unroll) or loop.iterations >= INTERPRETED_ITERATIONS or nodes > NODES or step > STEPS):
             return
         if len(machines) > 1:
             raise Break("too-large", f"a loop beneath native code is still running after {loop.iterations} rounds")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from firesteel import events
 from firesteel.autodiff import build
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
@@ -138,6 +139,7 @@ def _has_overrides(tracer: Tracer) -> bool:
     return bool(tracer.modes.modes_on_entry) or any(type(value) not in ordinary for value in inputs)
 
 
+@events.stage("autodiff")
 def _build(callbacks: Callbacks, outputs: list[Any], backend: Backend, optimise: bool) -> Any:
     tracer = callbacks.forward
     assert tracer is not None

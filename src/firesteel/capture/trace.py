@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from firesteel import events
 from firesteel.capture import breaks
-from firesteel.capture.breaks import Break, Fault, GraphBreak
+from firesteel.capture.breaks import Break, Fault, GraphBreak, GraphBreakError
 from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History
 from firesteel.capture.loops import LoopBudget, Site
@@ -92,11 +94,21 @@ class Found:
     stack: list[tuple[str, int, str]]
     uncompiled: bool
 
+    @classmethod
+    def at(cls, found: Break, frames: list[Frame]) -> Found:
+        record = GraphBreak(found.id, *breaks.user_line(frames), found.reason)
+        return cls(record, breaks.user_stack(frames), found.uncompiled)
+
+    def error(self) -> GraphBreakError:
+        stack = "".join(traceback.StackSummary.from_list([(*frame, None) for frame in self.stack]).format())
+        return GraphBreakError(f"{self.record}\n\nThe graph was traced through:\n{stack.rstrip()}")
+
 
 class Uncompilable(Exception):
     """This call has to run uncompiled: it ends in the exception `__cause__`, or its break says so."""
 
 
+@events.stage("capture")
 def trace(
     start: Start,
     history: History,
@@ -120,7 +132,7 @@ def trace(
             machine = start.traced(tracer)
             tracer.machines.append(machine)
             try:
-                outcome = _run(machine, stop)
+                outcome = run_trace(machine, stop)
                 if unreported is not None:
                     found, unreported = unreported, None
                     raise Break(found.id, found.reason)
@@ -135,16 +147,14 @@ def trace(
                     stop, unreported = found.step, None if found.silent else found
                     continue
                 if not found.silent:
-                    frames = found.stack or machine.frames or start.machine(Host()).frames
-                    record = GraphBreak(found.id, *breaks.user_line(frames), found.reason)
-                    report(Found(record, breaks.user_stack(frames), found.uncompiled))
+                    report(Found.at(found, found.stack or machine.frames))
                 if found.uncompiled:
                     raise Uncompilable from None
                 outer = None if found.silent else breaks.outermost_library_call(machine.frames)
                 stop = machine.steps if outer is None else outer
 
 
-def _run(machine: Machine, stop: int | None) -> Any:
+def run_trace(machine: Machine, stop: int | None) -> Any:
     try:
         result = machine.run(stop)
     except Break:

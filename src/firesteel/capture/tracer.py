@@ -27,6 +27,8 @@ _ABSENCE = (AttributeError, LookupError, ValueError)
 class Tracer(Host):
     """Reads add guards, writes go to the heap's overlay, and native calls take their meaning from the table."""
 
+    exporting = False
+
     def __init__(
         self,
         recorder: Recorder,

@@ -56,6 +56,16 @@ def dispatcher_of(compiled: Any) -> Dispatcher:
     return found
 
 
+def original_of(value: Any) -> Any:
+    """What a result of `compile` was made from. Other values are returned as they are."""
+    if isinstance(value, CompiledModule):
+        return dispatcher_of(value).function
+    if inspect.ismethod(value):
+        return types.MethodType(original_of(value.__func__), value.__self__)
+    is_compiled = inspect.isfunction(value) and value.__code__.co_qualname == "compile_function.<locals>.compiled"
+    return original_of(dispatcher_of(value).function) if is_compiled else value
+
+
 def _without_dispatch(traceback: types.TracebackType | None) -> types.TracebackType | None:
     """A traceback less the frames through which firesteel reached the user's code."""
     kept: list[types.TracebackType] = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import traceback
 import warnings
 import weakref
 from collections.abc import Hashable
@@ -185,7 +184,7 @@ class Dispatcher:
             raise _ExpectedError(found)
         self.record.breaks[found.record] = None
         if self.options.fullgraph:
-            raise _break_error(found) from None
+            raise found.error() from None
 
     def _fault(self, point: Point, start: Start, error: BaseException) -> None:
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -227,7 +226,7 @@ class Dispatcher:
         result = start.machine(replay).run()
         self.record.breaks[found.record] = None
         if not replay.saw_error:
-            raise _break_error(found)
+            raise found.error()
         return result
 
 
@@ -247,11 +246,6 @@ def _found_at_call(id: str, reason: str) -> Found:
     frame = _own_frames()[-1]
     place = frame.f_code.co_filename, frame.f_lineno
     return Found(GraphBreak(id, *place, reason), [(*place, frame.f_code.co_name)], uncompiled=True)
-
-
-def _break_error(found: Found) -> GraphBreakError:
-    stack = traceback.StackSummary.from_list([(*frame, None) for frame in found.stack])
-    return GraphBreakError(f"{found.record}\n\nThe graph was traced through:\n{''.join(stack.format()).rstrip()}")
 
 
 def _place(start: Start) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from firesteel import events
 from firesteel.frontend import backends
 from firesteel.graphs import Backend
 
@@ -47,7 +48,7 @@ class Options:
         return self.backend_name != "eager"
 
     def backend(self) -> Backend:
-        return backends.resolve(self.backend_name, self.mode, self.check_bounds)
+        return events.stage("code generation")(backends.resolve(self.backend_name, self.mode, self.check_bounds))
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -9,7 +9,7 @@ from torch import fx
 
 from firesteel.capture.breaks import GraphBreak
 from firesteel.frontend.api import compile
-from firesteel.frontend.compiled import dispatcher_of
+from firesteel.frontend.compiled import dispatcher_of, original_of
 from firesteel.frontend.dispatch import Dispatcher
 from firesteel.graphs import CompiledGraph
 
@@ -58,13 +58,9 @@ class Explanation:
 
 def explain(fn: Any) -> Callable[..., Explanation]:
     """`explain(fn)(*args, **kwargs)` compiles `fn` afresh, calls it once, and describes what was compiled."""
-    try:
-        fn = dispatcher_of(fn).function if not hasattr(fn, "__self__") else fn
-    except TypeError:
-        pass
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        compiled = compile(fn)
+        compiled = compile(original_of(fn))
         compiled(*args, **kwargs)
         return _explanation(dispatcher_of(compiled))
 

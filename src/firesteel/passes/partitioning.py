@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel import events
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.operators import SIZE_QUERIES, base, has_effect, packet, packets
 from firesteel.passes.pipeline import run_sweeps
@@ -124,6 +125,7 @@ class Partition:
         return backward.module, backward.extra_inputs
 
 
+@events.stage("passes")
 def partition(
     joint: fx.GraphModule, *, inputs: int, outputs: int, rewrite: bool = True, observer: Observer | None = None
 ) -> Partition:

@@ -2,6 +2,7 @@
 
 from torch import fx
 
+from firesteel import events
 from firesteel.passes.attention import fold_attention_mask, group_queries
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.folding import fold_constants, fold_uniform_operands
@@ -30,6 +31,7 @@ SWEEPS = (
 )
 
 
+@events.stage("passes")
 def optimise(gm: fx.GraphModule, observer: Observer | None = None) -> fx.GraphModule:
     """An equivalent graph in functional form, made of primitives where it can be. `gm` is left as it is.
 

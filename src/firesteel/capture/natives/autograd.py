@@ -32,12 +32,10 @@ def _recorded(tracer: Tracer, what: str, method: Any, *args: Any) -> Any:
 @python("torch.autograd.function", "Function.apply")
 def _apply(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     cls, tensors = args[0], tracer.tensors
-    if not tracer.heap.is_old(cls):
-        raise Break(
-            "escaping-object", f"the class {title(cls)} is made in this call", step=tracer.heap.made[id(cls)].step
-        )
     for name in ("forward", "setup_context", "backward", "vjp"):
-        tracer.class_attribute(cls, name)
+        entry = tracer.class_attribute(cls, name)
+        if name in ("backward", "vjp") and not tracer.heap.is_old(entry):  # its closure is new on each call
+            tracer.backward_roots.setdefault(id(getattr(cls, name)), (getattr(cls, name), tracer.step()))
 
     def lower(arg: Any) -> Any:
         if values.is_tensor(arg) and tensors.overriding((arg,)) and not tensors.is_wrapper(tensors.fake(arg)):
@@ -46,6 +44,12 @@ def _apply(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
     lowered = tuple(map(lower, args[1:])), {name: lower(arg) for name, arg in kwargs.items()}
     return _recorded(tracer, f"{title(cls)}.apply", tracer.recorder.apply, cls, *lowered)
+
+
+@python("torch.autograd.function", "FunctionMeta.__init__")
+def _define_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """It changes only the new class, and a counter that names it."""
+    return tracer.real(function, *args, **kwargs)
 
 
 @native("torch._C._FunctionBase.*")

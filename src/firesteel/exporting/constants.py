@@ -1,0 +1,46 @@
+"""An exported graph holds no tensors: its constants are inputs."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+
+def lift_constants(module: fx.GraphModule) -> list[torch.Tensor]:
+    """Turn a graph's constant tensors, those of its subgraphs too, into its last inputs. Returns their values."""
+    graph, lifted = module.graph, []
+
+    def lift(tensor: torch.Tensor) -> fx.Node:
+        lifted.append(tensor)
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            node = graph.placeholder(f"constant{len(lifted)}")
+        node.meta["val"] = tensor
+        return node
+
+    for node in list(graph.nodes):
+        if node.op == "get_attr" and isinstance(value := getattr(module, node.target), torch.Tensor):
+            node.replace_all_uses_with(lift(value))
+            graph.erase_node(node)
+        elif getattr(node.target, "namespace", None) == "higher_order":
+            first, second = (getattr(module, arg.target) for arg in node.args if getattr(arg, "op", "") == "get_attr")
+            _share_constants(node, first, second, lift)
+    module.recompile()
+    return lifted
+
+
+def _share_constants(node: fx.Node, first: fx.GraphModule, second: fx.GraphModule, lift: Any) -> None:
+    """The two subgraphs of a `cond` or `while_loop` take the same operands, so each also takes the other's."""
+    ours = lift_constants(first)
+    _add_unused(second, ours)
+    theirs = lift_constants(second)
+    _add_unused(first, theirs)
+    node.update_arg(3, (*node.args[3], *map(lift, [*ours, *theirs])))
+
+
+def _add_unused(module: fx.GraphModule, tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
+            module.graph.placeholder("unused").meta["val"] = tensor
+    for node in module.graph.find_nodes(op="placeholder"):
+        node.target = node.name
+    module.recompile()

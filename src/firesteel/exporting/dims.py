@@ -1,0 +1,115 @@
+"""`dynamic_shapes`, in `torch.export`'s form: which sizes of which inputs vary, and within what bounds."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from firesteel.recording import Recorder
+from firesteel.torch_private import exported as private
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One size that may vary. `spec` is a `Dim`, or a hint such as `Dim.AUTO`."""
+
+    name: str
+    tensor: torch.Tensor
+    dim: int
+    spec: Any
+
+    def __str__(self) -> str:
+        return f"size {self.dim} of {self.name}"
+
+
+def named_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    named = dict(signature.bind(*args, **kwargs).arguments)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            named.update(named.pop(name, {}))
+    return named
+
+
+def declarations(named: dict[str, Any], shapes: Any) -> list[Declared]:
+    if isinstance(shapes, dict):
+        if unknown := [name for name in shapes if name not in named]:
+            raise ValueError(f"dynamic_shapes names {unknown}, and the arguments are {list(named)}")
+        return [found for name, spec in shapes.items() for found in _walk(name, named[name], spec)]
+    if shapes is None:
+        return []
+    if not isinstance(shapes, list | tuple) or len(shapes) != len(named):
+        raise ValueError(f"dynamic_shapes must be a dict, or have one entry for each of {list(named)}")
+    return [found for (name, value), spec in zip(named.items(), shapes) for found in _walk(name, value, spec)]
+
+
+def _walk(name: str, value: Any, spec: Any) -> Iterator[Declared]:
+    if spec is None:
+        return
+    if isinstance(value, torch.Tensor):
+        if not isinstance(spec, dict | list | tuple):
+            raise ValueError(f"dynamic_shapes gives {spec!r} for {name}: use a dict from dimensions to Dims")
+        for dim, part in spec.items() if isinstance(spec, dict) else enumerate(spec):
+            if type(dim) is not int or not -value.dim() <= dim < value.dim():
+                raise ValueError(f"dynamic_shapes names dimension {dim!r} of {name}, whose size is {list(value.shape)}")
+            if _varies(Declared(name, value, dim % value.dim(), part)):
+                yield Declared(name, value, dim % value.dim(), part)
+        return
+    children, _ = private.pytree.tree_flatten_with_path(value, is_leaf=lambda part: part is not value)
+    if isinstance(spec, dict) and isinstance(value, dict):
+        spec = [spec.get(key) for key in value]
+    if not isinstance(spec, list | tuple) or len(spec) != len(children) or not (children and children[0][0]):
+        raise ValueError(f"dynamic_shapes does not have the structure of {name}, a {type(value).__name__}")
+    for (path, child), part in zip(children, spec):
+        yield from _walk(name + private.pytree.keystr(path), child, part)
+
+
+def _varies(declared: Declared) -> bool:
+    spec, size = declared.spec, declared.tensor.shape[declared.dim]
+    if type(spec) is int or isinstance(spec, private.StaticDim):
+        if getattr(spec, "value", spec) != size:
+            raise ValueError(f"{declared} is {size}, and dynamic_shapes says {spec}")
+        return False
+    if spec is None or _hint(spec) == "STATIC":
+        return False
+    if not isinstance(spec, Dim | private.DimHint):
+        raise ValueError(f"dynamic_shapes gives {spec!r} for {declared}: use a Dim, an int or None")
+    if size < 2 and _hint(spec) != "AUTO":
+        raise ValueError(f"{declared} is to vary, so the example needs 2 or more there, not {size}")
+    return size >= 2
+
+
+def _hint(spec: Any) -> str | None:
+    return spec.type.name if isinstance(spec, private.DimHint) else None
+
+
+def constrain(recorder: Recorder, sizes: list[tuple[Declared, Any]]) -> None:
+    """Tell the recorder what the declarations say: bounds, equal names, and derived sizes."""
+    roots: dict[str, Any] = {}
+    for declared, size in sorted(sizes, key=lambda pair: isinstance(pair[0].spec, private.DerivedDim)):
+        spec, facts = declared.spec, []
+        if isinstance(spec, private.DerivedDim):
+            if spec.root.__name__ in roots:
+                facts.append((operator.eq, spec.fn(roots[spec.root.__name__])))
+            elif (factor := spec.fn(1) - spec.fn(0)) > 1:
+                if not recorder.decide((size - spec.fn(0)) % factor == 0):
+                    raise ValueError(f"{declared} is {size.node.hint} in the example, which is not {spec.__name__}")
+        elif isinstance(spec, Dim):
+            facts.append((operator.eq, roots.setdefault(spec.__name__, size)))
+        bounds = ((operator.ge, spec.min), (operator.le, spec.max))
+        facts += [(compare, int(bound)) for compare, bound in bounds if bound is not None and bound != private.int_oo]
+        if not all(recorder.decide(compare(size, other)) for compare, other in facts):
+            raise ValueError(f"{declared} is {size.node.hint} in the example, which {spec!r} does not allow")
+
+
+def require_still_varying(sizes: list[tuple[Declared, Any]], fixed_at: dict[int, tuple[str, int]]) -> None:
+    for index, (declared, size) in enumerate(sizes):
+        if size.node.expr.is_number and _hint(declared.spec) != "AUTO":
+            place = "{}:{}: ".format(*fixed_at[index]) if index in fixed_at else ""
+            raise ValueError(f"{place}{declared} is to vary, and the program fixes it at {size.node.expr}")

@@ -1,0 +1,71 @@
+"""Which of a trace's effects an exported program can do without, and which it can do as writes to buffers."""
+
+import contextvars
+from typing import Any
+
+import torch
+
+from firesteel.capture import values
+from firesteel.capture.breaks import Break, title
+from firesteel.capture.heap import Effect
+from firesteel.capture.tracer import Tracer
+from firesteel.torch_private import exported as private
+
+
+def rebound_buffers(tracer: Tracer, root: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+    """The new tensor for each buffer that the program assigns to. Any other lasting effect raises."""
+    modules = root.named_modules() if root is not None else ()
+    prefixes = {id(private.buffers_of(module)): f"{name}." if name else "" for name, module in modules}
+    rebound: dict[str, torch.Tensor] = {}
+    for effect in tracer.heap.effects:
+        target = effect.call.args[0] if effect.call.args else None
+        if not effect.writes:
+            if effect.call.function is print:
+                raise _refusal(effect, "prints")
+        elif id(target) in prefixes and effect.call.function is dict.__setitem__:
+            name, new = effect.call.args[1:]
+            if not _fits(tracer, target.get(name), new):  # type: ignore[union-attr]
+                raise _refusal(effect, f"gives the buffer {name} another size or dtype")
+            rebound[prefixes[id(target)] + name] = new
+        elif not _leaves_no_trace(tracer, effect, target):
+            raise _refusal(effect, f"changes {_subject(tracer, effect, target)}")
+    return rebound
+
+
+def _refusal(effect: Effect, what: str) -> Break:
+    return Break("export-side-effect", f"the program {what}, which an exported program cannot do", step=effect.step)
+
+
+def _subject(tracer: Tracer, effect: Effect, target: Any) -> str:
+    if isinstance(target, dict) and len(effect.call.args) > 1:
+        return tracer.heap.item_path(tracer.guards.origin(target), effect.call.args[1])
+    return tracer.heap.path(target) if effect.call.args else title(effect.call.function)
+
+
+def _fits(tracer: Tracer, old: Any, new: Any) -> bool:
+    if not (values.is_tensor(old) and values.is_tensor(new)):
+        return False
+    new = tracer.tensors.fake(new)
+    return (old.dtype, old.device, old.shape) == (new.dtype, new.device, new.shape)
+
+
+def _leaves_no_trace(tracer: Tracer, effect: Effect, target: Any) -> bool:
+    """Whether what an effect writes to ends the call as it began."""
+    if type(target) is contextvars.ContextVar:
+        return effect.result is None or effect.result.used
+    base = values.container_base(type(target))
+    if base is None:
+        return False
+    now = tracer.heap.contents(target)
+    if base is set:
+        return set.__eq__(now, target)
+    entries = (
+        [[part for pair in base.items(side) for part in pair] for side in (now, target)]
+        if issubclass(base, dict)
+        else [list(base.__iter__(side)) for side in (now, target)]
+    )
+    return len(entries[0]) == len(entries[1]) and all(map(_same, *entries))
+
+
+def _same(left: Any, right: Any) -> bool:
+    return left is right or (values.is_constant(left) and values.identical(left, right))
