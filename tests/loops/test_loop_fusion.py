@@ -160,3 +160,22 @@ def test_a_scatter_writes_straight_into_a_dead_product():
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed):
     check_seed(seed)
+
+
+def test_work_on_each_row_shares_one_kernel():
+    def program(x):
+        return torch.cat([(row * 2).sin()[None] for row in x.unbind()])
+
+    x = torch.randn(6, 10)
+    check(program, x, kernels=6)
+    assert len(set(kernels_of(program, x))) == 1
+
+
+def test_an_input_is_not_overwritten_under_a_view_that_pytorch_made():
+    def program(x):
+        new = x + 1
+        halves = x.view(torch.int16).flip(0)[:, ::2] + new.int()
+        x.copy_(new)
+        return halves
+
+    check(program, torch.randn(8, 8), library=["aten.view.dtype"])

@@ -202,3 +202,20 @@ def test_what_has_no_lowering_runs_in_pytorch():
 
     library = ["aten.sort.default", "aten.complex.default", "aten.mul.Tensor", "aten.view_as_real.default"]
     check(mixed, torch.randn(5, 7), library=library)
+
+
+def test_a_number_that_overflows_is_left_to_pytorch():
+    x = torch.ones(3, dtype=torch.uint8)
+    check(lambda x: (x + 300, x.half() + 1e10), x, library=["aten.add.Tensor"])
+
+
+def test_assertions_on_tensors_keep_their_messages():
+    def program(x):
+        aten._assert_async.msg(x.min() > 0, "not positive")
+        aten._assert_async.msg((x < 9).all()[None], "too large")
+        return x * 2
+
+    compiled = check(program, torch.ones(5))
+    for value, message in ((0.0, "not positive"), (9.0, "too large")):
+        with pytest.raises(RuntimeError, match=message):
+            compiled.run(torch.full((5,), value))

@@ -1,4 +1,5 @@
 import threading
+import time
 import weakref
 
 import pytest
@@ -47,9 +48,9 @@ def test_a_result_is_an_ordinary_tensor(change):
 @pytest.mark.parametrize("memory", [Pool, Arena])
 def test_changing_sizes_do_not_pile_up(memory):
     memory = memory()
-    for step in range(50):
+    for step in range(200):
         take(memory, COUNT + 1000 * step)
-    assert memory.nbytes < 2 * 4 * (COUNT + 50000)
+    assert memory.nbytes < 12 << 20
     kept = take(memory).fill_(3)
     memory.clear()
     assert memory.nbytes < 5 * COUNT and kept.eq(3).all()
@@ -133,3 +134,19 @@ def test_consumed_inputs_are_freed_before_the_end():
     inputs = [torch.ones(8, 3)]
     watch = weakref.ref(inputs[0])
     assert compiled.consume(inputs)[0].tolist() == [16] * 3 and alive == [False]
+
+
+def test_sizes_that_take_turns_are_all_kept():
+    pool = Pool()
+    storages = [{take(pool, count << 20).untyped_storage()._cdata for count in (3, 4)} for _ in range(3)]
+    assert storages[0] == storages[1] == storages[2] and pool.nbytes == 28 << 20
+
+
+@pytest.mark.parametrize("memory", [Pool, Arena])
+def test_memory_that_stays_idle_is_released(memory, monkeypatch):
+    memory, now = memory(), time.monotonic()
+    take(memory, 1 << 20)
+    for minutes in (1, 2, 3):
+        monkeypatch.setattr(time, "monotonic", lambda minutes=minutes: now + 60 * minutes)
+        take(memory)
+    assert memory.nbytes < 5 * COUNT

@@ -16,12 +16,16 @@ from firesteel.loops.tensors import Buffer, View
 
 @dataclass(eq=False)
 class Statement:
-    """No later loop may run before a `barrier`: it gives a symbol its value, or checks what the loop relies on."""
+    """No later loop may run before a `barrier`: it gives a symbol its value, or checks what the loop relies on.
+
+    The results in `conformed` are afterwards brought to the strides that were traced, if anything reads them.
+    """
 
     lines: list[str]
     reads: list[Buffer] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
     barrier: bool = False
+    conformed: list[Buffer] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -70,10 +74,9 @@ class ScalarArguments:
         return tuple(dtype for _, dtype in self._positions)
 
 
-def view_text(view: View) -> str:
-    if view.is_whole:
-        return view.buffer.name
-    return f"reinterpret({view.buffer.name}, {view.sizes}, {view.strides}, {view.offset})"
+def conform_text(buffer: Buffer, addressed: bool = True) -> str:
+    """Tracing only guesses the size of some workspaces, which is harmless unless our code addresses their elements."""
+    return f"{buffer.name} = {'conform' if addressed else 'pass_on'}({buffer.name}, {buffer.sizes}, {buffer.strides})"
 
 
 def tuple_text(parts: Sequence[str]) -> str:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import torch
 
 from firesteel.loops.calls import Claimed, Statement
+from firesteel.loops.environment import Item
 from firesteel.loops.groups import Group, Member, member, split_at_divisions
 from firesteel.loops.tensors import Buffer, Loop
-from firesteel.loops.translation import Item
 
 _NEARBY = 8  # steps; running a loop much earlier than the graph does would keep its result in memory for longer
 _RECENT_READERS = 3
@@ -53,7 +53,7 @@ class _Fusion:
         self.steps: list[_Step] = []
         self._is_host = is_host
         self._clock = itertools.count()
-        self._writers: dict[Buffer, list[_Step]] = {}
+        self._last_writer: dict[Buffer, _Step] = {}
         self._readers: dict[Buffer, list[_Step]] = {}
         self._barrier: list[_Step] = []
         self._updating = False
@@ -90,7 +90,7 @@ class _Fusion:
         return self.steps[-1]
 
     def _producers(self, buffers: Iterable[Buffer]) -> list[_Step]:
-        return [step for buffer in buffers for step in self._writers.get(buffer, ())]
+        return [self._last_writer[buffer] for buffer in buffers if buffer in self._last_writer]
 
     def _record(self, step: _Step, needs: Iterable[_Step], reads: Iterable[Buffer], writes: Iterable[Buffer]) -> None:
         for need in needs:
@@ -98,7 +98,7 @@ class _Fusion:
         for buffer in reads:
             self._readers.setdefault(buffer, []).append(step)
         for buffer in writes:
-            self._writers.setdefault(buffer, []).append(step)
+            self._last_writer[buffer] = step
 
     def _siblings(self, new: Member, reads: Sequence[Buffer]) -> list[_Step]:
         recent = _latest_first(step for buffer in reads for step in self._readers.get(buffer, ())[-_RECENT_READERS:])

@@ -16,7 +16,8 @@ from firesteel.loops.tensors import Loop
 _MOST_INSTRUCTIONS = 500
 _MOST_BUFFERS = 24
 _LONG_ROW = 1 << 14  # elements; a row this long is worth splitting among threads
-_LONG_COLUMN = 32
+_FEW_ROWS, _FEW_ROWS_ON_GPU = 4, 64
+_LONG_COLUMN, _LONG_COLUMN_ON_GPU = 32, 257  # a tile of shorter columns stays at hand for a second pass
 _ROWS_IN_CHUNK = range(64, 7, -1)
 
 Variables = frozenset[Variable]
@@ -89,7 +90,8 @@ def member(loop: Loop, rank: int, host: bool) -> Member:
         steps = {atom: abs(hint(step)) for atom, step in widest.terms.items() if isinstance(atom, Variable)}
         down_columns = bool(steps) and min(steps, key=steps.__getitem__) not in reduced
         row, rows = likely_size(reduced), likely_size(set(loop.variables) - reduced)
-        deferred = (row >= _LONG_ROW and rows < (4 if host else 64)) or (down_columns and row >= _LONG_COLUMN)
+        few_rows, long_column = (_FEW_ROWS, _LONG_COLUMN) if host else (_FEW_ROWS_ON_GPU, _LONG_COLUMN_ON_GPU)
+        deferred = (row >= _LONG_ROW and rows < few_rows) or (down_columns and row >= long_column)
     mapping = {variable: Index({variable: 1}) for variable in loop.variables}
     return Member(loop, rank, mapping, loads, loop.instructions[-1].attr, reduced, deferred, down_columns)
 

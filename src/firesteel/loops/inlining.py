@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from firesteel.loops.environment import Item
 from firesteel.loops.indexing import Index
 from firesteel.loops.ir import ITEM_SIZES, MATH, Instruction
 from firesteel.loops.program import Place, Program
 from firesteel.loops.sizes import hint, product
 from firesteel.loops.tensors import Buffer, Loop, Read, bind
-from firesteel.loops.translation import Item
 
 _COSTS = {**dict.fromkeys(MATH, 20), "div": 4, "sqrt": 4, "rem": 4, "const": 0, "scalar": 0, "load": 0, "store": 0}
 _CHEAP = 12  # instructions that may be repeated to save a trip through memory
@@ -61,7 +61,7 @@ def _choose(items: Sequence[Item], updates: Sequence[Loop]) -> set[Buffer]:
         if not isinstance(item, Loop) or item.reduced:
             continue
         buffer = item.target
-        if buffer is None or not buffer.simple or buffer in forced:
+        if not buffer.simple or buffer in forced:
             continue
         summary = _summarise(item, inlined)
         if summary.cost > _LARGEST_BODY or summary.depth > _DEEPEST_NESTING or len(summary.sources) > _MOST_SOURCES:

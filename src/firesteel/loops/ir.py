@@ -29,7 +29,7 @@ Operations, with `dtype` the type of the result:
     load              attr: an `Access`; 0 where the mask is false, and then memory is not touched
     store             args: (value,); attr: an `Access`; no result
     accumulate        as store, but adds to what is there
-    check             args: (ok,); attr: a key of `ERRORS`. If `ok` is false the kernel goes on, safely, and in the end
+    check             args: (ok,); attr: an error code. If `ok` is false the kernel goes on, safely, and in the end
                       reports that code, or the code of any other failed check
     reduce            args: (value,); attr: one of `REDUCTIONS`. Long float sums must be as accurate as a pairwise or
                       blocked sum; max and min propagate NaN, and on bool are or and and
@@ -78,6 +78,7 @@ ERRORS: dict[int, tuple[type[Exception], str]] = {
     ZERO_DIVISION: (RuntimeError, "ZeroDivisionError"),
     ASSERTION: (RuntimeError, "an assertion on a tensor's values failed"),
 }
+"""By code. On the host, a code beyond `ASSERTION` is an assertion with a message of its own."""
 
 
 class Scalar(NamedTuple):

@@ -9,8 +9,10 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
+
 from firesteel.loops.indexing import Computed, Index, Variable
-from firesteel.loops.ir import FLOATS, ITEM_SIZES, NARROW_FLOATS, Instruction
+from firesteel.loops.ir import FLOATS, NARROW_FLOATS, Instruction
 from firesteel.loops.sizes import Dim, Polynomial
 
 Number: TypeAlias = bool | int | float
@@ -44,11 +46,6 @@ def arithmetic_type(dtype: str) -> str:
     return "float32" if dtype in NARROW_FLOATS else dtype
 
 
-def integer_range(dtype: str) -> tuple[int, int]:
-    bits = 8 * ITEM_SIZES[dtype]
-    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
 def index_of(instruction: Instruction) -> Index | None:
     attr = instruction.attr
     return attr.index if isinstance(attr, Place) else attr if isinstance(attr, Index) else None
@@ -62,11 +59,13 @@ def inputs_of(instruction: Instruction) -> tuple[int, ...]:
     return instruction.args + tuple(atom.value for atom in index.atoms() if isinstance(atom, Computed))
 
 
-def _to_float32(number: float) -> float:
-    try:
-        return struct.unpack("f", struct.pack("f", number))[0]
-    except OverflowError:
-        return math.copysign(math.inf, number)
+def _overflows(number: Number, dtype: str) -> bool:
+    if is_float(dtype):
+        return math.isfinite(number) and abs(number) > torch.finfo(getattr(torch, dtype)).max
+    if dtype == "bool":
+        return False
+    limits = torch.iinfo(getattr(torch, dtype))
+    return not limits.min <= number <= limits.max
 
 
 class Program:
@@ -123,18 +122,14 @@ class Program:
         if isinstance(number, Runtime):
             passed = "float64" if number.dtype == "float64" else "int64"
             return self.emit("scalar", passed, attr=number.text).to(dtype)
-        if not isinstance(number, bool | int | float):
-            raise Unsupported
+        if not isinstance(number, bool | int | float) or _overflows(number, dtype):
+            raise Unsupported  # Some operators wrap such a number around or make it infinite, and others raise.
         if dtype in NARROW_FLOATS:
             return self.scalar(number, "float32").to(dtype)
         if dtype in FLOATS:
-            return self.emit("const", dtype, attr=(_to_float32(number) if dtype == "float32" else float(number)).hex())
-        if dtype == "bool":
-            return self.emit("const", dtype, attr=bool(number))
-        low, high = integer_range(dtype)
-        if not low <= number <= high:
-            raise Unsupported  # Some operators wrap it around and others raise.
-        return self.emit("const", dtype, attr=int(number))
+            rounded = struct.unpack("f", struct.pack("f", number))[0] if dtype == "float32" else float(number)
+            return self.emit("const", dtype, attr=rounded.hex())
+        return self.emit("const", dtype, attr=bool(number) if dtype == "bool" else int(number))
 
     def check(self, ok: "Value", code: int) -> None:
         self.emit("check", "bool", ok, attr=code)

@@ -1,4 +1,4 @@
-"""Lets a kernel write a result over an operand that nothing will read again, whose memory is in cache just then."""
+"""Last changes to a nest, so that it reuses what is at hand: the memory of a dead operand, and other nests' code."""
 
 from collections.abc import Callable
 
@@ -18,10 +18,30 @@ def _fills(buffer: Buffer, index: Index) -> bool:
     return product(atom.extent for atom in index.terms if isinstance(atom, Variable)) == product(buffer.sizes)
 
 
-def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes: dict[Buffer, Buffer]) -> Nest | None:
-    """Notes in `homes` each operand that is to live in a result's memory, and loads it from there.
+def rebase(nest: Nest) -> tuple[Nest, dict[Buffer, int]]:
+    """Moves constant offsets from the code to the launch, so that work on each row of a tensor shares one kernel."""
+    starts: dict[Buffer, int] = {}
+    for step in nest.instructions:
+        if isinstance(step.attr, Place):
+            buffer, index = step.attr
+            offset = max(index.offset, 0) if isinstance(index.offset, int) else 0
+            starts[buffer] = min(starts.get(buffer, offset), offset)
+    if not any(starts.values()):
+        return nest, {}
+    instructions = [
+        step._replace(attr=Place(step.attr.buffer, step.attr.index - starts[step.attr.buffer]))
+        if isinstance(step.attr, Place)
+        else step
+        for step in nest.instructions
+    ]
+    return nest._replace(instructions=instructions), starts
 
-    A plain copy then has nothing left to do, and the answer is None.
+
+def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes: dict[Buffer, Buffer]) -> Nest | None:
+    """Writes results over operands that nothing will read again, whose memory is in cache just then.
+
+    `homes` gets the result in whose memory each such operand is to live. A plain copy then has nothing left to
+    do, and the answer is None.
     """
     indices: dict[Buffer, set[Index]] = {}
     for instruction in nest.instructions:

@@ -23,10 +23,13 @@ class Storage(NamedTuple):
 
 
 class NativeStep(NamedTuple):
+    """Each buffer argument starts `offsets` bytes into its tensor."""
+
     name: str
     device: str
     code: Kernel | Routine
     buffers: tuple[str, ...]
+    offsets: tuple[int, ...]
     scalars: tuple[str, ...]
     operators: tuple[str, ...]
 
@@ -53,3 +56,4 @@ class Schedule(NamedTuple):
     functions: tuple[tuple[str, Routine], ...]
     subgraphs: tuple["Schedule", ...]
     library_ops: tuple[str, ...]
+    messages: tuple[str, ...]  # of the error codes after `ir.ASSERTION`

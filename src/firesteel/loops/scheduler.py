@@ -7,14 +7,14 @@ from typing import NamedTuple
 from torch import fx
 
 from firesteel.loops import ir
-from firesteel.loops.calls import Claimed, ScalarArguments, Statement
+from firesteel.loops.calls import Claimed, ScalarArguments, Statement, conform_text
 from firesteel.loops.device import DeviceFinder, find_device
 from firesteel.loops.emission import emit_kernel
 from firesteel.loops.fusion import fuse
 from firesteel.loops.groups import Group
 from firesteel.loops.inlining import inline
-from firesteel.loops.nests import build_nests
-from firesteel.loops.reuse import overwrite_dead_operands
+from firesteel.loops.nests import Nest, build_nests
+from firesteel.loops.reuse import overwrite_dead_operands, rebase
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
 from firesteel.loops.sizes import hint, is_dense, span
 from firesteel.loops.symbols import Symbols
@@ -27,6 +27,7 @@ _OPERATORS_IN_NAME = 4
 class _Launch(NamedTuple):
     code: ir.Kernel | ir.Routine
     buffers: list[Buffer]
+    starts: list[int]
     scalars: ScalarArguments
     operators: tuple[str, ...]
 
@@ -41,12 +42,17 @@ def schedule_graph(
     emitted = _emit(fuse(inline(translation.items, translation.updates), hosts.__contains__), homes)
     for operand in reversed(homes):
         homes[operand] = homes.get(homes[operand], homes[operand])
+    addressed = translation.viewed.union(*[each.buffers for each in emitted if isinstance(each, _Launch)])
+    read = addressed.union(*[each.reads for each in emitted if isinstance(each, Statement)])
     steps: list[NativeStep | PythonStep] = []
     used: dict[Buffer, None] = {}
     for each in emitted:
         if isinstance(each, Statement):
-            buffers = each.reads + each.writes
-            steps.append(PythonStep(tuple(each.lines), tuple(buffer.name for buffer in buffers)))
+            buffers = each.reads + each.writes + each.conformed
+            lines = each.lines + [
+                conform_text(buffer, buffer in addressed) for buffer in each.conformed if buffer in read
+            ]
+            steps.append(PythonStep(tuple(lines), tuple(buffer.name for buffer in buffers)))
         else:
             buffers = [homes.get(buffer, buffer) for buffer in each.buffers]
             steps.append(_native_step(each, buffers))
@@ -62,6 +68,7 @@ def schedule_graph(
         bound=tuple(translation.bound),
         functions=tuple(translation.functions),
         subgraphs=tuple(translation.subgraphs),
+        messages=tuple(translation.messages),
         library_ops=tuple(sorted(translation.library_ops)),
     )
 
@@ -78,16 +85,22 @@ def _emit(work: Sequence[Group | Statement | Claimed], homes: dict[Buffer, Buffe
             return private and last_read.get(buffer) == now and is_dense(buffer.sizes, buffer.strides)
 
         if isinstance(each, Statement):
-            emitted += [each] if each.lines else []
+            emitted += [each] if each.lines or each.conformed else []
         elif isinstance(each, Claimed):
-            scalars = ScalarArguments()
-            emitted.append(_Launch(each.routine(scalars), each.reads + each.writes, scalars, (each.operator,)))
+            scalars, buffers = ScalarArguments(), each.reads + each.writes
+            emitted.append(_Launch(each.routine(scalars), buffers, [0] * len(buffers), scalars, (each.operator,)))
         else:
             for nest in build_nests(each, last_read.__contains__, names):
                 if (in_place := overwrite_dead_operands(nest, is_dead, homes)) is not None:
-                    scalars = ScalarArguments()
-                    emitted.append(_Launch(*emit_kernel(in_place, scalars), scalars, nest.operators))
+                    emitted.append(_kernel_launch(in_place, each.host))
     return emitted
+
+
+def _kernel_launch(nest: Nest, host: bool) -> _Launch:
+    nest, starts = rebase(nest) if host else (nest, {})
+    scalars = ScalarArguments()
+    kernel, buffers = emit_kernel(nest, scalars)
+    return _Launch(kernel, buffers, [starts.get(buffer, 0) for buffer in buffers], scalars, nest.operators)
 
 
 def _reads_from_memory(work: Group | Statement | Claimed) -> Sequence[Buffer]:
@@ -101,7 +114,8 @@ def _native_step(launch: _Launch, buffers: Sequence[Buffer]) -> NativeStep:
     words = list(dict.fromkeys(name.split(".")[1].strip("_") for name in launch.operators))
     name, device = "_".join(words[-_OPERATORS_IN_NAME:]), str(buffers[0].device)
     names = tuple(buffer.name for buffer in buffers)
-    return NativeStep(name, device, launch.code, names, launch.scalars.texts, launch.operators)
+    offsets = tuple(start * ir.ITEM_SIZES[buffer.dtype] for start, buffer in zip(launch.starts, buffers))
+    return NativeStep(name, device, launch.code, names, offsets, launch.scalars.texts, launch.operators)
 
 
 def _storage(buffer: Buffer, escapes: bool) -> Storage:

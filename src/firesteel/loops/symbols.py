@@ -69,6 +69,10 @@ class Symbols:
         for number, source in sources:
             if isinstance(number, torch.SymInt | torch.SymFloat):
                 lines += self._solve(expression_of(number), source)
+            elif isinstance(number, torch.SymBool):  # One read from a tensor is written as `symbol == 1`.
+                test = expression_of(number)
+                if type(test).__name__ == "Equality" and test.lhs.is_Symbol and test.rhs == 1:
+                    lines += self._solve(test.lhs, f"int({source})")
         return lines
 
     def close_inputs(self) -> None:

@@ -102,14 +102,14 @@ class Read(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Loop:
-    """A program run for all values of `variables`; its last instruction stores to `target`, if there is one.
+    """A program run for all values of `variables`; its last instruction stores to `target`.
 
     With `reduced` variables, the value stored is that of a `reduce`. Along `ordered` ones stores may collide.
     """
 
     variables: list[Variable]
     instructions: list[Instruction]
-    target: Buffer | None
+    target: Buffer
     device: torch.device
     operators: tuple[str, ...]
     reduced: tuple[Variable, ...] = ()

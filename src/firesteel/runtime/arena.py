@@ -23,10 +23,12 @@ from firesteel.torch_private.memory import empty_on_host, reinterpret
 SMALLEST_KEPT = 1 << 16
 """Below this many bytes the C allocator reuses memory well enough."""
 
+IDLE_SECONDS = 30.0
+"""Memory that has not been lent for this long may go back to the system."""
+
 HUGE_PAGE = 1 << 21
 _REGION = 1 << 30
 _STAGGER = 9 * 64  # so that tensors of equal size do not compete for the same sets of a cache
-_TRIM_SECONDS = 30.0
 
 
 class _Region:
@@ -96,7 +98,7 @@ class Arena:
         while self._returned:
             _, region, start, length = self._lent.pop(id(self._returned.popleft()))
             region.gaps.release(start, length)
-        if (now := time.monotonic()) - self._trimmed > _TRIM_SECONDS:
+        if (now := time.monotonic()) - self._trimmed > IDLE_SECONDS:
             self._trimmed = now
             for region in self._regions:
                 region.trim()

@@ -9,15 +9,16 @@ import ctypes
 import mmap
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 import torch
 
-from firesteel.runtime.arena import HUGE_PAGE, SMALLEST_KEPT
+from firesteel.runtime.arena import HUGE_PAGE, IDLE_SECONDS, SMALLEST_KEPT
 from firesteel.torch_private.memory import empty_on_host, reinterpret, storage_holders
 
-_HEADROOM = 1.25
-_LONGEST_IDLE = 1 << 15  # requests
+_SLACK = 1 << 23
+_LONGEST_SEARCH = 256
 
 
 class _Block:
@@ -27,7 +28,7 @@ class _Block:
         self.storage = empty_on_host((nbytes,), (1,), torch.uint8).untyped_storage()
         self.nbytes = nbytes
         self.address = self.storage.data_ptr()
-        self.last_used = 0
+        self.last_used = 0.0
         if nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             skipped = -self.address % mmap.PAGESIZE
             start, length = ctypes.c_void_p(self.address + skipped), ctypes.c_size_t(nbytes - skipped)
@@ -43,33 +44,37 @@ class _Block:
 
 
 class Pool:
-    """Holds little more than the most that was ever in use at once, and drops what has long been idle."""
+    """Holds at most about twice what was in use at once, and drops what has long been idle."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._blocks: dict[int, list[_Block]] = {}
-        self._clock = 0
-        self._peak = 0
+        self._blocks: dict[int, list[_Block]] = {}  # by size, in the order they were lent
+        self._limit = _SLACK
+        self._trimmed = time.monotonic()
         self._unshared = _Block(1).references()
-
-    @property
-    def nbytes(self) -> int:
-        with self._lock:
-            return sum(nbytes * len(blocks) for nbytes, blocks in self._blocks.items())
+        self.nbytes = 0
 
     def clear(self) -> None:
         """Frees the idle blocks. The others stay with their users."""
         with self._lock:
-            self._blocks, self._peak = {}, 0
+            self._blocks, self._limit, self.nbytes = {}, _SLACK, 0
 
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         """A tensor on a storage of exactly `nbytes`."""
         if nbytes < SMALLEST_KEPT or 0 in sizes:
             return empty_on_host(sizes, strides, dtype)
         with self._lock:
-            self._clock += 1
-            block = self._find(nbytes) or self._grow(nbytes)
-            block.last_used = self._clock
+            now = time.monotonic()
+            block = self._find(nbytes)
+            if block is None:
+                if self.nbytes + nbytes > self._limit:
+                    self._make_room(nbytes)
+                block = _Block(nbytes)
+                self.nbytes += nbytes
+            if now - self._trimmed > IDLE_SECONDS:
+                self._drop_unused(now)
+            block.last_used = now
+            self._blocks.setdefault(nbytes, []).append(block)
             # Setting the storage counts as a write, so the tensor to hand out is a second one, with version 0.
             return reinterpret(empty_on_host((0,), (1,), dtype).set_(block.storage), sizes, strides, 0)
 
@@ -77,31 +82,38 @@ class Pool:
         return storage_holders(block.storage) == 1 and block.references() <= self._unshared
 
     def _find(self, nbytes: int) -> _Block | None:
-        """The idle block that was lent last, which is the most likely to be in a cache."""
+        """Tries the block lent last, which may be in a cache still, and then those most likely to be idle."""
         blocks = self._blocks.get(nbytes, [])
-        for place in reversed(range(len(blocks))):
-            if self._is_idle(blocks[place]):
+        for place in range(-1, min(len(blocks) - 1, _LONGEST_SEARCH)):
+            if blocks and self._is_idle(blocks[place]):
                 block = blocks.pop(place)
                 if block.is_intact():
-                    blocks.append(block)
                     return block
+                self.nbytes -= nbytes
+                return self._find(nbytes)
+        blocks[:] = blocks[_LONGEST_SEARCH:] + blocks[:_LONGEST_SEARCH]  # Those that users keep go to the back.
         return None
 
-    def _grow(self, nbytes: int) -> _Block:
-        blocks = [block for same_size in self._blocks.values() for block in same_size]
-        idle = sorted(filter(self._is_idle, blocks), key=lambda block: block.last_used)
-        total = nbytes + sum(block.nbytes for block in blocks)
-        self._peak = max(self._peak, total - sum(block.nbytes for block in idle))
+    def _idle(self) -> list[_Block]:
+        idle = [block for blocks in self._blocks.values() for block in blocks if self._is_idle(block)]
+        return sorted(idle, key=lambda block: block.last_used)
+
+    def _make_room(self, nbytes: int) -> None:
+        idle = self._idle()
+        in_use = nbytes + self.nbytes - sum(block.nbytes for block in idle)
+        self._limit = max(self._limit, 2 * in_use + _SLACK)
         for block in idle:
-            if total <= _HEADROOM * self._peak and self._clock - block.last_used < _LONGEST_IDLE:
-                break
-            self._drop(block)
-            total -= block.nbytes
-        block = _Block(nbytes)
-        self._blocks.setdefault(nbytes, []).append(block)
-        return block
+            if self.nbytes + nbytes > self._limit:
+                self._drop(block)
+
+    def _drop_unused(self, now: float) -> None:
+        for block in self._idle():
+            if block.last_used < self._trimmed:
+                self._drop(block)
+        self._trimmed, self._limit = now, self.nbytes + _SLACK
 
     def _drop(self, block: _Block) -> None:
+        self.nbytes -= block.nbytes
         self._blocks[block.nbytes].remove(block)
         if not self._blocks[block.nbytes]:
             del self._blocks[block.nbytes]

@@ -35,7 +35,7 @@ def load_schedule(
     source = write_source(schedule, make_plan(schedule, hosts, use_scratch=not check_bounds), hosts)
     _log(source.text, steps)
     subgraphs = [load_schedule(subgraph, check_bounds, find_device) for subgraph in schedule.subgraphs]
-    scope = support.namespace()
+    scope = support.namespace(schedule.messages)
     scope.update({name: schedule.constants[place] for name, place in schedule.bound})
     scope.update(constants=schedule.constants, subgraphs=[subgraph.run for subgraph in subgraphs], spares=[])
     scope["functions"] = [devices[name].function(routine) for name, routine in schedule.functions]

@@ -79,8 +79,11 @@ def _native_run(steps: Sequence[NativeStep], plan: Plan) -> tuple[Run, list[str]
     launches = []
     for step in steps:
         buffers = tuple(
-            (tensors.setdefault(_SCRATCH if name in plan.offsets else name, len(tensors)), plan.offsets.get(name, 0))
-            for name in step.buffers
+            (
+                tensors.setdefault(_SCRATCH if name in plan.offsets else name, len(tensors)),
+                plan.offsets.get(name, 0) + offset,
+            )
+            for name, offset in zip(step.buffers, step.offsets)
         )
         positions = tuple(scalars.setdefault(key, len(scalars)) for key in zip(step.scalars, step.code.scalars))
         launches.append(Launch(step.name, step.code, buffers, positions))

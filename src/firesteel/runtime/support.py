@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from firesteel.loops.ir import ERRORS
+from firesteel.loops.ir import ASSERTION, ERRORS
 from firesteel.runtime.arena import ARENA
 from firesteel.runtime.pool import POOL
 from firesteel.torch_private.memory import empty_on_host, reinterpret
@@ -17,8 +17,8 @@ from firesteel.torch_private.memory import empty_on_host, reinterpret
 Graph = Callable[..., Sequence[Any]]
 
 
-def fail(code: int) -> NoReturn:
-    kind, message = ERRORS[code]
+def _fail(messages: Sequence[str], code: int) -> NoReturn:
+    kind, message = ERRORS.get(code) or (RuntimeError, messages[code - ASSERTION - 1])
     raise kind(message)
 
 
@@ -35,6 +35,11 @@ def conform(tensor: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ..
     result = tensor.new_empty_strided(sizes, strides)
     result[once].copy_(tensor[once])
     return result
+
+
+def pass_on(tensor: torch.Tensor | None, sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor | None:
+    """As `conform`, for a tensor that no kernel reads, and that may therefore be of another size than was traced."""
+    return conform(tensor, sizes, strides) if tensor is not None and tensor.shape == sizes else tensor
 
 
 def with_sizes(subgraph: Graph, *sizes: int) -> Graph:
@@ -59,10 +64,11 @@ class _Operators(dict[str, Callable[..., Any]]):
         return self.setdefault(name, functools.reduce(getattr, name.split("."), torch.ops))
 
 
-def namespace() -> dict[str, Any]:
-    helpers = (fail, conform, with_sizes, run_cond, run_while_loop, Fraction)
+def namespace(messages: Sequence[str]) -> dict[str, Any]:
+    helpers = (conform, pass_on, with_sizes, run_cond, run_while_loop, Fraction)
     return {
         **{helper.__name__: helper for helper in helpers},
+        "fail": functools.partial(_fail, messages),
         "torch": torch,
         "math": math,
         "operator": operator,

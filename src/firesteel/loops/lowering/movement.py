@@ -53,12 +53,12 @@ def _cat(site: Site, tensors: Sequence[View], dim: int = 0) -> View:
     result = site.output()
     start: Dim = 0
     for part in parts:
-        _paste(site, result.narrow(dim, start, part.sizes[dim]), part)
+        paste(site, result.narrow(dim, start, part.sizes[dim]), part)
         start = start + part.sizes[dim]
     return result
 
 
-def _paste(site: Site, into: View, source: View) -> None:
+def paste(site: Site, into: View, source: View) -> None:
     site.write(into, lambda body, at: body.read(source, at))
 
 
@@ -73,8 +73,8 @@ def _slice_scatter(
     if step == 1 and divide_exactly(x.sizes[dim], part.sizes[dim]) in (1, 2):
         return site.compute(lambda body, at: _overlay(body, at, part, dim, first, x.sizes[dim], body.read(x, at)))
     result = site.output()
-    _paste(site, result, x)
-    _paste(site, result.narrow(dim, first, part.sizes[dim], step), part)
+    paste(site, result, x)
+    paste(site, result.narrow(dim, first, part.sizes[dim], step), part)
     return result
 
 

@@ -93,7 +93,7 @@ class Site:
     def loop(
         self,
         sizes: Sequence[Dim],
-        target: Buffer | None,
+        target: Buffer,
         run: Callable[[Body, Position], None],
         reduced: Sequence[int] = (),
         ordered: Sequence[int] = (),
@@ -107,8 +107,7 @@ class Site:
             loop.reduced = tuple(by_dim[dim] for dim in reduced if dim in by_dim)
             loop.ordered = tuple(by_dim[dim] for dim in ordered if dim in by_dim)
             self.loops.append(loop)
-            if target is not None:
-                target.writers.append(loop)
+            target.writers.append(loop)
         return position
 
     def write(self, view: View, element: Element) -> Position:

@@ -7,7 +7,7 @@ from typing import Any
 from firesteel.loops.ir import ITEM_SIZES
 from firesteel.loops.lowering.site import Site, lowering, wrap
 from firesteel.loops.program import Unsupported
-from firesteel.loops.sizes import Dim, dense_strides, is_nonnegative, maximum, reshape_strides
+from firesteel.loops.sizes import Dim, dense_strides, is_dense, is_nonnegative, maximum, reshape_strides, span
 from firesteel.loops.tensors import View, replace_at
 
 
@@ -116,6 +116,9 @@ def _unfold(site: Site, x: View, dim: int, size: Dim, step: Dim) -> View:
 @lowering("as_strided")
 def _as_strided(site: Site, x: View, sizes: Any, strides: Sequence[Dim], offset: Dim | None = None) -> View:
     """The buffer is pinned to eager's layout. Where an input starts in its storage is not known here."""
-    if not x.buffer.simple:
+    buffer = x.buffer
+    start = x.offset if offset is None else offset
+    fits = is_nonnegative(span(buffer.sizes, buffer.strides) - start - span(site.sizes, strides))
+    if not fits or not (offset is None if buffer.external else is_dense(buffer.sizes, buffer.strides)):
         raise Unsupported
-    return View(x.buffer, site.sizes, tuple(strides), x.offset if offset is None else offset)
+    return View(buffer, site.sizes, tuple(strides), start)
