@@ -84,6 +84,12 @@ def test_symbolic_sizes_are_decomposed_without_guards(name):
     torch.testing.assert_close(result(*_inputs(4, 7)), gm(*_inputs(4, 7)), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("function", [F.relu6, F.hardswish, F.elu, lambda x: F.smooth_l1_loss(x, x.flip(0) * 2)])
+def test_gradients_at_nan_and_infinity(function):
+    x = torch.tensor([torch.nan, 1, torch.inf, -1, -torch.inf, 0, 3, -3]).repeat(16)
+    assert not _compiled_whole(_with_gradients(function), x)
+
+
 def test_narrow_floats_round_once():
     x, w, b, _ = _inputs(3, 50, torch.bfloat16)
     function = LAYERS["layer_norm"]

@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python -m sweeps.fuzz [--first SEED] [--programs N] [--backend NAME] [--device cuda] [--jobs N]
 
-A program that fails is cut down as far as it still fails, and printed.
+A program that fails is cut down as far as it still fails, and printed. One that cannot be captured whole is compared
+with its graph breaks, and counted.
 """
 
 import argparse
@@ -91,18 +92,21 @@ def _compare(got, want, program, scope):
             compare_values(mine, eager, f"gradient {index}", precision, precision * scale)
 
 
-def difference(program, backend="native"):
+def difference(program, backend="native", fullgraph=True):
     """How the compiled program differs from eager, as "kind: detail"; None if it does not."""
     scope = _load(program)
-    compiled = firesteel.compile(scope["program"], fullgraph=True, backend=backend)
+    compiled = firesteel.compile(scope["program"], fullgraph=fullgraph, backend=backend)
     for sizes in program.calls:
         want = _observe(scope["program"], program, scope, sizes)
         if isinstance(want.results, NameError):
             return None
         try:
-            _compare(_observe(compiled, program, scope, sizes), want, program, scope)
+            got = _observe(compiled, program, scope, sizes)
+            if isinstance(got.results, firesteel.GraphBreakError) and not isinstance(want.results, Exception):
+                return difference(program, backend, fullgraph=False) or f"break: {str(got.results).splitlines()[0]}"
+            _compare(got, want, program, scope)
             ran = isinstance(want.results, Exception) or firesteel.stats(compiled).compilations
-            require(ran, "uncompiled", "nothing was compiled")
+            require(ran or not fullgraph, "uncompiled", "nothing was compiled")
         except Mismatch as mismatch:
             return f"{mismatch} (a, b, c = {sizes})"
         except Exception as error:
@@ -124,6 +128,8 @@ def check(seed, backend="native", device="cpu", varying=0.1, shrink=True):
         warnings.simplefilter("ignore")
         program = generate(seed, device, varying)
         found = difference(program, backend)
+        if found and found.startswith("break:"):
+            return found
         if found and shrink:
             program, found = _shrink(program, found, backend)
     return found and f"{found}\n# calls: {program.calls}\n{program.source[program.source.index('def inputs') :]}"
@@ -142,14 +148,17 @@ def main():
     args = parser.parse_args()
     seeds = args.seeds or range(args.first, args.first + args.programs)
     options = dict(backend=args.backend, device=args.device, varying=args.varying, shrink=not args.no_shrink)
-    failed = 0
+    failed = broken = 0
     for done, (seed, report) in enumerate(outcomes(functools.partial(check, **options), seeds, args.jobs), 1):
-        failed += bool(report)
-        if report:
+        if report and report.startswith("break:"):
+            broken += 1
+            print(f"seed {seed} agrees, with a graph {report}", flush=True)
+        elif report:
+            failed += 1
             print(f"FAIL seed {seed}: {report}", flush=True)
         if done % 500 == 0 or done == len(seeds):
-            print(f"{done} programs, {failed} mismatches", flush=True)
-    return bool(failed)
+            print(f"{done} programs, {failed} mismatches, {broken} with a graph break", flush=True)
+    return failed > 0 or broken > len(seeds) / 100
 
 
 if __name__ == "__main__":

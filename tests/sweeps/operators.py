@@ -79,7 +79,9 @@ def _describe(sample):
 
 
 def _is_rounding(got, want, exact):
-    if not want.is_floating_point() or not torch.equal(got.isfinite(), want.isfinite()):
+    if not want.is_floating_point() or not torch.equal(got.isnan(), want.isnan()):
+        return False
+    if not torch.equal(got.isinf() * got.sign().nan_to_num(), want.isinf() * want.sign().nan_to_num()):
         return False
     ours, theirs = ((t.detach().double() - exact.detach())[want.isfinite()].abs() for t in (got, want))
     return ours.numel() > 0 and ours.max() <= 2 * theirs.max()
@@ -124,12 +126,12 @@ def _check_sample(info, sample, layouts, inputs, options):
 
 
 def check(name, dtype=torch.float32, samples=3, seed=0, device="cpu", layouts=False, inputs="plain", **options):
-    """Returns "passed", "skipped", or how the operator failed, as "kind: detail". `options` go to `firesteel.compile`."""
+    """Returns "passed", "skipped" or a failure, as "kind: detail". `options` go to `firesteel.compile`."""
     info = database()[name]
     if dtype not in info.supported_dtypes(device) or not _is_repeatable(info):
         return "skipped"
-    if inputs == "extreme" and any(word in name for word in ("linalg", "svd", "pinverse", "pca")):
-        return "skipped"  # LAPACK may never return.
+    if inputs == "extreme" and any(word in name for word in ("linalg", "svd", "pinverse", "pca", "grid_sample")):
+        return "skipped"  # Eager itself may hang or crash.
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

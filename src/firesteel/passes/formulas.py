@@ -15,6 +15,9 @@ from firesteel.torch_private.rewriting import Operator, schema
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+MEAN = 1
+"""The number that stands for `reduction="mean"` in a loss operator."""
+
 FORMULAS: dict[Operator, Callable[..., Any]] = {}
 
 
@@ -106,6 +109,33 @@ def _from_moments(pick: Callable[[Tensor, Tensor], Any], *args: Any, **kwargs: A
 FORMULAS[aten.var.correction] = functools.partial(_from_moments, lambda variance, mean: variance)
 FORMULAS[aten.std.correction] = functools.partial(_from_moments, lambda variance, mean: variance.sqrt())
 FORMULAS[aten.std_mean.correction] = functools.partial(_from_moments, lambda variance, mean: (variance.sqrt(), mean))
+
+
+# Gradients that the tables get wrong at NaN. These do as the vectorised loops of eager do.
+
+
+@formula(aten.hardtanh_backward.default)
+def _hardtanh_backward(grad: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
+    return torch.where((x > low) & (x < high), grad, 0)
+
+
+@formula(aten.hardswish_backward.default)
+def _hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.where(x <= -3, 0, torch.where(x >= 3, grad, grad * (x / 3 + 0.5)))
+
+
+@formula(aten.elu_backward.default)
+def _elu_backward(grad: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor) -> Tensor:
+    slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
+    return torch.where(x > 0, grad * scale, grad * input_scale * slope)
+
+
+@formula(aten.smooth_l1_loss_backward.default)
+def _smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
+    if beta == 0:
+        return NotImplemented
+    slope = ((x - target) / beta).clamp(-1, 1)
+    return (slope / x.numel() if reduction == MEAN else slope) * grad
 
 
 # Gradients of indexing

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.passes.formulas import MEAN
 from firesteel.torch_private.rewriting import Operator
 
 aten = torch.ops.aten
 
-_NO_REDUCTION, _MEAN = 0, 1
+_NO_REDUCTION = 0
 
 
 # Softmax
@@ -65,7 +66,7 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
     if reduction == _NO_REDUCTION and x.dim() > 1:
         return losses, x.new_zeros(())
     total = shares.sum()
-    return losses.sum() / total if reduction == _MEAN else losses.sum(), total
+    return losses.sum() / total if reduction == MEAN else losses.sum(), total
 
 
 def _nll_loss_backward(
@@ -77,7 +78,7 @@ def _nll_loss_backward(
     axis = min(1, x.dim() - 1)
     along_classes = [x.shape[axis]] + [1] * (x.dim() - axis - 1)
     classes = torch.arange(x.shape[axis], device=x.device).view(along_classes)
-    grad = -(grad / total if reduction == _MEAN else grad)
+    grad = -(grad / total if reduction == MEAN else grad)
     if reduction == _NO_REDUCTION:
         grad = grad.unsqueeze(axis)
     if weight is not None:
