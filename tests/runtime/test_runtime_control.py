@@ -7,6 +7,7 @@ from torch import fx
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 
+from firesteel import events
 from firesteel.loops.scheduler import schedule_graph
 from firesteel.runtime import compile_native
 from firesteel.runtime.program import load_schedule
@@ -84,3 +85,17 @@ def test_a_schedule_survives_json():
         compare(compiled, program, (each,))
     with pytest.raises(ValueError, match="format 99"):
         decode_schedule({**data, "format": 99}, constants)
+
+
+def test_kernels_show_in_profiles_and_reports():
+    x, seen = torch.randn(4, 5), []
+    compiled = compile_native(trace(lambda x: (x @ x.t()).tanh().sum(1), x))
+    events.listeners.append(seen.append)
+    try:
+        with torch.profiler.profile() as profile:
+            (result,) = compiled.run(x)
+    finally:
+        events.listeners.pop()
+    assert torch.equal(result, compiled.run(x)[0])
+    assert [event.kernel for event in seen] == list(compiled.kernels)
+    assert {"firesteel::mm", "firesteel::tanh_sum"} <= {event.name for event in profile.events()}

@@ -105,7 +105,7 @@ class Access(NamedTuple):
     """
 
     buffer: int
-    index: Affine
+    index: Affine  # type: ignore[assignment]
     shift: int | None = None
     mask: int | None = None
 

@@ -28,7 +28,7 @@ class Place(NamedTuple):
     """Element `index` of a `tensors.Buffer`."""
 
     buffer: Any
-    index: Index
+    index: Index  # type: ignore[assignment]
 
 
 class Runtime(NamedTuple):

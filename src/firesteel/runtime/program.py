@@ -2,15 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from firesteel import graphs, logs
-from firesteel.loops.device import Device, DeviceFinder, find_device
+from firesteel.loops.device import Device, DeviceFinder, Run, find_device
 from firesteel.loops.schedule import NativeStep, Schedule
 from firesteel.runtime import support
+from firesteel.runtime.observing import observed_run
 from firesteel.runtime.plan import make_plan
 from firesteel.runtime.source import write_source
 
@@ -39,22 +40,34 @@ def load_schedule(
     scope.update({name: schedule.constants[place] for name, place in schedule.bound})
     scope.update(constants=schedule.constants, subgraphs=[subgraph.run for subgraph in subgraphs], spares=[])
     scope["functions"] = [devices[name].function(routine) for name, routine in schedule.functions]
-    for name, device in devices.items():
-        own = {f"run{number}": run for number, (place, run) in enumerate(source.runs) if place == name}
-        link: Callable[..., Any] = device.link
-        if own:
-            scope.update(zip(own, link(list(own.values()), **({"check_bounds": True} if check_bounds else {}))))
-    exec(compile(source.text, "<firesteel graph>", "exec"), scope)
-    run = scope.pop("run")
-    run.source = source.text
     kernels = [
         graphs.Kernel(step.name, step.operators, functools.partial(devices[step.device].source, step.code))
         for step in steps
     ]
-    kernels += [kernel for subgraph in subgraphs for kernel in subgraph.kernels]
-    return graphs.CompiledGraph(
-        run, tuple(kernels), frozenset(schedule.library_ops), lambda inputs: run(consumed=inputs)
-    )
+
+    @functools.cache
+    def observed() -> list[Callable[..., int]]:
+        apart = [(name, run._replace(launches=(launch,))) for name, run in source.runs for launch in run.launches]
+        launches = zip(_link(apart, devices, check_bounds), kernels)
+        return [observed_run([next(launches) for _ in run.launches], name) for name, run in source.runs]
+
+    scope.update(linked=_link(source.runs, devices, check_bounds), observed=observed)
+    exec(compile(source.text, "<firesteel graph>", "exec"), scope)
+    run = scope.pop("run")
+    run.source = source.text
+    everything = (*kernels, *[kernel for subgraph in subgraphs for kernel in subgraph.kernels])
+    return graphs.CompiledGraph(run, everything, frozenset(schedule.library_ops), lambda inputs: run(consumed=inputs))
+
+
+def _link(
+    runs: Sequence[tuple[str, Run]], devices: Mapping[str, Device], check_bounds: bool
+) -> list[Callable[..., int]]:
+    linked = {}
+    for name in dict.fromkeys(name for name, _ in runs):
+        link: Callable[..., Any] = devices[name].link
+        options = {"check_bounds": True} if check_bounds and devices[name].host else {}
+        linked[name] = iter(link([run for place, run in runs if place == name], **options))
+    return [next(linked[name]) for name, _ in runs]
 
 
 def _log(source: str, steps: list[NativeStep]) -> None:

@@ -12,7 +12,7 @@ _SCRATCH = "scratch"
 
 
 class Source(NamedTuple):
-    """`text` defines `run`, which calls `runs` as `run0`, `run1` and so on. Each comes with its device."""
+    """`text` defines `run`, which calls `runs` as `linked[k]`, or as `observed()[k]`. Each comes with its device."""
 
     text: str
     runs: list[tuple[str, Run]]
@@ -24,6 +24,8 @@ def write_source(schedule: Schedule, plan: Plan, hosts: Container[str]) -> Sourc
     runs: list[tuple[str, Run]] = []
     if schedule.inputs:
         lines.append(f"if consumed: {', '.join(schedule.inputs)}, = consumed; consumed.clear()")
+    if any(isinstance(stage, list) for stage in plan.stages):
+        lines.append("runs = observed() if listeners or is_profiling() else linked")
     keeps_scratch = 0 < plan.scratch_bytes < SMALLEST_KEPT
     if plan.scratch_bytes:
         made = _on_host(Storage(_SCRATCH, "uint8", "", f"({plan.scratch_bytes},)", "(1,)", plan.scratch_bytes, 0))
@@ -45,7 +47,7 @@ def write_source(schedule: Schedule, plan: Plan, hosts: Container[str]) -> Sourc
             lines += stage.lines
         else:
             run, arguments = _native_run(stage, plan)
-            lines.append(f"if error := run{len(runs)}({', '.join(arguments)}): fail(error)")
+            lines.append(f"if error := runs[{len(runs)}]({', '.join(arguments)}): fail(error)")
             runs.append((stage[0].device, run))
         dead = [name for name in names if last_use.get(name) == place]
         if dead and place < final - 1:

@@ -9,10 +9,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from firesteel import events
 from firesteel.loops.ir import ASSERTION, ERRORS
 from firesteel.runtime.arena import ARENA
 from firesteel.runtime.pool import POOL
 from firesteel.torch_private.memory import empty_on_host, reinterpret
+from firesteel.torch_private.profiler import is_profiling
 
 Graph = Callable[..., Sequence[Any]]
 
@@ -69,6 +71,8 @@ def namespace(messages: Sequence[str]) -> dict[str, Any]:
     return {
         **{helper.__name__: helper for helper in helpers},
         "fail": functools.partial(_fail, messages),
+        "listeners": events.listeners,
+        "is_profiling": is_profiling,
         "torch": torch,
         "math": math,
         "operator": operator,
