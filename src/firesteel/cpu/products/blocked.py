@@ -19,12 +19,13 @@ from firesteel.cpu.products.tiles import Block, Lookahead
 from firesteel.cpu.products.tiling import Tiling
 from firesteel.cpu.values import F32, I32, I64, PTR, Value
 
+_MOST_LINES_PER_TILE = 24
 _PART_LIMIT = 1056
 """The most rows or columns in a part, which bounds a thread's memory."""
 
 
 class Factor(NamedTuple):
-    """An operand. `item_size` is 0 if it is not a plain matrix."""
+    """An operand and its packer."""
 
     matrix: Matrix
     pack: Field
@@ -106,7 +107,6 @@ class _Part:
         self.rows = builder.min(product.rows - self.first_row, self.plan.rows)
         self.columns = builder.min(end - self.first_column, self.plan.task_columns)
         self.packs_left = _packs_left(tiling, product)
-        self.lookahead = builder.allocate(I64, 2 * len(Lookahead._fields))
 
     def _allocate(self) -> None:
         builder, tiling, plan, product = self.builder, self.tiling, self.plan, self.product
@@ -129,18 +129,23 @@ class _Part:
         factor = native.locate(self.builder, Product, self.slots, side)
         invoke(self.builder, getattr(self.product, side).pack, factor, packed, pitch, self.batch, *block)
 
-    def _look_ahead(self, side: str, wanted: Value, tiles: Value, *block: Value) -> None:
-        """Has a block of an operand fetched in the course of the next `tiles` tiles."""
-        builder, factor = self.builder, getattr(self.product, side)
-        (line, lines, depth, deep), values = block, factor.matrix.values
+    def _look_ahead(self, column: Value, columns: Value, depth: Value, deep: Value) -> Value:
+        """A `Lookahead` for the block of the right operand that follows this one, or the next task's first."""
+        builder, product, tiling = self.builder, self.product, self.tiling
+        wraps, last = column + columns >= self.columns, depth + deep >= product.depth
+        column = self.first_column + builder.select(wraps & ~last, 0, column + columns)
+        depth = builder.select(wraps, builder.select(last, 0, depth + deep), depth)
+        deep = builder.min(product.depth - depth, self.plan.block_depth)
+
+        values, size = product.right.matrix.values, product.right.item_size
         along_depth = values.depth_stride.eq(1)
-        rows = builder.select(wanted & factor.item_size.ne(0), builder.select(along_depth, lines, deep), 0)
-        row_bytes = builder.select(along_depth, deep, lines) * factor.item_size
-        stride = builder.select(along_depth, values.line_stride, values.depth_stride) * factor.item_size
-        pace = builder.min(ceil_div(rows * ceil_div(row_bytes, LINE), tiles), 24)
-        start = values.address(factor.item_size, self.batch, line, depth).to(I64)
-        for number, field in enumerate(Lookahead(start, rows, row_bytes, stride, pace)):
-            builder.store(builder.value(field), self.lookahead, (side == "right") * len(Lookahead._fields) + number)
+        runs = builder.select(column < product.columns, builder.select(along_depth, columns, deep), 0)
+        run_bytes = builder.select(along_depth, deep, columns) * size
+        stride = builder.select(along_depth, values.line_stride, values.depth_stride) * size
+        tile_count = ceil_div(self.rows, tiling.rows) * ceil_div(columns, tiling.columns)
+        pace = builder.min(ceil_div(runs * ceil_div(run_bytes, LINE), tile_count), _MOST_LINES_PER_TILE)
+        start = values.address(size, self.batch, column, depth).to(I64)
+        return native.write(builder, Lookahead(start, runs, run_bytes, stride, pace))
 
     def emit(self) -> None:
         builder, tiling, plan, product = self.builder, self.tiling, self.plan, self.product
@@ -150,14 +155,7 @@ class _Part:
             with builder.loop(0, self.columns, plan.block_columns) as column:
                 columns = builder.min(self.columns - column, plan.block_columns)
                 self._pack("right", self.right, self.panel_pitch, self.first_column + column, columns, depth, deep)
-                panels = ceil_div(columns, tiling.columns)
-                # After the last block, the likeliest to follow is the first of the next task along.
-                wraps, last = column + columns >= self.columns, depth + deep >= product.depth
-                next_column = self.first_column + builder.select(wraps & ~last, 0, column + columns)
-                next_depth = builder.select(wraps, builder.select(last, 0, depth + deep), depth)
-                following = next_column, columns, next_depth, builder.min(product.depth - next_depth, plan.block_depth)
-                tile_count = ceil_div(self.rows, tiling.rows) * panels
-                self._look_ahead("right", next_column < product.columns, tile_count, *following)
+                self.lookahead = self._look_ahead(column, columns, depth, deep)
                 with builder.loop(0, self.rows, tiling.chunk) as row:
                     self._chunk(row, builder.min(self.rows - row, tiling.chunk), column, columns, depth, deep)
 
@@ -165,12 +163,8 @@ class _Part:
         builder, tiling, product = self.builder, self.tiling, self.product
         top, start = self.first_row + row, self.first_column + column
         packed = at(self.left, WORD, builder.select(self.keeps_left, row, 0) * self.left_stride)
-        packs_now = self.packs_left & column.eq(0)
-        with builder.when(packs_now):
+        with builder.when(self.packs_left & column.eq(0)):
             self._pack("left", packed, self.left_stride, top, rows, depth, deep)
-        next_rows = builder.min(self.rows - row - rows, tiling.chunk)
-        tile_count = ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
-        self._look_ahead("left", packs_now, tile_count, top + rows, next_rows, depth, deep)
 
         left, (result, bias, *_) = product.left.matrix.values, product.output
         a = builder.select(self.packs_left, packed, left.address(WORD // tiling.per_word, self.batch, top, depth))

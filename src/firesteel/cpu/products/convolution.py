@@ -67,7 +67,7 @@ def bind(routine: Routine, tiling: Tiling) -> Call:
     store = Storing(torch.float32, Term(torch.float32, True) if bias else None)
     product = matmul.blocked_product(tiling, (1, 0, filters, channels * taps), pixels, right, output, store)
     if taps > 1 or routine.options[:2] != ((1, 1), (0, 0)):
-        left = Factor(pixels.matrix, compiled(patches.emit_pack_patches, target), 0)
+        left = Factor(pixels.matrix, compiled(patches.emit_pack_patches, target), native.WORD)
         product = product._replace(left=left, left_is_packed=0, depth_multiple=taps * min(channels, 8))
 
     direct = Convolution(geometry, compiled(blocked.emit_product, target, tiling), product)

@@ -79,7 +79,11 @@ class _Source:
     def _floats(self, line: Value, depth: Value, lanes: int, count: Value | None) -> Value:
         dtype, block, values = self.packing.dtype, self.packing.scale_block, self.values
         index = line * values.line_stride + depth if self.packing.along_depth else depth * values.depth_stride + line
-        floats = load_floats(at(self.origin, dtype.itemsize, index), dtype, lanes, count)
+        address = at(self.origin, dtype.itemsize, index)
+        # Runs are too short for the processor to learn, so each load asks for its like some runs further on.
+        ahead = values.line_stride if self.packing.along_depth else values.depth_stride * self.tiling.per_word
+        self.builder.prefetch(at(address, dtype.itemsize, ahead * max(self.tiling.lanes, 8)))
+        floats = load_floats(address, dtype, lanes, count)
         if not block:
             return floats
         address = self.scales.address(WORD, self.batch, self.first_line + line, (self.first_depth + depth) // block)

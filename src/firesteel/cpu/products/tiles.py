@@ -29,7 +29,7 @@ class Block(NamedTuple):
     c_stride: Field
     addend: Field = 0  # none, or `c` itself, or a bias row with stride 0
     addend_stride: Field = 0
-    lookahead: Field = 0  # none, or the address of two `Lookahead` records
+    lookahead: Field = 0  # none, or the address of a `Lookahead`
 
 
 class Lookahead(NamedTuple):
@@ -202,5 +202,5 @@ def emit_block(module: Module, tiling: Tiling) -> None:
                 invoke(builder, function, builder.arguments[0], write(builder, tile))
                 with builder.when(ragged):
                     _copy_rows(c, block.c_stride, spare, full, rows, columns)
-                with builder.when(block.lookahead.ne(0)), builder.loop(0, 2) as cursor:
-                    _fetch_ahead(builder, at(block.lookahead, 8 * len(Lookahead._fields), cursor))
+                with builder.when(block.lookahead.ne(0)):
+                    _fetch_ahead(builder, block.lookahead.to(PTR))
