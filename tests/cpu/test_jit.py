@@ -89,6 +89,17 @@ def test_equal_modules_share_code_which_dies_with_its_last_user():
     assert library() is None
 
 
+def test_modules_compiled_on_several_threads_are_each_right(threads, monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_CACHE_MB", "0")
+    threads(4)
+    routines = [returning(code) for code in range(1000, 1040)]
+    assert all(routine.library.pending for routine in routines)
+    jit.finish(routine.library for routine in routines)
+    assert not any(routine.library.pending for routine in routines)
+    runs = [driver.sequence([driver.Launch(routine, [(0, 0), (1, 0)])]) for routine in routines]
+    assert [run(torch.zeros(2), 0.0) for run in runs] == list(range(1000, 1040))
+
+
 def test_a_missing_symbol_raises():
     module = Module(HOST)
     with module.routine("main") as builder:

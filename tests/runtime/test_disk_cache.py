@@ -136,8 +136,8 @@ def test_a_process_killed_while_writing_harms_nothing(folder):
 
 
 def test_machine_code_is_reused_only_if_it_is_sound_and_for_this_processor(folder, monkeypatch):
-    compiled, generate = [], jit.object_code
-    monkeypatch.setattr(jit, "object_code", lambda *args, **kwargs: compiled.append(1) or generate(*args, **kwargs))
+    compiled, generate = [], jit._object_code
+    monkeypatch.setattr(jit, "_object_code", lambda source: compiled.append(source) or generate(source))
 
     def compilations(target):
         module = Module(target)

@@ -8,7 +8,7 @@ interprets a list of launches, so making a sequence compiles nothing.
 import array
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,12 @@ class Launch:
     routine: jit.Routine
     args: Sequence[tuple[int, int]] = ()
     table: Sequence[int | jit.Routine] = ()
+
+
+def finish(launches: Iterable[Launch]) -> None:
+    """Compiles all that these launches need at once, which is faster than one by one as they are used."""
+    words = [word for launch in launches for word in (launch.routine, *launch.table)]
+    jit.finish(word.library for word in (*words, _entry()) if isinstance(word, jit.Routine))
 
 
 def sequence(launches: Sequence[Launch], *, release_gil: bool = True) -> Run:

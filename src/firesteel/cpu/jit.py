@@ -5,21 +5,27 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
 import torch
+from llvmlite.binding import ffi
 
-from firesteel import logs
+from firesteel import __version__, logs
 from firesteel.cpu.builder import Module
 from firesteel.cpu.targets import Target
 from firesteel.runtime import cache
 
+_MOST_THREADS = 8
+
 _lock = threading.RLock()
+_idle_machines: dict[tuple[Target, bool], list[Any]] = {}
 _loaded: "weakref.WeakValueDictionary[str, Library]" = weakref.WeakValueDictionary()
 _forked = ctypes.c_int8(0)
 
@@ -33,12 +39,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
 
 
+class MissingSymbol(LookupError):
+    pass
+
+
 class Library:
     """Object code, and the symbols that it imports. It is loaded on first use, and unmapped when this object dies."""
 
     def __init__(self, code: bytes, imports: Sequence[str]) -> None:
-        self.code, self.imports = code, imports
+        self.imports = imports
+        self.pending: tuple[str, _Source] | None = None  # Until LLVM has run: the cache key, and what to compile.
+        self._code = code
         self._engine: Any = None
+
+    @property
+    def code(self) -> bytes:
+        finish([self])
+        return self._code
+
+    def finished(self, code: bytes) -> None:
+        self._code, self.pending = code, None
 
     def routine(self, name: str) -> "Routine":
         return Routine(self, name)
@@ -78,44 +98,94 @@ class Routine:
         return self.library.address(self.name)
 
 
+class _Source(NamedTuple):
+    text: str
+    target: Target
+    optimise: bool
+
+
 def compile_module(module: Module, *, optimise: bool = True) -> Library:
-    """The module's code, from memory, the disk cache or LLVM. Without `optimise` it compiles faster and runs slower."""
-    text, target = str(module), module.target
-    key = cache.key("object", llvmlite.__version__, target.cpu, *sorted(target.features), str(optimise), text)
+    """The module's code: from memory, from the disk cache, or from LLVM when it is first needed.
+
+    Without `optimise` it compiles faster and runs slower.
+    """
+    source, target = _Source(str(module), module.target, optimise), module.target
+    versions = __version__, llvmlite.__version__
+    key = cache.key("object", *versions, target.cpu, *sorted(target.features), str(optimise), source.text)
     with _lock:
         library = _loaded.get(key)
         if library is None:
             code = cache.get(key)
+            library = _loaded[key] = Library(code or b"", module.imports)
             if code is None:
-                logs.topic("llvm").debug("%s", text)
-                code = object_code(module, optimise=optimise)
-                cache.put(key, code)
-            library = _loaded[key] = Library(code, module.imports)
+                library.pending = key, source
         return library
 
 
-def object_code(module: Module, *, optimise: bool = True) -> bytes:
-    """An object file for the module's target, which need not be this machine."""
-    return _generate(module, optimise, "emit_object")
+def finish(libraries: Iterable[Library]) -> None:
+    """Runs LLVM on those that still need it, on as many threads as PyTorch may use."""
+    with _lock:
+        jobs = {library: library.pending for library in libraries if library.pending}
+        longest_first = sorted(jobs, key=lambda library: -len(jobs[library][1].text))
+        sources = [jobs[library][1] for library in longest_first]
+        for library, code in zip(longest_first, _in_threads(_object_code, sources)):
+            cache.put(jobs[library][0], code)
+            library.finished(code)
+
+
+def _in_threads(function: Callable[[_Source], bytes], sources: list[_Source]) -> list[bytes]:
+    workers = min(torch.get_num_threads(), _MOST_THREADS, sum(source.optimise for source in sources))
+    if workers <= 1 or _forked.value or not threading.main_thread().is_alive():
+        return list(map(function, sources))
+    pool = ThreadPoolExecutor(workers, "firesteel-llvm")
+    try:
+        return list(pool.map(function, sources))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def assembly(module: Module, *, optimise: bool = True) -> str:
-    return _generate(module, optimise, "emit_assembly")
+    """The assembly for the module's target, which need not be this machine."""
+    with _lock, _prepared(_Source(str(module), module.target, optimise)) as (machine, parsed):
+        return machine.emit_assembly(parsed)
 
 
-def _generate(module: Module, optimise: bool, emit: str) -> Any:
-    with _lock:
-        machine = _machine(module.target, optimise)
-        # A context keeps every constant that it has seen, so each module has its own.
-        with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-            parsed.data_layout = str(machine.target_data)
-            parsed.verify()
-            if optimise:
-                passes = llvm.create_new_module_pass_manager()
-                passes.add_sroa_pass()
-                passes.add_simplify_cfg_pass()
-                passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
-            return getattr(machine, emit)(parsed)
+def _object_code(source: _Source) -> bytes:
+    logs.topic("llvm").debug("%s", source.text)
+    with _prepared(source) as (machine, parsed):
+        # llvmlite puts one lock around all of LLVM. Code generation needs none, given its own context and machine.
+        emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+        if emit is None:
+            return machine.emit_object(parsed)
+        with ffi.OutputString() as message:
+            buffer = emit(machine, parsed, 1, message)
+            if not buffer:
+                raise RuntimeError(str(message))
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
+
+
+@contextmanager
+def _prepared(source: _Source) -> Iterator[tuple[Any, Any]]:
+    """A target machine that no other thread is using, and the module, parsed and ready for it."""
+    idle = _idle_machines.setdefault((source.target, source.optimise), [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _machine(source.target, source.optimise)
+    # A context keeps every constant that it has seen, so each module has its own.
+    with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as parsed:
+        parsed.data_layout = str(machine.target_data)
+        parsed.verify()
+        if source.optimise:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)) as pipeline, passes:
+                passes.run(parsed, pipeline)
+        yield machine, parsed
+    idle.append(machine)
 
 
 @functools.cache
@@ -124,7 +194,6 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-@functools.cache
 def _machine(target: Target, optimise: bool) -> Any:
     _initialise()
     features = [f"+{name}" for name in sorted(target.features)]
@@ -167,4 +236,4 @@ def address_of(name: str) -> int:
             return ctypes.addressof(ctypes.c_char.in_dll(library, name))
         except ValueError:
             continue
-    raise LookupError(f"generated code needs the symbol {name!r}, which this process does not have")
+    raise MissingSymbol(f"generated code needs the symbol {name!r}, which this process does not have")

@@ -26,7 +26,7 @@ class CpuDevice:
         self.target = target
 
     def claim(self, node: fx.Node) -> Claim | None:
-        return products.claim(node)
+        return products.claim(node, self.target)
 
     def function(self, routine: ir.Routine) -> Callable[..., Sequence[torch.Tensor]]:
         return products.function(routine)
@@ -38,7 +38,11 @@ class CpuDevice:
 
     def link(self, runs: Sequence[Run], *, check_bounds: bool = False) -> list[Callable[..., int]]:
         """With `check_bounds`, an access outside a tensor is skipped, and the call raises."""
-        return [self._checked(run) if check_bounds else self._sequence(run) for run in runs]
+        launches = [self.launches(run, check_bounds=check_bounds) for run in runs]
+        driver.finish(launch for group in launches for launch in group)
+        if check_bounds:
+            return list(map(_checked, runs, launches))
+        return [driver.sequence(group, release_gil=releases_gil(run)) for run, group in zip(runs, launches)]
 
     def _launch(self, launch: Launch, run: Run, check_bounds: bool) -> driver.Launch:
         args = [*launch.buffers, *((run.tensors + position, 0) for position in launch.scalars)]
@@ -49,29 +53,33 @@ class CpuDevice:
             args += [(first + 2 * tensor + side, 0) for tensor, _ in launch.buffers for side in (0, 1)]
         return driver.Launch(kernels.compile_kernel(launch.code, self.target, check_bounds=check_bounds), args)
 
-    def _sequence(self, run: Run, *, check_bounds: bool = False) -> driver.Run:
-        launches = [self._launch(launch, run, check_bounds) for launch in run.launches]
-        return driver.sequence(launches, release_gil=not all(_is_brief(launch.code) for launch in run.launches))
+    def launches(self, run: Run, *, check_bounds: bool = False) -> list[driver.Launch]:
+        return [self._launch(launch, run, check_bounds) for launch in run.launches]
 
-    def _checked(self, run: Run) -> driver.Run:
-        steps = [self._sequence(run._replace(launches=(launch,)), check_bounds=True) for launch in run.launches]
 
-        def call(*values: Any) -> int:
-            bounds = [address for tensor in values[: run.tensors] for address in _extent(tensor)]
-            for launch, step in zip(run.launches, steps):
-                code = step(*values, *bounds)
-                if code == OUT_OF_BOUNDS:
-                    raise AssertionError(f"kernel {launch.name} went outside a buffer:\n{launch.code.text}")
-                if code:
-                    return code
-            return 0
+def _checked(run: Run, launches: Sequence[driver.Launch]) -> driver.Run:
+    steps = [driver.sequence([launch]) for launch in launches]
 
-        return call
+    def call(*values: Any) -> int:
+        bounds = [address for tensor in values[: run.tensors] for address in _extent(tensor)]
+        for launch, step in zip(run.launches, steps):
+            code = step(*values, *bounds)
+            if code == OUT_OF_BOUNDS:
+                raise AssertionError(f"kernel {launch.name} went outside a buffer:\n{launch.code.text}")
+            if code:
+                return code
+        return 0
+
+    return call
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1 if tensor.numel() else 0) * tensor.element_size()
+
+
+def releases_gil(run: Run) -> bool:
+    return not all(_is_brief(launch.code) for launch in run.launches)
 
 
 def _is_brief(code: ir.Kernel | ir.Routine) -> bool:

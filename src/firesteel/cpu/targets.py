@@ -75,7 +75,7 @@ NAMED = {
 
 
 @functools.cache
-def _detected() -> Target:
+def detected() -> Target:
     import llvmlite.binding as llvm
 
     try:
@@ -100,13 +100,24 @@ def _covered_by(machine: Target) -> list[Target]:
     ]
 
 
+def platform_of(triple: str) -> tuple[bool, bool, bool]:
+    """What must be equal for object code to load: the architecture and the kind of operating system."""
+    return triple.startswith("x86_64"), triple.startswith(("aarch64", "arm64")), "linux" in triple
+
+
+def for_this_system(name: str) -> Target:
+    """A named target, for this operating system if it has this machine's architecture, and otherwise for Linux."""
+    target, here = NAMED[name], detected()
+    return dataclasses.replace(target, triple=here.triple) if target.is_arm == here.is_arm else target
+
+
 def runnable() -> list[Target]:
     """Every named target that this machine can run, least capable first."""
-    return _covered_by(_detected())
+    return _covered_by(detected())
 
 
 @functools.cache
 def host() -> Target:
     """This machine, held down to what `ATEN_CPU_CAPABILITY` allows PyTorch's own kernels."""
     limit = {"default": "sse2", "avx2": "avx2"}.get(os.environ.get("ATEN_CPU_CAPABILITY", ""))
-    return next((target for target in runnable() if target.name == limit), _detected())
+    return next((target for target in runnable() if target.name == limit), detected())

@@ -1,0 +1,115 @@
+"""Writes the Python that checks a package's arguments against what its code was generated for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+
+from firesteel.torch_private.programs import expression, python_text
+
+
+class Entry:
+    """Arguments are the variables `x0`, `x1` and so on. The lines call the helpers of `loading`."""
+
+    def __init__(self, ranges: dict[Any, Any]) -> None:
+        self.parameters: list[str] = []
+        self._ranges = ranges
+        self._origins: dict[Any, str] = {}
+        self._reads: list[str] = []
+        self._checks: list[str] = []
+        self._layouts: list[str] = []
+        self._sizes: list[tuple[Any, str, str]] = []
+
+    def add(self, name: str, value: Any) -> tuple[str, str]:
+        """Takes the next argument, whose value in the program is `value`. Returns its variable as given and as used."""
+        variable = f"x{len(self.parameters)}"
+        self.parameters.append(variable)
+        if isinstance(value, torch.Tensor):
+            self._reads.append(f"expect_tensor({variable}, {name!r}, {value.dtype}, {value.dim()})")
+            for dim, size in enumerate(value.shape):
+                self._size(expression(size), f"{variable}.shape[{dim}]", f"dimension {dim} of {name}")
+            self._layout(variable, name, value)
+            return variable, f"{variable}_"
+        if isinstance(value, torch.SymInt):
+            self._reads.append(f"expect_type({variable}, {name!r}, int)")
+            self._size(expression(value), variable, name)
+        elif isinstance(value, torch.SymFloat | torch.SymBool):
+            kind = "float" if isinstance(value, torch.SymFloat) else "bool"
+            self._reads.append(f"expect_type({variable}, {name!r}, {kind})")
+        else:
+            self._reads.append(f"expect_constant({variable}, {name!r}, {repr(value)!r})")
+        return variable, variable
+
+    def _size(self, size: Any, text: str, title: str) -> None:
+        self._sizes.append((size, text, title))
+        if size.is_Symbol and size not in self._origins:
+            self._define(size, text, title)
+
+    def _define(self, symbol: Any, text: str, title: str) -> None:
+        self._origins[symbol] = title
+        self._reads.append(f"{symbol} = {text}")
+
+    def _layout(self, variable: str, name: str, value: torch.Tensor) -> None:
+        """Another layout is copied into the program's, unless that one repeats elements or has gaps of any size."""
+        sizes, strides = ([expression(each) for each in both] for both in (value.shape, value.stride()))
+        if _is_dense(sizes, strides):
+            self._layouts.append(
+                f"{variable}_ = arrange({variable}, ({''.join(f'{python_text(s)}, ' for s in strides)}))"
+            )
+            return
+        for dim, stride in enumerate(strides):
+            self._size(stride, f"{variable}.stride({dim})", f"stride {dim} of {name}")
+        self._layouts.append(f"{variable}_ = {variable}.resolve_conj().resolve_neg()")
+
+    def lines(self, guards: Iterable[Any]) -> list[str]:
+        for size, text, _ in self._sizes:
+            unknown = [symbol for symbol in size.free_symbols if symbol not in self._origins]
+            if len(unknown) == 1 and (factor := size.coeff(unknown[0])).is_Integer and factor:
+                rest = size - factor * unknown[0]
+                self._define(unknown[0], f"({text} - ({python_text(rest)})) // {factor}", "")
+        for size, text, title in self._sizes:
+            if not size.free_symbols <= self._origins.keys():
+                raise ValueError(f"{title} is {size}, whose symbols cannot be found from the arguments")
+            if self._origins.get(size) != title:
+                rule = "" if size.is_Integer else f" ({self._in_words(size)})"
+                self._checks.append(
+                    f"if {text} != {python_text(size)}: wrong({title!r}, {text}, {python_text(size)}, {rule!r})"
+                )
+        for size, bounds in self._ranges.items():
+            if size.free_symbols and size.free_symbols <= self._origins.keys():
+                self._bound(size, bounds)
+        for guard in guards:
+            if guard.free_symbols <= self._origins.keys():
+                self._checks.append(f"if not ({python_text(guard)}): unmet({self._in_words(guard)!r})")
+        return [*self._reads, *self._checks, *self._layouts]
+
+    def _bound(self, size: Any, bounds: Any) -> None:
+        """As in `torch.export`, a least size of 2 only says that 0 and 1 were not special in the trace."""
+        text, title = python_text(size), self._origins.get(size) or self._in_words(size)
+        if bounds.lower.is_Integer and (bounds.lower > 2 or bounds.lower < 0):
+            self._checks.append(f"if {text} < {bounds.lower}: wrong({title!r}, {text}, 'at least {bounds.lower}', '')")
+        if bounds.upper.is_Integer:
+            self._checks.append(f"if {text} > {bounds.upper}: wrong({title!r}, {text}, 'at most {bounds.upper}', '')")
+
+    def _in_words(self, expr: Any) -> str:
+        if self._origins.get(expr):
+            return f"the same as {self._origins[expr]}"
+        meanings = sorted(
+            f"{symbol} is {self._origins[symbol]}" for symbol in expr.free_symbols if self._origins[symbol]
+        )
+        return python_text(expr) + (f", where {' and '.join(meanings)}" if meanings else "")
+
+
+def _is_dense(sizes: list[Any], strides: list[Any]) -> bool:
+    """Whether the strides are those of a contiguous tensor, with its dimensions in some order."""
+    plain = [stride.replace(lambda e: type(e).__name__ == "Max", lambda e: e.args[-1]) for stride in strides]
+    waiting = [(size, stride) for size, stride in zip(sizes, plain) if size != 1]
+    span = sympy.Integer(1)
+    while waiting and 0 not in sizes:
+        following = next((pair for pair in waiting if sympy.expand(pair[1] - span) == 0), None)
+        if following is None:
+            return False
+        waiting.remove(following)
+        span *= following[0]
+    return True

@@ -1,0 +1,147 @@
+"""Runs a package. Nothing here imports the compiler's front end, sympy or the model."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from firesteel.cpu import driver, jit, targets
+from firesteel.loops import ir
+from firesteel.packaging import archive, trees
+from firesteel.runtime import support
+
+
+class Package:
+    """A loaded package. It may be called from several threads, unless the program updates its own buffers."""
+
+    def __init__(self, path: str) -> None:
+        with archive.reading(path) as file, torch.inference_mode(False):
+            manifest = file.manifest
+            _require_processor(path, manifest["target"])
+            _require_operators(path, manifest["operators"])
+            libraries = [jit.Library(file.code(each["code"]), each["imports"]) for each in manifest["libraries"]]
+            scope = {helper.__name__: helper for helper in _HELPERS}
+            try:
+                graph = _graph(file, manifest["graph"], functools.cache(lambda n, name: libraries[n].routine(name)))
+            except jit.MissingSymbol as error:
+                raise RuntimeError(f"{path} was built with torch {manifest['torch']}, and {error}") from error
+            self._entry = _define(
+                manifest["entry"], "entry", scope, graph=graph, weights=file.value(manifest["weights"])
+            )
+        self._path = path
+        (self._args, self._kwargs), self._outputs = manifest["inputs"][2], manifest["outputs"]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        trees.flatten(self._args, args, "args", leaves)
+        trees.flatten(self._kwargs, kwargs, "kwargs", leaves)
+        if torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                return self(*args, **kwargs)
+        with torch.set_grad_enabled(False):
+            return trees.rebuild(self._outputs, iter(self._entry(*leaves)))
+
+    def __repr__(self) -> str:
+        return f"<firesteel package {self._path!r}>"
+
+
+def _require_processor(path: str, target: dict[str, Any]) -> None:
+    here = targets.detected()
+    name = target["name"] or "the processor that built it"
+    remedy = "Package the program again with a target that this machine has: " + ", ".join(
+        repr(each.name) for each in targets.runnable()
+    )
+    if targets.platform_of(target["triple"]) != targets.platform_of(here.triple):
+        raise RuntimeError(f"{path} holds code for {target['triple']}, and this machine is {here.triple}. {remedy}.")
+    if missing := sorted(set(target["features"]) - here.features):
+        raise RuntimeError(f"{path} holds code for {name}, and this processor lacks {', '.join(missing)}. {remedy}.")
+
+
+def _require_operators(path: str, names: list[str]) -> None:
+    if any(name.startswith("firesteel.") for name in names):
+        importlib.import_module("firesteel.float8")
+    for name in names:
+        try:
+            functools.reduce(getattr, name.split("."), torch.ops)
+        except AttributeError:
+            raise RuntimeError(f"{path} calls the operator {name}. Import the library that defines it first.") from None
+
+
+def _define(lines: list[str], name: str, scope: dict[str, Any], **names: Any) -> Callable[..., Any]:
+    scope = {**scope, **names, "torch": torch, "math": math}
+    exec(compile("\n".join(lines), "<firesteel package>", "exec"), scope)
+    return scope.pop(name)
+
+
+def _graph(file: archive.Reader, graph: dict[str, Any], routine: Callable[..., jit.Routine]) -> Callable[..., Any]:
+    scope, constants = support.namespace(), file.value(graph["constants"])
+    scope.update({name: constants[place] for name, place in graph["bound"]})
+    for number, run in enumerate(graph["runs"]):
+        launches = [
+            driver.Launch(routine(*called), args, [word if isinstance(word, int) else routine(*word) for word in table])
+            for called, args, table in run["launches"]
+        ]
+        scope[f"run{number}"] = driver.sequence(launches, release_gil=run["release_gil"])
+    subgraphs = [_graph(file, subgraph, routine) for subgraph in graph["subgraphs"]]
+    functions = [_function(*file.value(each)) for each in graph["functions"]]
+    return _define(
+        graph["source"], "run", scope, constants=constants, subgraphs=subgraphs, functions=functions, spares=[]
+    )
+
+
+def _function(name: str, options: tuple[Any, ...], *layouts: tuple[Any, ...]) -> Callable[..., Any]:
+    from firesteel.cpu import products
+
+    operands, results = (tuple(ir.Layout(*layout) for layout in group) for group in layouts)
+    return products.function(ir.Routine(name, options, operands, results))
+
+
+# What the generated entry calls.
+
+
+def expect_type(value: Any, name: str, kind: type) -> None:
+    if type(value) is not kind:
+        raise TypeError(f"{name} must be of type {kind.__name__}, but is of type {type(value).__name__}")
+
+
+def expect_tensor(value: Any, name: str, dtype: torch.dtype, rank: int) -> None:
+    if type(value) is not torch.nn.Parameter:
+        expect_type(value, name, torch.Tensor)
+    if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense CPU tensor, but is a {value.layout} tensor on {value.device}")
+    if value.dtype is not dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, but has {value.dtype}")
+    if value.dim() != rank:
+        raise ValueError(f"{name} must have {rank} dimensions, but has size {list(value.shape)}")
+
+
+def expect_constant(value: Any, name: str, text: str) -> None:
+    if repr(value) != text:
+        raise ValueError(f"{name} must be {text}, as when the program was exported, but is {value!r}")
+
+
+def wrong(title: str, found: int, expected: int | str, rule: str) -> NoReturn:
+    raise ValueError(f"{title} must be {expected}{rule}, but is {found}")
+
+
+def unmet(condition: str) -> NoReturn:
+    raise ValueError(f"the package's code needs {condition}")
+
+
+def arrange(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.is_neg() or tensor.is_conj():
+        tensor = tensor.resolve_neg().resolve_conj()
+    return tensor if tensor.stride() == strides else support.conform(tensor, tensor.shape, strides)
+
+
+def write_back(given: torch.Tensor, used: torch.Tensor) -> None:
+    if given.data_ptr() == used.data_ptr():
+        torch.autograd.graph.increment_version(given)
+    else:
+        given.copy_(used)
+
+
+_HELPERS = (expect_type, expect_tensor, expect_constant, wrong, unmet, arrange, write_back)

@@ -1,0 +1,36 @@
+"""Reading an `ExportedProgram`: its symbolic sizes and the shapes of its arguments and results."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.printers import PythonPrinter
+
+
+def expression(size: Any) -> Any:
+    """The sympy form of an int or a `SymInt`."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def python_text(expr: Any) -> str:
+    """It may use `math`, `torch` and the names of the symbols."""
+    return PythonPrinter().doprint(expr)
+
+
+def guards_of(values: list[Any]) -> list[Any]:
+    """All that has been assumed so far about the symbols in these tensors and numbers."""
+    sizes = [size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value])]
+    symbolic = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
+    return [] if symbolic is None else [guard.expr for guard in symbolic.node.shape_env.guards]
+
+
+def tree_node(spec: Any) -> tuple[type | None, Any, list[Any]]:
+    """The container type of a pytree's spec (None for a leaf), its context and its children."""
+    return spec.type, spec.context, list(spec.children())
+
+
+def is_functional(target: Any) -> bool:
+    """Whether a call can be in a graph in functional form."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return target.name() in ("cond", "while_loop")
+    return not (isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable)
