@@ -148,6 +148,7 @@ class _Graphs:
             "source": source.text.splitlines(),
             "constants": self.file.value(schedule.constants),
             "bound": schedule.bound,
+            "messages": schedule.messages,
             "functions": [
                 self.file.value((each.name, each.options, each.operands, each.results))
                 for _, each in schedule.functions

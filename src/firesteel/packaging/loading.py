@@ -77,14 +77,17 @@ def _define(lines: list[str], name: str, scope: dict[str, Any], **names: Any) ->
 
 
 def _graph(file: archive.Reader, graph: dict[str, Any], routine: Callable[..., jit.Routine]) -> Callable[..., Any]:
-    scope, constants = support.namespace(), file.value(graph["constants"])
+    scope, constants = support.namespace(graph["messages"]), file.value(graph["constants"])
     scope.update({name: constants[place] for name, place in graph["bound"]})
-    for number, run in enumerate(graph["runs"]):
+    linked = []
+    for run in graph["runs"]:
         launches = [
             driver.Launch(routine(*called), args, [word if isinstance(word, int) else routine(*word) for word in table])
             for called, args, table in run["launches"]
         ]
-        scope[f"run{number}"] = driver.sequence(launches, release_gil=run["release_gil"])
+        linked.append(driver.sequence(launches, release_gil=run["release_gil"]))
+    # A profiler sees the same runs: a package does not keep its kernels' names.
+    scope.update(linked=linked, observed=lambda: linked)
     subgraphs = [_graph(file, subgraph, routine) for subgraph in graph["subgraphs"]]
     functions = [_function(*file.value(each)) for each in graph["functions"]]
     return _define(
