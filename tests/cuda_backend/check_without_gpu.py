@@ -5,6 +5,7 @@ PYTHONPATH=tests python -m cuda_backend.check_without_gpu [--programs N] [--jobs
 
 import argparse
 import collections
+import functools
 import os
 import sys
 import tempfile
@@ -36,6 +37,9 @@ class IdleDevice(CudaDevice):
             return own
         return Claim("idle", tuple(map(Operand, node.all_input_nodes)), native=False)
 
+    def link(self, runs):
+        return [functools.partial(_vouch, launch) for launch in super().link(runs)]
+
     def function(self, routine):
         if routine.name != "idle":
             return super().function(routine)
@@ -43,6 +47,14 @@ class IdleDevice(CudaDevice):
             torch.empty_strided(result.sizes, result.strides, dtype=getattr(torch, result.dtype))
             for result in routine.results
         ]
+
+
+def _vouch(launch, *arguments):
+    """No kernel really runs, so the flags that the graph asserts are set here."""
+    for argument in arguments:
+        if torch.is_tensor(argument) and argument.dtype == torch.bool and argument.numel() == 1:
+            argument.fill_(True)
+    return launch(*arguments)
 
 
 def dry_run(name, recipe):

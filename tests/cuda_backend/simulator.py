@@ -2,7 +2,7 @@
 
 The interpreter differs from a GPU in known ways, and each is mended here, so that no comparison needs a wider
 tolerance: it rounds casts to float8 and bfloat16 wrongly, rounds twice in `fma`, gives a comparison the type of
-its operands, and has no libdevice.
+its operands, and has neither libdevice nor assembly.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from firesteel.cuda import building, rules
+from firesteel.cuda import building, casts, rules
 from firesteel.cuda.linking import CudaDevice
 from firesteel.cuda.tiling import Target
 from firesteel.float8 import products as float8_products
@@ -67,6 +67,15 @@ def _binary(self, left, right, operation, original=interpreter.InterpreterBuilde
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
+def _assembly(code, constraints, operands, *_):
+    (x,) = operands
+    meanings = {
+        casts.ROUND_TO_BFLOAT16: lambda: x.to(tl.bfloat16).to(tl.float32),
+        casts.WIDEN_BFLOAT16: lambda: (x.to(tl.int32) << 16).to(tl.float32, bitcast=True),
+    }
+    return meanings[code]()
+
+
 def _assert(condition, message):
     if not condition.handle.data.all():
         raise DeviceAssertion(message)
@@ -101,6 +110,7 @@ def _interpret(kernel, source, programs, arguments):
     scope.set_attr(interpreter.InterpreterBuilder, "binary_op", _binary)
     scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
     scope.set_attr(tl, "device_assert", _assert)
+    scope.set_attr(tl, "inline_asm_elementwise", _assembly)
     scope.set_attr(tl, "range", functools.partial(_range, "i64" if "tl.cast(" in source.text else "i32"))
     scope.set_attr(builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
     try:

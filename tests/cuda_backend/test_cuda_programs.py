@@ -98,7 +98,7 @@ def test_one_kernel_casts_writes_both_layouts_and_measures_amax():
     with simulator(run=False).installed() as machine:
         firesteel.compile(layer, fullgraph=True)(x)
     casts = [source for source in machine.sources if source.signature.count("*u8") == 2 and "tl.reduce" in source.text]
-    assert any("* 96" in source.text and "* 48" in source.text for source in casts)
+    assert any("* 96" in each.text and "* 48" in each.text and "tl.float8e4nv" in each.text for each in casts)
 
 
 def operands(rows=32, depth=64, columns=48):

@@ -6,7 +6,7 @@ from cpu.kernel_support import CASES, Writer, assert_results, blank, dtype_name,
 from cuda_backend.cuda_support import needs_gpu, run_kernel, simulator, some
 
 from firesteel.cuda import building, driver, launching, tuning
-from firesteel.cuda.operations import FLOAT8
+from firesteel.cuda.casts import FLOAT8
 from firesteel.cuda.tiling import Target, Tiler
 from firesteel.loops import ir
 
@@ -237,3 +237,13 @@ def test_tuning_leaves_an_updated_tensor_updated_once(monkeypatch):
     monkeypatch.setattr(tuning, "measure", None)
     launching.Launcher(writer.kernel(), driver.gpu(0), tune=True)(x)
     assert (x == 2).all()
+
+
+def test_a_round_trip_through_bfloat16_rounds_as_pytorch_does():
+    x = torch.cat([torch.randn(500), torch.tensor(FLOAT_EDGES), torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38])])
+    writer = Writer(x.shape)
+    narrow = writer.op("cast", writer.load(x), dtype="bfloat16")
+    rounded = writer.store(blank(len(x)), writer.op("cast", narrow, dtype="float32"))
+    widened = writer.store(blank(len(x)), writer.op("cast", writer.load(x.bfloat16()), dtype="float32"))
+    run_kernel(writer)
+    torch.testing.assert_close([rounded, widened], [x.bfloat16().float()] * 2, rtol=0, atol=0, equal_nan=True)

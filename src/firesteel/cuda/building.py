@@ -65,7 +65,7 @@ def _define(source: Source, key: str) -> Any:
 
 
 def _compile(source: Source, function: Any) -> Binary:
-    """Runs Triton's stages directly: `triton.compile` would first hash all of Triton, for a cache that we do not use."""
+    """Runs the stages directly: `triton.compile` would first hash all of Triton, for a cache that we do not use."""
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend

@@ -1,11 +1,9 @@
 """Triton for each operation on values. A float8 value is held as its byte."""
 
+import ctypes
 import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import torch
 
 from firesteel.loops import ir
 
@@ -15,33 +13,13 @@ _BUILTIN = ("where", "fma", "abs", "floor", "ceil")
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
-class Float8(NamedTuple):
-    mantissa: int
-    bias: int
-    largest_code: int
-    hardware: str | None
-
-    @property
-    def largest(self) -> float:
-        fraction = 1 + self.largest_code % 2**self.mantissa / 2**self.mantissa
-        return math.ldexp(fraction, (self.largest_code >> self.mantissa) - self.bias)
-
-
-FLOAT8 = {
-    "float8_e4m3fn": Float8(3, 7, 0x7E, "tl.float8e4nv"),
-    "float8_e5m2": Float8(2, 15, 0x7B, "tl.float8e5"),
-    "float8_e4m3fnuz": Float8(3, 8, 0x7F, None),
-    "float8_e5m2fnuz": Float8(2, 16, 0x7F, None),
-}
-
-
 def type_text(dtype: str) -> str:
-    return "tl.int1" if dtype == "bool" else "tl.uint8" if dtype in FLOAT8 else f"tl.{dtype}"
+    return "tl.int1" if dtype == "bool" else "tl.uint8" if dtype.startswith("float8") else f"tl.{dtype}"
 
 
 def signature_type(dtype: str) -> str:
     """The name of a type in memory, as a Triton signature spells it."""
-    if dtype == "bool" or dtype in FLOAT8:
+    if dtype == "bool" or dtype.startswith("float8"):
         return "u8"
     return dtype.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
 
@@ -49,9 +27,7 @@ def signature_type(dtype: str) -> str:
 def constant(value: float, dtype: str, shape: Sequence[int] = ()) -> str:
     if dtype in ir.FLOATS:
         if dtype == "float32":
-            value = (
-                torch.tensor(value, dtype=torch.float64, device="cpu").float().item() if abs(value) > 3e38 else value
-            )
+            value = ctypes.c_float(value).value
         if not math.isfinite(value) or (value == 0 and math.copysign(1, value) < 0):  # Triton has no such literals.
             real, whole, integer = ("f", "i", "int32") if dtype == "float32" else ("d", "q", "int64")
             return bitcast(constant(struct.unpack(whole, struct.pack(real, value))[0], integer, shape), dtype)
@@ -90,53 +66,3 @@ def apply(op: str, dtype: str, args: Sequence[str]) -> str:
     if op == "sqrt":
         return f"tl.sqrt{'_rn' if dtype == 'float32' else ''}({listed})"
     return f"tl.{op}({listed})" if op in _BUILTIN else f"libdevice.{'rint' if op == 'round' else op}({listed})"
-
-
-def cast(value: str, source: str, goal: str) -> str:
-    """For all but float8."""
-    if goal == "bool":
-        return f"{value} != 0"
-    if source in ir.FLOATS and goal in ir.INTEGERS and ir.ITEM_SIZES[goal] < 4:  # PyTorch wraps; the GPU would clamp.
-        value += ".to(tl.int64)" if goal == "uint8" else ".to(tl.int32)"
-    return f"{value}.to({type_text(goal)})"
-
-
-def hardware_encoding(value: str, dtype: str) -> str:
-    """One instruction, which saturates."""
-    return bitcast(f"{value}.to({FLOAT8[dtype].hardware})", "uint8")
-
-
-def encoder(dtype: str) -> list[str]:
-    """The body of a function from float32 `x` to the byte that `Tensor.to` gives."""
-    mantissa, bias, largest_code, _ = FLOAT8[dtype]
-    dropped = 23 - mantissa
-    # Adding this puts a subnormal's last bit in the last place of a float32, so the addition does the rounding.
-    anchor = 127 + 24 - bias - mantissa
-    lines = [
-        "bits = x.to(tl.int32, bitcast=True)",
-        "sign = (bits >> 24) & 0x80",
-        "size = tl.minimum(bits & 0x7FFFFFFF, 0x7F000000)",
-        f"normal = (size + {2 ** (dropped - 1) - 1 - ((127 - bias) << 23)} + ((size >> {dropped}) & 1)) >> {dropped}",
-        f"small = (tl.abs(x) + {2.0 ** (anchor - 127)}).to(tl.int32, bitcast=True) - {anchor << 23}",
-        f"code = tl.where(size < {(128 - bias) << 23}, small, normal)",
-    ]
-    if dtype.endswith("uz"):
-        return [
-            *lines,
-            f"return tl.where(code > {largest_code}, 0x80, tl.where(code == 0, 0, code | sign)).to(tl.uint8)",
-        ]
-    overflow = torch.tensor(1e9, dtype=torch.float32, device="cpu").to(getattr(torch, dtype)).view(torch.uint8).item()
-    return [*lines, f"return (tl.where(x != x, 0x7F, tl.minimum(code, {overflow})) | sign).to(tl.uint8)"]
-
-
-def decoder(dtype: str) -> list[str]:
-    """The body of a function from the byte `x` to its float32 value."""
-    if dtype == "float8_e5m2":
-        return ["return (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)"]
-    mantissa, bias, _, _ = FLOAT8[dtype]
-    is_nan = "code == 0x80" if dtype.endswith("uz") else "(code & 0x7F) == 0x7F"
-    return [
-        "code = x.to(tl.int32)",
-        f"bits = ((code & 0x7F) << {23 - mantissa}) | ((code & 0x80) << 24)",
-        f"return tl.where({is_nan}, 0x7FC00000, bits).to(tl.float32, bitcast=True) * {2.0 ** (127 - bias)}",
-    ]

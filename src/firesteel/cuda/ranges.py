@@ -1,4 +1,4 @@
-"""Bounds on a kernel's values. They allow 32-bit index arithmetic, and float8 casts that need no overflow check."""
+"""Bounds on a kernel's int64 values, so that index arithmetic can run in 32 bits."""
 
 import math
 import operator
@@ -24,16 +24,16 @@ def affine_range(index: ir.Affine, extents: Sequence[int], scalars: Sequence[flo
 
 
 def value_ranges(kernel: ir.Kernel, scalars: Sequence[float]) -> list[Range]:
-    """A range for each int64 and float32 value. A float may be NaN besides."""
+    """A range for each value; any but an int64 gets `ANY`."""
     extents = [value_of(size, scalars) for size in kernel.outer + kernel.inner]
     ranges: list[Range] = []
     for step in kernel.instructions:
         args = [ranges[arg] for arg in step.args]
         bounds = ANY
-        if step.dtype not in ("int64", "float32"):
+        if step.dtype != "int64":
             pass
-        elif step.op == "const" and not math.isnan(number := ir.constant(step)):
-            bounds = number, number
+        elif step.op == "const":
+            bounds = step.attr, step.attr
         elif step.op in ("max", "min"):
             pick = max if step.op == "max" else min
             bounds = pick(args[0][0], args[1][0]), pick(args[0][1], args[1][1])
@@ -41,9 +41,9 @@ def value_ranges(kernel: ir.Kernel, scalars: Sequence[float]) -> list[Range]:
             bounds = min(args[1][0], args[2][0]), max(args[1][1], args[2][1])
         elif step.op == "index":
             bounds = affine_range(step.attr, extents, scalars)
-        elif step.op == "scalar" and step.dtype == "int64":
+        elif step.op == "scalar":
             bounds = scalars[step.attr], scalars[step.attr]
-        elif step.dtype == "int64" and all(map(fits_int32, args)):
+        elif all(map(fits_int32, args)):
             bounds = _integer_range(step.op, args)
         ranges.append(bounds)
     return ranges

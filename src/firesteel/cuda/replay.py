@@ -9,6 +9,7 @@ one hands out copies of that output.
 import dataclasses
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -195,17 +196,20 @@ class _Recording:
                 owned.setdefault(id(output.untyped_storage()), []).append(place)
                 continue
             self._outputs[place] = None
-        del outputs, output
         self._cloned = [places for places in owned.values() if kept.intersection(places)]
         self._lent = [places for places in owned.values() if not kept.intersection(places)]
         self._storages = [self._outputs[places[0]].untyped_storage() for places in self._lent]
-        self._idle = list(map(storage_users, self._storages))
+        self._idle = self._users()
+
+    def _users(self) -> list[tuple[int, int, int]]:
+        """Changes if a tensor or a Python name holds on to a lent storage, or if it was resized."""
+        return [(storage_users(storage), sys.getrefcount(storage), storage.data_ptr()) for storage in self._storages]
 
     def held_outputs(self) -> list[int]:
-        users = list(map(storage_users, self._storages))
+        users = self._users()
         if users == self._idle:
             return []
-        return [places[0] for places, now, idle in zip(self._lent, users, self._idle) if now > idle]
+        return [places[0] for places, now, idle in zip(self._lent, users, self._idle) if now != idle]
 
     def replay(self, inputs: Sequence[Any]) -> Sequence[Any]:
         for places in self._by_dtype.values():

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from firesteel.cuda import operations
-from firesteel.cuda.operations import FLOAT8, constant
+from firesteel.cuda.casts import Casts
+from firesteel.cuda.operations import constant
 from firesteel.cuda.ranges import affine_range, fits_int32, value_ranges
 from firesteel.cuda.tiling import WARP, Target, Tiling, accesses, tile_count, value_of
 from firesteel.loops import ir
@@ -61,7 +62,10 @@ def write_source(
 
 class _Writer:
     def __init__(self, kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: Target) -> None:
-        self._kernel, self._tiling, self._target = kernel, tiling, target
+        self._kernel, self._tiling = kernel, tiling
+        self._casts = Casts(
+            kernel.instructions, target.capability, lambda number: self._values[number].text, self._helper
+        )
         self._sizes = kernel.outer + kernel.inner
         self._extents = [value_of(size, scalars) for size in self._sizes]
         self._outer, self._inner = range(len(kernel.outer)), range(len(kernel.outer), len(self._sizes))
@@ -233,7 +237,7 @@ class _Writer:
         elif step.op == "index":
             self._define(number, *self._affine(step.attr))
         elif step.op == "cast":
-            self._define(number, self._cast(step.args[0], step.dtype), step.dtype, axes)
+            self._define(number, self._casts.text(step.args[0], step.dtype), step.dtype, axes)
         else:
             self._define(number, *self._operation(step, held), axes)
 
@@ -256,24 +260,14 @@ class _Writer:
         steps = self._kernel.instructions
         return steps[divisor].op == "add" and {steps[arg].op for arg in steps[divisor].args} == {"const", "exp"}
 
-    def _cast(self, number: int, goal: str) -> str:
-        text, source, _ = self._values[number]
-        if source in FLOAT8:
-            return f"{self._helper(f'from_{source}', 'x', operations.decoder(source))}({text})"
-        if goal not in FLOAT8:
-            return operations.cast(text, source, goal)
-        in_range = max(map(abs, self._ranges[number])) <= FLOAT8[goal].largest
-        if in_range and FLOAT8[goal].hardware and self._target.capability >= 90:
-            return operations.hardware_encoding(text, goal)
-        return f"{self._helper(f'to_{goal}', 'x', operations.encoder(goal))}({text})"
-
     def _check(self, step: ir.Instruction, axes: frozenset[int]) -> None:
         if step.attr == ir.ZERO_DIVISION:  # On a GPU, PyTorch does not report it either.
             return
         fine = self._values[step.args[0]].text
         if inside := self._bounds(axes):
             fine = f"tl.where({' & '.join(inside)}, {fine}, True)"
-        self._line(f"tl.device_assert({fine}, {ir.ERRORS[step.attr][1]!r})")
+        message = step.attr if isinstance(step.attr, str) else ir.ERRORS[step.attr][1]
+        self._line(f"tl.device_assert({fine}, {message!r})")
 
     # Memory
 

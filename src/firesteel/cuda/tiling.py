@@ -8,7 +8,7 @@ from firesteel.loops import ir
 
 WARP = 32
 _LONGEST_RESIDENT_ROW = 16384
-_MOST_SHARES = 16384
+_MOST_SHARES = 4096
 _ATOMIC_TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64")
 
 
@@ -140,7 +140,8 @@ class Tiler:
         if not 0 < programs < 8 * self._target.processors or steps <= 4 or not can_split(self.kernel):
             return 1
         if programs == 1 and math.prod(blocks[:count]) == 1:
-            return min(steps, _MOST_SHARES)
+            # A tile that is wide both ways has no registers to spare for sums that last from one step to the next.
+            return min(steps, _MOST_SHARES * (16 if len(self._dense) > 1 else 1))
         return min(steps // 2, -(-16 * self._target.processors // programs))
 
 
