@@ -58,9 +58,10 @@ def _as_asked(operand):
     return view, memory
 
 
-def run_node(node, tiling_name="host", symbolic=False):
-    """The node's results. With `symbolic`, every size and stride above 1 reaches the routine at run time."""
-    claim = products.claim(node)
+def prepare(node, symbolic=False):
+    """A routine, its values and its results. With `symbolic`, every size and stride but 1 is passed at run time."""
+    # Nothing is timed for a target other than the host, so no product goes to a library.
+    claim = products.claim(node, dataclasses.replace(targets.host(), name="untimed"))
     assert claim is not None and claim.native
     expected = node.meta["val"] if isinstance(node.meta["val"], tuple) else (node.meta["val"],)
     operands = [_as_asked(operand) for operand in claim.operands]
@@ -73,7 +74,7 @@ def run_node(node, tiling_name="host", symbolic=False):
     scalars = []
 
     def size(number):
-        if not symbolic or number <= 1:
+        if not symbolic or number == 1:
             return number
         scalars.append(number)
         return Scalar(len(scalars) - 1)
@@ -90,7 +91,14 @@ def run_node(node, tiling_name="host", symbolic=False):
         )
 
     routine = Routine(claim.name, claim.options, layouts(operands), layouts(results))
-    values = [*(memory for _, memory in operands + results), *scalars]
+    return routine, [*(memory for _, memory in operands + results), *scalars], results
+
+
+def run_node(node, tiling_name="host", symbolic=False):
+    return run_routine(*prepare(node, symbolic), tiling_name)
+
+
+def run_routine(routine, values, results, tiling_name="host"):
     launch = products.launch(routine, tiling(tiling_name))
     assert driver.sequence([dataclasses.replace(launch, args=[(n, 0) for n in range(len(values))])])(*values) == 0
     for _, memory in results:

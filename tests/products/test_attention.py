@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from products.products_support import check, node_for
+from products.products_support import check, node_for, prepare, run_routine
 
 from firesteel.cpu import products, targets
 
@@ -56,6 +56,19 @@ def test_a_nan_spoils_only_its_query():
     query, key, value = inputs(40, 40, 8)
     query[0, 1, 5, 2] = math.nan
     check(FORWARD, query, key, value)
+
+
+@pytest.mark.parametrize("empty", ["queries", "keys"])
+def test_a_length_that_turns_out_to_be_zero(empty):
+    tensors = inputs(7, 9, 8)
+    for node in (node_for(FORWARD, *tensors), node_for(BACKWARD, tensors[0], *tensors, *FORWARD(*tensors), 0.0, False)):
+        routine, values, results = prepare(node, symbolic=True)
+        values = [
+            0 if isinstance(value, int) and value == {"queries": 7, "keys": 9}[empty] else value for value in values
+        ]
+        for result in run_routine(routine, values, results):
+            absent = result.shape[2] == {"queries": 7, "keys": 9}[empty]
+            assert result.isnan().all() if absent else result.eq(0).all()
 
 
 def test_float16():

@@ -63,6 +63,7 @@ def test_bfloat16_in_every_layout(tiling):
 def test_empty(sizes):
     for layout in LAYOUTS:
         check(aten.addmm.default, torch.randn(sizes[1]), *operands(*sizes, layout))
+        check(aten.addmm.default, torch.randn(sizes[1]), *operands(*sizes, layout), symbolic=True)
 
 
 def test_sizes_known_only_at_run_time():
@@ -117,6 +118,7 @@ def scaled(left, right, left_scale, right_scale, bias=None, out_dtype=torch.floa
     tolerance = 1e-5 if out_dtype == torch.float32 else 1e-2
     got = run_node(node, tiling)[0].float()
     torch.testing.assert_close(got, expected, rtol=0, atol=tolerance * float(expected.abs().max()))
+    return got
 
 
 @pytest.mark.parametrize("tiling", ["host", "avx512+pairs"])
@@ -136,8 +138,8 @@ def test_every_finite_float8_value_is_exact(dtype):
     codes = torch.arange(256, dtype=torch.uint8).view(dtype)
     column = torch.where(codes.float().isfinite(), codes.float(), 0).to(dtype).view(256, 1)
     one = torch.tensor(1.0)
-    node = node_for(aten._scaled_mm.default, column, torch.ones(1, 1).to(dtype), one, one, out_dtype=torch.float32)
-    assert torch.equal(run_node(node, "host+pairs")[0], column.float())
+    got = scaled(column, torch.ones(1, 1).to(dtype), one, one, tiling="host+pairs")
+    assert torch.equal(got, column.float())
 
 
 @pytest.mark.parametrize("block, tiling", [(128, "host"), (32, "host+pairs")])

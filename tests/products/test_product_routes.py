@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 from loops.loop_support import trace
+from products.products_support import node_for, prepare
 from torch.nn import functional
 
-from firesteel.cpu import targets
+from firesteel.cpu import products, targets
 from firesteel.cpu.products import choice, libraries
 from firesteel.runtime import compile_native
 from firesteel.torch_private.onednn import onednn_linear
@@ -73,3 +74,19 @@ def test_only_a_clear_measurement_is_stored(default, other, answer, monkeypatch,
     )
     choice._answers.clear()
     assert choice.fastest(targets.host(), "test", lambda: {"again": taking([1])}) == (answer or "again")
+
+
+@pytest.mark.parametrize("name", ["avx512_bf16", "neon_bf16"])
+def test_every_kind_of_routine_compiles_for_other_processors(name):
+    aten, heads, image = torch.ops.aten, torch.randn(1, 1, 9, 8), torch.randn(1, 32, 20, 20)
+    left, right = torch.randn(2, 80, 80).bfloat16()
+    nodes = [
+        node_for(aten.mm.default, left.t(), right),
+        node_for(aten.mm.default, left[:1], right.t()),
+        node_for(aten._scaled_dot_product_flash_attention_for_cpu.default, heads, heads, heads),
+        node_for(aten.convolution.default, image, torch.randn(32, 32, 3, 3), None, [1], [1], [1], False, [0], 1),
+    ]
+    for node in nodes:
+        launch = products.bind(prepare(node)[0], targets.NAMED[name])
+        parts = [word for word in launch.table if not isinstance(word, int)]
+        assert parts and all(part.library.code.startswith(b"\x7fELF") for part in parts)

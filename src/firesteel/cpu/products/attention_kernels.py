@@ -187,6 +187,7 @@ class _Forward(_Pass):
             builder.store(builder.const(F32, -math.inf), self.maxima, row)
             builder.store(builder.const(F32, 0.0), self.totals, row)
 
+        builder.clear(sums, builder.select(problem.keys.eq(0), count * self.stride * WORD, 0))
         all_keys = self.visible(first + count - 1, builder.value(0), problem.keys)
         with builder.loop(0, all_keys, self.block_keys) as first_key:
             held = builder.min(all_keys - first_key, self.block_keys)
@@ -265,6 +266,7 @@ class _Backward(_Pass):
             memory[6],
         )
 
+        builder.clear(grad_queries, builder.select(problem.keys.eq(0), sizes[3] * WORD, 0))
         with builder.loop(0, problem.keys, self.block_keys) as first_key:
             held = builder.min(problem.keys - first_key, self.block_keys)
             self.pack("right", self.keys, self.wide_pitch, problem.key, key_head, first_key, held)
@@ -339,7 +341,7 @@ class _Backward(_Pass):
 
 
 def emit_attention(module: Module, tiling: Tiling, types: Types, backward: bool) -> None:
-    """A routine whose slots are an `Attention`. Only the batch may be empty."""
+    """A routine whose slots are an `Attention`."""
     with module.function("task", [PTR, I64, I64], I32, exported=False) as builder:
         (_Backward if backward else _Forward)(builder, tiling, types).emit()
     with module.function(ENTRY, [PTR], I32) as builder:
@@ -354,7 +356,9 @@ def emit_attention(module: Module, tiling: Tiling, types: Types, backward: bool)
         else:
             ranges = ceil_div(2 * threads - 1, builder.max(heads, 1))
             share = even_share(
-                problem.queries, builder.min(ceil_div(problem.queries, ranges), _QUERIES), 4 * tiling.rows
+                problem.queries,
+                builder.min(ceil_div(builder.max(problem.queries, 1), ranges), _QUERIES),
+                4 * tiling.rows,
             )
             builder.ret(
                 native.run_tasks(builder, threads, heads * ceil_div(problem.queries, share), "task", slots, share)
