@@ -77,14 +77,16 @@ def check_seed(seed):
     scope = {"torch": torch}
     exec(source, scope)
     symbolic = choices.random() < 0.15
+    rows = choices.choice((8, 8, 17))
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(reuse, "_SMALLEST", 0))
         if choices.random() < 0.7:
-            small = {"_LONG_ROW": 16, "_LONG_COLUMN": 4, "_ROWS_IN_CHUNK": (4, 3, 2)}
+            small = {"_LONG_ROW": 16, "_LONG_COLUMN": 4, "_WORTH_A_REMAINDER": 0}
+            small["_ROWS_IN_CHUNK"] = choices.choice([(4, 3, 2), (5,), (7, 2)])
             patches.enter_context(mock.patch.multiple(groups, **small))
-        graph = trace(scope["program"], *make_inputs(8), symbolic=symbolic)
+        graph = trace(scope["program"], *make_inputs(rows), symbolic=symbolic)
         compiled = compile_native(graph, check_bounds=seed % 2 == 0)
-    for n in (8, 5) if symbolic else (8,):
+    for n in (rows, 4) if symbolic else (rows,):
         ours = make_inputs(n)
         if symbolic and not eval_guards(graph, *ours):
             continue

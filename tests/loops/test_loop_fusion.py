@@ -58,6 +58,15 @@ def test_column_sums_join_a_row_kernel(rows, passes_over_memory):
     assert sum(len(kernel.buffers) > 2 for kernel in kernels) == passes_over_memory
 
 
+def test_rows_that_fill_no_whole_chunk():
+    def inputs(rows):
+        return torch.randn(1, rows, 1024).double(), torch.randn(1, rows, 1024).double(), torch.randn(1024).double()
+
+    check(layer_norm_backward, *inputs(257), also=[inputs(2), inputs(72), inputs(73)])
+    check(layer_norm_backward, *inputs(257))
+    assert [kernel.outer for kernel in kernels_of(layer_norm_backward, *inputs(257))[:2]] == [(7, 36), (5,)]
+
+
 def test_a_cast_its_amax_and_a_column_sum_are_one_pass():
     def cast(x, scale):
         return (x * scale).clamp(-448, 448).to(torch.float8_e4m3fn), x.abs().max()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from firesteel.loops.indexing import Index, Variable, split
 from firesteel.loops.program import Place, Program, index_of
-from firesteel.loops.sizes import Dim, dense_strides, divide_exactly, hint, product
+from firesteel.loops.sizes import Dim, dense_strides, divide_exactly, hint, is_nonnegative, product
 from firesteel.loops.tensors import Loop
 
 _MOST_INSTRUCTIONS = 500
@@ -19,6 +19,7 @@ _LONG_ROW = 1 << 14  # elements; a row this long is worth splitting among thread
 _FEW_ROWS, _FEW_ROWS_ON_GPU = 4, 64
 _LONG_COLUMN, _LONG_COLUMN_ON_GPU = 32, 257  # a tile of shorter columns stays at hand for a second pass
 _ROWS_IN_CHUNK = range(64, 7, -1)
+_WORTH_A_REMAINDER = 1 << 18  # elements; rows that fill no whole chunk need a second kernel
 
 Variables = frozenset[Variable]
 
@@ -152,7 +153,17 @@ class Group:
             for variable in reversed(self.variables):
                 if variable in candidates and 4 * length <= rows and divide_exactly(variable.extent, length):
                     return variable, length
-        return None
+        longest = max(
+            (each for each in self.variables if each in candidates), key=lambda each: hint(each.extent), default=None
+        )
+        if (
+            longest is None
+            or likely_size(self.variables) < _WORTH_A_REMAINDER
+            or not is_nonnegative(longest.extent - 1)
+        ):
+            return None
+        length = _ROWS_IN_CHUNK[len(_ROWS_IN_CHUNK) // 2]
+        return (longest, length) if hint(longest.extent) > 3 * length else None
 
     def add(self, new: Member, of_row: bool = False) -> "Group | None":
         """The group with `new` in it, if that is possible. `of_row` says that row reductions will follow it in."""

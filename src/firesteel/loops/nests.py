@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from firesteel.loops.groups import Group, Member, Variables, coverage, member
-from firesteel.loops.indexing import Index, Quotient, Variable, combine, split
+from firesteel.loops.indexing import Index, Quotient, Variable, counters
 from firesteel.loops.ir import ITEM_SIZES, Instruction
 from firesteel.loops.program import Place, Program, Value, index_of
-from firesteel.loops.sizes import Dim, dense_strides, hint
-from firesteel.loops.tensors import COMBINERS, Buffer, Loop
+from firesteel.loops.sizes import Dim, dense_strides, divide_exactly, hint, symbol
+from firesteel.loops.tensors import COMBINERS, Buffer, Loop, replace_at
 
 
 class Level(NamedTuple):
@@ -30,19 +30,42 @@ class Nest(NamedTuple):
     operators: tuple[str, ...]
 
 
+class _Chunks(NamedTuple):
+    """`variable` runs in chunks of `length`. `which` counts the chunks, and `step` the iterations within one."""
+
+    variable: Variable
+    length: int
+    which: Variable
+    step: Variable
+
+    @classmethod
+    def of(cls, variable: Variable, length: int) -> "_Chunks":
+        extent = variable.extent
+        count = divide_exactly(extent, length)
+        if count is None:
+            likely = (hint(extent) - 1) // length
+            count = 1 + (likely if isinstance(extent, int) else symbol(f"(({extent} - 1) // {length})", likely, 0))
+        return cls(variable, length, Variable(count), Variable(length))
+
+    def parts(self) -> Iterator[tuple[list[Variable], dict[Variable, Index]]]:
+        """For the whole chunks and then a shorter last one: the loops that replace `variable`, the last in order."""
+        extent, count = self.variable.extent, self.which.extent
+        whole = count if count * self.length == extent else count - 1
+        for first, sizes in ((0, (whole, self.length)), (whole, (1, extent - whole * self.length))):
+            if 0 not in sizes:
+                variables, (which, _) = counters([sizes[0], 1])
+                step = Variable(sizes[1])
+                within = Index({step: 1})
+                mapping = {self.variable: (which + first) * self.length + within, self.which: which + first}
+                yield [*variables, step], {**mapping, self.step: within}
+
+
 def build_nests(group: Group, is_needed: Callable[[Buffer], bool], names: Iterator[str]) -> Iterator[Nest]:
     """`is_needed` tells whether anything outside the group reads a buffer."""
     arrangement = group.arrange()
     assert arrangement is not None
-    inner, ordered = arrangement.inner, frozenset(group.members[0].loop.ordered)
-    running = None
-    if arrangement.chunked is not None:
-        variable, length = arrangement.chunked
-        running = variable
-        if variable.extent != length:
-            _, running, index = split(variable, length)
-            group = group.substitute({variable: index})
-        ordered = frozenset([running])
+    inner = arrangement.inner
+    chunks = None if arrangement.chunked is None else _Chunks.of(*arrangement.chunked)
     program = Program()
     stored: dict[Buffer, int] = {}
     finishers = []
@@ -50,52 +73,60 @@ def build_nests(group: Group, is_needed: Callable[[Buffer], bool], names: Iterat
     for each in members:
         instructions = each.loop.instructions
         partial = bool(each.reduced) and each.reduced != inner
-        end = (
-            next(k for k, step in enumerate(instructions) if step.op == "reduce") if partial else len(instructions) - 1
-        )
+        end = [step.op for step in instructions].index("reduce") if partial else len(instructions) - 1
         numbers = program.include(instructions[:end], each.mapping, lambda load, _: stored.get(load.attr.buffer))
-        value = numbers[instructions[end].args[0]]
+        op, dtype, (value,), attr = instructions[end]
+        value = numbers[value]
         if partial:
-            gone = inner if inner <= each.reduced else ordered
-            kept = [variable for variable in group.variables if variable not in gone]
-            finishers.append(_leave_partial(program, each, end, value, kept, None if gone is inner else running, names))
+            down = None if inner <= each.reduced else chunks
+            kept = [variable for variable in group.variables if down or variable not in inner]
+            finishers.append(_leave_partial(each, attr, Value(program, value, dtype), kept, down, next(names)))
             continue
         buffer = each.store.buffer
         if buffer.external or is_needed(buffer):
-            op, dtype, _, place = instructions[end]
-            program.add(op, dtype, (value,), Place(buffer, place.index.substitute(each.mapping, numbers)))
+            program.add(op, dtype, (value,), Place(buffer, attr.index.substitute(each.mapping, numbers)))
         if buffer.simple:
             stored[buffer] = value
     operators = tuple(dict.fromkeys(name for each in members for name in each.loop.operators))
-    by_stride = _by_stride(group.variables, program.instructions)
-    outer_loops = _merge([variable for variable in by_stride if variable not in inner], ordered, program.instructions)
-    inner_loops = _merge([variable for variable in by_stride if variable in inner], ordered, program.instructions)
-    yield Nest(outer_loops, inner_loops, inner, ordered, program.instructions, operators)
+    if chunks is None:
+        yield _nest(group.variables, inner, frozenset(members[0].loop.ordered), program, operators)
+    else:
+        place = group.variables.index(chunks.variable)
+        for variables, mapping in chunks.parts():
+            part = Program()
+            part.include(program.instructions, mapping)
+            yield _nest(
+                replace_at(group.variables, place, *variables), inner, frozenset(variables[-1:]), part, operators
+            )
     for loop in finishers:
         yield from build_nests(Group.of(member(loop, 0, group.host), group.host), lambda _: True, names)
 
 
+def _nest(
+    variables: Sequence[Variable], inner: Variables, ordered: Variables, program: Program, operators: tuple[str, ...]
+) -> Nest:
+    by_stride = _by_stride(variables, program.instructions)
+    outer_loops = _merge([variable for variable in by_stride if variable not in inner], ordered, program.instructions)
+    inner_loops = _merge([variable for variable in by_stride if variable in inner], ordered, program.instructions)
+    return Nest(outer_loops, inner_loops, inner, ordered, program.instructions, operators)
+
+
 def _leave_partial(
-    program: Program,
-    reduction: Member,
-    end: int,
-    value: int,
-    kept: list[Variable],
-    running: Variable | None,
-    names: Iterator[str],
+    reduction: Member, kind: str, element: Value, variables: Sequence[Variable], down: _Chunks | None, name: str
 ) -> Loop:
-    """Reduces over the inner loops, or else along `running`, and returns the loop that reduces over the rest."""
-    _, dtype, _, kind = reduction.loop.instructions[end]
-    kept.sort(key=lambda variable: variable not in reduction.reduced)
+    """Reduces over the inner loops, or else `down` each chunk, and returns the loop that reduces over the rest."""
+    program, dtype = element.program, element.dtype
+    reduced = [
+        down.which if down and each is down.variable else each for each in variables if each in reduction.reduced
+    ]
+    kept = reduced + [each for each in variables if each not in reduction.reduced]
     sizes = tuple(variable.extent for variable in kept)
-    strides = dense_strides(sizes)
-    buffer = Buffer(next(names), dtype, reduction.loop.device, sizes, strides)
-    place = Place(buffer, combine([Index({variable: 1}) for variable in kept], strides))
-    element = Value(program, value, dtype)
-    if running is None:
+    buffer = Buffer(name, dtype, reduction.loop.device, sizes, dense_strides(sizes))
+    place = Place(buffer, buffer.whole.address([Index({variable: 1}) for variable in kept]))
+    if down is None:
         total = program.emit("reduce", dtype, element, attr=kind)
     else:
-        started = program.index(Index({running: 1})) > 0
+        started = program.index(Index({down.step: 1})) > 0
         so_far = program.emit("load", dtype, started, attr=place)
         total = so_far + element if kind == "sum" else started.where(so_far.apply(COMBINERS[kind], element), element)
     program.emit("store", dtype, total, attr=place)
@@ -104,8 +135,7 @@ def _leave_partial(
     total = finisher.emit("reduce", dtype, finisher.emit("load", dtype, attr=place), attr=kind)
     target = reduction.store.buffer
     finisher.emit("store", target.dtype, total.to(target.dtype), attr=reduction.store)
-    reduced = tuple(variable for variable in kept if variable in reduction.reduced)
-    return Loop(kept, finisher.instructions, target, buffer.device, reduction.loop.operators[-1:], reduced)
+    return Loop(kept, finisher.instructions, target, buffer.device, reduction.loop.operators[-1:], tuple(reduced))
 
 
 def _by_stride(variables: Sequence[Variable], instructions: Sequence[Instruction]) -> list[Variable]:
