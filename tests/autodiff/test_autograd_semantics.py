@@ -293,3 +293,46 @@ def test_backward_frees_inputs_and_a_dropped_graph_leaks_nothing(backend):
     finally:
         gc.enable()
     assert reference() is None
+
+
+def _stages(x, w):
+    first = (x @ w).tanh()
+    second = (first @ w).sin() + first
+    return first, second, (second * first).square().sum()
+
+
+@backends
+def test_an_output_that_leads_to_another_can_be_watched(backend):
+    def scenario(compile):
+        f, seen = compile(_stages), []
+        for watch in ("nothing", "hook", "retain", "both"):
+            x, w = leaf(2, 3), leaf(3, 3)
+            first, second, loss = f(x, w)
+            if watch in ("hook", "both"):
+                second.register_hook(lambda grad, seen=seen: seen.append(grad) or grad * 3)
+            if watch in ("retain", "both"):
+                first.retain_grad()
+            (loss + first.sum()).backward()
+            seen += [x.grad, w.grad, first.grad if first.retains_grad else None]
+        return seen
+
+    agree(scenario, backend, compilations=1)
+
+
+@backends
+def test_gradients_with_respect_to_an_output(backend):
+    def scenario(compile):
+        x, w = leaf(2, 3), leaf(3, 3)
+        first, second, loss = compile(_stages)(x, w)
+        asked = ([first], [second, w], [first, second, x], [w])
+        return [torch.autograd.grad(loss, inputs, retain_graph=True) for inputs in asked]
+
+    agree(scenario, backend)
+
+
+@backends
+def test_batched_gradients(backend):
+    def scenario(compile):
+        return torch.autograd.functional.jacobian(compile(lambda x: x.sin() * x.sum()), torch.randn(3), vectorize=True)
+
+    agree(scenario, backend)

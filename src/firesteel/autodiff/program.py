@@ -8,9 +8,10 @@ from torch import fx
 
 from firesteel import passes
 from firesteel.autodiff import code, support
-from firesteel.autodiff.backward import Call, Derivative
+from firesteel.autodiff.backward import Derivative
 from firesteel.autodiff.code import listed
 from firesteel.autodiff.joint import Joint
+from firesteel.autodiff.plans import Call
 from firesteel.autodiff.results import ForwardResults, gained_history, plain_parts, was_rebound
 from firesteel.autodiff.tracing import BackwardTrace, Outside
 from firesteel.graphs import Backend, CompiledGraph

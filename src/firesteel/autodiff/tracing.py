@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,14 +18,16 @@ from firesteel.recording.tape import PLACEHOLDER, Node
 from firesteel.torch_private import autograd
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What a backward graph is specialised on."""
 
     kinds: tuple[Any, ...]  # for each output: None if it has no gradient, else Tensor or the wrapper's class
     tracked: tuple[bool, ...] | None = None  # under create_graph, which of the gradients require grad
     wanted: tuple[bool, ...] | None = None  # which inputs' gradients are asked for, if not all
     autocast: Any = None
+    batched: bool = False
+    complete: frozenset[int] = frozenset()  # outputs whose gradient replaces what other outputs would give them
+    targets: tuple[int, ...] = ()  # outputs whose gradients are asked for in place of the inputs', with no effects
 
 
 @dataclass(eq=False)
@@ -81,6 +83,9 @@ class BackwardTrace:
                 for place, node in live.items():
                     rec.dispatcher.memory.replace(place.storage, node, counts=False)
                 tangents = [self._tangent(i, roots[i], grads[i]) for i in chosen]
+                for index, tangent in zip(chosen, tangents):
+                    if index in self.request.complete:
+                        block.undo.append(roots[index].register_hook(lambda _, given=tangent: given).remove)
                 found = self._differentiate([roots[i] for i in chosen], tangents, edges, nodes)
                 with rec.recording():
                     self.gradients = [*map(self.results.expression, found)]
@@ -124,7 +129,7 @@ class BackwardTrace:
     def _differentiate(self, roots: list[Any], tangents: list[Any], edges: Sequence[Any], nodes: set[Any]) -> list[Any]:
         rec, wanted = self.rec, self.request.wanted or [True] * len(edges)
         targets = [edge for edge, wish in zip(edges, wanted) if wish]
-        if self.request.wanted is None:
+        if self.request.wanted is None and not self.request.targets:
             others = {node for node in nodes if isinstance(node, autograd.AccumulateGrad)} - {e.node for e in edges}
             targets += [torch.autograd.graph.GradientEdge(node, 0) for node in others]
         if not roots or not targets:
@@ -147,6 +152,8 @@ class BackwardTrace:
         self._scope = self.rec.python.begin_backward(self._context, self.inputs.add_tensor, self.inputs.add_number)
 
     def _write(self, path: str, placeholder: Node, storage: Storage, bumps: bool) -> None:
+        if self.request.targets:
+            return
         self.written.append(path)
         if self.results.write(path, placeholder, storage) and not bumps:
             self.unversioned.add(placeholder)

@@ -60,7 +60,10 @@ def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...]
         if not any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments):
             raise NoAnswer
         kwargs = {**kwargs, "generator": torch.Generator()}
-    if any(isinstance(a, Spec) and a.offset + a.extent > 4 * _LARGEST for a in leaves((args, kwargs))):
+    tensors = [a for a in leaves((args, kwargs)) if isinstance(a, Spec)]
+    # Fake rules are to be trusted least with unusual layouts, so those are worth a longer wait.
+    limit = _LARGEST * (4 if all(t.is_contiguous for t in tensors) or has_miniature(op) else 32)
+    if any(t.offset + t.extent > limit for t in tensors):
         raise NoAnswer
 
     def attempt(fill: int | None) -> Any:

@@ -1,6 +1,8 @@
 """The autograd engine, its nodes and version counters."""
 
 import functools
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
 set_grad_enabled = torch._C._set_grad_enabled
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+running_pass = torch._C._current_graph_task_id
 bump_versions = torch._C._increment_version
 
 
@@ -48,6 +51,33 @@ def will_run(node: Any) -> bool:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # said of a leaf that torch.autograd.grad was asked about
         return True
+
+
+def creation_order(node: Any) -> int:
+    """A node leads only to nodes with a lower number."""
+    return -1 if isinstance(node, AccumulateGrad) else int(node._sequence_nr())
+
+
+def requested_inputs() -> Sequence[Any]:
+    """The `inputs` of the running `torch.autograd.grad` or `backward`. The engine tells no node of them."""
+    entry = torch.autograd.graph._engine_run_backward.__code__
+
+    def search(frame: Any) -> Any:
+        while frame is not None and frame.f_code is not entry:
+            frame = frame.f_back
+        return None if frame is None else frame.f_locals["args"][3]
+
+    if (inputs := search(sys._getframe())) is not None:
+        return inputs
+    # On a device's own thread the caller is among the other threads.
+    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    return [item for frame in others for item in search(frame) or ()]
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether a gradient stands for many, as under `is_grads_batched`, and so has no memory of its own."""
+    functorch = torch._C._functorch
+    return bool(functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
