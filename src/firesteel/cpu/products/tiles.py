@@ -85,7 +85,7 @@ def _pinned(tiling: Tiling, value: Value) -> Value:
 
 
 class _Tile(NamedTuple):
-    """The arguments of a tile. It fetches memory from `ahead` on, moving by `pace` bytes every `UNROLL` words."""
+    """The arguments of a tile. Every `UNROLL` words it fetches `ahead` and `ahead + gap`, and moves on by `pace`."""
 
     a: Field
     b: Field
@@ -96,6 +96,7 @@ class _Tile(NamedTuple):
     c_stride: Field
     addend_stride: Field
     pace: Field
+    gap: Field
 
 
 def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
@@ -136,7 +137,7 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
         unrolled = block.depth & -UNROLL
         with builder.loop(0, unrolled, UNROLL) as depth:
             builder.prefetch(ahead.get(), 2)
-            builder.prefetch(at(ahead.get(), LINE, 1), 2)
+            builder.prefetch(at(ahead.get(), 1, tile.gap), 2)
             ahead.set(at(ahead.get(), 1, tile.pace))
             steps(depth, UNROLL)
         with builder.loop(unrolled, block.depth) as depth:
@@ -163,12 +164,12 @@ def emit_block(module: Module, tiling: Tiling) -> None:
     """`void entry(Block *)`. A tile that would reach past the last column goes through a buffer on the stack."""
     narrow = _emit_tile(module, tiling, tiling.rows, tiling.vectors // 2)
     wide = {rows: _emit_tile(module, tiling, rows, tiling.vectors) for rows in (tiling.rows, 4, 2)}
-    full = tiling.columns
+    full, half = tiling.columns, ceil_div(tiling.rows, 2)
     with module.function(ENTRY, [PTR]) as builder:
         block = read(builder, Block, builder.arguments[0])
         spare = builder.allocate(F32, tiling.rows * full).to(I64)
         adds, panels = block.addend.ne(0), ceil_div(block.columns, full)
-        # The tiles of a strip fetch the next one: in equal shares if it is one run of memory, or else a row each.
+        # The tiles of a strip fetch the next one: in equal shares if it is one run of memory, or else two rows each.
         # A row is fetched backwards, or with a stride of whole pages it would crowd the cache set that is being read.
         dense = block.a_stride <= block.depth + 2 * LINE
         pace = builder.select(dense, ceil_div(tiling.rows * UNROLL * WORD, builder.max(panels, 1)), -UNROLL * WORD)
@@ -193,10 +194,11 @@ def emit_block(module: Module, tiling: Tiling) -> None:
                     c=builder.select(ragged, spare, c),
                     addend=builder.select(adds, builder.select(ragged, spare, addend), 0),
                     last_row=rows - 1,
-                    ahead=a + lead + builder.select(dense | (panel < tiling.rows), panel, 0) * share,
+                    ahead=a + lead + builder.select(dense | (panel < half), panel, 0) * share,
                     c_stride=builder.select(ragged, full, block.c_stride),
                     addend_stride=builder.select(ragged, full, block.addend_stride),
                     pace=pace,
+                    gap=builder.select(dense, LINE, half * WORD * block.a_stride),
                 )
                 function = builder.select(columns <= full // 2, builder.symbol(narrow), widest)
                 invoke(builder, function, builder.arguments[0], write(builder, tile))
