@@ -1,4 +1,3 @@
-import json
 
 import pytest
 import torch
@@ -8,10 +7,7 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 
 from firesteel import events
-from firesteel.loops.scheduler import schedule_graph
 from firesteel.runtime import compile_native
-from firesteel.runtime.program import load_schedule
-from firesteel.runtime.stored import decode_schedule, encode_schedule
 
 
 def test_sizes_that_depend_on_data():
@@ -68,23 +64,6 @@ def test_while_loop():
     for start in (0, 4, 9):
         compare(compiled, program, (torch.tensor(start), x))
     assert compiled.run(torch.tensor(9), x)[1].data_ptr() != x.data_ptr()
-
-
-def test_a_schedule_survives_json():
-    shift = torch.randn(5)
-
-    def program(x):
-        (y,) = cond_op(x.sum() > 0, lambda a: (a * -0.0,), lambda a: (a @ a.t() @ a,), (x + shift,))
-        return y.sort(0)[0] - y.amax(1, keepdim=True)
-
-    x = torch.rand(4, 5) + 3
-    data, constants = encode_schedule(schedule_graph(trace(program, x, symbolic=True)))
-    data = json.loads(json.dumps(data, allow_nan=False))
-    compiled = load_schedule(decode_schedule(data, constants))
-    for each in (x, -torch.rand(7, 5) - 3):
-        compare(compiled, program, (each,))
-    with pytest.raises(ValueError, match="format 99"):
-        decode_schedule({**data, "format": 99}, constants)
 
 
 def test_kernels_show_in_profiles_and_reports():

@@ -78,7 +78,9 @@ ERRORS: dict[int, tuple[type[Exception], str]] = {
     ZERO_DIVISION: (RuntimeError, "ZeroDivisionError"),
     ASSERTION: (RuntimeError, "an assertion on a tensor's values failed"),
 }
-"""By code. On the host, a code beyond `ASSERTION` is an assertion with a message of its own."""
+"""By code. On the host, a code beyond `ASSERTION` is an assertion with a message of its own. Elsewhere
+such a check holds the message itself.
+"""
 
 
 class Scalar(NamedTuple):
@@ -237,6 +239,6 @@ def _instruction_text(number: int, instruction: Instruction) -> str:
     elif op == "const":
         parts.append(repr(constant(instruction)))
     elif attr is not None:
-        parts.append(f"s{attr}" if op == "scalar" else str(attr))
+        parts.append(f"s{attr}" if op == "scalar" else repr(attr) if op == "check" else str(attr))
     call = f"{op}({', '.join(parts)})"
     return call if op in ("store", "accumulate", "check") else f"v{number}: {dtype} = {call}"

@@ -131,7 +131,7 @@ class Program:
             return self.emit("const", dtype, attr=rounded.hex())
         return self.emit("const", dtype, attr=bool(number) if dtype == "bool" else int(number))
 
-    def check(self, ok: "Value", code: int) -> None:
+    def check(self, ok: "Value", code: int | str) -> None:
         self.emit("check", "bool", ok, attr=code)
 
 

@@ -176,7 +176,7 @@ class Translation(Environment):
         device = self.device(view.buffer.device)
         if device is None or view.buffer.opaque or any(size != 1 for size in view.sizes):
             return self._library(node)
-        code = ir.ASSERTION + (self.messages.setdefault(message, len(self.messages)) + 1 if device.host else 0)
+        code = ir.ASSERTION + 1 + self.messages.setdefault(message, len(self.messages)) if device.host else message
 
         def verdict(body: Body, at: Position) -> Value:
             holds = body.read(view, [ZERO] * len(view.sizes)).to("bool")
