@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import json
 import os
 import subprocess
@@ -154,6 +155,33 @@ def test_buffers_and_inputs_are_updated(tmp_path):
     function = packaged(tmp_path, Counter(), torch.ones(2, 3))
     for call, x in enumerate([torch.ones(2, 3), torch.ones(3, 2).t()], 1):
         assert function(x).eq(2 + call).all() and x.eq(2).all() and x._version > 0
+
+
+def test_a_written_input_must_not_overlap_another(tmp_path):
+    function = packaged(tmp_path, lambda x, y: x.add_(1) + y, torch.ones(3), torch.ones(3))
+    x = torch.ones(3)
+    with pytest.raises(ValueError, match=r"writes to args\[0\], so it must not share"):
+        function(x, x)
+    assert x.eq(1).all() and function(x, x.clone()).eq(3).all()
+
+
+def test_a_float8_model_keeps_its_products_in_machine_code(tmp_path):
+    torch.manual_seed(0)
+    model, x = firesteel.float8.convert_to_float8_training(nn.Sequential(nn.Linear(32, 48))), torch.randn(5, 32)
+    torch.testing.assert_close(packaged(tmp_path, model, x)(x), model(x))
+    with zipfile.ZipFile(tmp_path / "package") as file:
+        assert json.loads(file.read("manifest.json"))["operators"] == []
+
+
+def test_named_results_are_read_by_attribute_and_position(tmp_path):
+    @dataclasses.dataclass
+    class Result:
+        double: torch.Tensor
+        half: torch.Tensor
+
+    torch.export.register_dataclass(Result, serialized_type_name="tests.Result")
+    result = packaged(tmp_path, lambda x: Result(x * 2, x / 2), torch.ones(()))(torch.tensor(4.0))
+    assert (result.double, result["half"], result[1]) == (8, 2, 2)
 
 
 def test_branches_constants_and_data_dependent_sizes(tmp_path):

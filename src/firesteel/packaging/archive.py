@@ -90,9 +90,10 @@ class Reader:
         self.path, self._archive = path, archive
         self._storages: dict[str, torch.UntypedStorage] = {}
         with _reporting_damage(path):
-            self.manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
-        if not isinstance(self.manifest, dict) or self.manifest.get("format") != FORMAT:
+            manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise ValueError(f"{path} is not a firesteel package, or is damaged: it has no manifest of one")
+        self.manifest: dict[str, Any] = manifest
         if self.manifest.get("version") != VERSION:
             raise ValueError(
                 f"{path} has version {self.manifest.get('version')} of the package format, from firesteel "

@@ -36,7 +36,8 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
     names = iter([*trees.leaf_names(in_tree[2][0], "args"), *trees.leaf_names(in_tree[2][1], "kwargs")])
     module, written = _functional_form(program)
 
-    entry, weights, arguments, afterwards = Entry(program.range_constraints), [], [], []
+    entry, arguments = Entry(program.range_constraints), []
+    weights: list[torch.Tensor] = []
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     for spec, node in zip(program.graph_signature.input_specs, placeholders):
         value = node.meta["val"] if spec.kind is InputKind.USER_INPUT else _weight(program, spec, node)
@@ -48,7 +49,7 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
         _require_plain(name, value)
         given, used = entry.add(name, value if isinstance(value, _SYMBOLIC) else spec.arg.value)
         if node in written:
-            afterwards.append(f"write_back({given}, {used})")
+            entry.written[given] = name
         if isinstance(value, _SYMBOLIC):
             arguments.append(used)
         else:
@@ -59,7 +60,7 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
     device, file = CpuDevice(target), archive.Writer()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         schedule = schedule_graph(passes.optimise(module), lambda place: device if place.type == "cpu" else None)
-    lines = [*entry.lines(guards_of(values)[known:]), f"out = graph({', '.join(arguments)})", *afterwards, "return out"]
+    lines = entry.lines(guards_of(values)[known:], f"graph({', '.join(arguments)})")
     graphs = _Graphs(device, file)
     manifest = {
         "torch": torch.__version__,

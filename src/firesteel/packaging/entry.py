@@ -14,6 +14,7 @@ class Entry:
 
     def __init__(self, ranges: dict[Any, Any]) -> None:
         self.parameters: list[str] = []
+        self.written: dict[str, str] = {}  # The arguments that the program updates, and their names.
         self._ranges = ranges
         self._origins: dict[Any, str] = {}
         self._reads: list[str] = []
@@ -62,7 +63,8 @@ class Entry:
             self._size(stride, f"{variable}.stride({dim})", f"stride {dim} of {name}")
         self._layouts.append(f"{variable}_ = {variable}.resolve_conj().resolve_neg()")
 
-    def lines(self, guards: Iterable[Any]) -> list[str]:
+    def lines(self, guards: Iterable[Any], call: str) -> list[str]:
+        """The body of the entry, around the expression that calls the graph."""
         for size, text, _ in self._sizes:
             unknown = [symbol for symbol in size.free_symbols if symbol not in self._origins]
             if len(unknown) == 1 and (factor := size.coeff(unknown[0])).is_Integer and factor:
@@ -82,7 +84,11 @@ class Entry:
         for guard in guards:
             if guard.free_symbols <= self._origins.keys():
                 self._checks.append(f"if not ({python_text(guard)}): unmet({self._in_words(guard)!r})")
-        return [*self._reads, *self._checks, *self._layouts]
+        for variable, name in self.written.items():
+            others = [other for other in self.parameters if other != variable]
+            self._checks.append(f"expect_apart({variable}, {name!r}, [{', '.join(others)}])")
+        updates = [f"write_back({variable}, {variable}_)" for variable in self.written]
+        return [*self._reads, *self._checks, *self._layouts, f"out = {call}", *updates, "return out"]
 
     def _bound(self, size: Any, bounds: Any) -> None:
         """As in `torch.export`, a least size of 2 only says that 0 and 1 were not special in the trace."""

@@ -126,6 +126,12 @@ def expect_constant(value: Any, name: str, text: str) -> None:
         raise ValueError(f"{name} must be {text}, as when the program was exported, but is {value!r}")
 
 
+def expect_apart(tensor: torch.Tensor, name: str, others: list[Any]) -> None:
+    storages = [other.untyped_storage().data_ptr() for other in others if isinstance(other, torch.Tensor)]
+    if tensor.numel() and tensor.untyped_storage().data_ptr() in storages:
+        raise ValueError(f"the program writes to {name}, so it must not share its storage with another argument")
+
+
 def wrong(title: str, found: int, expected: int | str, rule: str) -> NoReturn:
     raise ValueError(f"{title} must be {expected}{rule}, but is {found}")
 
@@ -147,4 +153,4 @@ def write_back(given: torch.Tensor, used: torch.Tensor) -> None:
         given.copy_(used)
 
 
-_HELPERS = (expect_type, expect_tensor, expect_constant, wrong, unmet, arrange, write_back)
+_HELPERS = (expect_type, expect_tensor, expect_constant, expect_apart, wrong, unmet, arrange, write_back)

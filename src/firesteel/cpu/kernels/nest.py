@@ -50,7 +50,7 @@ def emit(body: Body) -> None:
             threads = builder.max(work // THREAD_WORK, 1)
             begin, end = nest.enter_context(builder.parallel(tasks, ceil_divide(tasks, threads)))
         if body.plan.streamed and frame.bounds is None:
-            body.streaming = planning.cache_bytes(builder.thread_count()) < planning.footprint(kernel)
+            body.streaming = builder.value(planning.cache_bytes(builder.thread_count())) < planning.footprint(kernel)
             nest.callback(builder.fence)
         body.hoist()
         indices = dict(zip(shared, nest.enter_context(flat_loop(builder, [counts[n] for n in shared], begin, end))))

@@ -140,14 +140,14 @@ def _streamed(kernel: ir.Kernel, plan: Plan, target: Target) -> tuple[int, ...]:
 
 
 def lanes_for(kernel: ir.Kernel, loop: int, target: Target) -> int:
-    """Several registers at a time hide the latency of a reduction and fill a register with narrow results."""
+    """Several registers at a time hide the latency of reductions and polynomials, and pack narrow results well."""
     extent = (kernel.outer + kernel.inner)[loop]
     lanes = target.lanes
     if work(kernel) >= 2**16:
         heaviest = max(sum(map(_weight, block.body)) for block in kernel.blocks)
         reductions = max(sum(each.op == "reduce" for each in block.body) for block in kernel.blocks)
         narrowest = min((ir.ITEM_SIZES[dtype] for dtype in kernel.buffers), default=4)
-        if reductions or narrowest < 4:
+        if reductions or narrowest < 4 or any(each.op in ir.MATH for each in kernel.instructions):
             lanes *= 4 if heaviest <= 16 and reductions <= 1 else 2 if heaviest <= 64 else 1
     if isinstance(extent, int):
         while lanes > target.lanes and extent % lanes and extent < 8 * lanes:

@@ -98,8 +98,12 @@ def _partial_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.Size
 
 def _combining_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.Size, strides: tuple) -> ir.Kernel:
     """The same outer blocks, around a pass that reduces the partial results."""
-    renumbered: dict[int | None, int | None] = {None: None}
+    renumbered: dict[int, int] = {}
     blocks, old, new = [], 0, 0
+
+    def moved_to(number: int | None) -> int | None:
+        return None if number is None else renumbered[number]
+
     for block in kernel.blocks:
         body = []
         for instruction in block.body:
@@ -109,7 +113,7 @@ def _combining_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.Si
             elif not block.inner:
                 attr = instruction.attr
                 if isinstance(attr, ir.Access):
-                    attr = attr._replace(shift=renumbered[attr.shift], mask=renumbered[attr.mask])
+                    attr = attr._replace(shift=moved_to(attr.shift), mask=moved_to(attr.mask))
                 moved = instruction._replace(args=tuple(renumbered[arg] for arg in instruction.args), attr=attr)
                 body.append(_with_strides(moved, lambda kept: (*kept[: len(kernel.outer)], 0)))
             renumbered[old] = new + len(body) - 1
