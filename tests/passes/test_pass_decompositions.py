@@ -64,7 +64,10 @@ LAYERS = {
     "cross_entropy_2d": lambda x, w, b, t: F.cross_entropy(x, t, ignore_index=2, reduction="none"),
     "embedding": lambda x, w, b, t: F.embedding(t, x[0], padding_idx=1),
     "moments": lambda x, w, b, t: x.var(1) + x.std((0, 2)).sum() + x.logsumexp(1) + x.norm(dim=1),
-    "activations": lambda x, w, b, t: F.mish(x) + F.softplus(x) + F.elu(x) + F.hardswish(x) + F.leaky_relu(x),
+    "distances": lambda x, w, b, t: F.mse_loss(x, x.flip(0) * 2) + x.norm(3, dim=1) + F.normalize(x).sum(1),
+    "activations": lambda x, w, b, t: (
+        F.mish(x) + F.softplus(x) + F.elu(x) + F.hardswish(x) + F.leaky_relu(F.relu6(x) - 1)
+    ),
     "moves": lambda x, w, b, t: torch.stack([x[..., 1:].roll(1, 1), x[..., :-1]])[1],
 }
 

@@ -78,7 +78,7 @@ def expansion(op: Operator) -> Callable[..., Any]:
             return function(*args, **kwargs)
         if op.overloadpacket in _ARITHMETIC and not _dtypes_agree(op.overloadpacket, operands):
             return NotImplemented
-        wide = torch.float64 if op.overloadpacket in _MOMENTS and operands[0].is_cpu else torch.float32
+        wide = torch.float64 if op.overloadpacket in _MOMENTS and operands[0].device.type == "cpu" else torch.float32
         args, kwargs = fx.node.map_aggregate((args, kwargs), functools.partial(_widen, wide))
         return function(*args, **kwargs)
 

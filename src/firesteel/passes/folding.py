@@ -106,7 +106,7 @@ class Constants:
         if not builtin or has_effect(node) or packet(node) in _UNDEFINED or symbols(value(node)):
             return False
         results = list(tensors(value(node)))
-        return bool(results) and all(count(layout(t).sizes) <= LIMIT and not t.is_meta for t in results)
+        return bool(results) and all(count(layout(t).sizes) <= LIMIT and t.device.type != "meta" for t in results)
 
     def add(self, node: fx.Node, tensor: torch.Tensor) -> None:
         """Takes in a node that has replaced a constant."""

@@ -1,7 +1,7 @@
 """Decompositions of the layers that nearly every model has.
 
 PyTorch's tables have these too, but the first use of any of them imports sympy, which takes longer than compiling a
-small model. Inputs arrive in float32 or float64.
+small model. Arithmetic gets its inputs in float32 or float64.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from firesteel.passes.formulas import MEAN
-from firesteel.torch_private.rewriting import Operator
+from firesteel.torch_private.rewriting import Operator, table_decomposition
 
 aten = torch.ops.aten
 
@@ -142,7 +142,7 @@ def _frozen_batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: Any, eps: Any
 ) -> Any:
     """As one multiply and one add for each element, which is also how eager computes it."""
-    if not x.is_cpu:
+    if x.device.type != "cpu":
         saved = mean, (variance + eps).rsqrt()
     else:
         saved = x.new_zeros(0), x.new_zeros(0)
@@ -191,6 +191,25 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> An
     return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)]
 
 
+# Norms and distances
+
+
+def _vector_norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if isinstance(order, (int, float)) and order == 2 and dtype is None:
+        return aten.sum.dim_IntList(x * x, dim, keepdim).sqrt()
+    table = table_decomposition(aten.linalg_vector_norm.default)
+    return NotImplemented if table is None else table(x, order, dim, keepdim, dtype=dtype)
+
+
+def _mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    squares = (x - target) ** 2
+    return squares if reduction == _NO_REDUCTION else squares.mean() if reduction == MEAN else squares.sum()
+
+
+def _mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return (2 / x.numel() if reduction == MEAN else 2) * (x - target) * grad
+
+
 LAYERS: dict[Operator, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten._safe_softmax.default: _safe_softmax,
@@ -208,4 +227,11 @@ LAYERS: dict[Operator, Callable[..., Any]] = {
     aten._native_batch_norm_legit.no_stats: _untracked_batch_norm,
     aten.native_batch_norm.default: _native_batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.linalg_vector_norm.default: _vector_norm,
+    aten.mse_loss.default: _mse_loss,
+    aten.mse_loss_backward.default: _mse_loss_backward,
+    aten.hardtanh.default: lambda x, low=-1, high=1: x.clamp(low, high),
+    aten.leaky_relu.default: lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
+    aten.leaky_relu_backward.default: lambda grad, x, slope, is_result: torch.where(x > 0, grad, grad * slope),
+    aten.stack.default: lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
 }
