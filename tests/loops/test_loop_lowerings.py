@@ -132,7 +132,8 @@ def test_movement():
     def moved(x, y):
         joined = (torch.cat([x, y], 1), torch.cat([x, y.double(), x[:1]]), torch.cat([-x[:, 3:], x[:, :3]], 1))
         placed = (x.slice_scatter(y[:, :3], 1, 3), x.slice_scatter(y[::2], 0, 0, 5, 2), x.select_scatter(y[0], 0, -2))
-        return *joined, *placed, F.pad(x.exp(), (2, -1, 0, 3), value=7), x.flip(0, 1), x.repeat(2, 1, 3)
+        woven = x.slice_scatter(y[:, :3], 1, 1, 6, 2), x.slice_scatter(y[:, :2].exp(), 1, 1, 3)
+        return *woven, *joined, *placed, F.pad(x.exp(), (2, -1, 0, 3), value=7), x.flip(0, 1), x.repeat(2, 1, 3)
 
     check(moved, torch.randn(5, 6), torch.randn(5, 6))
 
@@ -176,7 +177,25 @@ def test_pooling(layout):
         back = aten.max_pool2d_with_indices_backward(best, x, [3, 3], [2, 2], [1, 1], [1, 1], False, places)
         averages = (F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 3, 2, 1, False, False))
         tiles = aten._adaptive_avg_pool2d(x, [2, 3])
-        return best, places, back, *averages, tiles, aten._adaptive_avg_pool2d_backward(tiles, x)
+        spread = [
+            aten.avg_pool2d_backward(F.avg_pool2d(x, *options), x, *options, None)
+            for options in (([3, 3], [2, 2], [1, 1], True, False), ([2, 3], [3, 1], [0, 1], False, True))
+        ]
+        larger = aten.upsample_nearest2d(x, [16, 36], 2.0, None)
+        smaller = aten.upsample_nearest2d_backward(larger, [16, 36], x.shape)
+        lowest = aten.max_pool2d_with_indices(x.masked_fill(x < 1, -math.inf), [3, 2], [2, 1], [1, 1], [1, 1], True)
+        return (
+            *spread,
+            larger,
+            smaller,
+            *lowest,
+            best,
+            places,
+            back,
+            *averages,
+            tiles,
+            aten._adaptive_avg_pool2d_backward(tiles, x),
+        )
 
     check(pooled, torch.randn(2, 3, 8, 9).contiguous(memory_format=layout))
 

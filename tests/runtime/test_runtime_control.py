@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from loops.loop_support import check, compare, trace

@@ -89,7 +89,7 @@ def member(loop: Loop, rank: int, host: bool) -> Member:
     if reduced:
         widest = max((place.index for place in loads), key=coverage, default=Index({}))
         steps = {atom: abs(hint(step)) for atom, step in widest.terms.items() if isinstance(atom, Variable)}
-        down_columns = bool(steps) and min(steps, key=steps.__getitem__) not in reduced
+        down_columns = not reduced.isdisjoint(steps) and min(steps, key=steps.__getitem__) not in reduced
         row, rows = likely_size(reduced), likely_size(set(loop.variables) - reduced)
         few_rows, long_column = (_FEW_ROWS, _LONG_COLUMN) if host else (_FEW_ROWS_ON_GPU, _LONG_COLUMN_ON_GPU)
         deferred = (row >= _LONG_ROW and rows < few_rows) or (down_columns and row >= long_column)

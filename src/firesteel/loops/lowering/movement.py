@@ -8,7 +8,7 @@ from firesteel.loops.lowering.pointwise import fetch
 from firesteel.loops.lowering.site import Position, Site, lowering, wrap
 from firesteel.loops.lowering.views import selected, slice_start
 from firesteel.loops.program import Unsupported, Value
-from firesteel.loops.sizes import Dim, divide_exactly, is_nonnegative
+from firesteel.loops.sizes import Dim, hint, is_nonnegative
 from firesteel.loops.tensors import Body, View, replace_at
 
 
@@ -70,7 +70,15 @@ def _slice_scatter(
     first = slice_start(start, x.sizes[dim])
     if 0 in part.sizes:
         return site.copy(x)
-    if step == 1 and divide_exactly(x.sizes[dim], part.sizes[dim]) in (1, 2):
+    if step == 2 and first in (0, 1) and x.sizes[dim] == 2 * part.sizes[dim]:
+
+        def interleaved(body: Body, at: Position) -> Value:
+            inside = body.index(at[dim] % 2).compare("eq", first)
+            return inside.where(body.read(part, replace_at(at, dim, at[dim] // 2)).to(x.dtype), body.read(x, at))
+
+        return site.compute(interleaved)
+    # A small part is written into a copy, which costs nothing if the original is dead.
+    if step == 1 and 4 * hint(part.sizes[dim]) >= hint(x.sizes[dim]):
         return site.compute(lambda body, at: _overlay(body, at, part, dim, first, x.sizes[dim], body.read(x, at)))
     result = site.output()
     paste(site, result, x)

@@ -1,4 +1,4 @@
-"""Two-dimensional pooling, with small windows written out."""
+"""Two-dimensional pooling and upsampling, with small windows written out."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from firesteel.loops.lowering.movement import within
 from firesteel.loops.lowering.reductions import mean
 from firesteel.loops.lowering.site import Position, Site, lowering
 from firesteel.loops.program import Unsupported, Value, arithmetic_type, is_float
-from firesteel.loops.sizes import Dim, divide_exactly
+from firesteel.loops.sizes import Dim, dense_strides, divide_exactly, stride_order
 from firesteel.loops.tensors import Body, View
 
 _LARGEST_WINDOW = 25
@@ -24,16 +24,33 @@ class _Window(NamedTuple):
     padding: Sequence[int]
     dilation: Sequence[int]
 
-    def taps(self, body: Body, x: View, at: Position) -> Iterator[tuple[Index, Index, Value, Value]]:
-        """For each element of the window: its row, its column, whether that is inside `x`, and its value."""
+    def corner(self, at: Position, axis: int) -> Index:
+        return at[axis - 2] * self.stride[axis] - self.padding[axis]
+
+    def taps(self, body: Body, x: View, at: Position, outside: float) -> Iterator[tuple[Dim, Value]]:
+        """For each element of the window, how far into the plane it is from the corner, and its value."""
         for steps in itertools.product(*map(range, self.size)):
-            row, column = (
-                at[axis - 2] * self.stride[axis] + (steps[axis] * self.dilation[axis] - self.padding[axis])
-                for axis in range(2)
-            )
+            down, across = (step * dilation for step, dilation in zip(steps, self.dilation))
+            row, column = self.corner(at, 0) + down, self.corner(at, 1) + across
             mask = within(body, column, x.sizes[-1], within(body, row, x.sizes[-2]))
             value = body.read(x, [*at[:-2], row, column], mask).to(arithmetic_type(x.dtype))
-            yield row, column, body.scalar(True, "bool") if mask is None else mask, value
+            yield down * x.sizes[-1] + across, value if mask is None else mask.where(value, outside)
+
+    def divide(
+        self, total: Value, x: View, at: Position, ceil_mode: bool, count_padding: bool, divisor: int | None
+    ) -> Value:
+        """By the number of elements that an average at this position counts."""
+        if divisor is not None:
+            return total / divisor
+        if not ceil_mode and (count_padding or self.padding == [0, 0]):
+            return total / math.prod(self.size)
+        lengths = []
+        for axis in range(2):
+            margin = self.padding[axis] if count_padding else 0
+            start = total.program.index(self.corner(at, axis)).to("int32")
+            end = (start + self.size[axis]).apply("min", x.sizes[axis - 2] + margin)
+            lengths.append(end - start.apply("max", -margin))
+        return total / (lengths[0] * lengths[1]).to(total.dtype)
 
 
 def _window(x: View, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Window:
@@ -55,21 +72,23 @@ def _max_pool(
     window = _window(x, size, stride, padding, dilation)
     if window.dilation != [1, 1] and window.padding != [0, 0]:
         raise Unsupported  # A window may then hold nothing but padding.
+    width = x.sizes[-1]
+    counter = "int32" if isinstance(width, int) and width * window.size[0] * window.dilation[0] < 2**31 else "int64"
 
-    def largest(body: Body, at: Position) -> Value:
-        best = body.scalar(-math.inf, arithmetic_type(x.dtype))
-        for _, _, inside, value in window.taps(body, x, at):
-            best = best.apply("max", inside.where(value, -math.inf))
-        return best
+    def search(body: Body, at: Position) -> tuple[Value, Value]:
+        best, found = body.scalar(-math.inf, arithmetic_type(x.dtype)), body.scalar(-1, counter)
+        for distance, value in window.taps(body, x, at, -math.inf):
+            better = (value > best) | value.is_nan()
+            best, found = better.where(value, best), better.where(body.scalar(distance, counter), found)
+        return best, found
 
     def place(body: Body, at: Position) -> Value:
-        best, found = body.scalar(-math.inf, arithmetic_type(x.dtype)), body.scalar(-1, "int64")
-        for row, column, inside, value in window.taps(body, x, at):
-            better = inside & ((value > best) | value.is_nan() | (found < 0))
-            best, found = better.where(value, best), better.where(body.index(row * x.sizes[-1] + column), found)
-        return found
+        found = search(body, at)[1]
+        row, column = (body.index(window.corner(at, axis)) for axis in range(2))
+        first_inside = row.apply("max", 0) * width + column.apply("max", 0)
+        return (found < 0).where(first_inside, row * width + column + found.to("int64"))
 
-    return site.compute(largest), site.compute(place, site.output(1))
+    return site.compute(lambda body, at: search(body, at)[0]), site.compute(place, site.output(1))
 
 
 @lowering("max_pool2d_with_indices_backward")
@@ -97,20 +116,35 @@ def _average_pool(
 ) -> View:
     window = _window(x, size, stride, padding)
 
-    def counted(body: Body, at: Position, axis: int) -> Value:
-        margin = window.padding[axis] if count_padding else 0
-        start = body.index(at[axis - 2] * window.stride[axis] - window.padding[axis])
-        return (start + window.size[axis]).apply("min", x.sizes[axis - 2] + margin) - start.apply("max", -margin)
+    def element(body: Body, at: Position) -> Value:
+        total = sum((value for _, value in window.taps(body, x, at, 0)), body.scalar(0, arithmetic_type(x.dtype)))
+        return window.divide(total, x, at, ceil_mode, count_padding, divisor)
+
+    return site.compute(element)
+
+
+@lowering("avg_pool2d_backward")
+def _average_pool_backward(
+    site: Site, grad: View, x: View, size: Any, stride: Any, padding: Any, *counting: Any
+) -> View:
+    """Each element gathers from the windows that cover it."""
+    window, wide = _window(x, size, stride, padding), arithmetic_type(x.dtype)
+    shares = site.allocate(wide, grad.sizes, dense_strides(grad.sizes, stride_order(site.output().strides)))
+    site.compute(lambda body, at: window.divide(body.read(grad, at).to(wide), x, at, *counting), shares)
 
     def element(body: Body, at: Position) -> Value:
-        total = body.scalar(0, arithmetic_type(x.dtype))
-        for _, _, inside, value in window.taps(body, x, at):
-            total = total + inside.where(value, 0)
-        if divisor is not None:
-            return total / divisor
-        if not ceil_mode and (count_padding or window.padding == [0, 0]):
-            return total / math.prod(window.size)
-        return total / (counted(body, at, 0) * counted(body, at, 1)).to(total.dtype)
+        total = body.scalar(0, wide)
+        for backs in itertools.product(*[range(-(-size // step)) for size, step in zip(window.size, window.stride)]):
+            source, mask = list(at[:-2]), None
+            for axis, back in enumerate(backs):
+                padded, step = at[axis - 2] + window.padding[axis], window.stride[axis]
+                source.append(padded // step - back)
+                mask = within(body, source[-1], grad.sizes[axis - 2], mask)
+                if (back + 1) * step > window.size[axis]:
+                    mask = within(body, padded % step + back * step, window.size[axis], mask)
+            value = body.read(shares, source, mask)
+            total = total + (value if mask is None else mask.where(value, 0))
+        return total
 
     return site.compute(element)
 
@@ -122,14 +156,39 @@ def _tile(fine: Sequence[Dim], coarse: Sequence[Dim]) -> tuple[Dim, Dim]:
     return height, width
 
 
+def _tiles(x: View, coarse: Sequence[Dim]) -> View:
+    """With two more dimensions, which run over the tile of each element of `coarse`."""
+    height, width = _tile(x.sizes, coarse)
+    *leading, down, across = x.strides
+    return View(x.buffer, (*coarse, height, width), (*leading, down * height, across * width, down, across), x.offset)
+
+
 @lowering("_adaptive_avg_pool2d")
 def _adaptive_pool(site: Site, x: View, output_size: Any) -> View:
-    height, width = _tile(x.sizes, site.sizes)
-    *leading, down, across = x.strides
-    tiles = View(
-        x.buffer, (*site.sizes, height, width), (*leading, down * height, across * width, down, across), x.offset
-    )
-    return mean(site, tiles, [-2, -1])
+    return mean(site, _tiles(x, site.sizes), [-2, -1])
+
+
+def _exact_factors(fine: Sequence[Dim], coarse: Sequence[Dim], scales: Sequence[Any]) -> tuple[Dim, Dim]:
+    """Eager multiplies by the reciprocal in floating point, which equals dividing only for a power of two."""
+    factors = _tile(fine, coarse)
+    if any(factor not in (1, 2, 4, 8) for factor in factors) or any(
+        s not in (None, f) for s, f in zip(scales, factors)
+    ):
+        raise Unsupported
+    return factors
+
+
+@lowering("upsample_nearest2d.default")
+def _upsample(site: Site, x: View, output_size: Any, *scales: Any) -> View:
+    height, width = _exact_factors(site.sizes, x.sizes, scales)
+    return site.compute(lambda body, at: body.read(x, [*at[:-2], at[-2] // height, at[-1] // width]))
+
+
+@lowering("upsample_nearest2d_backward.default")
+def _upsample_backward(site: Site, grad: View, output_size: Any, input_size: Any, *scales: Any) -> View:
+    _exact_factors(grad.sizes, site.sizes, scales)
+    tiles = _tiles(grad, site.sizes)
+    return site.reduce("sum", tiles.sizes, [4, 5], lambda body, at: body.read(tiles, at), site.output())
 
 
 @lowering("_adaptive_avg_pool2d_backward")
