@@ -22,6 +22,15 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Compiled:
+    """A new segment, for the call or the paused frames in `start`."""
+
+    title: str
+    start: Any
+    segment: Any
+
+
+@dataclass(frozen=True)
 class Recompiled:
     file: str
     line: int

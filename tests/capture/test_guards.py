@@ -113,6 +113,33 @@ def test_a_counter_and_its_text(compile):
     return [[f(torch.randn(3)) for _ in range(12)], records]
 
 
+@agrees(compilations=2)
+def test_a_changing_string_that_is_only_passed_on(compile):
+    names = []
+    f = compile(lambda x, name: names.append(f"file {name}") or x + 1)
+    return [[f(torch.ones(1), f"{index}.txt") for index in range(12)], names]
+
+
+@agrees()
+def test_a_changing_string_that_is_looked_into(compile):
+    def fn(x, name, index):
+        holder = types.SimpleNamespace(**{name: 1, f"item{index}": 2})
+        setattr(holder, name + "s", name.upper())
+        kinds = {"sum": 1, "mean": 2}
+        return (
+            getattr(x, name)(),
+            vars(holder),
+            kinds.get(name),
+            name in ("sum",),
+            name[1:],
+            len(name),
+            f"{x.dim():{index}}",
+        )
+
+    f = compile(fn)
+    return [f(torch.ones(2), name, index) for index, name in enumerate(("sum", "mean", "max", "sum"))]
+
+
 @agrees(compilations=1)
 def test_fresh_closures_share_a_segment(compile):
     def scaler(weight):
@@ -159,6 +186,13 @@ def test_a_default_device_is_followed(compile):
     return seen
 
 
+def test_the_first_lookup_of_an_operator_compiles_once():
+    graphs = []
+    vars(torch.ops.aten).pop("sinc", None)
+    f = firesteel.compile(lambda x: torch.ops.aten.sinc(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert f(torch.zeros(())) == 1 and len(graphs) == 1
+
+
 def test_a_recompilation_is_logged_with_both_values(caplog):
     config = types.SimpleNamespace(kind="sum")
     f = firesteel.compile(lambda x: getattr(x, config.kind)(), backend="eager")
@@ -182,7 +216,7 @@ def test_a_print_shows_values_as_they_were(capsys):
 
 
 def test_hostile_names_stay_text():
-    text = "'); raise SystemExit #\n\"\"\""
+    text = '\'); raise SystemExit #\n"""'
     holder = type(text, (), {text: 2})()
     vars(holder)[text * 2] = 3
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from firesteel.capture import values
 from firesteel.capture.breaks import title
 from firesteel.capture.classes import ClassGuard, lookup
@@ -14,6 +16,7 @@ from firesteel.capture.history import History
 from firesteel.capture.source import Source
 from firesteel.capture.values import Number, identical
 from firesteel.interpreter import MISSING
+from firesteel.torch_private import capture as private
 
 _IMMUTABLE_TYPE = 1 << 8
 _flags = type.__dict__["__flags__"].__get__
@@ -30,6 +33,21 @@ class Origin:
     pinned: bool = False
 
 
+Line = tuple[str, int] | None
+
+
+@dataclass(slots=True)
+class Check:
+    """A guard, for people. `line` is the user's line that made the read, unless it is an argument's."""
+
+    subject: str
+    expected: str
+    line: Line
+
+    def __str__(self) -> str:
+        return f"{self.subject} is {self.expected}"
+
+
 @dataclass(slots=True)
 class Miss:
     """What a segment returns when its guard number `index` fails, with the value that it found."""
@@ -44,13 +62,27 @@ def show(value: Any) -> str:
         return f"another {value.changed}"
     if value is MISSING:
         return "absent"
+    if value is ...:
+        return "otherwise"
     if values.is_constant(value) or type(value).__module__ == "torch" and not values.is_tensor(value):
         return reprlib.repr(value) if not isinstance(value, type) else title(value)
     if isinstance(value, type) or type(value) in (types.FunctionType, types.BuiltinFunctionType):
         return title(value)
-    if values.is_tensor(value) and not value.is_nested:
-        return f"a {value.dtype} tensor of size {list(value.shape)}"
+    if values.is_tensor(value):
+        with private.without_torch_function():
+            return (
+                "a nested tensor"
+                if value.is_nested
+                else f"a {value.dtype} tensor of size {list(value.shape)}{_particulars(value)}"
+            )
     return f"code of {value.co_qualname}" if type(value) is types.CodeType else f"a {title(type(value))}"
+
+
+def _particulars(tensor: Any) -> str:
+    notes = [f"on {tensor.device}"] * (not tensor.is_cpu) + ["that requires grad"] * tensor.requires_grad
+    if tensor.layout is torch.strided and not tensor.is_contiguous():
+        notes.insert(0, f"and strides {list(tensor.stride())}")
+    return "".join(f" {note}" for note in notes)
 
 
 def attempt(function: Callable[..., Any], error: Any, *args: Any) -> Any:
@@ -68,7 +100,8 @@ class Guards:
         self.source = Source(MISSING=MISSING, Miss=Miss, identical=identical, attempt=attempt, lookup=lookup)
         self.history = history
         self.lines: list[str] = []
-        self.checks: list[tuple[str, str]] = []  # for each guard: its subject, and what is expected of it
+        self.checks: list[Check] = []
+        self.where: Callable[[], Line] = lambda: None
         self.origins: dict[int, Origin] = {}
         self.is_placeholder = is_placeholder
         self._required: set[str] = set()
@@ -89,11 +122,16 @@ class Guards:
             self.lines.append(f"{name} = {expression}")
         return name
 
-    def require(self, condition: str, subject: str, expected: str, found: str = "MISSING") -> None:
+    def require(self, condition: str, subject: str, expected: str, found: str = "Ellipsis", line: Line = None) -> None:
         if condition not in self._required:
             self._required.add(condition)
             self.lines.append(f"if not ({condition}): return Miss({len(self.checks)}, {found})")
-            self.checks.append((subject, expected))
+            self.checks.append(Check(subject, expected, line or self.where()))
+
+    def retract(self, subject: str) -> None:
+        """Drop the newest guard on a subject."""
+        index = max(index for index, check in enumerate(self.checks) if check.subject == subject)
+        self.lines = [line for line in self.lines if f"): return Miss({index}, " not in line]
 
     def require_same(self, expression: str, value: Any, path: str) -> None:
         name = self.source.constant(value) if value is None or type(value) is bool else self.source.name(value)
@@ -123,6 +161,10 @@ class Guards:
             self.require_same(expression, value, path)
         elif (cls is int or cls is float) and not exact:
             return self._number(value, expression, self._unique(path))
+        elif cls is str and not exact and path.isidentifier() and self.history.number_varies(path, value):
+            # An argument or local such as a file name is often only logged or passed on.
+            self._require_type(name := self.load(expression), str, path)
+            return values.Text(str, (Number(value, name, path),), {})
         elif cls in values.SCALARS:
             self.require_equal(expression, value, path)
         elif issubclass(cls, tuple) or cls is frozenset or cls is slice:

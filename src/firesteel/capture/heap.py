@@ -189,6 +189,13 @@ class Heap:
             overlay.read[key] = self.guards.adopt(found, read, self.item_path(overlay.origin, key))
         return overlay.read[key]
 
+    def forget_absence(self, mapping: Any, key: Any) -> None:
+        """Stop depending on an entry being absent, where it is a cache that the trace itself is about to fill."""
+        overlay = self._overlay(mapping)
+        if overlay.read.get(key) is MISSING:
+            del overlay.read[key]
+            self.guards.retract(self.item_path(overlay.origin, key))
+
     def written_item(self, mapping: Any, key: Any) -> Any:
         """What the trace has stored under a key of an old dict, or MISSING. This adds no guard."""
         overlay = self._overlays.get(id(mapping))
@@ -296,8 +303,8 @@ class Heap:
     def item_path(self, origin: Origin, key: Any) -> str:
         if type(key) is str and origin.path.startswith("vars(") and origin.path.endswith(")"):
             return f"{origin.path[5:-1]}.{key}"
-        if type(key) is str and origin.path == "kwargs":
-            return key
+        if type(key) is str and origin.path.endswith(("._modules", "._parameters")):
+            return f"{origin.path.rpartition('.')[0]}.{key}"
         return f"{origin.path}[{self.path(key)}]"
 
 

@@ -20,6 +20,7 @@ class History:
 
     def __init__(self, dynamic: bool | None) -> None:
         self._dynamic = dynamic
+        self._marks: tuple[str, ...] = _MARKS
         self._earlier: dict[str, Any] = {}
         self._latest: dict[str, Any] = {}
 
@@ -27,17 +28,23 @@ class History:
         self._earlier.update(self._latest)
         self._latest.clear()
 
-    def number_varies(self, path: str, value: int | float) -> bool:
+    def make_static(self) -> bool:
+        """From now on nothing is symbolic, marked or not. False if that was so already."""
+        changed, self._dynamic, self._marks = bool(self._marks), False, ()
+        return changed
+
+    def number_varies(self, path: str, value: int | float | str) -> bool:
         if self._dynamic is False:
             return False
         # Under dynamic=True arguments vary from the start. Attributes and globals are mostly configuration.
-        varies = not identical(self._earlier.get(path, value), value) or (bool(self._dynamic) and path.isidentifier())
+        from_start = bool(self._dynamic) and path.isidentifier() and type(value) is not str
+        varies = from_start or not identical(self._earlier.get(path, value), value)
         self._latest[path] = None if varies else value
         return varies
 
     def varying_dims(self, path: str, tensor: torch.Tensor) -> frozenset[int]:
         rank = tensor.dim()
-        dims = {dim % rank for mark in _MARKS for dim in vars(tensor).get(mark, ())}
+        dims = {dim % rank for mark in self._marks for dim in vars(tensor).get(mark, ())}
         if self._dynamic is False or isinstance(tensor, torch.nn.Parameter) or tensor.is_nested:
             return frozenset(dims)
         if self._dynamic and "._buffers[" not in path:

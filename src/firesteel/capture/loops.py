@@ -34,6 +34,12 @@ class LoopBudget:
         self._cuts, self._unroll = cuts, unroll
         self._loops: dict[tuple[int, int], _Loop] = {}
 
+    def check_size(self, step: int, nodes: int) -> None:
+        """At a call. A loop is cut well before this, so it only stops what grows by recursion."""
+        if nodes > NODES * 3 // 2 or step > STEPS * 3 // 2:
+            reason = f"the trace has reached {nodes} operators and {step} instructions, outside any loop"
+            raise Break("too-large", reason, uncompiled=True)
+
     def count(self, machines: Sequence[Machine], nodes: int) -> None:
         frame, step = machines[-1].frames[-1], machines[0].steps
         key = (id(frame), frame.line)
@@ -44,7 +50,12 @@ class LoopBudget:
                 raise _cut(step)
         loop.iterations += 1
         unrolled = loop.iterations >= UNROLLED_ITERATIONS and nodes - loop.first_nodes >= loop.iterations - 1
-        if not ((unrolled and not self._unroll) or loop.iterations >= INTERPRETED_ITERATIONS or nodes > NODES or step > STEPS):
+        if not (
+            (unrolled and not self._unroll)
+            or loop.iterations >= INTERPRETED_ITERATIONS
+            or nodes > NODES
+            or step > STEPS
+        ):
             return
         if len(machines) > 1:
             raise Break("too-large", f"a loop beneath native code is still running after {loop.iterations} rounds")

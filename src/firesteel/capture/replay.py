@@ -1,5 +1,6 @@
 """Running a call on real values in the interpreter, after its graph has raised or could not be built."""
 
+import inspect
 import types
 from typing import Any
 
@@ -14,6 +15,8 @@ class Replay(Host):
         self.saw_error = False
 
     def intercept(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function.__code__.co_qualname == "compile_function.<locals>.compiled":
+            return Call(inspect.getclosurevars(function).nonlocals["dispatcher"].function, args, kwargs)
         twin = twins.EAGER_CONTROL_FLOW.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
         return MISSING if twin is None else Call(twin, args, kwargs)
 

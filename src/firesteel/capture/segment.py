@@ -13,7 +13,7 @@ from firesteel.autodiff import build
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
-from firesteel.capture.guards import Miss, show
+from firesteel.capture.guards import Check, Miss, show
 from firesteel.capture.rebuild import Builder
 from firesteel.capture.source import tuple_text
 from firesteel.capture.tracer import Tracer
@@ -54,13 +54,13 @@ class Segment:
 
     run: Callable[..., Any]
     text: str
-    checks: list[tuple[str, str]]
+    checks: list[Check]
     program: Any
     trivial: bool
 
     def explain(self, miss: Miss) -> str:
-        subject, expected = self.checks[miss.index]
-        return f"{subject} was {expected}, and is now {show(miss.found)}"
+        check = self.checks[miss.index]
+        return f"{check.subject} was {check.expected}, and is now {show(miss.found)}"
 
 
 def assemble(
@@ -90,9 +90,10 @@ def assemble(
         first = len(guards.lines)
         for index, condition, description in program.conditions(names):
             if index is None:
-                guards.require(condition, "the inputs", description)
+                guards.require(condition, "the inputs", f"such that {description}", "Ellipsis")
             else:
-                guards.require(condition, tracer.tensors.inputs[index].path, description, names[index])
+                path, line = tracer.tensors.inputs[index].path, tracer.tensors.first_uses[index]
+                guards.require(condition, path, f"such that {description}", names[index], line)
         run = guards.lines[first:]
         del guards.lines[first:]
         run += [

@@ -37,6 +37,7 @@ class Tensors:
         self._tracer, self.recorder = tracer, recorder
         self._add_tensor, self._add_number = add_tensor, add_number
         self.inputs: list[Origin | Number] = []
+        self.first_uses: list[tuple[str, int] | None] = []  # the user's line, for each input
         self._fakes: dict[int, Any] = {}
         self._reals: dict[int, Any] = {}
         self._classes: dict[int, tuple[torch.Tensor, type]] = {}
@@ -85,6 +86,7 @@ class Tensors:
         else:
             return value
         self._fakes[id(value)] = fake
+        self.first_uses.append(self._tracer.line())
         return fake
 
     def has_fake(self, tensor: torch.Tensor) -> bool:

@@ -78,7 +78,7 @@ class Resume:
                     guards.require(f"{name} is not MISSING", "a local", "bound", name)
                     held[index] = Local(value, name, names[index] if index < len(names) else name)
                 else:
-                    held[index] = guards.adopt(value, name, name)
+                    held[index] = guards.adopt(value, name, f"a value on the stack of {frame.code.co_name}")
             frames.append(Frame.from_values(frame.shape, held))
         return Machine(tracer, frames)
 
@@ -140,6 +140,9 @@ def trace(
                 history.advance()
                 return segment
             except Break as found:
+                if found.id == "needs-static-sizes" and history.make_static():
+                    stop = unreported = None
+                    continue
                 earlier = found.step is not None and found.step != machine.steps
                 if found.step is not None and stop is not None and found.step >= stop:
                     raise RuntimeError(f"the trace does not stop before its break: {found.reason}") from found
@@ -152,6 +155,10 @@ def trace(
                     raise Uncompilable from None
                 outer = None if found.silent else breaks.outermost_library_call(machine.frames)
                 stop = machine.steps if outer is None else outer
+            finally:
+                # Autograd's graph of fakes is out of the cycle collector's sight, so it must lead to no real object.
+                callbacks.forward = None
+                callbacks.recorder.inputs.release()
 
 
 def run_trace(machine: Machine, stop: int | None) -> Any:

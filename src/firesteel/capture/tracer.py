@@ -39,6 +39,7 @@ class Tracer(Host):
     ) -> None:
         self.recorder = recorder
         self.guards = Guards(history, self.is_placeholder)
+        self.guards.where = self.line
         self.heap = Heap(self.guards, self.step, earlier)
         self.modes = Modes(self.guards)
         self.tensors = Tensors(self, recorder, add_tensor, add_number)
@@ -61,6 +62,9 @@ class Tracer(Host):
     def caller(self) -> Frame | None:
         """The innermost frame that is not one of the interpreter's own."""
         return next((frame for frame in reversed(self.frames()) if not frame.is_twin), None)
+
+    def line(self) -> tuple[str, int] | None:
+        return breaks.user_line(self.machines[-1].frames) if self.machines and self.machines[-1].frames else None
 
     def note_source(self) -> None:
         self.recorder.source = breaks.user_line(self.frames())
@@ -225,7 +229,9 @@ class Tracer(Host):
         def read() -> Any:
             origin = self.guards.origin(cell)
             text = self.guards.load(f"attempt(getattr, ValueError, {origin.name}, 'cell_contents')")
-            return self.guards.adopt(self.heap.pending_field(cell, "cell_contents", found), text, origin.path.lstrip("&"))
+            return self.guards.adopt(
+                self.heap.pending_field(cell, "cell_contents", found), text, origin.path.lstrip("&")
+            )
 
         return self.heap.read_field(cell, "cell_contents", read)
 
@@ -242,6 +248,7 @@ class Tracer(Host):
         return self.heap.read_field(value, name, lambda: self._read_field(value, name))
 
     def intercept(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.loops.check_size(self.step(), self.recorder.node_count)
         handler = natives.python_handler(function)
         if handler is None:
             return MISSING
@@ -255,7 +262,9 @@ class Tracer(Host):
         return self._hook(handler, self, function, args, kwargs)
 
     def made(self, value: Any) -> Any:
-        if type(value) is Generator and len(self.machines) == 1:  # to break where it is made is to make the call for real
+        if (
+            type(value) is Generator and len(self.machines) == 1
+        ):  # to break where it is made is to make the call for real
             self.heap.make(value)
             self.heap.made[id(value)].step = self.machines[0].frames[-1].entered_at or self.step()
         return value if id(value) in self.guards.origins or id(value) in self.heap.made else self.heap.make(value)

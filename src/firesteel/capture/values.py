@@ -16,11 +16,14 @@ from firesteel.torch_private.distributed import is_placement
 
 
 class Number:
-    """An int or float that differs between calls. The guards compute it, in Python, as the variable `name`."""
+    """An int or float that differs between calls. The guards compute it, in Python, as the variable `name`.
+
+    Inside a `Text` it may also be a string.
+    """
 
     __slots__ = ("hint", "name", "path")
 
-    def __init__(self, hint: int | float, name: str, path: str) -> None:
+    def __init__(self, hint: Any, name: str, path: str) -> None:
         self.hint, self.name, self.path = hint, name, path
 
 

@@ -6,6 +6,7 @@ import abc
 import copy
 import functools
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -39,12 +40,36 @@ def compile_function(function: Any, options: Options) -> Callable[..., Any]:
             error.__traceback__ = _without_dispatch(error.__traceback__)
             raise
 
+    wrapper = CompiledFunction(compiled)
     if inspect.isroutine(function):
-        functools.update_wrapper(compiled, function)
+        functools.update_wrapper(wrapper, function)
     else:
-        compiled.__wrapped__, compiled.__doc__ = function, type(function).__doc__  # type: ignore[attr-defined]
-    setattr(compiled, _DISPATCHER, dispatcher)
-    return compiled
+        name = getattr(function, "__name__", type(function).__name__)
+        vars(wrapper).update(__wrapped__=function, __doc__=type(function).__doc__, __name__=name, __qualname__=name)
+    setattr(wrapper, _DISPATCHER, dispatcher)
+    return wrapper
+
+
+class CompiledFunction(functools.partial):
+    """Unlike a closure, it can be pickled and copied along with the object whose method it compiles."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        dispatcher, name = dispatcher_of(self), vars(self).get("__qualname__", "")
+        found = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (compile_function, (dispatcher.function, dispatcher.options))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        dispatcher = dispatcher_of(self)
+        function = copy.deepcopy(dispatcher.function, memo)
+        return self if function is dispatcher.function else compile_function(function, dispatcher.options)
+
+    def __repr__(self) -> str:
+        return f"<compiled function {vars(self).get('__qualname__')}>"
 
 
 def dispatcher_of(compiled: Any) -> Dispatcher:
@@ -62,8 +87,7 @@ def original_of(value: Any) -> Any:
         return dispatcher_of(value).function
     if inspect.ismethod(value):
         return types.MethodType(original_of(value.__func__), value.__self__)
-    is_compiled = inspect.isfunction(value) and value.__code__.co_qualname == "compile_function.<locals>.compiled"
-    return original_of(dispatcher_of(value).function) if is_compiled else value
+    return original_of(dispatcher_of(value).function) if isinstance(value, CompiledFunction) else value
 
 
 def _without_dispatch(traceback: types.TracebackType | None) -> types.TracebackType | None:
@@ -110,6 +134,10 @@ class CompiledModule:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         dispatcher = dispatcher_of(self)
         return compile_module, (dispatcher.function, dispatcher.options)
+
+    def __copy__(self) -> nn.Module:
+        dispatcher = dispatcher_of(self)
+        return compile_module(copy.copy(dispatcher.function), dispatcher.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         dispatcher = dispatcher_of(self)

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from firesteel import logs, runtime
+from firesteel import events, logs, runtime
 from firesteel.autodiff import raised_after_graph
 from firesteel.capture import breaks, modes
 from firesteel.capture.breaks import GraphBreak, GraphBreakError
@@ -24,8 +24,10 @@ from firesteel.capture.trace import Entry, Found, Resume, Start, Uncompilable, t
 from firesteel.collection import without_collection
 from firesteel.frontend.options import Options
 from firesteel.frontend.tiering import speed_up_when_hot
+from firesteel.graphs import Backend, CompiledGraph
 from firesteel.interpreter import Machine, NativeCalls
 from firesteel.recording import is_wrong_guess
+from firesteel.runtime.eager import run_in_pytorch
 
 _lock = threading.RLock()  # one compilation at a time
 _live: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -64,7 +66,6 @@ class Record:
 
     segments: list[Segment] = field(default_factory=list)
     breaks: dict[GraphBreak, None] = field(default_factory=dict)
-    recompilations: list[str] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
 
 
@@ -120,7 +121,7 @@ class Dispatcher:
         if mode := modes.unsupported_mode():
             self._report(_found_at_call("unsupported-mode", f"{mode} is active, and has to see every operator"))
             return Miss(-1)
-        missed: dict[int, str] = {}
+        missed: dict[int, events.Recompiled] = {}
         own: list[Segment] = []
         while True:
             known = point.segments
@@ -128,7 +129,8 @@ class Dispatcher:
                 if id(segment) not in missed:
                     if type(result := segment.run(*start.arguments())) is not Miss:
                         return result
-                    missed[id(segment)] = segment.explain(result)
+                    line = segment.checks[result.index].line or _line(start)
+                    missed[id(segment)] = events.Recompiled(*line, segment.explain(result))
             with _lock:
                 if point.segments is not known:
                     continue
@@ -136,10 +138,10 @@ class Dispatcher:
                     point.segments = tuple(segment for segment in known if segment is not own[-1])
                     self.record.segments = [segment for segment in self.record.segments if segment is not own[-1]]
                 if len(own) == _ATTEMPTS:
-                    self._fault(point, start, RuntimeError(f"a guard never holds: {missed[id(own[-1])]}"))
+                    self._fault(point, start, RuntimeError(f"a guard never holds: {missed[id(own[-1])].cause}"))
                     return Miss(-1)
                 try:
-                    compiled = self._compile(point, start, missed[id(known[0])] if known and not own else "")
+                    compiled = self._compile(point, start, missed[id(known[0])] if known and not own else None)
                 except _ExpectedError as expected:
                     found = expected.args[0]
                     break
@@ -148,12 +150,13 @@ class Dispatcher:
             own.append(compiled)
         return self._replay_expected(start, found)
 
-    def _compile(self, point: Point, start: Start, cause: str) -> Segment | BaseException | None:
+    def _compile(self, point: Point, start: Start, miss: events.Recompiled | None) -> Segment | BaseException | None:
         """A new segment, or the exception that the program is bound to end in, or None if there is neither."""
         options, record = self.options, self.record
-        if cause:
-            record.recompilations.append(f"{_place(start)}: {cause}")
-            logs.topic("recompiles").debug("%s", record.recompilations[-1])
+        cause = f"{miss.cause} ({miss.file}:{miss.line})" if miss else ""
+        if miss:
+            events.emit(miss)
+            logs.topic("recompiles").debug("%s: %s", _place(start), cause)
         if len(point.segments) >= options.recompile_limit:
             problem = f"{_place(start)} has been compiled {len(point.segments)} times, most recently because {cause}"
             if options.fullgraph:
@@ -162,8 +165,10 @@ class Dispatcher:
             self._warn("limit", f"{problem}; calls that fit none of these now run uncompiled")
             return None
         try:
+            backend = _LateFallback(options.backend(), _place(start), record.warned)
             with without_collection():
-                segment = trace(start, point.history, self._cuts, options.backend(), options.optimise, self._report)
+                segment = trace(start, point.history, self._cuts, backend, options.optimise, self._report)
+            backend.enabled = not options.fullgraph
         except Uncompilable as uncompilable:
             return uncompilable.__cause__
         except (GraphBreakError, _ExpectedError):
@@ -171,7 +176,10 @@ class Dispatcher:
         except Exception as error:
             self._fault(point, start, error)
             return None
-        speed_up_when_hot(segment)
+        if events.listeners:
+            events.emit(events.Compiled(_place(start), start, segment))
+        else:
+            speed_up_when_hot(segment)
         point.segments = (segment, *point.segments)
         record.segments.append(segment)
         logs.topic("segments").debug("%s\n%s", _place(start), segment.text)
@@ -180,6 +188,7 @@ class Dispatcher:
     def _report(self, found: Found) -> None:
         if found.record not in self.record.breaks:
             logs.topic("breaks").debug("%s", found.record)
+            events.emit(found)
         if self.options.fullgraph and found.record.id == "operator-error":
             raise _ExpectedError(found)
         self.record.breaks[found.record] = None
@@ -187,7 +196,7 @@ class Dispatcher:
             raise found.error() from None
 
     def _fault(self, point: Point, start: Start, error: BaseException) -> None:
-        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        summary = _summary(error)
         logs.topic("faults").debug("%s", _place(start), exc_info=error)
         if self.options.fullgraph:
             raise RuntimeError(f"firesteel failed to compile {_place(start)} ({summary})") from error
@@ -195,11 +204,15 @@ class Dispatcher:
         self._warn("fault", f"failed to compile {_place(start)} ({summary}), so it runs uncompiled")
 
     def _warn(self, kind: str, message: str) -> None:
-        if kind not in self.record.warned:
-            self.record.warned.add(kind)
-            warnings.warn(f"firesteel: {message}", RuntimeWarning, _stack_level())
+        _warn_once(self.record.warned, kind, message)
 
     def _run_uncompiled(self, point: Point, start: Start, foreseen: BaseException | None) -> Any:
+        if isinstance(foreseen, RecursionError) and not point.closed:
+            point.closed = True  # or each level of the recursion would be traced to the same end
+            try:
+                return self._run_uncompiled(point, start, None)
+            finally:
+                point.closed = False
         if self.options.fullgraph:
             result = start.machine(Replay()).run()
         elif type(start) is Entry:
@@ -230,6 +243,38 @@ class Dispatcher:
         return result
 
 
+@dataclass(slots=True)
+class _LateFallback:
+    """A back end for one segment. A backward is compiled when it is too late to run the call uncompiled, so once
+    `enabled`, a graph that fails to compile is left to PyTorch."""
+
+    backend: Backend
+    place: str
+    warned: set[str]
+    enabled: bool = False
+
+    def __call__(self, graph: Any) -> CompiledGraph:
+        try:
+            return self.backend(graph)
+        except Exception as error:
+            if not self.enabled:
+                raise
+            logs.topic("faults").debug("the backward of %s", self.place, exc_info=error)
+            message = f"failed to compile the backward of {self.place} ({_summary(error)}), so PyTorch runs it"
+        _warn_once(self.warned, "fault", message)
+        return run_in_pytorch(graph)
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _warn_once(warned: set[str], kind: str, message: str) -> None:
+    if kind not in warned:
+        warned.add(kind)
+        warnings.warn(f"firesteel: {message}", RuntimeWarning, _stack_level())
+
+
 def _stack_level() -> int:
     """The `stacklevel` of the first caller outside firesteel, as seen from the function that calls this."""
     return len(_own_frames())
@@ -248,7 +293,15 @@ def _found_at_call(id: str, reason: str) -> Found:
     return Found(GraphBreak(id, *place, reason), [(*place, frame.f_code.co_name)], uncompiled=True)
 
 
+def _line(start: Start) -> tuple[str, int]:
+    """The user's line that makes the call, or at which it resumes."""
+    if isinstance(start, Resume):
+        return breaks.user_line(start.paused.frames())
+    frame = _own_frames()[-1]
+    return frame.f_code.co_filename, frame.f_lineno
+
+
 def _place(start: Start) -> str:
     if isinstance(start, Entry):
         return breaks.title(start.function)
-    return "the code after {}:{}".format(*breaks.user_line(start.paused.frames()))
+    return "the code after {}:{}".format(*_line(start))

@@ -41,7 +41,9 @@ class Options:
         limit = (options or {}).get("recompile_limit", 8)
         if type(limit) is not int or limit < 1:
             raise ValueError(f"recompile_limit is {limit!r}: use an int of at least 1")
-        return cls(bool(fullgraph), dynamic, backend, mode or "default", limit, bool((options or {}).get("check_bounds")))
+        return cls(
+            bool(fullgraph), dynamic, backend, mode or "default", limit, bool((options or {}).get("check_bounds"))
+        )
 
     @property
     def optimise(self) -> bool:

@@ -73,7 +73,7 @@ def _explanation(dispatcher: Dispatcher) -> Explanation:
     return Explanation(
         graphs=[module for _, module, _ in graphs],
         breaks=list(dispatcher.record.breaks),
-        guards=[f"{subject} is {expected}" for segment in segments for subject, expected in segment.checks],
+        guards=[str(check) for segment in segments for check in segment.checks],
         kernels=[f"{kernel.name}: {', '.join(kernel.operators)}" for _, _, graph in graphs for kernel in graph.kernels],
     )
 

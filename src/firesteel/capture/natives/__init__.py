@@ -6,6 +6,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     classes,
     containers,
     distributed,
+    higher_order,
     messages,
     numbers,
     numpy_scalars,

@@ -1,4 +1,4 @@
-"""Autograd inside a trace: custom functions, hooks, `backward()`, checkpointing, and structured control flow."""
+"""Autograd inside a trace: custom functions, hooks, `backward()`, and checkpointing."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 
-def _recorded(tracer: Tracer, what: str, method: Any, *args: Any) -> Any:
+def recorded(tracer: Tracer, what: str, method: Any, *args: Any) -> Any:
     """Call the recorder. What fails there is left to fail for real."""
     tracer.note_source()
     try:
@@ -43,7 +43,7 @@ def _apply(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return tensors.fake(arg) if values.is_tensor(arg) else arg
 
     lowered = tuple(map(lower, args[1:])), {name: lower(arg) for name, arg in kwargs.items()}
-    return _recorded(tracer, f"{title(cls)}.apply", tracer.recorder.apply, cls, *lowered)
+    return recorded(tracer, f"{title(cls)}.apply", tracer.recorder.apply, cls, *lowered)
 
 
 @python("torch.autograd.function", "FunctionMeta.__init__")
@@ -63,7 +63,7 @@ def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
     if not tracer.tensors.is_fake(tensor):
         raise Break("autograd-state", "a hook is registered on a tensor from outside the graph, and outlives it")
     tracer.backward_roots.setdefault(id(hook), (hook, tracer.step()))
-    _recorded(tracer, "Tensor.register_hook", tracer.recorder.add_hook, tensor, hook)
+    recorded(tracer, "Tensor.register_hook", tracer.recorder.add_hook, tensor, hook)
     return tracer.heap.make_opaque("the handle of a hook")
 
 
@@ -90,11 +90,11 @@ def _run_backward(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
     allow_unused = bool(rest[0] if rest else kwargs.get("allow_unreachable"))
     options = retain_graph, create_graph
     if not kwargs.get("accumulate_grad"):
-        found = _recorded(
+        found = recorded(
             tracer, "autograd.grad", tracer.recorder.backward, roots, gradients, inputs, *options, allow_unused
         )
         return Call(twins.run_hooks, (_with_hooks(tracer, zip(tracer.tensors.lift(inputs), found)),))
-    found = _recorded(tracer, "backward", tracer.recorder.backward, roots, gradients, inputs or None, *options, True)
+    found = recorded(tracer, "backward", tracer.recorder.backward, roots, gradients, inputs or None, *options, True)
     pairs = zip(tracer.tensors.lift(inputs), found) if inputs else found
     reached = [(leaf, gradient) for leaf, gradient in pairs if gradient is not None]
     for leaf, _ in reached:
@@ -108,7 +108,7 @@ def _with_hooks(tracer: Tracer, pairs: Any) -> tuple[tuple[Any, Any, bool], ...]
 
 
 @contextlib.contextmanager
-def _without_side_effects(tracer: Tracer, where: str, idempotent_allowed: bool = False) -> Iterator[None]:
+def without_side_effects(tracer: Tracer, where: str, idempotent_allowed: bool = False) -> Iterator[None]:
     effects = tracer.heap.effects
     before = len(effects)
     yield
@@ -135,7 +135,7 @@ def _checkpoint(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
     call = functools.partial(tracer.run, twins.checkpointed, (options["context_fn"], *args), kwargs)
     if not torch.is_grad_enabled():
         return tracer.real(call)
-    with _without_side_effects(tracer, "a checkpointed function, which eager runs twice,", idempotent_allowed=True):
+    with without_side_effects(tracer, "a checkpointed function, which eager runs twice,", idempotent_allowed=True):
         try:
             return tracer.recorder.checkpoint(call)
         except Exception as error:
@@ -146,33 +146,3 @@ def _checkpoint(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
 def _selective_contexts(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A policy chooses between saving and recomputing, which changes no value."""
     return Call(twins.no_contexts, ())
-
-
-def _subgraph(tracer: Tracer, function: Any) -> Any:
-    def traced(*operands: Any) -> Any:
-        with _without_side_effects(tracer, "a function given to torch.cond or torch.while_loop"):
-            return tracer.tensors.lower_result(tracer.run(function, tuple(map(tracer.tensors.lift, operands))))
-
-    return traced
-
-
-@python("torch._higher_order_ops.cond", "cond")
-def _cond(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    predicate, true_fn, false_fn, operands = tracer.real(twins.cond_arguments, *args, **kwargs)
-    if not (values.is_tensor(predicate) or type(predicate) in values.SYMBOLS):
-        return Call(twins.cond, (predicate, true_fn, false_fn, operands))
-    predicate, operands = tracer.tensors.fake(predicate), tuple(tracer.tensors.lower_result(operands))
-    branches = _subgraph(tracer, true_fn), _subgraph(tracer, false_fn)
-    return _recorded(tracer, "torch.cond", tracer.recorder.cond, predicate, *branches, operands)
-
-
-@python("torch._higher_order_ops.associative_scan", "associative_scan")
-def _associative_scan(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return Call(twins.associative_scan, args, kwargs)
-
-
-@python("torch._higher_order_ops.while_loop", "while_loop")
-def _while_loop(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    cond_fn, body_fn, carried = (*args, *kwargs.values())
-    parts = _subgraph(tracer, cond_fn), _subgraph(tracer, body_fn), tuple(tracer.tensors.lower_result(carried))
-    return _recorded(tracer, "torch.while_loop", tracer.recorder.while_loop, *parts)

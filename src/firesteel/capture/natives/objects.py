@@ -56,7 +56,7 @@ def _read(tracer: Tracer, function: Any, args: Args) -> Any:
 @native(
     *members("object", "__init__ __init_subclass__ __subclasshook__ __lt__ __le__ __gt__ __ge__ __format__"),
     *members("object", "__setattr__ __delattr__"),  # only reached to word an error
-    *members("builtins", "len iter next getattr hasattr setattr isinstance issubclass callable abs repr vars"),
+    *members("builtins", "len iter next isinstance issubclass callable abs repr vars"),
     *members("property", "__get__ __set__ __delete__"),  # only reached to word an error
     "super.__call__",
 )
@@ -202,3 +202,11 @@ def _read_field(tracer: Tracer, descriptor: Any, instance: Any) -> Any:
 def holder(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """An immutable object that holds its arguments without looking into them."""
     return tracer.heap.fresh(tracer.real(function, *args, **kwargs), Call(function, args, kwargs))
+
+
+@native(*members("builtins", "getattr hasattr setattr delattr"))
+def _by_varying_name(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The interpreter leaves these to the host only if the name is a placeholder, or the call is an error."""
+    if len(args) > 1 and type(args[1]) is values.Text:
+        return Call(function, (args[0], tracer.concrete(args[1]), *args[2:]), kwargs)
+    return tracer.real(function, *args, **kwargs)

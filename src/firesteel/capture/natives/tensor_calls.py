@@ -32,7 +32,9 @@ def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Cal
     return None
 
 
-@native("_VariableFunctionsClass.*", f"{_TENSOR}.*", *members("torch._C", "_nn.* _fft.* _linalg.* _special.* _sparse.*"))
+@native(
+    "_VariableFunctionsClass.*", f"{_TENSOR}.*", *members("torch._C", "_nn.* _fft.* _linalg.* _special.* _sparse.*")
+)
 def _operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return overridden(tracer, function, args, kwargs) or tracer.tensors.call(function, args, kwargs)
 
@@ -50,6 +52,7 @@ def _registered_operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwar
 
 @python("torch._ops", "_Ops.__getattr__ _OpNamespace.__getattr__ OpOverloadPacket.__getattr__")
 def _operator_lookup(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    tracer.heap.forget_absence(tracer.dict_of(args[0]), args[1])
     return tracer.observe(getattr, *args)
 
 
