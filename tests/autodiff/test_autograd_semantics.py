@@ -336,3 +336,18 @@ def test_batched_gradients(backend):
         return torch.autograd.functional.jacobian(compile(lambda x: x.sin() * x.sum()), torch.randn(3), vectorize=True)
 
     agree(scenario, backend)
+
+
+@backends
+def test_unrelated_outputs_leave_each_others_histories_alone(backend):
+    def scenario(compile):
+        a, b, v, w = leaf(3), leaf(3), leaf(3), leaf(3)
+        first, second = compile(lambda a, b, v, w: ((a * v).sin(), (b * w).sin()))(a.exp(), b.exp(), v, w)
+        backward(second)
+        untouched = a.grad is None
+        with torch.no_grad():
+            w.mul_(2)
+        backward(first)
+        return untouched, a.grad, b.grad, v.grad, w.grad
+
+    agree(scenario, backend)

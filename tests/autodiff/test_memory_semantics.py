@@ -19,6 +19,8 @@ VIEWS = {
     "strided": lambda x: x.as_strided((2, 3), (7, 2), 1),
     "squeezed": lambda x: x[None, :1].squeeze(),
     "expanded": lambda x: x[0].expand(1, 6),
+    "row of expanded": lambda x: x[None].expand(2, 4, 6)[1:],
+    "window": lambda x: x.unfold(1, 3, 1)[:, 1],
     "bits": lambda x: x.view(torch.int32)[1],
     "complex": lambda x: torch.view_as_complex(x.view(4, 3, 2)).conj()[1],
     "detached": lambda x: x.detach()[0],
@@ -91,6 +93,19 @@ def test_inputs_of_any_layout_are_written_in_place(backend):
     def scenario(compile):
         f, pool = compile(fn), torch.randn(6, 8)
         return [f(x) for x in (pool[1:4, 2:7:2], pool[2:5, 1:6:2], pool.t(), pool[3])], pool
+
+    agree(scenario, backend)
+
+
+@backends
+def test_a_write_to_one_row_of_an_expanded_input_shows_in_all(backend):
+    def fn(x):
+        x[1].add_(1)
+        return x * 2
+
+    def scenario(compile):
+        f, row, line = compile(fn), torch.randn(3), torch.randn(6)
+        return f(row.expand(2, 3)), row, f(line.unfold(0, 3, 1)), line
 
     agree(scenario, backend)
 
@@ -207,5 +222,19 @@ def test_inference_mode(backend):
         with torch.inference_mode():
             y = compile(lambda x: layer(x.mul_(2)).softmax(-1).transpose(0, 1))(x)
         return y, x, y.is_inference()
+
+    agree(scenario, backend)
+
+
+@backends
+def test_an_empty_differentiable_write_to_an_input(backend):
+    def fn(x):
+        x[1:] = x[:-1].clone()
+        return x * x
+
+    def scenario(compile):
+        source = leaf(1, 3)
+        backward(compile(fn)(source.clone()))
+        return source.grad
 
     agree(scenario, backend)

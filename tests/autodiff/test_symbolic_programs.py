@@ -203,3 +203,11 @@ def test_while_loop(backend, plain_control_flow):
         return [tuple(f(torch.rand(3), torch.tensor(limit))) for limit in (20.0, 300.0, -1.0)]
 
     agree(scenario, backend, compilations=1)
+
+
+def test_an_operator_that_needs_static_sizes_is_compiled_for_each():
+    def scenario(compile):
+        f = compile(lambda x: torch.cov(x), dynamic=True)
+        return [trained(f, leaf(2, n)) for n in (3, 4)]
+
+    agree(scenario)

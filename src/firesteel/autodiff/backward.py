@@ -1,5 +1,6 @@
 """The autograd node of a compiled program, which picks a backward graph for the gradients that it is given."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import fx
 from firesteel.autodiff import code, support
 from firesteel.autodiff.code import listed
 from firesteel.autodiff.joint import Joint
-from firesteel.autodiff.layers import Collected, attach_layers, collect, sort_into_layers
+from firesteel.autodiff.layers import Collected, Group, attach_layers, collect, group_outputs
 from firesteel.autodiff.plans import FREED, Call, Plan
 from firesteel.autodiff.tracing import BackwardTrace, Request, tangent_order
 from firesteel.collection import without_collection
@@ -24,8 +25,8 @@ class CompiledFunction(torch.autograd.Function):
     """Gives results that a graph has already computed their place in autograd."""
 
     @staticmethod
-    def forward(ctx: Any, parts: tuple["Derivative", Call, Sequence[Any], Sequence[Any]], *edges: torch.Tensor) -> Any:
-        ctx.derivative, ctx.call, outputs, saved = parts
+    def forward(ctx: Any, parts: tuple[Any, ...], *edges: torch.Tensor) -> Any:
+        ctx.derivative, ctx.group, ctx.call, outputs, saved = parts
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         # Autograd forbids writes to a view that comes out of a Function.
@@ -55,7 +56,10 @@ class Derivative:
         self._root_nodes = [edge.node for edge in self._root_edges]
         self.nodes = reachable(self._root_nodes, {edge.node for edge in edges})
         layered = len(roots) > 1 and not earlier and not any(map(is_wrapper, roots))
-        self.layers = sort_into_layers(self._root_edges, self.nodes) if layered else [list(range(len(roots)))]
+        self._groups = group_outputs(self._root_edges, edges, self.nodes) if layered else []
+        if len(self._groups) <= 1:
+            layers = self._groups[0].layers if layered else [list(range(len(roots)))]
+            self._groups = [Group(layers, list(range(len(edges))))]
         self._has_python = self._reaches_python(self.nodes)
 
     def _reaches_python(self, nodes: set[Any]) -> bool:
@@ -64,11 +68,18 @@ class Derivative:
 
     def attach(self, call: Call, outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
         """Makes `outputs` differentiable. With no input to lead to, a throwaway leaf still makes them require grad."""
-        edges = call.edges or [torch.empty(0, requires_grad=True)]
-        if len(self.layers) == 1:
-            return _apply((self, call, outputs, saved), *edges)
-        last = _apply((self, call, [outputs[index] for index in self.layers[-1]], saved), *edges)
-        return attach_layers(self.layers, outputs, last)
+        if len(self._groups) == 1 and len((group := self._groups[0]).layers) == 1:
+            return _apply((self, group, call, outputs, saved), *(call.edges or [torch.empty(0, requires_grad=True)]))
+        if len(self._groups) > 1:
+            saved = [tensor.data for tensor in saved]  # each backward checks the versions that concern it
+        results = list(outputs)
+        for group in self._groups:
+            own = call if len(self._groups) == 1 else copy.copy(call)
+            edges = [call.edges[position] for position in group.edges] or [torch.empty(0, requires_grad=True)]
+            own.collected = {}
+            last = _apply((self, group, own, [outputs[index] for index in group.layers[-1]], saved), *edges)
+            attach_layers(group.layers, results, last)
+        return results
 
     def expected(self) -> Request:
         """A loss usually gets the only gradient, and then what it saves serves the outputs that lead to it too."""
@@ -126,32 +137,33 @@ class Derivative:
         return plan.run(ctx.call, _saved(ctx, plan), bound, None)
 
     def backward(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
-        call: Call = ctx.call
-        if len(self.layers) == 1:
+        call, group = ctx.call, ctx.group
+        if len(grads) == len(self.roots):
             collected = Collected(list(grads))
         else:
-            collected = collect(ctx, self.layers[-1], grads)
+            collected = collect(ctx, group.layers[-1], grads)
             del call.collected[autograd.running_pass()]
         wanted = None
         if self.edges and (self._has_python or torch.is_grad_enabled()):
-            wanted = tuple([node is not None and autograd.will_run(node) for node, _ in ctx.next_functions])
+            nodes = dict(zip(group.edges, [node for node, _ in ctx.next_functions]))
+            wanted = tuple([nodes.get(i) is not None and autograd.will_run(nodes[i]) for i in range(len(self.edges))])
         plan, *loaded = self._choose(call, collected, None if wanted is None or all(wanted) else wanted)
         saved = _saved(ctx, plan)
         last = False
         if not autograd.graph_is_retained() and not call.released:
             call.spent |= plan.holders
-            if last := not self._outlives(call.spent):
+            if last := not self._outlives(group, call.spent):
                 ctx.maybe_clear_saved_tensors()
             elif call.saved is None:
                 call.saved = tuple(saved or ctx.saved_tensors)
         gradients = plan.run(call, saved, *loaded)
         if last:
             call.release()
-        return gradients if self.edges else [None]
+        return [gradients[position] for position in group.edges] or [None]
 
-    def _outlives(self, spent: frozenset[Any]) -> bool:
+    def _outlives(self, group: Group, spent: frozenset[Any]) -> bool:
         """Whether eager could still run a backward that needs this call's state, from one output or another."""
-        reaches = map(self._reached_from, range(len(self.roots)))
+        reaches = (self._reached_from(index) for layer in group.layers for index in layer)
         return any((held or python) and held.isdisjoint(spent) for held, python in reaches)
 
     def _trace(self, request: Request, call: Call, grads: Sequence[Any]) -> Plan:

@@ -8,15 +8,58 @@ gradients there, and those then replace the ones that the last graph would compu
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from firesteel.torch_private import autograd
 
+_MOST_GROUPS = 8
 
-def sort_into_layers(root_edges: Sequence[Any], nodes: set[Any]) -> list[list[int]]:
-    """The positions of the outputs, by layer. No output depends on one in the same layer or an earlier one."""
+
+class Group(NamedTuple):
+    """Outputs that share autograd nodes, by layer, and the program's edges that they lead to; all by position."""
+
+    layers: list[list[int]]
+    edges: list[int]
+
+
+def group_outputs(root_edges: Sequence[Any], edges: Sequence[Any], nodes: set[Any]) -> list[Group]:
+    """Keeps apart outputs that have no history in common, since a backward from one must not use up the other's."""
+    ends = {edge.node for edge in edges}
+    leader = {node: node for node in nodes}
+
+    def find(node: Any) -> Any:
+        while leader[node] is not node:
+            leader[node] = leader[leader[node]]
+            node = leader[node]
+        return node
+
+    links = [(node, link) for node in nodes - ends for link in node.next_functions if link[0] in leader]
+    for node, (following, _) in links:
+        if following not in ends:
+            leader[find(node)] = find(following)
+    reached: dict[Any, set[Any]] = {find(edge.node): set() for edge in root_edges}
+    for node, (following, _) in links:
+        if following in ends:
+            reached[find(node)].add(following)
+    # Leaves have no history to use up, so outputs that differ only in those may share a backward graph.
+    histories = {top: frozenset(n for n in found if autograd.creation_order(n) >= 0) for top, found in reached.items()}
+    depths = _depths(root_edges, nodes)
+    kinds = [histories[find(edge.node)] for edge in root_edges]
+    if len(set(kinds)) > _MOST_GROUPS:
+        kinds = [frozenset()] * len(kinds)
+    groups = []
+    for kind in dict.fromkeys(kinds):
+        members = [index for index, own in enumerate(kinds) if own == kind]
+        wanted = set().union(*(reached[find(root_edges[index].node)] for index in members))
+        layers = [[i for i in members if depths[i] == depth] for depth in sorted({depths[i] for i in members})]
+        groups.append(Group(layers, [position for position, edge in enumerate(edges) if edge.node in wanted]))
+    return groups
+
+
+def _depths(root_edges: Sequence[Any], nodes: set[Any]) -> list[int]:
+    """An output is deeper than every output that was computed from it."""
     at_node: dict[Any, list[int]] = {}
     for index, edge in enumerate(root_edges):
         at_node.setdefault(edge.node, []).append(index)
@@ -30,7 +73,7 @@ def sort_into_layers(root_edges: Sequence[Any], nodes: set[Any]) -> list[list[in
                 for index in at_node.get(following, ()):
                     if root_edges[index].output_nr == number:
                         depths[index] = max(depths[index], depth)
-    return [[index for index, d in enumerate(depths) if d == depth] for depth in sorted(set(depths))]
+    return depths
 
 
 @dataclass
@@ -65,7 +108,7 @@ class CompiledLayer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         derivative = ctx.last.derivative
-        layer, next_layer = derivative.layers[ctx.depth : ctx.depth + 2]
+        layer, next_layer = ctx.last.group.layers[ctx.depth : ctx.depth + 2]
         collected = collect(ctx.last, layer, grads)
         asked = autograd.requested_inputs()
         watched = [index for index, tensor in zip(next_layer, ctx.following) if _is_watched(tensor, asked)]
@@ -86,12 +129,11 @@ _Edge = torch.autograd.graph.GradientEdge
 _apply = autograd.raw_apply(CompiledLayer)
 
 
-def attach_layers(layers: Sequence[Sequence[int]], outputs: Sequence[Any], following: Sequence[Any]) -> list[Any]:
-    """All the outputs, differentiable, given those of the last layer."""
-    last, results = following[0].grad_fn, list(outputs)
+def attach_layers(layers: Sequence[Sequence[int]], outputs: list[Any], following: Sequence[Any]) -> None:
+    """Replaces the outputs in `layers` by differentiable ones, given those of the last layer."""
+    last = following[0].grad_fn
     for depth in reversed(range(len(layers))):
         if depth < len(layers) - 1:
             following = _apply((last, depth, [outputs[index] for index in layers[depth]]), *following)
         for index, result in zip(layers[depth], following):
-            results[index] = result
-    return results
+            outputs[index] = result

@@ -73,6 +73,7 @@ class _Builder:
         self.joint = Joint(rec, backend, optimise, graphs=[])
         self.prologue: list[str] = []
         self.attach: list[str] = []
+        self.stand_ins: dict[Any, str] = {}  # what the graph is given for an input that is written after it
         self.derivative: Derivative | None = None
         self.trace: BackwardTrace | None = None
 
@@ -92,7 +93,10 @@ class _Builder:
             self.derivative.add(self.trace, joint.partition.backward)
 
         results, variables = joint.results, rec.inputs.variables
-        arguments = [node.path + ".data" * (node in results.unversioned) for node in rec.inputs.placeholders]
+        arguments = [
+            self.stand_ins.get(node, node.path + ".data" * (node in results.unversioned))
+            for node in rec.inputs.placeholders
+        ]
         lines = [*self.prologue, *code.call_graph(names, "graph", arguments)]
         if epilogue := [*results.before, *self.attach, *results.after]:
             lines += ["try:", *(f"    {line}" for line in epilogue)]
@@ -175,7 +179,7 @@ class _Builder:
             if gained_history(tensor):
                 # The input is about to point at this node, which must not point back. The copy keeps its old history.
                 self.prologue.append(f"{copy} = {name(support.snapshot)}({tensor.path})")
-                replaced[tensor.original] = copy
+                replaced[tensor.original], self.stand_ins[tensor.node] = copy, f"{copy}.detach()"
             elif tensor.storage.writes and tensor.node in relevant:
                 self.prologue.append(f"{copy} = {name(support.snapshot)}({tensor.path}.detach())")
             elif was_rebound(tensor):

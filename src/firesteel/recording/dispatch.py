@@ -75,6 +75,9 @@ class Dispatcher:
         if (rewrite := rewrites.REWRITES.get(op)) and (result := rewrite(self, *args, **kwargs)) is not NotImplemented:
             return result
         info = describe(op)
+        if info.view and not isinstance(args[0], torch.Tensor):  # a Python number that autograd saved as a tensor
+            dtype = torch.complex128 if type(args[0]) is complex else torch.float64
+            args = (self.record(aten.scalar_tensor.default, args[0], dtype=dtype), *args[1:])
         if op in _SAME_ELEMENTS:
             value = value_of(args[0])
             return self.fake(value.view(value.spec))

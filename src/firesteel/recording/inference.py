@@ -163,7 +163,10 @@ class Inference:
                 return self._by_pytorch(op, args, kwargs)
             raise Unsupported("unsupported-operator", f"the result of {op} depends on data") from None
         except (*fakes.NoFakeKernel, NotImplementedError):
-            raise Unsupported("unsupported-operator", f"{op} has no rule for the sizes of its results") from None
+            env = self._mode.shape_env
+            varies = env is not None and env.backed_var_to_val and any(map(_is_symbolic, leaves(args)))
+            kind = "needs-static-sizes" if varies else "unsupported-operator"
+            raise Unsupported(kind, f"{op} has no rule for the sizes of its results") from None
         except RuntimeError as error:
             if "no fake impl" not in str(error):
                 raise

@@ -254,7 +254,7 @@ class Inputs:
     def _finish(self, made: TensorInput, requires_grad: bool, leaf: bool) -> TensorInput:
         made.requires_grad, made.original = requires_grad, made.path
         if requires_grad and not leaf:
-            with torch.enable_grad():
+            with torch.enable_grad(), self._dispatcher.mode:
                 _History.apply(torch.empty(0, requires_grad=True), [made.fake])
         elif made.fake.requires_grad != requires_grad:
             made.fake.requires_grad_(requires_grad)

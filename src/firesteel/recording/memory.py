@@ -4,6 +4,7 @@ A `Storage` has the node that holds its present contents. A `Value` says where a
 chain of views that led to it. Reading replays the chain on the present contents; writing runs it backwards.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -146,15 +147,15 @@ class Memory:
             raise Unsupported("repeated-side-effect", reason)
         if new.result.dtype != value.spec.dtype or new.result.device != value.spec.device:
             new = tape.call(aten._to_copy.default, new, dtype=value.spec.dtype, device=value.spec.device)
-        while value.parent is not None:
-            if value.op is not None:
-                inverse = _INVERSES.get(value.op)
-                undone = inverse and inverse(tape, value, lambda: self.read(value.parent), new)  # type: ignore  # noqa: B023
-                if undone is None:
-                    new = self._scatter(storage, value.spec, new)
-                    break
-                new = undone
-            value = value.parent
+        steps = value.steps_from(storage.root) or []
+        # Past a view that has no inverse, or in which elements coincide, only addresses say what was written.
+        by_address = storage.root.spec.may_overlap or any(map(_is_irreversible, steps))
+        for step in reversed(steps):
+            if by_address and (_same_elements(step.spec, storage.root.spec) or _is_irreversible(step)):
+                new = self._scatter(storage, step.spec, new)
+                break
+            if step.op is not None:
+                new = _INVERSES[step.op](tape, step, functools.partial(self.read, step.parent), new)
         self.replace(storage, self._laid_out(new, storage))
         for peer, distance in storage.peers:
             self.propagate(storage, peer, distance)
@@ -181,7 +182,7 @@ class Memory:
     def _scatter(self, storage: Storage, spec: Spec, new: Node) -> Node:
         """The contents of `storage` with `new` at the addresses of `spec`."""
         root = storage.root.spec
-        if spec.dtype != root.dtype or spec.conj != root.conj or spec.neg != root.neg:
+        if not _same_elements(spec, root):
             raise Unsupported("unsupported-operator", "a write goes through a strided view of another dtype")
         shift = spec.offset - root.offset
         if root.is_dense() and identity(storage.node.result.offset) == 0 and not storage.is_input:
@@ -216,12 +217,22 @@ class Memory:
         return node, spec.viewed(size, spec.stride, spec.offset)
 
 
-Inverse = Callable[[Tape, Value, Callable[[], Node], Node], Node | None]
+def _same_elements(a: Spec, b: Spec) -> bool:
+    return (a.dtype, a.conj, a.neg) == (b.dtype, b.conj, b.neg)
+
+
+def _is_irreversible(view: Value) -> bool:
+    if view.op is aten.expand.default:
+        return view.spec.is_expanded
+    return view.op is not None and view.op not in _INVERSES
+
+
+Inverse = Callable[[Tape, Value, Callable[[], Node], Node], Node]
 _INVERSES: dict[Any, Inverse] = {}
 
 
 def _inverts(*ops: Any) -> Callable[[Inverse], Inverse]:
-    """Registers how to get a view's parent from its old contents and the view's new ones; None means by address."""
+    """Registers how to get a view's parent from its old contents and the view's new ones."""
 
     def register(inverse: Inverse) -> Inverse:
         _INVERSES.update(dict.fromkeys(ops, inverse))
@@ -241,17 +252,11 @@ def _contiguous(tape: Tape, node: Node) -> Node:
     return tape.call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
 
-@_inverts(aten.view.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+@_inverts(aten.view.default, aten.expand.default, aten.unsqueeze.default)
+@_inverts(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _reshape_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
     return tape.call(
         aten.view.default, _contiguous(tape, new) if view.op is aten.view.default else new, _parent(view).size
-    )
-
-
-@_inverts(aten.expand.default)
-def _unexpand(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node | None:
-    return (
-        None if view.spec.is_expanded or view.spec.is_empty else tape.call(aten.view.default, new, _parent(view).size)
     )
 
 

@@ -252,6 +252,20 @@ def _tensor_split(rec: "Recorder", function: Any, tensor: Any, *args: Any, **kwa
     return tuple(torch.ops.aten.slice.Tensor(tensor, dim, start, end) for start, end in itertools.pairwise(bounds))
 
 
+@_handles("one_hot")
+def _one_hot(rec: "Recorder", function: Any, tensor: torch.Tensor, num_classes: Any = -1) -> Any:
+    """On fakes PyTorch would skip the checks of the values, and could not count the classes."""
+    if tensor.dtype != torch.long or tensor.numel() == 0:
+        return function(tensor, num_classes)
+    rec.check((tensor >= 0).all(), "Class values must be non-negative.")
+    if type(num_classes) is int and num_classes == -1:
+        num_classes = tensor.max().item() + 1
+        rec.check(num_classes > 0, "Class values must be non-negative.")
+    else:
+        rec.check((tensor < num_classes).all(), "Class values must be smaller than num_classes.")
+    return (tensor.contiguous()[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+
+
 @_handles("numel", "nelement")
 def _numel(rec: "Recorder", function: Any, tensor: Any) -> Any:
     return math.prod(tensor) if isinstance(tensor, torch.Size) else function(tensor)

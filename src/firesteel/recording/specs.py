@@ -100,6 +100,16 @@ class Spec:
         return any(identity(step) == 0 and identity(n) not in (0, 1) for n, step in zip(self.size, self.stride))
 
     @property
+    def may_overlap(self) -> bool:
+        """Whether two elements could be at one address, going by the sizes of this trace."""
+        reach = 0
+        for step, n in sorted(zip(map(estimate, self.stride), map(estimate, self.size))):
+            if n > 1 and step <= reach:
+                return True
+            reach += step * max(n - 1, 0)
+        return False
+
+    @property
     def extent(self) -> Any:
         """How many elements lie from the first to the last, both included."""
         return 0 if self.is_empty else 1 + sum((n - 1) * step for n, step in zip(self.size, self.stride))

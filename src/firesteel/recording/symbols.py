@@ -46,6 +46,9 @@ _INFIX = {
 }
 
 
+_COMPLAINTS = ("with symbolic sizes", "only concrete integers", "but got SymInt", "Expected Int but got", "isIntList")
+
+
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
     """For conditions, which must not raise: NaN stands for an error."""
     try:
@@ -243,9 +246,12 @@ class Symbols:
         return answer
 
     def explain(self, error: Exception) -> None:
-        """Raises Unsupported in place of PyTorch's complaint that it needs a value that depends on data."""
+        """Raises Unsupported in place of PyTorch's complaint that it needs a symbol's value."""
         if isinstance(error, symbolic.GuardOnData):
             raise self.depends_on_data(error.cond) from None
+        if any(complaint in str(error) for complaint in _COMPLAINTS):
+            reason = f"an operator cannot take sizes or numbers that vary: {str(error).splitlines()[0]}"
+            raise Unsupported("needs-static-sizes" if self._sources else "unsupported-operator", reason) from None
 
     def depends_on_data(self, expr: Any) -> Unsupported:
         unbacked = [s for s in getattr(expr, "free_symbols", ()) if not self.env.is_backed(s) and s in self.bindings]
