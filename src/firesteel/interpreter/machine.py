@@ -143,7 +143,8 @@ class Machine:
     def enter(self, frame: Frame) -> Any:
         frames, limit = self.frames, sys.getrecursionlimit()
         if len(frames) >= limit:
-            if len(frames) >= _TWIN_FRAMES_PER_CALL * limit or sum(not f.program.is_twin for f in frames) >= limit:
+            is_too_deep = not frame.is_twin and sum(not outer.is_twin for outer in frames) >= limit
+            if is_too_deep or len(frames) >= _TWIN_FRAMES_PER_CALL * limit:
                 raise Thrown(RecursionError("maximum recursion depth exceeded"))
         frame.entered_at = self.steps
         frames.append(frame)
