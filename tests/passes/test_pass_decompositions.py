@@ -93,6 +93,19 @@ def test_gradients_at_nan_and_infinity(function):
     assert not _compiled_whole(_with_gradients(function), x)
 
 
+def test_softmax_of_a_selection_that_may_be_empty():
+    compiled = firesteel.compile(lambda x: x[x > 0].softmax(0), fullgraph=True)
+    assert compiled(torch.tensor([1.0, -1.0, 1.0])).tolist() == [0.5, 0.5]
+    assert compiled(-torch.ones(3)).tolist() == []
+
+
+def test_an_operator_that_would_need_a_guard_is_left_whole_in_silence(capfd):
+    compiled = firesteel.compile(lambda x: F.glu(x.t(), 0), fullgraph=True, dynamic=True)
+    for x in (torch.randn(3, 2), torch.randn(4, 6)):
+        torch.testing.assert_close(compiled(x), F.glu(x.t(), 0))
+    assert not capfd.readouterr().err
+
+
 def test_narrow_floats_round_once():
     x, w, b, _ = _inputs(3, 50, torch.bfloat16)
     function = LAYERS["layer_norm"]

@@ -22,8 +22,15 @@ _NO_REDUCTION = 0
 # Softmax
 
 
+def _peak(x: Tensor, dim: int) -> Tensor:
+    """The test also raises for a size that depends on data and may be 0, which leaves the operator whole."""
+    if x.dim() and x.shape[dim] == 0:
+        raise ValueError("an empty row has no maximum")
+    return x.amax(dim, keepdim=True)
+
+
 def _softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-    powers = (x - x.amax(dim, keepdim=True)).exp()
+    powers = (x - _peak(x, dim)).exp()
     return powers * powers.sum(dim, keepdim=True).reciprocal()
 
 
@@ -31,11 +38,11 @@ def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     """A row that is masked whole gives zeros."""
     if dtype not in (None, x.dtype):
         return NotImplemented
-    return torch.where(x.amax(dim, keepdim=True) == -math.inf, 0, _softmax(x, dim))
+    return torch.where(_peak(x, dim) == -math.inf, 0, _softmax(x, dim))
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted = x - x.amax(dim, keepdim=True)
+    shifted = x - _peak(x, dim)
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 

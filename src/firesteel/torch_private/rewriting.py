@@ -16,6 +16,10 @@ class NewGuard(Exception):
     """Going on would have assumed something about a symbolic size."""
 
 
+class _Refusal(BaseException):
+    """Carries a `NewGuard` past PyTorch's handlers, which would log it."""
+
+
 class Interceptor(TorchDispatchMode):
     """Hands each operator call to `handle(op, args, kwargs)`, which runs outside the mode."""
 
@@ -81,11 +85,14 @@ def on_fake_tensors(mode: Any, symbolic: bool) -> Iterator[None]:
     """Operators run in a fake tensor mode, and raise `NewGuard` where they would add a guard or a runtime assert."""
 
     def refuse(expr: Any, value: Any) -> None:
-        raise NewGuard(f"{expr} == {value}")
+        raise _Refusal(f"{expr} == {value}")
 
     with on_real_tensors(), mode, contextlib.ExitStack() as stack:
         if symbolic:
             stack.enter_context(enable_python_dispatcher())
             mode.shape_env._check_frozen = refuse
             stack.callback(delattr, mode.shape_env, "_check_frozen")
-        yield
+        try:
+            yield
+        except _Refusal as refusal:
+            raise NewGuard(str(refusal)) from None
