@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from passes.pass_helpers import aten, joint, operators, partitioned, split, trace
+from torch.utils.checkpoint import checkpoint
 
+import firesteel
 from firesteel.passes import MissingValue
 from firesteel.passes.flow import SINK, SOURCE, Network
 
@@ -177,3 +179,21 @@ def test_another_backward_recomputes_what_was_not_saved_but_never_redraws():
     torch.testing.assert_close(backward(*parts.forward(x, y)[3:], y, torch.ones(3))[1], (y + 1).cos())
     with pytest.raises(MissingValue, match="rand"):
         parts.backward_for(joint(function, x, y, used=[2])[0])
+
+
+def test_checkpointing_saves_only_what_enters_each_block_and_its_dropout_mask():
+    def function(x, w):
+        for _ in range(3):
+            x = checkpoint(lambda h: F.dropout(F.gelu(h @ w) @ w.t()), x, use_reentrant=False)
+        return x
+
+    x, w = torch.randn(16, 4, requires_grad=True), torch.randn(4, 32, requires_grad=True)
+    forwards = []
+    compiled = firesteel.compile(function, fullgraph=True, backend=lambda gm, _: forwards.append(gm) or gm)
+    torch.manual_seed(1)
+    (got,) = torch.autograd.grad(compiled(x, w).sum(), w)
+    torch.manual_seed(1)
+    torch.testing.assert_close(got, torch.autograd.grad(function(x, w).sum(), w)[0], rtol=1e-4, atol=1e-3)
+    saved = [node.meta["val"] for node in forwards[0].graph.output_node().args[0][1:]]
+    assert sorted(t.dtype.itemsize for t in saved if t.shape[0] == 16) == [1, 1, 1, 4, 4, 4]
+    assert all(t.shape != (16, 32) for t in saved)

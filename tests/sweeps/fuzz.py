@@ -44,7 +44,7 @@ def _observe(function, program, scope, sizes):
 
 def _gradients(observation, scope, every):
     """Of every `every`th result, so that some outputs go without a gradient."""
-    leaves = [t for name, t in observation.inputs.items() if name.endswith("_base") and t.requires_grad]
+    leaves = [t for name, t in observation.inputs.items() if name.endswith("_base") and t.requires_grad and t.is_leaf]
     roots = [t for t in observation.results if t.requires_grad][::every]
     if not roots:
         return []

@@ -10,6 +10,8 @@ from firesteel.passes.folding import Constants, uniform
 from firesteel.passes.values import layout, value
 from firesteel.torch_private.rewriting import on_real_tensors
 
+_LONGEST_FORMULA = 200
+
 Kind = Literal["causal", "open"]
 
 
@@ -31,7 +33,7 @@ def _by_formula(mask: fx.Node) -> Kind | None:
     while pending:
         node = pending.pop()
         if isinstance(value(node), torch.Tensor) and uniform(node) is None:
-            if node.op == "placeholder":
+            if node.op == "placeholder" or len(seen) > _LONGEST_FORMULA:
                 return None
             pending += [operand for operand in node.all_input_nodes if operand not in seen]
             seen.update(node.all_input_nodes)

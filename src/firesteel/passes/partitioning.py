@@ -6,6 +6,7 @@ of a checkpointed region have `meta["recompute"]`, a value that names the region
 
 import contextlib
 import hashlib
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -71,6 +72,8 @@ class _Joint:
         for node in self.graph.nodes:
             if node.op == "get_attr":
                 node.meta["backward"] = False  # Each side gets its own copy of the constants that it uses.
+            elif node.target is operator.getitem:
+                node.meta["backward"] = is_backward(node.args[0])  # A tuple cannot be saved, only its parts.
             elif node.op == "call_function" and any(map(is_backward, node.all_input_nodes)):
                 node.meta["backward"] = True
             elif packet(node) in SIZE_QUERIES:
