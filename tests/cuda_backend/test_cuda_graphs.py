@@ -5,17 +5,45 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from cuda_backend.cuda_support import needs_gpu
+from cuda_backend.cuda_support import DEVICE, HAS_GPU, needs_gpu, some
 from torch import nn
 
 import firesteel
 from firesteel import float8
+from firesteel.cuda import replay
+
+
+class PretendGraph:
+    """Like a CUDA graph, it writes nothing until replayed, and then always reads and writes the same memory."""
+
+    def __init__(self, run, arguments):
+        self.run, self.arguments = run, arguments
+        memories = [value.untyped_storage() for value in arguments if torch.is_tensor(value)]
+        before = [memory.clone() for memory in memories]
+        self.outputs = run(*arguments)
+        for memory, contents in zip(memories, before):
+            memory.copy_(contents)
+        self.own = [torch.is_tensor(t) and not any(t.untyped_storage() is m for m in memories) for t in self.outputs]
+
+    def replay(self):
+        for own, old, new in zip(self.own, self.outputs, self.run(*self.arguments)):
+            if own:
+                old.untyped_storage().copy_(new.untyped_storage())
 
 
 @pytest.fixture
 def replays(monkeypatch):
-    graphs, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(id(graph)), replay(graph)))
+    """Has an entry for each replay. Without a GPU, graphs of CPU tensors are replayed by a `PretendGraph`."""
+    kind = torch.cuda.CUDAGraph if HAS_GPU else PretendGraph
+    graphs, original = [], kind.replay
+    monkeypatch.setattr(kind, "replay", lambda graph: (graphs.append(id(graph)), original(graph)))
+    if not HAS_GPU:
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        monkeypatch.setattr(replay, "_GPU", "cpu")
+        monkeypatch.setattr(replay, "current_stream", lambda index: 0)
+        monkeypatch.setattr(
+            replay, "_capture", lambda run, inputs, _: (graph := PretendGraph(run, inputs), graph.outputs)
+        )
     return graphs
 
 
@@ -29,12 +57,11 @@ def test_modes_leave_cpu_programs_as_they_are(mode):
     assert torch.equal(compiled(x), x * 2 + 1) and firesteel.stats(compiled).kernels == 1
 
 
-@needs_gpu
 @pytest.mark.parametrize("keep", [lambda y: y, lambda y: y[2:], lambda y: y.detach().view(torch.int32)])
 def test_an_output_that_is_held_is_never_overwritten(keep, replays):
     compiled, held = graphed(lambda x: (x * 2, x + 1)), []
     for step in range(40):
-        x = torch.full((8,), float(step), device="cuda")
+        x = torch.full((8,), float(step), device=DEVICE)
         if step in (5, 6, 20, 21, 22, 33):
             held.append((keep(compiled(x)[step % 2]), keep((x * 2, x + 1)[step % 2])))
         else:
@@ -42,13 +69,12 @@ def test_an_output_that_is_held_is_never_overwritten(keep, replays):
     assert all(torch.equal(*pair) for pair in held) and len(replays) == 39
 
 
-@needs_gpu
-@pytest.mark.parametrize("recipe", [None, "delayed", "rowwise"])
+@pytest.mark.parametrize("recipe", some([None, "delayed", "rowwise"], None))
 def test_training_gives_the_same_weights_as_without_graphs(recipe, replays):
-    first = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Linear(64, 64)).cuda()
+    first = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Linear(64, 64)).to(DEVICE)
     if recipe:
         float8.convert_to_float8_training(first, config=float8.Float8LinearConfig.from_recipe_name(recipe))
-    second, batches, losses = copy.deepcopy(first), torch.randn(24, 2, 32, 64, device="cuda"), []
+    second, batches, losses = copy.deepcopy(first), torch.randn(24, 2, 32, 64, device=DEVICE), []
     for model, compiled in ((first, graphed(first)), (second, firesteel.compile(second))):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step, (a, b) in enumerate(batches):
@@ -65,7 +91,6 @@ def test_training_gives_the_same_weights_as_without_graphs(recipe, replays):
     assert len(replays) > 40
 
 
-@needs_gpu
 def test_writes_views_and_changing_sizes(replays):
     def update(x, y):
         total = x.add_(y) * 2
@@ -73,7 +98,7 @@ def test_writes_views_and_changing_sizes(replays):
 
     compiled, inputs = graphed(update), []
     for step in range(24):
-        x, y = torch.randn(5 + step % 3, device="cuda"), torch.randn(1, device="cuda").expand(5 + step % 3)
+        x, y = torch.randn(5 + step % 3, device=DEVICE), torch.randn(1, device=DEVICE).expand(5 + step % 3)
         inputs.append(x)
         want, got = update(x.clone(), y), compiled(x, y)
         torch.testing.assert_close(got, want)
@@ -84,7 +109,7 @@ def test_writes_views_and_changing_sizes(replays):
 
 @needs_gpu
 def test_each_replay_draws_new_random_numbers(replays):
-    compiled, x = graphed(lambda x: F.dropout(x) + torch.rand_like(x)), torch.ones(256, device="cuda")
+    compiled, x = graphed(lambda x: F.dropout(x) + torch.rand_like(x)), torch.ones(256, device=DEVICE)
     assert len({tuple((compiled(x) > 1).tolist()) for _ in range(6)}) == 6 and len(replays) == 5
 
 
@@ -95,7 +120,7 @@ def test_attention_is_replayed_forward_and_backward(replays):
 
     compiled = graphed(attend)
     for _ in range(6):
-        x = torch.randn(2, 2, 64, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        x = torch.randn(2, 2, 64, 64, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
         got, want = (torch.autograd.grad(function(x).float().sum(), x) for function in (compiled, attend))
         torch.testing.assert_close(got, want, rtol=0.05, atol=0.05)
     assert len(replays) == 10
@@ -106,6 +131,6 @@ def test_attention_is_replayed_forward_and_backward(replays):
 def test_a_program_that_waits_for_the_gpu_runs_without_a_graph(function, replays):
     compiled = graphed(function)
     for _ in range(4):
-        x = torch.randn(4, 4, device="cuda")
+        x = torch.randn(4, 4, device=DEVICE)
         torch.testing.assert_close(compiled(x), function(x))
     assert not replays

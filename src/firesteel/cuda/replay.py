@@ -22,6 +22,7 @@ from firesteel.graphs import Backend, CompiledGraph
 from firesteel.torch_private.cuda import copy_each, current_stream, storage_users
 
 Run = Callable[..., Sequence[Any]]
+_GPU = "cuda"
 _MOST_SIGNATURES = 16
 _MOST_RECORDINGS = 24
 _SYNCHRONISING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -31,7 +32,7 @@ _capture_lock = threading.Lock()
 def with_cuda_graphs(backend: Backend) -> Backend:
     def compile_graph(module: fx.GraphModule) -> CompiledGraph:
         devices = {tensor.device for node in module.graph.nodes for tensor in _tensors(node.meta.get("val"))}
-        gpus = [device for device in devices if device.type == "cuda"]
+        gpus = [device for device in devices if device.type == _GPU]
         if not gpus:
             return backend(module)
         if reason := "it uses several GPUs" if len(gpus) > 1 else _obstacle(module.graph):
@@ -42,7 +43,7 @@ def with_cuda_graphs(backend: Backend) -> Backend:
         written = frozenset(inputs.index(node.args[0]) for node in writes)
         values = [node.meta.get("val") for node in inputs]
         compiled = backend(module)
-        return dataclasses.replace(compiled, run=Replayer(compiled.run, gpus[0], values, written))
+        return dataclasses.replace(compiled, run=Replayer(compiled.run, gpus[0], values, written), consume=None)
 
     return compile_graph
 
@@ -57,7 +58,7 @@ def _obstacle(graph: fx.Graph) -> str | None:
     for node in graph.nodes:
         tensors = _tensors(node.meta.get("val"))
         # Attention returns its generator's state beside its results, and only its backward reads that.
-        if tensors and not tensors[0].is_cuda and tensors[0].numel() and node.target is not operator.getitem:
+        if tensors and tensors[0].device.type != _GPU and tensors[0].numel() and node.target is not operator.getitem:
             if node.op != "placeholder" or not all("attention" in str(user.target) for user in node.users):
                 return f"{node.name} is on the CPU"
         if any(tensor.layout != torch.strided for tensor in tensors):
@@ -81,7 +82,7 @@ class Replayer:
     def __init__(self, run: Run, device: torch.device, examples: Sequence[Any], written: frozenset[int]) -> None:
         self._run, self._device, self._written = run, device, written
         tensors = {place: value for place, value in enumerate(examples) if isinstance(value, Tensor)}
-        self._tensors = [place for place, value in tensors.items() if value.is_cuda]
+        self._tensors = [place for place, value in tensors.items() if value.device == device]
         self._numbers = [place for place in range(len(examples)) if place not in tensors]
         self._varying = [
             place
