@@ -26,14 +26,8 @@ _NEGLIGIBLE = -80.0
 """Below this, an exponential is taken as zero, so that no subnormal number slows the products down."""
 
 
-class Heads(NamedTuple):
-    """A tensor of batch by heads by rows, with unit stride in its last dimension if it has a fourth."""
-
-    base: Field = 0
-    offset: Field = 0
-    batch_stride: Field = 0
-    head_stride: Field = 0
-    row_stride: Field = 0
+Heads = Strided
+"""A tensor whose lines are heads and whose depth is rows. A fourth dimension has unit stride."""
 
 
 class Packers(NamedTuple):
@@ -116,17 +110,16 @@ class _Pass:
         return round_up(columns, self.tiling.columns // 2)
 
     def address(self, tensor: Heads, head: Value, row: Index, dtype: torch.dtype | None = None) -> Value:
-        index = tensor.offset + tensor.batch_stride * self.batch + tensor.head_stride * head + tensor.row_stride * row
-        return at(tensor.base, (dtype or self.types.values).itemsize, index)
+        return tensor.address((dtype or self.types.values).itemsize, self.batch, head, row)
 
     def pack(
         self, packer: str, packed: Value, pitch: Index, tensor: Heads, head: Value, first: Value, rows: Value
     ) -> None:
         start, width = self.address(tensor, head, first).to(I64), self.problem.width
         if packer.endswith("transposed"):
-            source, lines, depth = Strided(start, line_stride=1, depth_stride=tensor.row_stride), width, rows
+            source, lines, depth = Strided(start, line_stride=1, depth_stride=tensor.depth_stride), width, rows
         else:
-            source, lines, depth = Strided(start, line_stride=tensor.row_stride, depth_stride=1), rows, width
+            source, lines, depth = Strided(start, line_stride=tensor.depth_stride, depth_stride=1), rows, width
         record = native.write(self.builder, Matrix(source))
         invoke(self.builder, getattr(self.problem.packers, packer), record, packed, pitch, 0, 0, lines, 0, depth)
 

@@ -20,7 +20,7 @@ from firesteel.runtime import cache
 
 Trials = dict[str, Callable[[], object]]
 
-_TURNS = 6
+_TURNS = 5
 _STEADY = 1.25
 _MARGIN = 1.12
 """How much faster than the default another way must be. Less could be noise, and the answer lasts."""
@@ -39,13 +39,17 @@ def time_in_turns(trials: Sequence[Callable[[], object]], turns: int) -> list[li
 
 def _measure(trials: Trials) -> str | None:
     """The winner, or None if the times are too uneven to tell, as on a busy machine."""
+    default = next(iter(trials))
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        times = dict(zip(trials, time_in_turns(list(trials.values()), _TURNS)))
-    default, winner = next(iter(times)), min(times, key=lambda name: times[name][1])
-    if times[winner][1] * _MARGIN >= times[default][0]:
+        # Two turns, of which the first may pay for setting up, mostly show that nothing beats the default.
+        best = {name: own[0] for name, own in zip(trials, time_in_turns(list(trials.values()), 2))}
+        rival = min(best, key=best.__getitem__)
+        if best[rival] * _MARGIN >= best[default]:
+            return default
+        ours, theirs = time_in_turns([trials[default], trials[rival]], _TURNS)
+    if theirs[1] * _MARGIN >= ours[0]:
         return default
-    # A first turn may pay for setting up, so the slowest is left out.
-    return winner if all(own[-2] < _STEADY * own[0] for own in (times[default], times[winner])) else None
+    return rival if all(own[-2] < _STEADY * own[0] for own in (ours, theirs)) else None
 
 
 _answers: dict[str, str | None] = {}
