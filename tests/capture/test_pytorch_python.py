@@ -178,6 +178,73 @@ def test_writes_to_requires_grad_and_data(compile):
     return [f(x), x.grad, frozen.requires_grad, frozen.grad, moved.detach(), moved.grad]
 
 
+@agrees()
+def test_hooks_and_retained_gradients_that_outlive_the_graph(compile):
+    def fn(x):
+        x.register_hook(lambda grad: grad * 2)
+        weight, hidden = nn.Parameter(x.detach() * 2), x.sin()
+        hidden.retain_grad()
+        return weight, hidden, (hidden * weight).sum()
+
+    x = torch.randn(3, requires_grad=True)
+    weight, hidden, loss = compile(fn)(x)
+    loss.backward()
+    return [type(weight) is nn.Parameter, weight.grad, hidden.grad, x.grad]
+
+
+@agrees()
+def test_tests_that_raise_become_runtime_asserts(compile):
+    def fn(x):
+        assert not x.isnan().any(), f"bad: {x}"
+        if x.max().item() > 10:
+            raise KeyError("large")
+        return torch.distributions.Normal(0.0, x).log_prob(x)
+
+    def outcome(value):
+        try:
+            return f(torch.tensor([value]))
+        except (AssertionError, KeyError, ValueError) as error:
+            return type(error).__name__
+
+    f = compile(fn)
+    return [outcome(value) for value in (1.0, float("nan"), 11.0, -1.0, 2.0)]
+
+
+@agrees()
+def test_lazy_modules_legacy_constructors_and_attention_kernels(compile):
+    model = nn.LazyLinear(4)
+
+    def fn(x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            y = nn.functional.scaled_dot_product_attention(*[model(x)] * 3)
+        return y + torch.FloatTensor([1, 2, 3, 4]) + torch.autograd.Variable(y), isinstance(y, torch.LongTensor)
+
+    f = compile(fn)
+    return [f(torch.randn(1, 2, 3)) for _ in range(2)]
+
+
+@agrees()
+def test_a_wrapper_that_corrects_its_aliasing(compile):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(torch.randn(3), torch.randn(3)).requires_grad_()
+    out = compile(lambda pair: pair.sin().mul_(2).view(1, 3))(pair)
+    out.sum().backward()
+    return [out.a.detach(), out.b.detach(), pair.grad.b]
+
+
+@agrees(breaks=["native-call", "unsupported-mode"])
+def test_the_users_saved_tensor_hooks_see_what_eager_saves(compile):
+    def fn(x):
+        x = x * 2
+        with torch.autograd.graph.saved_tensors_hooks(torch.round, lambda saved: saved):
+            y = x.exp().sin()
+        return y * 2
+
+    x = torch.randn(3, requires_grad=True)
+    return torch.autograd.grad(compile(fn)(x).sum(), x)
+
+
 class Counted(torch.Tensor):
     calls = []
 

@@ -32,6 +32,9 @@ REMEDIES = {
 }
 
 
+ASSERTED = "a condition on which the program raises an exception has come true"
+
+
 @dataclass(frozen=True)
 class GraphBreak:
     """One place where the graph ends."""

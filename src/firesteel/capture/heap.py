@@ -158,7 +158,8 @@ class Heap:
         return self._fields[place]
 
     def write_field(self, owner: Any, key: Hashable, value: Any, commit: Call) -> None:
-        self.guards.written(owner)
+        if self.is_old(owner):
+            self.guards.written(owner)
         self._fields[id(owner), key] = value
         self._written_fields.add((id(owner), key))
         self.effects.append(Effect(commit, writes=True, step=self._step()))

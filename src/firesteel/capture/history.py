@@ -51,6 +51,9 @@ class History:
             return frozenset(range(rank))
         earlier = self._earlier.get(path)
         if type(earlier) is list and len(earlier) == rank:
-            dims.update(dim for dim, size in enumerate(tensor.shape) if earlier[dim] != size)
+            changed = [dim for dim, size in enumerate(tensor.shape) if earlier[dim] != size]
+            # Where a length changes the batch size soon will, and every size of a tensor of ids is one or the other.
+            is_ids = not (tensor.is_floating_point() or tensor.is_complex())
+            dims.update([*changed, *(range(rank) if is_ids else [0])] if changed else [])
         self._latest[path] = [None if dim in dims else size for dim, size in enumerate(tensor.shape)]
         return frozenset(dims)

@@ -49,8 +49,13 @@ _UNSUPPORTED = {
 }
 
 
-def unsupported_mode() -> str | None:
-    """The name of a mode that is active in this thread and has to see every operator."""
+def unsupported_mode(fullgraph: bool) -> str | None:
+    """The name of a mode that is active in this thread and has to see every operator.
+
+    The user's saved-tensor hooks would be given other tensors than in eager, which only `fullgraph` asks for.
+    """
+    if not fullgraph and private.has_foreign_saved_tensor_hooks():
+        return "saved_tensors_hooks"
     if private.forward_ad_state["_current_level"] >= 0:
         return "forward-mode autodiff"
     return next((name for name, active in _UNSUPPORTED.items() if active()), None)
@@ -102,6 +107,9 @@ class Modes:
         active = " or ".join(f"{source.name(read)}()" for read in _UNSUPPORTED.values())
         level = f"{source.name(private.forward_ad_state)}['_current_level']"
         guards.require(f"not ({active}) and {level} < 0", "a mode that sees every operator", "absent")
+        if torch.is_grad_enabled():
+            read = private.has_foreign_saved_tensor_hooks
+            guards.require_same(f"{source.name(read)}()", read(), "the presence of saved_tensors_hooks")
         if private.any_autocast():
             self.depend_on(AUTOCAST)
         count = private.function_mode_count()

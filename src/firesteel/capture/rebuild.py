@@ -261,7 +261,8 @@ def _rewind(iterator: Any, position: tuple[int]) -> Iterator[Any]:
 
 def _as_subclass(tensor: torch.Tensor, cls: type) -> torch.Tensor:
     if tensor.requires_grad and tensor.is_leaf:
-        return private.TensorBase._make_subclass(cls, tensor, True)
+        tensor.__class__ = cls  # the graph's backward already points at this very leaf
+        return tensor
     with torch.enable_grad():
         return tensor.as_subclass(cls)
 

@@ -70,6 +70,7 @@ def assemble(
     tracer = callbacks.forward
     assert tracer is not None
     guards, source, recorder = tracer.guards, tracer.guards.source, tracer.recorder
+    tracer.tensors.require_late_changes_hold()
     builder = Builder(tracer)
     builder.commit()
     result = _paused(builder, tracer, outcome) if type(outcome) is Stopped else builder.value(outcome)

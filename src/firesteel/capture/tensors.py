@@ -43,6 +43,7 @@ class Tensors:
         self._classes: dict[int, tuple[torch.Tensor, type]] = {}
         self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
         self.grads: dict[int, tuple[torch.Tensor, Any]] = {}  # of fakes
+        self.late_changes: list[tuple[torch.Tensor, int, int]] = []  # a fake, its version, and the step
 
     def is_fake(self, value: Any) -> bool:
         """Whether a value is a fake tensor, or a wrapper around fakes, of this trace."""
@@ -77,6 +78,8 @@ class Tensors:
             fake = self._add_number(value.hint)
             self.inputs.append(value)
         elif is_tensor(value) and not self.recorder.owns(value):
+            if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+                raise Break("unsupported-tensor", "a parameter is not initialised yet")
             guards = self._tracer.guards
             origin = guards.origin(value)
             with private.without_torch_function():
@@ -156,6 +159,13 @@ class Tensors:
                 failure = error
                 break
         raise failed(title(function), failure)
+
+    def require_late_changes_hold(self, differentiating: bool = False) -> None:
+        """Hooks and `retain_grad` that wait for the end of the graph must not miss anything before it."""
+        for fake, version, step in self.late_changes:
+            if differentiating or private.version(fake) != version:
+                reason = "a hook or retain_grad is set on a tensor that the same graph then writes or differentiates"
+                raise Break("autograd-state", reason, step=step)
 
     def overriding(self, args: Any) -> list[Any]:
         """The arguments whose class overrides `__torch_function__`, if such overrides are on."""

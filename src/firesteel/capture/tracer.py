@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.capture import abandoned, breaks, natives, values
-from firesteel.capture.breaks import Break, Fault, Raised, title
+from firesteel.capture.breaks import ASSERTED, Break, Fault, Raised, title
 from firesteel.capture.guards import Guards, attempt
 from firesteel.capture.heap import Heap, Opaque
 from firesteel.capture.history import History
@@ -149,18 +150,25 @@ class Tracer(Host):
         return self.guards.adopt(value, self.guards.load(read), path, exact=exact)
 
     def truth(self, value: Any) -> bool:
-        """Decide a symbolic condition. Under an `assert`, one that depends on data is checked when the graph runs."""
-        try:
-            return bool(self.recorder.decide(value))
-        except Unsupported:
-            if not self.is_asserting():
-                raise
-        self.recorder.check(self.recorder.arithmetic(bool, value), "assert")
-        return True
+        """Decide a condition, which may be a tensor.
 
-    def is_asserting(self) -> bool:
-        caller = self.caller()
-        return caller is not None and caller.is_asserting()
+        If it depends on data and one outcome raises, the graph asserts the other. When that fails, the call is replayed.
+        """
+        try:
+            if values.is_tensor(value):
+                return self.tensors.call(torch.Tensor.__bool__, (value,), {})
+            return bool(self.recorder.decide(value))
+        except Unsupported as unsupported:
+            caller = self.caller()
+            outcome = caller.asserted_truth() if caller and unsupported.id == "data-dependent-branch" else None
+            if outcome is None:
+                raise
+        if values.is_tensor(value):
+            condition = self.tensors.fake(value if outcome else self.tensors.call(torch.logical_not, (value,), {}))
+        else:
+            condition = self.recorder.arithmetic(bool if outcome else operator.not_, value)
+        self.recorder.check(condition, ASSERTED)
+        return outcome
 
     # Hooks
 

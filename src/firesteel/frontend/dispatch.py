@@ -118,7 +118,7 @@ class Dispatcher:
         """The answer of a new segment, or a miss if the call has to run uncompiled."""
         if point.closed:
             return Miss(-1)
-        if mode := modes.unsupported_mode():
+        if mode := modes.unsupported_mode(self.options.fullgraph):
             self._report(_found_at_call("unsupported-mode", f"{mode} is active, and has to see every operator"))
             return Miss(-1)
         missed: dict[int, events.Recompiled] = {}
@@ -229,7 +229,7 @@ class Dispatcher:
             raise error
         replay = Replay()
         result = start.machine(replay).run()
-        if not replay.saw_error and not is_wrong_guess(error):
+        if not (replay.saw_error or is_wrong_guess(error) or breaks.ASSERTED in str(error)):
             point.segments = ()
             self._fault(point, start, error)
         return result

@@ -11,6 +11,7 @@ from .host import MISSING, Host
 
 Shape = tuple[types.CodeType, int, bool, int]
 
+_JUMPS = ("JUMP", "BRANCH")
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
@@ -82,12 +83,27 @@ class Frame:
     def is_twin(self) -> bool:
         return self.program.is_twin
 
-    def is_asserting(self) -> bool:
-        """Whether the instruction now running is the test of an `assert`, whose failure raises at once."""
-        ahead = self.program.instructions[self.pc : self.pc + 3]
-        if [name for name, _ in ahead] != ["TRUTH", "BRANCH", "CONST"] or self.is_twin:
-            return False
-        return ahead[1][1][1:] == (True, True) and ahead[2][1] is AssertionError
+    def asserted_truth(self) -> bool | None:
+        """If the instruction now running is a test of which just one outcome raises, as in `assert`: the other one."""
+        instructions = self.program.instructions
+        if self.is_twin or [name for name, _ in instructions[self.pc : self.pc + 2]] != ["TRUTH", "BRANCH"]:
+            return None
+        target, constant, expected = instructions[self.pc + 1][1]
+        raises = [self._leads_to_raise(pc) for pc in (target, self.pc + 2)]
+        if constant is not True or raises[0] == raises[1]:
+            return None
+        return expected if raises[1] else not expected
+
+    def _leads_to_raise(self, pc: int) -> bool:
+        """Whether every path from an instruction goes forward to a `raise`."""
+        reached = {pc}
+        for index, (name, operands) in enumerate(self.program.instructions[pc:], pc):
+            if index not in reached or name == "RAISE":
+                continue
+            if name in ("RETURN", "YIELD", "RERAISE", "EXIT_LOOP") or (name in _JUMPS and operands[0] <= index):
+                return False
+            reached.update([operands[0]] if name in _JUMPS else [], [] if name == "JUMP" else [index + 1])
+        return True
 
     def __repr__(self) -> str:
         return f"<frame of {self.code.co_qualname} at {self.code.co_filename}:{self.line}>"

@@ -87,6 +87,16 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def has_foreign_saved_tensor_hooks() -> bool:
+    """Whether hooks are on, other than those of PyTorch's own checkpointing and offloading."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith("torch.")
+
+
+def is_schema_part(cls: type) -> bool:
+    return cls in (_C.FunctionSchema, _C.Argument, _C._AliasInfo)
+
+
 def is_binding(cls: type) -> bool:
     """Whether a builtin function with a `__self__` of this class is a free function bound by pybind11."""
     return cls.__name__ == "PyCapsule" or cls.__name__.startswith("pybind11_detail_function_record")

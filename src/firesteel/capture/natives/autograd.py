@@ -15,6 +15,7 @@ from firesteel.capture.natives.table import Args, Kwargs, members, native, pytho
 from firesteel.capture.natives.tensor_calls import read_grad
 from firesteel.capture.tensors import failed
 from firesteel.interpreter import MISSING, Call
+from firesteel.torch_private import capture as private
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -61,7 +62,7 @@ def _context_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
 def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, hook = (*args, *kwargs.values())
     if not tracer.tensors.is_fake(tensor):
-        raise Break("autograd-state", "a hook is registered on a tensor from outside the graph, and outlives it")
+        return _after_the_graph(tracer, function, (tensor, hook), {})
     tracer.backward_roots.setdefault(id(hook), (hook, tracer.step()))
     recorded(tracer, "Tensor.register_hook", tracer.recorder.add_hook, tensor, hook)
     return tracer.heap.make_opaque("the handle of a hook")
@@ -69,8 +70,15 @@ def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
 
 @python("torch._tensor", "Tensor.register_post_accumulate_grad_hook")
 @native(*members("torch._C.TensorBase", "retain_grad"))
-def _changes_autograd(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    raise Break("autograd-state", f"Tensor.{function.__name__} changes the real autograd graph")
+def _after_the_graph(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A change to the real autograd graph is an effect, unless the tensor is written or differentiated before then."""
+    fake = tracer.tensors.fake(args[0])
+    if kwargs or not fake.requires_grad or ("accumulate" in function.__name__ and not fake.is_leaf):
+        raise Break("operator-error", f"Tensor.{function.__name__} does not apply to this tensor")
+    tracer.tensors.late_changes.append((fake, private.version(fake), tracer.step()))
+    handle = None if function.__name__ == "retain_grad" else tracer.heap.make_opaque("the handle of a hook")
+    tracer.heap.effect(function, *args, result=handle)
+    return handle
 
 
 @python("torch.utils.hooks", "BackwardHook._apply_on_tensors")
@@ -86,6 +94,7 @@ def _given_gradients(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
 
 @python("torch.autograd.graph", "_engine_run_backward")
 def _run_backward(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    tracer.tensors.require_late_changes_hold(differentiating=True)
     roots, gradients, retain_graph, create_graph, inputs, *rest = tracer.tensors.lower(args)
     allow_unused = bool(rest[0] if rest else kwargs.get("allow_unreachable"))
     options = retain_graph, create_graph

@@ -101,12 +101,22 @@ def _without_state(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
     return tracer.heap.fresh(tracer.real(function, *args, **kwargs))
 
 
-@native("_abc._abc_init", "property.__set_name__")
+@native("_abc._abc_init", "property.__set_name__", "functools.partial.__setstate__")
 @native(*[f"{name}.__init__" for name in ("property", "staticmethod", "classmethod")])
 def _initialise_part(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if tracer.heap.is_old(args[0]):
-        raise Break("native-call", "a class is finished that was begun outside the graph", silent=tracer.resumed)
+        raise Break("native-call", "an object is finished that was begun outside the graph", silent=tracer.resumed)
+    if (made := tracer.heap.made[id(args[0])]).recipe is not None:
+        made.recipe = Call(
+            _finished, (made.recipe.function, made.recipe.args, function, args[1:], tracer.heap.make(kwargs))
+        )
     return tracer.real(function, *args, **kwargs)
+
+
+def _finished(make: Any, ingredients: Args, finish: Any, args: Args, kwargs: Kwargs) -> Any:
+    made = make(*ingredients)
+    finish(made, *args, **kwargs)
+    return made
 
 
 # `typing.Protocol` answers differently when the question comes from the module `abc`.

@@ -64,16 +64,6 @@ def _independent_of_state(tracer: Tracer, function: Any, args: Args, kwargs: Kwa
     return tracer.heap.fresh(tracer.real(function, *args, **kwargs))
 
 
-@native("object.__ne__")
-def _not_equal(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return Call(_negated_equality, args)
-
-
-def _negated_equality(left: Any, right: Any) -> Any:
-    equal = type(left).__eq__(left, right)
-    return equal if equal is NotImplemented else not equal
-
-
 @native("builtins.id", "builtins.hash", "object.__hash__", "object.__repr__", "function.__repr__")
 def _identity(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """An address is good for telling objects apart within the call, and the guards keep it so."""
@@ -131,6 +121,8 @@ def _descriptor_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs
     if not hasattr(descriptor, "__objclass__"):  # a field of a named tuple
         return tracer.real(function, *args)
     name, owner, heap = descriptor.__name__, descriptor.__objclass__, tracer.heap
+    if not type.__subclasscheck__(owner, tracer.type_of(instance)) and not tracer.is_placeholder(instance):
+        return tracer.real(function, *args)  # which words the error
     if name == "__dict__" and action == "__get__" and not isinstance(instance, type):
         return tracer.dict_of(instance)
     if owner is private.TensorBase:

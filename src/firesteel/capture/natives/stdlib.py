@@ -53,7 +53,7 @@ def _import(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return module
 
 
-@native("weakref.ReferenceType.__call__")
+@native("weakref.ReferenceType.__call__", "weakref.KeyedRef.__call__")
 def _weak_reference(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     heap = tracer.heap
     if function is not weakref.ref:
@@ -63,6 +63,21 @@ def _weak_reference(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
     # The trace's own reference must not call back, and with a callback it is a new object.
     reference = tracer.real(function, *args[:1], _ignore, *args[2:], **kwargs)
     return heap.make(reference, Call(function, args))
+
+
+def _referent(proxy: Any) -> Any:
+    """A proxy has no way to give its referent, but a method that is read through it is bound to that."""
+    return proxy.__sizeof__.__self__
+
+
+@native(*[f"weakref.{kind}ProxyType.*" for kind in ("", "Callable")])
+def _through_proxy(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if type(function) is weakref.CallableProxyType:
+        return Call(tracer.observe(_referent, function), args, kwargs)
+    forward = {"__getattribute__": getattr, "__setattr__": setattr, "__bool__": bool}.get(function.__name__)
+    if forward is None:
+        raise Break("native-call", f"{function.__name__} is used through a weak proxy")
+    return Call(forward, (tracer.observe(_referent, args[0], path=tracer.heap.path(args[0])), *args[1:]))
 
 
 def _ignore(reference: Any) -> None:

@@ -58,13 +58,7 @@ def _operator_lookup(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
 
 @native(f"{_TENSOR}.__bool__", f"{_TENSOR}.is_nonzero", "_VariableFunctionsClass.is_nonzero")
 def _truth(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    if call := overridden(tracer, function, args, kwargs):
-        return call
-    if tracer.is_asserting() and (fake := tracer.tensors.fake(args[0])).numel() == 1:
-        tracer.note_source()
-        tracer.recorder.check(fake, "assert")
-        return True
-    return tracer.tensors.call(function, args, kwargs)
+    return overridden(tracer, function, args, kwargs) or tracer.truth(args[0])
 
 
 @python("torch._tensor", "Tensor.__repr__ Tensor.__format__")
@@ -109,12 +103,43 @@ def _legacy_constructor(tracer: Tracer, function: Any, args: Args, kwargs: Kwarg
     cls, *rest = args
     if len(rest) == 1 and is_tensor(rest[0]) and not kwargs:
         return _as_subclass(tracer, function, (rest[0], cls), {})
-    if kwargs or not rest:
-        raise Break("unsupported-operator", "this form of the Tensor constructor is not known")
-    is_data = len(rest) == 1 and type(rest[0]) in (list, tuple)
-    data = rest[0] if len(rest) == 1 and tracer.type_of(rest[0]) is not int else tuple(rest)
-    made = tracer.tensors.call(torch.tensor if is_data else torch.empty, (data,), {"dtype": torch.get_default_dtype()})
-    return _new_instance(tracer, cls, made)
+    return _new_instance(tracer, cls, _legacy_tensor(tracer, torch.get_default_dtype(), tuple(rest), kwargs))
+
+
+def _legacy_tensor(tracer: Tracer, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> Any:
+    """A list is data, and ints or a Size are sizes."""
+    is_data = len(args) == 1 and type(args[0]) in (list, tuple)
+    sizes = args[0] if len(args) == 1 and type(args[0]) is torch.Size else args or (0,)
+    if kwargs or not (is_data or all(tracer.type_of(size) is int for size in sizes)):
+        raise Break("unsupported-operator", "this form of the legacy tensor constructor is not known")
+    return tracer.tensors.call(
+        torch.tensor if is_data else torch.empty, args if is_data else (sizes,), {"dtype": dtype}
+    )
+
+
+@native(
+    *[f"torch.{name}Tensor.__call__" for name in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()]
+)
+def _typed_constructor(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return _legacy_tensor(tracer, function.dtype, args, kwargs)
+
+
+@native("torch.tensortype.__instancecheck__")
+def _is_of_legacy_type(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return is_tensor(args[1]) and function(args[0], tracer.tensors.fake(args[1]))
+
+
+@native("torch._C._LegacyVariableBase.__new__")
+def _variable(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(lambda cls, data, requires_grad=False: data.detach().requires_grad_(requires_grad), args, kwargs)
+
+
+@python("torch.utils._python_dispatch", "return_and_correct_aliasing")
+def _correct_aliasing(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """It reads nothing but the operator's schema, and changes nothing but the wrappers it is given."""
+    if kwargs or torch.Tag.inplace_view in args[0].tags:
+        raise Break("unsupported-tensor", f"{args[0]} changes the shape of a wrapper subclass in place")
+    return tracer.tensors.lift(tracer.real(function, *tracer.tensors.lower_result(args)))
 
 
 def tensor_attribute(tracer: Tracer, descriptor: Any, action: str, tensor: Any, rest: Args) -> Any:

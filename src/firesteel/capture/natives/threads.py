@@ -19,7 +19,8 @@ _NO_VALUE = contextvars.Token.MISSING
 
 
 @native(*members("_thread", "allocate_lock lock.__call__ RLock.__call__ _local.__call__"))
-def _new_lock(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+@native("_contextvars.ContextVar.__call__")
+def _make(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return tracer.heap.make(tracer.real(function, *args, **kwargs), Call(function, args, kwargs))
 
 
@@ -99,7 +100,7 @@ class Token:
 def _current(tracer: Tracer, variable: Any) -> Any:
     heap, guards = tracer.heap, tracer.guards
     if not heap.is_old(variable):
-        raise Break("native-call", "a context variable is made in this call", step=heap.made[id(variable)].step)
+        return heap.read_field(variable, "value", lambda: MISSING)
 
     def read() -> Any:
         origin = guards.origin(variable)
@@ -118,7 +119,11 @@ def _get_variable(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
     variable, *fallback = args
     value = _current(tracer, variable)
     if value is MISSING:
-        value = fallback[0] if fallback else tracer.observe(_default, variable)
+        value = (
+            fallback[0]
+            if fallback
+            else (tracer.observe if tracer.heap.is_old(variable) else tracer.real)(_default, variable)
+        )
     if value is MISSING:
         raise Raised(tracer.heap.make(LookupError(variable)))
     return value

@@ -69,9 +69,13 @@ python("torch.distributed.distributed_c10d", "is_initialized get_rank get_world_
 python("torch.overrides", "get_default_nowrap_functions")(query)
 
 
-@native("instancemethod.__get__", "builtins.*", "torch._C.*")
+@native("instancemethod.__get__", "builtins.*", "torch._C.*", "pybind11_builtins.pybind11_type.__getattribute__")
 def _enum_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The methods of PyTorch's C++ enums have no names to be listed by."""
+    """The methods of PyTorch's C++ enums and the fields of operator schemas have no names to be listed by."""
+    if function.__name__ == "" and len(args) == 1 and private.is_schema_part(type(args[0])):
+        return tracer.observe(function, *args)
+    if function.__name__ == "__getattribute__" and isinstance(args[0], type):
+        return tracer.observe(getattr, *args)
     is_method = function.__name__.startswith("__") or function.__name__ in ("", "name")
     if not is_method or not any(private.is_native_enum(type(arg)) for arg in args[:2]):
         return bound_in_cpp(tracer, function, args, kwargs)
@@ -147,6 +151,11 @@ def _is_compiling(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
 @python("torch.compiler", "is_exporting")
 def _is_exporting(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return tracer.exporting
+
+
+@python("torch.nn.modules.lazy", "LazyModuleMixin._infer_parameters")
+def _initialise_lazy_module(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise Break("unsupported-tensor", "a lazy module makes its parameters, once", silent=True)
 
 
 @python("firesteel.frontend.markers", "graph_break")

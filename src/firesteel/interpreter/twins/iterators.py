@@ -217,7 +217,7 @@ def add_up(iterable: Any, /, start: Any = 0) -> Any:
         return native(sum, (), start)
     if is_plain(start):
         # The builtin adds floats with more precision than `+` does, so it gets the leading run of plain numbers.
-        numbers = []
+        numbers: list[Any] = []
         for item in iterator:
             if not is_plain(item):
                 start = native(sum, tuple(numbers), start) + item
@@ -241,7 +241,7 @@ def extreme(builtin: Any, beats: Any, first: Any, /, *others: Any, key: Any = No
         first = (first,) + others
     if key is None and default is ABSENT and is_plain(first):
         return native(builtin, first)
-    if key is None and len(others) == 1 and class_of(first[0]) is int and class_of(first[1]) is int:
+    if key is None and len(others) == 1 and class_of(first[0]) is class_of(first[1]) in (int, float):
         return native(builtin, *first)  # the host may compare placeholders without a branch
     best = best_rank = ABSENT
     for item in first:
