@@ -150,3 +150,19 @@ def test_memory_that_stays_idle_is_released(memory, monkeypatch):
         monkeypatch.setattr(time, "monotonic", lambda minutes=minutes: now + 60 * minutes)
         take(memory)
     assert memory.nbytes < 5 * COUNT
+
+
+@pytest.mark.parametrize("memory", [Pool, Arena])
+@pytest.mark.parametrize("megabytes", [0, 2])
+def test_the_bound_can_be_set(memory, megabytes, monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_POOL_MB", str(megabytes))
+    memory = memory()
+    held = [take(memory).fill_(step) for step in range(10)]
+    assert [tensor[-1].item() for tensor in held] == list(range(10))
+    assert megabytes << 18 <= memory.nbytes <= megabytes << 19
+
+
+def test_a_bad_bound_is_reported(monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_POOL_MB", "lots")
+    with pytest.warns(RuntimeWarning, match="FIRESTEEL_POOL_MB='lots'"):
+        assert take(Pool()).shape == (COUNT,)

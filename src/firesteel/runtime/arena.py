@@ -9,7 +9,6 @@ storage, which is why results come from `pool` instead.
 import contextlib
 import ctypes
 import mmap
-import threading
 import time
 import weakref
 from collections import deque
@@ -18,15 +17,9 @@ from collections.abc import Sequence
 import torch
 
 from firesteel.runtime.gaps import Gaps
+from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, SMALLEST_KEPT, capacity
 from firesteel.torch_private.memory import empty_on_host, reinterpret
 
-SMALLEST_KEPT = 1 << 16
-"""Below this many bytes the C allocator reuses memory well enough."""
-
-IDLE_SECONDS = 30.0
-"""Memory that has not been lent for this long may go back to the system."""
-
-HUGE_PAGE = 1 << 21
 _REGION = 1 << 30
 _STAGGER = 9 * 64  # so that tensors of equal size do not compete for the same sets of a cache
 
@@ -59,7 +52,7 @@ def _round_up(number: int, step: int) -> int:
 
 class Arena:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._capacity = capacity()
         self._regions: list[_Region] = []
         self._lent: dict[int, tuple[weakref.ref[memoryview], _Region, int, int]] = {}
         self._returned: deque[weakref.ref[memoryview]] = deque()  # appended to by any thread, without the lock
@@ -71,22 +64,25 @@ class Arena:
         return sum(region.touched for region in self._regions)
 
     def clear(self) -> None:
-        with self._lock:
+        with LOCK:
             self._collect()
             for region in self._regions:
                 region.recent = 0
                 region.trim()
 
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
-        if nbytes < SMALLEST_KEPT or 0 in sizes:
+        if not SMALLEST_KEPT <= nbytes <= self._capacity or 0 in sizes:
             return empty_on_host(sizes, strides, dtype)
         length = _round_up(nbytes, 64) + _STAGGER
-        with self._lock:
+        with LOCK:
             self._collect()
             try:
                 region, start = self._take(length)
             except (OSError, OverflowError):
                 return empty_on_host(sizes, strides, dtype)  # which raises as eager does, if memory has run out
+            if start + length > region.touched and self.nbytes + start + length - region.touched > self._capacity:
+                region.gaps.release(start, length)
+                return empty_on_host(sizes, strides, dtype)
             region.recent = max(region.recent, start + length)
             region.touched = max(region.touched, region.recent)
             piece = region.memory[start : start + nbytes]

@@ -8,13 +8,12 @@ it. So a block is never overwritten under its user, and nothing has to be given 
 import ctypes
 import mmap
 import sys
-import threading
 import time
 from collections.abc import Sequence
 
 import torch
 
-from firesteel.runtime.arena import HUGE_PAGE, IDLE_SECONDS, SMALLEST_KEPT
+from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, SMALLEST_KEPT, capacity
 from firesteel.torch_private.memory import empty_on_host, reinterpret, storage_holders
 
 _SLACK = 1 << 23
@@ -47,7 +46,7 @@ class Pool:
     """Holds at most about twice what was in use at once, and drops what has long been idle."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._capacity = capacity()
         self._blocks: dict[int, list[_Block]] = {}  # by size, in the order they were lent
         self._limit = _SLACK
         self._trimmed = time.monotonic()
@@ -56,19 +55,21 @@ class Pool:
 
     def clear(self) -> None:
         """Frees the idle blocks. The others stay with their users."""
-        with self._lock:
+        with LOCK:
             self._blocks, self._limit, self.nbytes = {}, _SLACK, 0
 
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         """A tensor on a storage of exactly `nbytes`."""
-        if nbytes < SMALLEST_KEPT or 0 in sizes:
+        if not SMALLEST_KEPT <= nbytes <= self._capacity or 0 in sizes:
             return empty_on_host(sizes, strides, dtype)
-        with self._lock:
+        with LOCK:
             now = time.monotonic()
             block = self._find(nbytes)
             if block is None:
-                if self.nbytes + nbytes > self._limit:
+                if self.nbytes + nbytes > min(self._limit, self._capacity):
                     self._make_room(nbytes)
+                if self.nbytes + nbytes > self._capacity:
+                    return empty_on_host(sizes, strides, dtype)
                 block = _Block(nbytes)
                 self.nbytes += nbytes
             if now - self._trimmed > IDLE_SECONDS:
@@ -103,7 +104,7 @@ class Pool:
         in_use = nbytes + self.nbytes - sum(block.nbytes for block in idle)
         self._limit = max(self._limit, 2 * in_use + _SLACK)
         for block in idle:
-            if self.nbytes + nbytes > self._limit:
+            if self.nbytes + nbytes > min(self._limit, self._capacity):
                 self._drop(block)
 
     def _drop_unused(self, now: float) -> None:

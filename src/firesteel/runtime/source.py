@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from firesteel.loops.device import Launch, Run
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
-from firesteel.runtime.arena import SMALLEST_KEPT
+from firesteel.runtime.limits import SMALLEST_KEPT
 from firesteel.runtime.plan import Plan, Stage, tensors_of
 
 _SCRATCH = "scratch"
