@@ -351,3 +351,44 @@ def test_unrelated_outputs_leave_each_others_histories_alone(backend):
         return untouched, a.grad, b.grad, v.grad, w.grad
 
     agree(scenario, backend)
+
+
+@torch.library.custom_op("firesteel_tests::wave", mutates_args=())
+def _wave(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+
+_wave.register_fake(torch.empty_like)
+_wave.register_autograd(
+    lambda ctx, grad: grad * ctx.saved_tensors[0].cos() * _Reverse.strength,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_the_formula_of_a_custom_operator_reads_state_when_it_runs():
+    def scenario(compile):
+        f, x = compile(lambda x: _wave(x) + 1), leaf(3)
+        for strength in (1.0, 5.0):
+            _Reverse.strength = strength
+            backward(f(x))
+        return x.grad
+
+    agree(scenario)
+
+
+def test_a_backward_that_stops_being_capturable_says_why():
+    class Moody(torch.autograd.Function):
+        branches = False
+
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad if Moody.branches and grad.sum() > 0 else grad
+
+    y = firesteel.compile(lambda x: Moody.apply(x), fullgraph=True, backend="eager")(leaf(3))
+    Moody.branches = True
+    with pytest.raises(RuntimeError, match="needs the value of a tensor.*firesteel.disable"):
+        backward(y)

@@ -126,6 +126,14 @@ def test_outputs_that_alias_are_real_views(backend):
     agree(scenario, backend)
 
 
+def test_equal_views_are_distinct_objects():
+    def scenario(compile):
+        first, second = compile(lambda x: ((row := x.t()), row[...]))(torch.randn(2, 3))
+        return first.t_(), second
+
+    agree(scenario)
+
+
 @backends
 def test_a_lone_view_can_be_written_afterwards(backend):
     def scenario(compile):

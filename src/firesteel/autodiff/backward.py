@@ -14,7 +14,6 @@ from firesteel.autodiff.layers import Collected, Group, attach_layers, collect, 
 from firesteel.autodiff.plans import FREED, Call, Plan
 from firesteel.autodiff.tracing import BackwardTrace, Request, tangent_order
 from firesteel.collection import without_collection
-from firesteel.recording import Unsupported
 from firesteel.recording.gradients import edge_of, holders, reachable
 from firesteel.recording.inputs import Inputs, TensorInput, is_wrapper
 from firesteel.torch_private import autograd
@@ -176,8 +175,13 @@ class Derivative:
                 edges = [self._root_edges[index] for index in request.targets] or self.edges
                 trace.run(self.roots, grads, edges, joint.outside, {} if call.released else self._known(call))
                 return self.add(trace)
-            except Unsupported as error:
-                raise RuntimeError(f"firesteel cannot compile this backward pass: {error.reason}") from None
+            except BaseException as error:  # the host's refusals are no Exceptions, and like ours have a reason
+                if isinstance(error, Exception) or not hasattr(error, "reason"):
+                    raise
+                raise RuntimeError(
+                    f"this backward pass differs from the compiled one, and cannot be captured: {error.reason}. "
+                    "Wrap the function that applies its autograd.Function or hook in firesteel.disable"
+                ) from None
 
     def _known(self, call: Call) -> dict[int, tuple[Any, TensorInput]]:
         rec = self.joint.rec

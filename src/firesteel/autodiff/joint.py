@@ -31,11 +31,11 @@ class Joint:
 
     def split(self, trace: BackwardTrace | None) -> fx.GraphModule:
         """Chooses what the forward saves, for the backward that is expected, and returns the forward."""
-        counts = {"inputs": len(self.rec.inputs.placeholders), "outputs": len(self.results.graph_outputs)}
+        inputs, outputs = len(self.rec.inputs.placeholders), len(self.results.graph_outputs)
         graph = self._graph(trace, trace.placeholders() if trace else [])
-        self.partition = passes.partition(graph, **counts, rewrite=self.optimise)
+        self.partition = passes.partition(graph, inputs=inputs, outputs=outputs, rewrite=self.optimise)
         forward = self.partition.forward
-        forward.meta["private_outputs"] = range(counts["outputs"], counts["outputs"] + self.partition.saved_tensors)
+        forward.meta["private_outputs"] = range(outputs, outputs + self.partition.saved_tensors)
         return forward
 
     def backward_for(self, trace: BackwardTrace, placeholders: Sequence[Node]) -> tuple[fx.GraphModule, list[int]]:

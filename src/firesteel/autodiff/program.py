@@ -24,7 +24,7 @@ from firesteel.recording.tape import ancestors
 from firesteel.torch_private import autograd
 
 # Eager reports these when backward runs, if it ever does, and so must the program.
-_ERRORS_OF_BACKWARD = ("modified by an inplace operation", "a second time", "is not implemented", "not supported")
+_ERRORS_OF_BACKWARD = ("modified by an inplace operation", "a second time", "is not implemented", "no autograd formula")
 _AFTER_GRAPH = "_firesteel_after_graph"
 
 

@@ -148,6 +148,7 @@ class ForwardResults(Results):
         self._input_storages = {tensor.storage: tensor for tensor in rec.inputs.plain_tensors()}
         self._anchored = anchored
         self._views: dict[Any, str] = {}
+        self._returned: set[str] = set()  # views that are some output's own object
         rebound = [tensor for tensor in tensors if was_rebound(tensor)]
         escaping = {part for output in outputs for part in plain_parts(output) if part not in self._inputs}
         self.sharers = Counter(value_of(fake).storage for fake in (*escaping, *(t.fake for t in rebound)))
@@ -200,7 +201,9 @@ class ForwardResults(Results):
             base = self._inputs[fake._base].path if fake._base in self._inputs else self.expression(fake._base)
             self.needs_grad_mode |= fake.grad_fn is not None
             view = self._replay(base, steps, self.after, untracked=fake.grad_fn is None and fake.requires_grad)
-            return self._assign(self.after, f"{view}.view_as({view})") if view == base else view
+            is_taken = view == base or view in self._returned
+            self._returned.add(view)
+            return self._assign(self.after, f"{view}.view_as({view})") if is_taken else view
         if fake.requires_grad and fake.grad_fn is None:
             leaf = self._assign(self.before, f"{self._contents(fake)}.detach().requires_grad_()")
             self.leaves.append((fake, leaf))

@@ -125,7 +125,7 @@ class Dispatcher:
             raise Unsupported("unsupported-operator", f"the view {op} cannot be captured")
         if op in (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int):
             args = (*args, 0)[: len(op._schema.arguments) - 1]
-        result = spec or self.tape.inference.result(op, (value.spec, *args), kwargs)
+        result: Any = spec or self.tape.inference.result(op, (value.spec, *args), kwargs)
         if op is aten.as_strided.default:
             _check_inside(value.storage, result)
             value.storage.offset_matters |= len(args) > 2 and args[2] is not None

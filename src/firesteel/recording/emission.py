@@ -37,7 +37,8 @@ def emit(
     writes: Sequence[tuple[Node, Node]] = (),
 ) -> fx.GraphModule:
     """`writes` pairs a placeholder with its new contents."""
-    graph, attributes = fx.Graph(), {}
+    graph = fx.Graph()
+    attributes: dict[str, Any] = {}
     made: dict[Node, fx.Node] = {}
 
     def annotate(target: fx.Node, node: Node) -> fx.Node:

@@ -118,7 +118,7 @@ def _view(env: Any, spec: Spec, wanted: list[Any]) -> Spec | None:
         return None
     if -1 in new:
         total, known = math.prod(old), -math.prod(new)
-        quotient = total // known if type(total) is int and type(known) is int else total / known
+        quotient: Any = total // known if type(total) is int and type(known) is int else total / known
         if type(quotient) is not int and not quotient.is_integer:
             return None
         new[new.index(-1)] = int(quotient) if type(quotient) is int or quotient.is_Integer else quotient

@@ -1,5 +1,6 @@
 """PyTorch's autograd on the fakes: custom Functions, and backward passes inside the graph."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import torch
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.inputs import is_history
 from firesteel.recording.memory import has_value, value_of
+from firesteel.recording.specs import leaves
 from firesteel.torch_private import autograd
 
 if TYPE_CHECKING:
@@ -27,16 +29,31 @@ def stand_in(rec: "Recorder", function: Any) -> Any:
         rec.callback(function.setup_context, (ctx, args, result), {})
         return result
 
-    def backward(ctx: Any, *grads: Any) -> Any:
-        block, state = rec.tape.block, dict(vars(ctx))
-        if block.backward:
-            block.undo.append(lambda: (vars(ctx).clear(), vars(ctx).update(state)))  # type: ignore[arg-type]
-        rule = function.backward if function.vjp is Function.vjp else function.vjp
-        given = (list(grads),) if getattr(function, "boxed_grads_call", False) else grads
-        return rec.callback(rule, (ctx, *given), {})
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(functools.partial(_backward, rec, function))}
     return type(Function)(function.__name__, (Function,), methods)
+
+
+def _backward(rec: "Recorder", function: Any, ctx: Any, *grads: Any) -> Any:
+    """Runs a Function's backward in the host. What a trace does to `ctx` is undone for the next trace."""
+    block, state = rec.tape.block, dict(vars(ctx))
+
+    def restore() -> None:
+        vars(ctx).clear()
+        vars(ctx).update(state)
+
+    if block.backward:
+        block.undo.append(restore)
+    rule = function.backward if function.vjp is Function.vjp else function.vjp
+    given = (list(grads),) if getattr(function, "boxed_grads_call", False) else grads
+    return rec.callback(rule, (ctx, *given), {})
+
+
+def adopt_registered_backward(rec: "Recorder", results: Any) -> None:
+    """Sends the Python that `register_autograd` gave an operator through the host, so that what it reads is guarded."""
+    for result in leaves(results):
+        node = result.grad_fn if isinstance(result, torch.Tensor) else None
+        if isinstance(node, autograd.FunctionNode) and autograd.is_registered_formula(node):
+            vars(node)["apply"] = functools.partial(_backward, rec, node._forward_cls, node)
 
 
 def positional_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -59,11 +76,11 @@ def edge_of(tensor: torch.Tensor) -> torch.autograd.graph.GradientEdge:
     if (node := tensor.grad_fn) is not None:
         return torch.autograd.graph.GradientEdge(node, tensor.output_nr)
     with torch.inference_mode(False), torch.enable_grad():
-        node = _Probe.apply(tensor, torch.empty).grad_fn
-    return torch.autograd.graph.GradientEdge(node.next_functions[0][0], 0)
+        probe = _Probe.apply(tensor, torch.empty)  # In torch 2.11, a node lives only as long as its result.
+    return torch.autograd.graph.GradientEdge(probe.grad_fn.next_functions[0][0], 0)
 
 
-class _Probe(Function):
+class _Probe(torch.autograd.Function):
     """Reaches a leaf's accumulator without running an operator on the leaf."""
 
     @staticmethod

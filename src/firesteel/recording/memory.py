@@ -12,7 +12,7 @@ import torch
 
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.specs import Spec, identity
-from firesteel.recording.tape import Node, Tape
+from firesteel.recording.tape import Node, Tape, ancestors
 
 aten = torch.ops.aten
 
@@ -142,7 +142,8 @@ class Memory:
         tape, storage = self.tape, value.storage
         if tape.block.branch and storage.block is not tape.block:
             raise Unsupported("unsupported-operator", "a branch or loop body writes to a tensor made outside it")
-        if storage.root_serial < tape.recomputing - 1 or (tape.recomputing and storage.is_input):
+        outside = storage.root_serial < tape.recomputing - 1 or (tape.recomputing and storage.is_input)
+        if outside and not self._is_running_maximum(storage, new):
             reason = "a checkpointed region writes to a tensor from outside it, which eager would do again in backward"
             raise Unsupported("repeated-side-effect", reason)
         if new.result.dtype != value.spec.dtype or new.result.device != value.spec.device:
@@ -154,11 +155,20 @@ class Memory:
             if by_address and (_same_elements(step.spec, storage.root.spec) or _is_irreversible(step)):
                 new = self._scatter(storage, step.spec, new)
                 break
-            if step.op is not None:
+            if step.op is not None and step.parent is not None:
                 new = _INVERSES[step.op](tape, step, functools.partial(self.read, step.parent), new)
         self.replace(storage, self._laid_out(new, storage))
         for peer, distance in storage.peers:
             self.propagate(storage, peer, distance)
+
+    def _is_running_maximum(self, storage: Storage, new: Node) -> bool:
+        """Whether `new` raises the contents to a value that does not depend on them: a write that may be repeated."""
+        if new.op is not aten.maximum.default or new.args[0] is not storage.node:
+            return False
+        versions = [storage.node]
+        while versions[-1].op is aten.maximum.default:
+            versions.append(versions[-1].args[0])
+        return set(versions).isdisjoint(ancestors([new.args[1]], stop=lambda node: not node.recompute))
 
     def replace(self, storage: Storage, node: Node, *, counts: bool = True) -> None:
         before = storage.node, storage.writes
@@ -170,7 +180,8 @@ class Memory:
 
     def roll_back(self, length: int) -> None:
         while len(self.journal) > length:
-            storage, storage.node, storage.writes = self.journal.pop()
+            storage, node, writes = self.journal.pop()
+            storage.node, storage.writes = node, writes
 
     def _laid_out(self, new: Node, storage: Storage) -> Node:
         if new.result.same_layout(storage.root.spec):

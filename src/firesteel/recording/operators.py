@@ -144,8 +144,9 @@ def in_grad_mode(op: Any) -> Any:
 def _define(name: str, signature: str, kernel: Any) -> Any:
     with _defining:
         library = _library()
-        if not hasattr(torch.ops.firesteel_functional, name):
-            library.define(name + signature)
-            library.impl(name, kernel, "CompositeExplicitAutograd")
-            torch.library.register_fake(f"firesteel_functional::{name}", kernel, lib=library)
+        while hasattr(torch.ops.firesteel_functional, name):  # the operator has been defined anew
+            name += "_again"
+        library.define(name + signature)
+        library.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"firesteel_functional::{name}", kernel, lib=library)
     return getattr(torch.ops.firesteel_functional, name).default

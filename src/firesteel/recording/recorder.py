@@ -128,6 +128,8 @@ class Recorder:
                     result = natives.call(self, function, body.localised(args), body.localised(kwargs))
                     for part in leaves(result):
                         body.claim(part)
+                if isinstance(function, (fakes.OpOverload, fakes.OpOverloadPacket)) and torch.is_grad_enabled():
+                    gradients.adopt_registered_backward(self, result)
         except Unsupported:
             memory.roll_back(writes)
             del effects[effect_count:]

@@ -37,6 +37,10 @@ def _ask_pytorch(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> A
     return dispatcher.mode.by_pytorch(op, args, kwargs)
 
 
+def _answer(question: Callable[..., Any]) -> Rule:
+    return lambda dispatcher, op, args, kwargs: question(*args)
+
+
 def _run(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
     with fakes.plain_kernels():
         return op(*args, **kwargs)
@@ -44,12 +48,12 @@ def _run(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
 
 # Operators that compute nothing, and so are answered without being recorded.
 QUERIES: dict[Any, Rule] = {
-    torch.ops.prim.device.default: lambda dispatcher, op, args, kwargs: args[0].device,
+    torch.ops.prim.device.default: _answer(lambda tensor: tensor.device),
     torch.ops.prim.layout.default: lambda *_: torch.strided,
     aten.is_pinned.default: lambda *_: False,
-    aten.is_same_size.default: lambda dispatcher, op, args, kwargs: args[0].shape == args[1].shape,
-    aten.sym_size.int: lambda dispatcher, op, args, kwargs: args[0].size(args[1]),
-    aten.sym_stride.int: lambda dispatcher, op, args, kwargs: args[0].stride(args[1]),
+    aten.is_same_size.default: _answer(lambda a, b: a.shape == b.shape),
+    aten.sym_size.int: _answer(torch.Tensor.size),
+    aten.sym_stride.int: _answer(torch.Tensor.stride),
     aten._has_same_storage_numel.default: _ask_meta,
     aten._fused_sdp_choice.default: _ask_pytorch,
     torch.ops.profiler._record_function_enter_new.default: _run,

@@ -53,6 +53,11 @@ def will_run(node: Any) -> bool:
         return True
 
 
+def is_registered_formula(node: Any) -> bool:
+    """Whether a Function's node is the one that `torch.library.register_autograd` makes for an operator."""
+    return str(node._forward_cls.__name__).startswith("GeneratedBackwardFor_")
+
+
 def creation_order(node: Any) -> int:
     """A node leads only to nodes with a lower number."""
     return -1 if isinstance(node, AccumulateGrad) else int(node._sequence_nr())

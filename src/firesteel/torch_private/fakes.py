@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 __all__ = ["FakeTensor", "LazyFakeMode", "pytree"]
 
-OpOverload = torch._ops.OpOverload
+OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 DataDependent = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NoFakeKernel = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 no_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -38,10 +38,12 @@ vars(torch._compile).setdefault("getattr", _lookup_without_dynamo)
 class LazyFakeMode(FakeTensorMode):
     """A fake mode that hands operators to `handle`, and sets PyTorch's own rules up only if `by_pytorch` needs them."""
 
+    in_kernel_invocation: bool
+
     def __init__(self, handle: Callable[..., Any]) -> None:
         self.handle = handle
         self.depth = 0
-        self.shape_env = None
+        self.shape_env: Any = None
         self.allow_meta = self._allow_unsafe_data_ptr_access = True
         self.propagate_real_tensors = self._complete = False
         self._mode_key = _FAKE
