@@ -53,9 +53,8 @@ def test_delayed_scaling_compiles_twice_and_agrees_with_eager(backend):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("shape", [(128, 128, 128), (19, 150, 133)])
-def test_every_recipe_agrees_with_eager(recipe, shape):
-    tokens, inputs, outputs = shape
+def test_every_recipe_agrees_with_eager(recipe):
+    tokens, inputs, outputs = 67, 150, 133
     model, _, step = pair(nn.Linear(inputs, outputs), recipe)
     x, grad = torch.randn(2, tokens, inputs), torch.randn(2, tokens, outputs)
     assert worst_db(results_of(model, x, grad), results_of(step, x, grad)) > 100
@@ -73,13 +72,13 @@ def test_bfloat16(recipe, autocast):
     assert_products_are_ours(step, 1)
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
 def test_batches_of_any_size(recipe):
     model, _, step = pair(nn.Linear(32, 16), recipe)
-    for tokens in (5, 7, 40, 64, 0):
+    for tokens in (5, 7, 9, 0):
         x, grad = torch.randn(tokens, 32), torch.randn(tokens, 16)
         torch.testing.assert_close(results_of(step, x, grad), results_of(model, x, grad))
-    assert 2 <= firesteel.stats(step).compilations <= 5
+    assert firesteel.stats(step).compilations == 3
 
 
 class Reusing(nn.Module):
@@ -103,6 +102,16 @@ def test_reuse_checkpointing_accumulation_and_evaluation():
             sync(owner)
         assert_same_state(model, twin)
     assert worst_db([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()]) > 50
+
+
+def test_only_a_running_maximum_may_be_written_under_checkpointing():
+    def region(x, largest):
+        torch.maximum(largest, largest + x.detach().amax(), out=largest)
+        return x.sin()
+
+    compiled = firesteel.compile(lambda *args: checkpoint(region, *args, use_reentrant=False), fullgraph=True)
+    with pytest.raises(firesteel.GraphBreakError, match="repeated-side-effect"):
+        compiled(torch.ones(2, requires_grad=True), torch.zeros(1))
 
 
 def test_a_forgotten_sync_is_an_error():

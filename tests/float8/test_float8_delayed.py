@@ -53,7 +53,7 @@ def test_scales_follow_the_history(settings, want):
 def test_buffers_start_as_documented():
     state = delayed_layer().state_dict()
     assert len(state) == 2 + 9
-    assert [state[f"fp8_amax_{role}"].tolist() for role in ("input", "grad_output")] == [[448], [57344]]
+    assert [state[f"fp8_amax_{role}"].tolist() for role in ("input", "grad_output")] == [[0], [0]]
     assert state["fp8_scale_weight"].tolist() == [1] and state["fp8_amax_history_weight"].tolist() == [0] * 16
 
 

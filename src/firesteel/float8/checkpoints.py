@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from firesteel.float8.casts import FORMAT_MAX
 from firesteel.float8.fsdp_utils import without_gather_wrapper
 
 if TYPE_CHECKING:
@@ -62,14 +63,14 @@ def before_loading(layer: "Float8Module", state: dict[str, Any], prefix: str, me
 
     amaxes = {role: state[f"{prefix}fp8_amax_{role}"] for role in roles}
     histories = {role: state[f"{prefix}fp8_amax_history_{role}"] for role in roles}
-    if version is None and all(amaxes[role] == histories[role][0] for role in roles):
-        # float8_experimental leaves in place the amaxes that its sync has already taken.
+    # float8_experimental starts each amax at its format's maximum, and leaves in place those that its sync has taken.
+    taken = all(amaxes[role] == histories[role][0] for role in roles)
+    unused = all(amaxes[role] == FORMAT_MAX[layer._plan.roles[role].dtype] for role in roles)
+    if version is None and (taken or unused):
         amaxes = {role: torch.zeros_like(amax) for role, amax in amaxes.items()}
         state.update({f"{prefix}fp8_amax_{role}": amax for role, amax in amaxes.items()})
-    initial = layer._initial_scales()
-    untouched = all(amax.item() == initial[f"fp8_amax_{role}"].item() for role, amax in amaxes.items())
     layer.is_amax_initialized = any(bool(history.any()) for history in histories.values())
-    layer.amax_and_scale_synced = untouched or not any(bool(amax.any()) for amax in amaxes.values())
+    layer.amax_and_scale_synced = not any(bool(amax.any()) for amax in amaxes.values())
 
 
 def _load_plain(layer: "Float8Module", state: dict[str, Any], prefix: str) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from firesteel.float8 import checkpoints
 from firesteel.float8.autograd import UNSPLIT, Float8Product, Split
-from firesteel.float8.casts import FORMAT_MAX, Groups
+from firesteel.float8.casts import Groups
 from firesteel.float8.config import Float8LinearConfig, Plan, ScalingType
 from firesteel.float8.float8_tensor import Float8Tensor, ToFloat8
 from firesteel.float8.sharding import sharded_product
@@ -54,7 +54,7 @@ class Float8Module(nn.Module):
             if uses.scaling_type is ScalingType.STATIC:
                 values[f"fp8_static_scale_{role}"] = full((1,), uses.static_scale)
             elif uses.scaling_type is ScalingType.DELAYED:
-                values[f"fp8_amax_{role}"] = full((1,), FORMAT_MAX[uses.dtype])
+                values[f"fp8_amax_{role}"] = full((1,), 0.0)
                 values[f"fp8_amax_history_{role}"] = full((self.config.delayed_scaling_config.history_len,), 0.0)
                 values[f"fp8_scale_{role}"] = full((1,), 1.0)
         return values
@@ -100,14 +100,8 @@ class Float8Module(nn.Module):
         """Whether this call belongs to a training step, whose amaxes count. Evaluation leaves no trace."""
         if not (self.training and torch.is_grad_enabled()):
             return False
-        if not self.is_amax_initialized and self.amax_and_scale_synced:
-            self.clear_step_amaxes()
         self.amax_and_scale_synced = False
         return True
-
-    def clear_step_amaxes(self) -> None:
-        for role in self._plan.delayed_roles:
-            self.scale_buffer(f"fp8_amax_{role}").zero_()
 
     def stored_scale(self, role: str, recording: bool, groups: Groups = ()) -> StoredScale:
         """The delayed or static scale for a tensor that is split across `groups`."""

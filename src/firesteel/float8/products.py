@@ -11,6 +11,7 @@ from firesteel.float8.casts import MX_BLOCK, Operand, spread
 from firesteel.torch_private.float8 import dispatch_mode_is_active, scaled_mm
 
 _CUDA_ALIGNMENT = 16
+_CUBLAS_SCALES_ROWS = tuple(map(int, (torch.version.cuda or "13.0").split(".")[:2])) >= (12, 9)
 
 LIBRARY = torch.library.Library("firesteel", "FRAGMENT")
 LIBRARY.define(
@@ -45,7 +46,7 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False
 
 
 def laid_out(operand: Operand, emulate: bool) -> Operand:
-    """The operand as its product will read it. Made beside the cast, the copy costs no pass of its own when compiled."""
+    """The operand as its product will read it. Made beside the cast, the copy costs no extra pass when compiled."""
     if operand.factor is None or not _uses_cuda_kernel(operand.data, operand.data, emulate):
         return operand
     return Operand(operand.data.contiguous(), operand.factor, operand.block)
@@ -97,8 +98,8 @@ def cuda_product(
     rowwise = factor_a.dim() == 2
     if rowwise and extra_columns:
         factor_b = F.pad(factor_b, (0, extra_columns))
-    if rowwise and not (fast_accum and dtype == torch.bfloat16):
-        # The rowwise kernel is only sure to exist for bfloat16 results, and is slow without fast accumulation.
+    if rowwise and not _CUBLAS_SCALES_ROWS and not (fast_accum and dtype == torch.bfloat16):
+        # PyTorch's own rowwise kernel is only sure to exist for bfloat16 results, and needs fast accumulation for speed.
         one = factor_a.new_ones(())
         unscaled = scaled_mm(a, b.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum)
         result = (unscaled * factor_a * factor_b).to(dtype)

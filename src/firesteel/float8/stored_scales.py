@@ -49,7 +49,7 @@ class StoredScale:
             return
         if self.is_weight:
             _check_same_step(self.step_amax, amax)
-        self.step_amax.copy_(torch.maximum(self.step_amax, amax))
+        torch.maximum(self.step_amax, amax, out=self.step_amax)  # Harmless to repeat, as checkpointing does.
 
 
 class FirstScale(StoredScale):

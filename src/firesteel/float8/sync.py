@@ -37,8 +37,6 @@ def sync_float8_amax_and_scale_history(
     # Scales that follow the same rule are updated together.
     batches: dict[tuple[Any, ...], list[tuple[Float8Module, str]]] = {}
     for layer in layers:
-        if not layer.is_amax_initialized and layer.amax_and_scale_synced:
-            layer.clear_step_amaxes()
         for role in layer._plan.delayed_roles:
             device = layer.scale_buffer(f"fp8_amax_{role}").device
             rule = (layer._plan.roles[role].first, layer.config.delayed_scaling_config, device)
