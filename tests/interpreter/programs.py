@@ -595,6 +595,13 @@ def copies(x):
     return shallow.scale, deep, settings, weakref.ref(settings)() is settings, copy.copy(Vector(x)).value
 
 
+@program
+def copies_of_native_objects(x):
+    original = types.SimpleNamespace(scale=functools.partial(operator.mul, 2), ordered=collections.OrderedDict(a={1}))
+    copied = copy.deepcopy(original)
+    return copied.scale(x), copied.ordered.copy(), inspect.getattr_static(copied, "ordered") is original.ordered
+
+
 _SCALE = contextvars.ContextVar("scale", default=1)
 _LOCK, _REENTRANT, _PER_THREAD = threading.Lock(), threading.RLock(), threading.local()
 
@@ -617,6 +624,25 @@ def locks(x):
     value = _PER_THREAD.value
     del _PER_THREAD.value
     return value, held, _LOCK.locked(), getattr(_PER_THREAD, "value", None)
+
+
+_SHARED = Settings(2)
+_WEAK_KEYS, _WEAK_VALUES = weakref.WeakKeyDictionary({Both: 3}), weakref.WeakValueDictionary(shared=_SHARED)
+_PROXY = weakref.proxy(_SHARED)
+
+
+@program
+def weak_references(x):
+    return x * _WEAK_KEYS[Both] * _WEAK_VALUES["shared"].scale * _PROXY.scale, Left in _WEAK_KEYS
+
+
+@program
+def local_context_variable(x):
+    variable = contextvars.ContextVar("variable", default=x)
+    before, token = variable.get(), variable.set(x + 1)
+    during = variable.get()
+    variable.reset(token)
+    return before, during, variable.get()
 
 
 @program

@@ -235,7 +235,8 @@ class Builder:
 
 def _is_native(cls: type) -> bool:
     """Whether C code lays out a class's instances."""
-    return not cls.__flags__ & _HEAP_TYPE or type(vars(cls).get("__new__")) is types.BuiltinFunctionType
+    is_builtin = not cls.__flags__ & _HEAP_TYPE or cls in values.CONTAINERS
+    return is_builtin or type(vars(cls).get("__new__")) is types.BuiltinFunctionType
 
 
 def _is_bound_native(value: Any) -> bool:

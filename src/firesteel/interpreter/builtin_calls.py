@@ -22,6 +22,7 @@ def _resolve_directly(function: Any) -> None:
         return directly(function, *args)
 
 
+_function: Any
 _HELPERS = (is_plain, primitives.plain_order, generator.class_for_code, generator.delegate_of, iterators.disguise_of)
 for _function in (*_HELPERS, copying.is_transparent, copying.slot_names):
     _resolve_directly(_function)

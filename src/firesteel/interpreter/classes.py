@@ -19,7 +19,6 @@ from .twins.primitives import Super
 if TYPE_CHECKING:
     from .machine import Machine
 
-_IMMUTABLE_TYPE = 1 << 8
 _CLASS = vars(object)["__class__"]
 
 
@@ -58,7 +57,7 @@ def _instantiate(machine: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> An
     if not _is_class(machine, cls):
         return MISSING
     host = machine.host
-    if type.__dict__["__flags__"].__get__(cls) & _IMMUTABLE_TYPE:
+    if type.__dict__["__flags__"].__get__(cls) & primitives.IMMUTABLE_TYPE:
         return machine.native(cls, args, kwargs)
     new, initialise = host.class_attribute(cls, "__new__"), host.class_attribute(cls, "__init__")
     if type(new) is types.BuiltinFunctionType and new.__self__ is cls:

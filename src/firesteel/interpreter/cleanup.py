@@ -20,7 +20,7 @@ class _ReadOnly(Host):
     def _refuse(self, *args: Any) -> Any:
         raise Suspend
 
-    intercept = write_attribute = write_name = write_cell = _refuse
+    intercept = write_attribute = write_name = write_cell = _refuse  # type: ignore[assignment]
 
 
 def has_cleanup(generator: Generator) -> bool:

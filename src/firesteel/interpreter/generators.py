@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 
 def _store(machine: Machine, generator: Any, status: str, frame: Frame) -> None:
-    shape, values = None, ()
+    shape = None
+    values: tuple[Any, ...] = ()
     if status in (CREATED, SUSPENDED):
         # A resting frame does not refer to its generator, so that dropping the generator finalises it at once.
         shape, values = (frame.code, frame.pc, False, len(frame.stack)), (*frame.values()[:-1], None)

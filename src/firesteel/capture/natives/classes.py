@@ -101,7 +101,7 @@ def _without_state(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
     return tracer.heap.fresh(tracer.real(function, *args, **kwargs))
 
 
-@native("_abc._abc_init", "property.__set_name__", "functools.partial.__setstate__")
+@native("typing.Generic.__init_subclass__", "_abc._abc_init", "property.__set_name__", "functools.partial.__setstate__")
 @native(*[f"{name}.__init__" for name in ("property", "staticmethod", "classmethod")])
 def _initialise_part(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if tracer.heap.is_old(args[0]):

@@ -1,5 +1,6 @@
 """Twins of the methods of builtin containers that iterate over an argument, compare items or call back."""
 
+import math
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -13,7 +14,7 @@ READY = (tuple, list, set, frozenset, dict, range, str, bytes)
 """The exact types that a native function may iterate over, as that runs no Python."""
 
 ITERABLE_ARGUMENTS: list[tuple[Any, slice]] = [
-    *[(function, slice(0, 1)) for function in (list, tuple, set, frozenset, deque)],
+    *[(function, slice(0, 1)) for function in (list, tuple, set, frozenset, deque, math.fsum)],
     *[(function, slice(1, 2)) for function in (tuple.__new__, frozenset.__new__, vars(dict)["fromkeys"])],
     *[(cls.__init__, slice(1, 2)) for cls in (list, set, deque)],  # type: ignore[misc]
     *[(function, slice(1, 2)) for function in (str.join, bytes.join, deque.extend, deque.extendleft)],
@@ -123,6 +124,14 @@ def update_ordered(target: Any, source: Any = ABSENT, /, **extra: Any) -> None:
 def make_ordered(source: Any = ABSENT, /, **extra: Any) -> Any:
     result = native(OrderedDict)
     _fill(OrderedDict.__setitem__, result, source, extra)
+    return result
+
+
+@twin_of(OrderedDict.copy)
+def copy_ordered(mapping: Any, /) -> Any:
+    result = class_of(mapping)()
+    for key in items_of(OrderedDict, mapping):
+        result[key] = mapping[key]
     return result
 
 

@@ -1,22 +1,23 @@
 """Twins of the default `__reduce_ex__` and `__getstate__`, on which `copy` is built."""
 
 import copyreg
+import functools
 import types
+import typing
 from typing import Any
 
 from ..registry import twin_of
-from .primitives import ABSENT, class_entry, class_of, field, is_a, native, type_name
+from .primitives import ABSENT, IMMUTABLE_TYPE, class_entry, class_of, field, is_a, native, type_name
 from .protocols import special
 
-_HEAP_TYPE = 1 << 9
 _TRANSPARENT = (object, list, dict, tuple, str, int, float, bytes)
 
 
 def is_transparent(cls: type) -> bool:
     """Whether the native part of a class keeps no state that a copy would miss."""
     for base in cls.__mro__:
-        is_native = not base.__flags__ & _HEAP_TYPE or type(vars(base).get("__new__")) is types.BuiltinFunctionType
-        if is_native and base not in _TRANSPARENT:
+        is_native = base.__flags__ & IMMUTABLE_TYPE or type(vars(base).get("__new__")) is types.BuiltinFunctionType
+        if is_native and base is not typing.Generic and base not in _TRANSPARENT:
             return False
     return True
 
@@ -51,3 +52,13 @@ def reduce(instance: Any, protocol: Any, /) -> Any:
     items = iter(instance) if is_a(instance, list) else None
     pairs = iter(instance.items()) if is_a(instance, dict) else None
     return copyreg.__newobj__, (cls, *arguments), instance.__getstate__(), items, pairs  # type: ignore[attr-defined]
+
+
+@twin_of(types.SimpleNamespace.__reduce__)
+def reduce_namespace(namespace: Any, /) -> Any:
+    return class_of(namespace), (), vars(namespace)
+
+
+@twin_of(functools.partial.__reduce__)
+def reduce_partial(partial: Any, /) -> Any:
+    return class_of(partial), (partial.func,), (partial.func, partial.args, partial.keywords, vars(partial) or None)

@@ -5,10 +5,11 @@ import bisect
 import functools
 import heapq
 import operator
+import types
 from typing import Any
 
 from ..registry import twin_of
-from .primitives import ABSENT, field
+from .primitives import ABSENT, class_of, field
 
 
 @twin_of(functools.partial.__call__)
@@ -21,6 +22,8 @@ def call_static(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return field(method, "__func__")(*args, **kwargs)
 
 
+@twin_of(types.FunctionType.__call__)
+@twin_of(types.MethodType.__call__)
 @twin_of(operator.call)
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
@@ -58,10 +61,10 @@ def get_attributes(getter: Any, owner: Any, /) -> Any:
 
 @twin_of(operator.methodcaller.__call__)
 def call_method(caller: Any, owner: Any, /) -> Any:
-    make, args = operator.methodcaller.__reduce__(caller)  # type: ignore[misc]
+    make, args = class_of(caller).__reduce__(caller)
     if make is operator.methodcaller:
         return getattr(owner, args[0])(*args[1:])
-    return getattr(owner, make.args[0])(*args, **make.keywords)  # type: ignore[union-attr]
+    return getattr(owner, make.args[0])(*args, **make.keywords)
 
 
 @twin_of(_collections._count_elements)

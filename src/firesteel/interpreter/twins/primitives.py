@@ -16,7 +16,7 @@ CLASS_METHODS_CHAIN = sys.version_info < (3, 13)
 DISGUISES: dict[int, type] = {}
 """The builtin class that the program sees in place of a twin class, by the latter's id."""
 
-_IMMUTABLE_TYPE = 1 << 8
+IMMUTABLE_TYPE = 1 << 8
 _HOST = Host()
 _type_fields = vars(type)
 
@@ -66,7 +66,7 @@ def bind_entry(entry: Any, instance: Any) -> Any:
 def class_name(cls: type) -> str:
     """The name that CPython's messages use."""
     name = _type_fields["__name__"].__get__(cls)
-    if _type_fields["__flags__"].__get__(cls) & _IMMUTABLE_TYPE and cls.__module__ != "builtins":
+    if _type_fields["__flags__"].__get__(cls) & IMMUTABLE_TYPE and cls.__module__ != "builtins":
         return f"{cls.__module__}.{name}"
     return name
 

@@ -170,7 +170,7 @@ def attributes_of(owner: Any) -> Any:
 
 @twin_of(object.__dir__)
 def default_names(owner: Any, /) -> list[str]:
-    own = getattr(owner, "__dict__", None)
+    own: Any = getattr(owner, "__dict__", None)
     return list(dict.fromkeys([*(own if is_a(own, dict) else ()), *type.__dir__(owner.__class__)]))
 
 
