@@ -171,7 +171,9 @@ def test_errors_are_pythons_own(mistake, after_break, fullgraph):
     assert str(got.value) == str(want.value)
     frames = traceback.extract_tb(got.tb)
     assert (frames[-1].filename, frames[-1].lineno) == (__file__, mistake.__code__.co_firstlineno)
-    assert not any("interpreter" in frame.filename or "capture/" in frame.filename.removeprefix(__file__) for frame in frames)
+    assert not any(
+        "interpreter" in frame.filename or "capture/" in frame.filename.removeprefix(__file__) for frame in frames
+    )
 
 
 def test_a_failing_graph_has_only_the_effects_that_eager_has():

@@ -195,7 +195,7 @@ def test_hooks_and_retained_gradients_that_outlive_the_graph(compile):
 @agrees()
 def test_tests_that_raise_become_runtime_asserts(compile):
     def fn(x):
-        assert not x.isnan().any(), f"bad: {x}"
+        assert x.isfinite().all(), f"bad: {x}"
         if x.max().item() > 10:
             raise KeyError("large")
         return torch.distributions.Normal(0.0, x).log_prob(x)

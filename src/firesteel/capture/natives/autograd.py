@@ -30,6 +30,7 @@ def recorded(tracer: Tracer, what: str, method: Any, *args: Any) -> Any:
         raise failed(what, error) from error
 
 
+@native("torch._C._FunctionBase.apply")  # in newer versions of PyTorch
 @python("torch.autograd.function", "Function.apply")
 def _apply(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     cls, tensors = args[0], tracer.tensors
