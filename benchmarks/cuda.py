@@ -23,6 +23,7 @@ CONTENDERS = [
     *(f"torch.compile:{recipe}" for recipe in ("tensorwise", "rowwise", "rowwise_with_gw_hp")),
     *(f"firesteel:{recipe}" for recipe in RECIPES),
 ]
+_LEAST_SQNR = 15  # Against eager bfloat16. A wrong result, or NaN, would also run at another speed.
 ROUNDS, WARM_STEPS, STEPS = 3, 3, 10
 
 
@@ -137,7 +138,7 @@ class Worker:
 
 
 def compare(name, arguments):
-    """Prints a table. Returns whether every contender ran."""
+    """Prints a table. Returns whether every contender ran, with a sound result."""
     workers = []
     for place, contender in enumerate(arguments.only, 1):
         workers.append(Worker(name, contender, arguments.mode))
@@ -170,7 +171,7 @@ def compare(name, arguments):
                 )
     for worker in workers:
         worker.close()
-    return len(medians) == len(workers)
+    return len(medians) == len(workers) and all(each > _LEAST_SQNR for w in workers for each in w.first["sqnr"])
 
 
 def main():

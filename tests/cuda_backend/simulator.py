@@ -72,6 +72,8 @@ def _assembly(code, constraints, operands, *_):
     meanings = {
         casts.ROUND_TO_BFLOAT16: lambda: x.to(tl.bfloat16).to(tl.float32),
         casts.WIDEN_BFLOAT16: lambda: (x.to(tl.int32) << 16).to(tl.float32, bitcast=True),
+        casts.SATURATE_TO_FLOAT8.format("e4m3"): lambda: x.to(tl.float8e4nv).to(tl.uint8, bitcast=True),
+        casts.SATURATE_TO_FLOAT8.format("e5m2"): lambda: x.to(tl.float8e5).to(tl.uint8, bitcast=True),
     }
     return meanings[code]()
 
@@ -160,6 +162,7 @@ class Simulator:
         if not self.run:
             return torch.empty(a.shape[0], b.shape[1], dtype=out_dtype)
         if scale_a.dim() == 2 and scale_a.shape[1] > 1:
+            scale_b = scale_b.repeat_interleave(b.shape[1] // scale_b.shape[1], 1)
             scale_a, scale_b = scale_a.repeat_interleave(rules.BLOCK, 1), scale_b.repeat_interleave(rules.BLOCK, 0)
         result = torch.mm(a.float() * scale_a, b.float() * scale_b)
         return (result if bias is None else result + bias).to(out_dtype)

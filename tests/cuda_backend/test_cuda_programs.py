@@ -64,7 +64,7 @@ def test_dropout_follows_the_seed_and_its_backward_the_mask():
     assert 0.22 < (draws[0] == 0).float().mean() < 0.28 and generated(compiled)
 
 
-@pytest.mark.parametrize("sizes", some([(256, 128, 384), (37, 50, 21)], (37, 50, 21)), ids=str)
+@pytest.mark.parametrize("sizes", some([(256, 512, 384), (37, 50, 21)], (37, 50, 21)), ids=str)
 @pytest.mark.parametrize("dtype", some([torch.bfloat16, torch.float32], torch.bfloat16), ids=str)
 @pytest.mark.parametrize("recipe", some(RECIPES, "delayed", "blockwise"))
 def test_float8_layers_agree_with_their_emulation(recipe, dtype, sizes):
@@ -98,7 +98,7 @@ def test_one_kernel_casts_writes_both_layouts_and_measures_amax():
     with simulator(run=False).installed() as machine:
         firesteel.compile(layer, fullgraph=True)(x)
     casts = [source for source in machine.sources if source.signature.count("*u8") == 2 and "tl.reduce" in source.text]
-    assert any("* 96" in each.text and "* 48" in each.text and "tl.float8e4nv" in each.text for each in casts)
+    assert any("* 96" in each.text and "* 48" in each.text and "satfinite" in each.text for each in casts)
 
 
 def operands(rows=32, depth=64, columns=48):
@@ -126,9 +126,8 @@ def test_the_rules_catch_what_cuda_refuses(rule):
     assert any(rule in broken for broken in broken_rules(**call))
     if DEVICE == "cuda":
         with pytest.raises((RuntimeError, ValueError)):
-            torch._scaled_mm(
-                **{name: value.cuda() if torch.is_tensor(value) else value for name, value in call.items()}
-            )
+            moved = {name: value.cuda() if torch.is_tensor(value) else value for name, value in call.items()}
+            torch._scaled_mm(moved.pop("a"), moved.pop("b"), **moved)
 
 
 def test_a_gpu_without_a_float8_unit_emulates_with_one_warning():

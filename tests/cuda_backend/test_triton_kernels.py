@@ -145,7 +145,8 @@ def test_library_functions_agree_with_pytorch(dtype):
     writer, results = every_operation(dtype, {name: on_gpu(name) for name in (*ir.MATH, "sqrt")})
     run_kernel(writer)
     for op, actual, expected in results:
-        torch.testing.assert_close(actual, expected, rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True, msg=op)
+        ulps, subnormal = 4 * torch.finfo(dtype).eps, 4 * torch.finfo(dtype).eps * torch.finfo(dtype).tiny
+        torch.testing.assert_close({op: actual}, {op: expected}, rtol=ulps, atol=subnormal, equal_nan=True)
 
 
 def float8_casts(name, clamped):
@@ -247,3 +248,19 @@ def test_a_round_trip_through_bfloat16_rounds_as_pytorch_does():
     widened = writer.store(blank(len(x)), writer.op("cast", writer.load(x.bfloat16()), dtype="float32"))
     run_kernel(writer)
     torch.testing.assert_close([rounded, widened], [x.bfloat16().float()] * 2, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_a_saturating_cast_is_right_in_both_layouts_and_when_widened_again(name):
+    """Triton 3.6's own float8 cast gets these wrong on a GPU, and only there."""
+    dtype, x = getattr(torch, name), (200 * torch.randn(128, 128)).bfloat16()
+    limit = torch.finfo(dtype).max
+    expected = x.float().clamp(-limit, limit).to(dtype)
+    for outputs in ([blank(128, 128, dtype=dtype), blank(128, 128, dtype=dtype).t()], [blank(128, 128)]):
+        writer = Writer(x.shape)
+        above = writer.op("max", writer.op("cast", writer.load(x), dtype="float32"), writer.const(-limit, "float32"))
+        narrow = writer.op("cast", writer.op("min", above, writer.const(limit, "float32")), dtype=name)
+        for output in outputs:
+            writer.store(output, narrow if output.dtype == dtype else writer.op("cast", narrow, dtype="float32"))
+        run_kernel(writer)
+        assert all(torch.equal(output.float(), expected.float()) for output in outputs)

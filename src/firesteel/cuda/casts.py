@@ -13,7 +13,9 @@ from firesteel.loops import ir
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 # If it saw this cast, Triton would transpose the narrow input and repeat all the arithmetic for the second layout.
 WIDEN_BFLOAT16 = "mov.b32 $0, {0, $1};"
-_DIRECT_FLOAT8 = 90  # Before this compute capability, Triton may round twice, through float16.
+# Triton's own cast converts pairs, and the ptxas 12.8 that it ships miscompiles code that takes such a pair apart.
+SATURATE_TO_FLOAT8 = "cvt.rn.satfinite.{}x2.f32 $0, 0f00000000, $1;"
+_DIRECT_FLOAT8 = 89
 
 
 class Float8(NamedTuple):
@@ -29,15 +31,15 @@ class Float8(NamedTuple):
 
 
 FLOAT8 = {
-    "float8_e4m3fn": Float8(3, 7, 0x7E, "tl.float8e4nv"),
-    "float8_e5m2": Float8(2, 15, 0x7B, "tl.float8e5"),
+    "float8_e4m3fn": Float8(3, 7, 0x7E, "e4m3"),
+    "float8_e5m2": Float8(2, 15, 0x7B, "e5m2"),
     "float8_e4m3fnuz": Float8(3, 8, 0x7F, None),
     "float8_e5m2fnuz": Float8(2, 16, 0x7F, None),
 }
 
 
 class Casts:
-    """`text_of(number)` gives a value's text; `helper(name, parameters, body)` defines a function and gives its name."""
+    """`text_of(number)` gives the text of a value; `helper(name, parameters, body)` defines and names a function."""
 
     def __init__(
         self,
@@ -72,8 +74,8 @@ class Casts:
             return self._text_of(source)
         return self._assembly("round_to_bfloat16", ROUND_TO_BFLOAT16, "=r,r", self._text_of(source))
 
-    def _assembly(self, name: str, code: str, constraints: str, value: str) -> str:
-        body = [f"return tl.inline_asm_elementwise({code!r}, {constraints!r}, [x], tl.float32, True, 1)"]
+    def _assembly(self, name: str, code: str, constraints: str, value: str, dtype: str = "float32") -> str:
+        body = [f"return tl.inline_asm_elementwise({code!r}, {constraints!r}, [x], tl.{dtype}, True, 1)"]
         return f"{self._helper(name, 'x', body)}({value})"
 
     def _fits_bfloat16(self, number: int) -> bool:
@@ -89,7 +91,11 @@ class Casts:
             above = self._unclamped(number, format.largest)
             unclamped = None if above is None else self._unclamped(above, -format.largest)
             if unclamped is not None:
-                return bitcast(f"{self._text_of(unclamped)}.to({format.hardware})", "uint8")
+                code = SATURATE_TO_FLOAT8.format(format.hardware)
+                return (
+                    self._assembly(f"saturate_to_{goal}", code, "=h,r", self._text_of(unclamped), "int16")
+                    + ".to(tl.uint8)"
+                )
         return f"{self._helper(f'to_{goal}', 'x', _encoder(goal))}({self._text_of(number)})"
 
     def _unclamped(self, number: int, limit: float) -> int | None:

@@ -85,7 +85,9 @@ class Gpu:
             with lock:
                 pack(memory, 0, programs, 1, 1, threads, 1, 1, shared, current_stream(index), 0, 0, *arguments)
                 status = start(memory, function, parameters, None) if current_device() == index else _INVALID_CONTEXT
-                if status in (_INVALID_CONTEXT, _INVALID_HANDLE):  # Another device is current, or none yet.
+                if status in (_INVALID_CONTEXT, _INVALID_HANDLE):
+                    if current_device() == index:  # A new thread has no context yet, and cuBLAS would warn of that.
+                        library.cuCtxSetCurrent(self._context)
                     with self._current():
                         status = start(memory, function, parameters, None)
             if status:

@@ -34,7 +34,9 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
     if name.startswith("firesteel"):
         if rest[0] != BLOCK or target.capability != _BLOCK_SCALES or not _has_block_scales():
             return None
-        operands += [Operand(scale_a, _COLUMN_MAJOR), Operand(scale_b, _ROW_MAJOR)]
+        widths = [each.meta["val"].shape[1] for each in (b, scale_b)]
+        square = all(isinstance(width, int) for width in widths) and widths[0] != widths[1]
+        operands += [Operand(scale_a, _COLUMN_MAJOR), Operand(scale_b, _COLUMN_MAJOR if square else _ROW_MAJOR)]
         return Claim("block_scaled_mm", tuple(operands), native=False, library=True)
     bias, scale_result, _, fast = (*rest, False)[:4]
     shapes = [scale.meta["val"].shape for scale in (scale_a, scale_b)]
@@ -92,6 +94,10 @@ def _aligned(tensor: Tensor) -> Tensor:
 def _block_product(dtype: torch.dtype, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     (rows, depth), columns = a.shape, b.shape[1]
     extra_rows, extra_depth, extra_columns = -rows % 4, -depth % BLOCK, -columns % ALIGNMENT
+    if scale_b.shape[1] != columns:
+        if not (extra_rows or depth % (4 * BLOCK) or columns % BLOCK):
+            return _product(dtype, False, a, b, scale_a, scale_b.t().contiguous().t())
+        scale_b = scale_b.repeat_interleave(BLOCK, 1)[:, :columns].contiguous()
     if extra_rows or extra_depth or extra_columns:
         a, b = _padded(a, extra_rows, extra_depth), _padded(b.t(), extra_columns, extra_depth).t()
         scale_a, scale_b = F.pad(scale_a.t(), (0, extra_rows)).t(), F.pad(scale_b, (0, extra_columns))

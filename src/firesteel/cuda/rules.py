@@ -52,9 +52,15 @@ def _scale_rules(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, fast: b
     if (scale_a.shape, scale_b.shape) == ((rows, 1), (1, columns)):
         yield "rowwise scales must be contiguous", scale_a.is_contiguous() and scale_b.is_contiguous()
         yield "rowwise scales need b in e4m3fn", b.dtype == _E4M3
-    elif (scale_a.shape, scale_b.shape) == ((rows, runs), (runs, columns)):
+    elif scale_a.shape == (rows, runs) and scale_b.shape in ((runs, columns), (runs, -(-columns // BLOCK))):
         yield "a's block scales must be column-major", scale_a.t().is_contiguous()
-        yield "b's block scales must be row-major", scale_b.is_contiguous()
+        if scale_b.shape[1] == columns:
+            yield "b's block scales must be row-major", scale_b.is_contiguous()
+        else:
+            yield (
+                "b's square block scales must be column-major, in fours",
+                scale_b.t().is_contiguous() and runs % 4 == 0,
+            )
         yield "block scales need a multiple of 4 rows and whole blocks", rows % 4 == 0 and depth % BLOCK == 0
         yield "block scales rule out fast accumulation", not fast
     else:

@@ -129,7 +129,7 @@ class Tiler:
         grow(self._dense, limit)
         grow(self._outer[::-1], limit)
 
-        per_thread = 32 if crossed else 16 if self._inner or self._narrowest == 1 else 8
+        per_thread = 16 if crossed or self._inner or self._narrowest == 1 else 8
         usual_warps = max(math.prod(blocks) / area / per_thread / WARP, min(4, math.prod(blocks) // (2 * WARP)))
         return self.with_tile(blocks, int(min(max(usual_warps * warps, 1), 16)))
 

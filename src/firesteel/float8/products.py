@@ -33,7 +33,8 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False
         return torch.mm(a.dequantized().to(dtype), b.dequantized().to(dtype).t())
     if a.block[1]:
         left_factor = spread(left_factor, 0, a.block[0], left.shape[0])
-        right_factor = spread(right_factor, 0, b.block[0], right.shape[0])
+        if b.block[0] != a.block[1] or not _uses_cuda_kernel(left, right, emulate):  # Square blocks are faster there.
+            right_factor = spread(right_factor, 0, b.block[0], right.shape[0])
         return torch.ops.firesteel.block_scaled_mm(left, right.t(), left_factor, right_factor.t(), a.block[1], dtype)
     if a.block[0] or b.block[0]:  # The operator takes two single scales, or two vectors.
         left_factor = left_factor.expand(left.shape[0], 1).contiguous()
@@ -99,7 +100,7 @@ def cuda_product(
     if rowwise and extra_columns:
         factor_b = F.pad(factor_b, (0, extra_columns))
     if rowwise and not _CUBLAS_SCALES_ROWS and not (fast_accum and dtype == torch.bfloat16):
-        # PyTorch's own rowwise kernel is only sure to exist for bfloat16 results, and needs fast accumulation for speed.
+        # PyTorch's own rowwise kernel is only sure to exist for bfloat16 results, and is slow unless `fast_accum`.
         one = factor_a.new_ones(())
         unscaled = scaled_mm(a, b.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum)
         result = (unscaled * factor_a * factor_b).to(dtype)
@@ -119,8 +120,13 @@ def _padded(data: Tensor, extra_rows: int, extra_columns: int) -> Tensor:
 def _block_scaled_mm(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, block: int, out_dtype: torch.dtype
 ) -> Tensor:
-    """`a @ b`, where each run of `block` values along the contraction has a float32 multiplier of its own."""
+    """`a @ b`, where each run of `block` values along the contraction has a float32 multiplier of its own.
+
+    `scale_b` has a column for each column of `b`, or for each `block` of them.
+    """
     _check_block_shapes(a, b, scale_a, scale_b, block)
+    if scale_b.shape[1] != b.shape[1]:
+        scale_b = spread(scale_b, 1, block, b.shape[1])
     depth = a.shape[1]
     return _widened_product(a, b, spread(scale_a, 1, block, depth), spread(scale_b, 0, block, depth)).to(out_dtype)
 
@@ -136,7 +142,8 @@ def _check_block_shapes(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, 
     if a.shape[1] != b.shape[0]:
         raise RuntimeError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
     runs = (a.shape[1] + block - 1) // block
-    if scale_a.shape != (a.shape[0], runs) or scale_b.shape != (runs, b.shape[1]):
+    shapes_b = (runs, b.shape[1]), (runs, (b.shape[1] + block - 1) // block)
+    if scale_a.shape != (a.shape[0], runs) or scale_b.shape not in shapes_b:
         raise RuntimeError(
             f"expected scales of shapes {(a.shape[0], runs)} and {(runs, b.shape[1])}, "
             f"but got {tuple(scale_a.shape)} and {tuple(scale_b.shape)}"
