@@ -140,6 +140,30 @@ def test_a_changing_string_that_is_looked_into(compile):
     return [f(torch.ones(2), name, index) for index, name in enumerate(("sum", "mean", "max", "sum"))]
 
 
+@agrees(compilations=2)
+def test_a_changing_key(compile):
+    layers, gains, results = nn.ModuleList(nn.Linear(2, 2) for _ in range(12)), [*torch.randn(12)], {}
+
+    def fn(x, index):
+        results[f"step {index}"] = gains[index] = (layers[index](x) * gains[index - 1]).sum().detach()
+
+    f = compile(fn)
+    return [[f(torch.ones(2), index) for index in range(12)], gains, results]
+
+
+@agrees()
+def test_a_changing_key_meets_a_fixed_one(compile):
+    table = {1: "one"}
+
+    def fn(key):
+        before = table[1], table.get(key), key in table
+        table[key] = f"set {key}"
+        return before, table[1]
+
+    f = compile(fn)
+    return [[f(key) for key in (2, 3, 1, 3)], table]
+
+
 @agrees(compilations=1)
 def test_fresh_closures_share_a_segment(compile):
     def scaler(weight):

@@ -82,11 +82,11 @@ def _state_of(root: Any) -> Any:
     return vars(root) if isinstance(root, private.FunctionBase) else root
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """The Python of one backward. `load(context)` gives its extra inputs and the function that commits its effects."""
 
-    outputs: list[Any]
+    outputs: Sequence[Any]
     guarded: Callable[[list[Any]], Any]
     text: str
 

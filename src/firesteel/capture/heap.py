@@ -55,6 +55,7 @@ class _Overlay:
     written: dict[Any, Any] = field(default_factory=dict)
     changes: list[Call] = field(default_factory=list)
     copy: Any = None
+    has_varying_key: bool = False  # among its changes, so that any entry may have been written
 
 
 def own_dict(instance: Any) -> Any:
@@ -67,14 +68,16 @@ def own_dict(instance: Any) -> Any:
 class Heap:
     """`earlier` is the heap of a forward whose effects will have been committed by the time this trace's code runs."""
 
-    def __init__(self, guards: Guards, step: Callable[[], int], earlier: "Heap | None" = None) -> None:
+    def __init__(
+        self, guards: Guards, step: Callable[[], int], concrete: Callable[[Any], Any], earlier: "Heap | None" = None
+    ) -> None:
         self.guards = guards
         self.made: dict[int, Made] = {}
         self.effects: list[Effect] = []
         self.dicts: dict[int, Any] = {}
         self.writes_seen = 0  # how many reads may have seen a write that the guards cannot see
         self._written_fields: set[tuple[int, Hashable]] = set()
-        self._step = step
+        self._step, self._concrete = step, concrete
         self._earlier = earlier
         self._overlays: dict[int, _Overlay] = {}
         self._originals: dict[int, Any] = {}
@@ -175,6 +178,8 @@ class Heap:
         if id(mapping) in self.made:
             return dict.get(mapping, key, MISSING)
         overlay = self._overlays.get(id(mapping)) or self._overlay(mapping)
+        if overlay.has_varying_key:
+            self.contents(mapping)
         if overlay.copy is not None:
             self.writes_seen += bool(overlay.changes)
             return dict.get(overlay.copy, key, MISSING)
@@ -218,9 +223,14 @@ class Heap:
         overlay = self._overlay(container)
         result = None if overlay.copy is None else method(overlay.copy, *args)
         overlay.changes.append(Call(method, args))
+        overlay.has_varying_key |= _sets_varying_key(overlay.changes[-1])
         self.guards.written(container)
         self.effect(method, container, *args)
         return result
+
+    def is_unread(self, container: Any) -> bool:
+        """Whether an old container has yet to be read whole."""
+        return self._overlay(container).copy is None
 
     def is_untouched(self, container: Any) -> bool:
         """Whether a container is old, and has been neither written nor read whole."""
@@ -240,7 +250,7 @@ class Heap:
         if overlay.copy is None:
             copy = self._read_whole(overlay, base)
             for change in overlay.changes:
-                change.function(copy, *change.args)
+                _apply(change, copy, self._concrete)
             overlay.copy = copy
             self._originals[id(copy)] = container
         if overlay.changes:
@@ -264,7 +274,7 @@ class Heap:
         copy = _empty_like(container, base)
         (base.update if issubclass(base, dict | set) else base.extend)(copy, _entries(container, base))
         for change in pending.changes:
-            change.function(copy, *change.args)
+            _apply(change, copy, values.present)
         return copy
 
     def _read_whole(self, overlay: _Overlay, base: Any) -> Any:
@@ -309,10 +319,19 @@ class Heap:
         return f"{origin.path}[{self.path(key)}]"
 
 
+def _sets_varying_key(change: Call) -> bool:
+    return change.function.__name__ == "__setitem__" and type(change.args[0]) in values.VARYING
+
+
+def _apply(change: Call, container: Any, fix: Callable[[Any], Any]) -> None:
+    args = (fix(change.args[0]), *change.args[1:]) if _sets_varying_key(change) else change.args
+    change.function(container, *args)
+
+
 def _empty_like(container: Any, base: Any) -> Any:
     if base is collections.deque:
         return base(maxlen=base.maxlen.__get__(container))
-    return base(base.default_factory.__get__(container)) if base is collections.defaultdict else base()
+    return base(vars(base)["default_factory"].__get__(container)) if base is collections.defaultdict else base()
 
 
 def _entries(container: Any, base: Any) -> list[Any]:

@@ -176,8 +176,9 @@ class Builder:
         return name
 
     def _instance(self, made: Made) -> str:
-        value, cls = made.value, type(made.value)
-        native = next(base for base in cls.__mro__ if _is_native(base))
+        value = made.value
+        cls: Any = type(value)
+        native: Any = next(base for base in cls.__mro__ if _is_native(base))
         container = values.container_base(cls)
         kind, maker = self.value(cls), self.value(native)
         if issubclass(cls, Opaque):

@@ -17,7 +17,7 @@ class Replay(Host):
     def intercept(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function.__code__.co_qualname == "compile_function.<locals>.compiled":
             return Call(inspect.getclosurevars(function).nonlocals["dispatcher"].function, args, kwargs)
-        twin = twins.EAGER_CONTROL_FLOW.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
+        twin = twins.EAGER_CONTROL_FLOW.get((function.__globals__.get("__name__", ""), function.__code__.co_qualname))
         return MISSING if twin is None else Call(twin, args, kwargs)
 
     def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ from firesteel.torch_private import capture as private
 class Paused:
     """The frames of a call that is not finished, as their shapes and values."""
 
-    shapes: tuple[Hashable, ...]
+    shapes: tuple[Any, ...]
     values: Sequence[Sequence[Any]]
 
     @classmethod

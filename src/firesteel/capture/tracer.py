@@ -41,7 +41,7 @@ class Tracer(Host):
         self.recorder = recorder
         self.guards = Guards(history, self.is_placeholder)
         self.guards.where = self.line
-        self.heap = Heap(self.guards, self.step, earlier)
+        self.heap = Heap(self.guards, self.step, self.concrete, earlier)
         self.modes = Modes(self.guards)
         self.tensors = Tensors(self, recorder, add_tensor, add_number)
         self.loops = LoopBudget(set())

@@ -125,6 +125,15 @@ def identical(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
+def present(value: Any) -> Any:
+    """What a `Number`, or a `Text` made of them, is in the call being traced. This adds no guard."""
+    if type(value) is Text:
+        return value.function(*present(value.args))
+    if type(value) is tuple:
+        return tuple(map(present, value))
+    return value.hint if type(value) is Number else value
+
+
 def retuple(cls: type, items: Any) -> Any:
     """An instance of a tuple class, made without running any Python of that class."""
     if cls is tuple or cls is torch.Size or hasattr(cls, "n_sequence_fields"):

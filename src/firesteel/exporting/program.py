@@ -170,7 +170,7 @@ class _Assembly:
     ) -> None:
         node = self.graph.placeholder(re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "input")
         node.target = node.name
-        known = self.recorder.inputs.by_identity.get(id(value))
+        known: Any = self.recorder.inputs.by_identity.get(id(value))
         node.meta["val"] = self.restate(self.recorder.tape.inference.fake(known[1].node.result) if known else value)
         argument = _argument(node) if values.is_tensor(value) else signature.ConstantArgument(node.name, value)
         self.inputs.append(InputSpec(kind, argument, target, persistent))

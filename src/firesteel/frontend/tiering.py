@@ -11,7 +11,8 @@ HOT_CALLS = 1000
 
 
 def speed_up_when_hot(segment: Segment) -> None:
-    run, text, owner, calls = segment.run, segment.text, weakref.ref(segment), 0
+    run: Any = segment.run
+    text, owner, calls = segment.text, weakref.ref(segment), 0
 
     def counted(*arguments: Any) -> Any:
         nonlocal calls

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import values
+from firesteel.capture import values, varying_keys
 from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.natives.table import Args, Kwargs, members, native
 from firesteel.interpreter import MISSING, Call
@@ -117,6 +117,9 @@ def _sequence_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
     receiver, rest = args[0], args[1:]
     if name == "__len__" and not rest:
         return function(receiver) if isinstance(receiver, tuple) else _length(tracer, function, receiver)
+    if isinstance(receiver, list) and rest and not kwargs:
+        if (result := varying_keys.access(tracer, function, *args)) is not MISSING:
+            return result
     if name in _APPENDERS and len(rest) == (name != "clear") and not kwargs:
         return heap.change(function, receiver, *rest)
     if name in _READ_DEEPLY:
@@ -161,6 +164,8 @@ def _mapping_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
     if name == "__len__" and not rest:
         return _length(tracer, function, receiver)
     if name in _BY_KEY and rest:
+        if not kwargs and (result := varying_keys.access(tracer, function, *args)) is not MISSING:
+            return result
         rest = (key_of(tracer, rest[0]), *rest[1:])
         if heap.is_old(receiver) and not kwargs and _is_nameable(tracer, rest[0]):
             if (result := _one_entry(tracer, function, receiver, *rest)) is not MISSING:
