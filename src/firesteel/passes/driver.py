@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import fx
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 log = logs.topic("passes")
 
 Observer = Callable[[str, "Rewriter"], None]
-Replacement = fx.Node | tuple[fx.Node | None, ...] | None
+Replacement: TypeAlias = fx.Node | tuple[fx.Node | None, ...] | None
 
 
 class Rule(NamedTuple):

@@ -143,7 +143,8 @@ def _select(condition: Any, chosen: Any, other: Any, dtype: torch.dtype) -> Any:
 
 def _where(node: fx.Node, at: list[Any]) -> Any:
     dtype = value(node).dtype
-    return _select(_operand(node.args[0], at, torch.bool), *[_operand(arg, at, dtype) for arg in node.args[1:]], dtype)
+    chosen, other = (_operand(arg, at, dtype) for arg in node.args[1:])
+    return _select(_operand(node.args[0], at, torch.bool), chosen, other, dtype)
 
 
 def _triangle(node: fx.Node, at: list[Any]) -> Any:

@@ -93,9 +93,9 @@ class Constants:
 
     @classmethod
     def of(cls, rewriter: Rewriter) -> "Constants":
-        if cls not in rewriter.memo:
-            rewriter.memo[cls] = cls(rewriter)
-        return rewriter.memo[cls]
+        if "constants" not in rewriter.memo:
+            rewriter.memo["constants"] = cls(rewriter)
+        return rewriter.memo["constants"]
 
     def _is_constant(self, node: fx.Node) -> bool:
         if node.op == "get_attr":
