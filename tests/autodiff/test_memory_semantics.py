@@ -166,6 +166,7 @@ def test_writes_that_eager_refuses_are_refused():
         lambda x: x[:1].expand(3).add_(1),
         lambda x: x.long().mul_(0.5),
         lambda x: x[:1].add_(x),
+        lambda x: x.repeat(2, 1).index_put_((x > 0,), x[0]),
         lambda x: x.clone().requires_grad_().add_(1),
         lambda x: x[None] @ x.double()[:, None],
     )
@@ -174,7 +175,7 @@ def test_writes_that_eager_refuses_are_refused():
         def scenario(compile, program=program):
             return outcome(compile(lambda x: (x.sin(), program(x)), fullgraph=False), torch.ones(4))
 
-        assert scenario(lambda f, **_: f) == "RuntimeError"
+        assert scenario(lambda f, **_: f) in ("RuntimeError", "IndexError")
         agree(scenario)
 
 

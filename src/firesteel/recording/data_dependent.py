@@ -106,21 +106,36 @@ def _nonzero(d: "Dispatcher", tensor: torch.Tensor) -> Any:
     return d.fakes_for(d.tape.call(aten.clone.default, found))
 
 
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+@rewrites(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+def _check_masks(d: "Dispatcher", tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """The fake rules accept a mask of any size."""
+    dim = 0
+    for index in indices:
+        if _is_mask(index):
+            indexed = tensor.shape[dim : dim + index.dim()]
+            message = f"The shape of the mask {list(index.shape)} does not match the tensor's, {list(tensor.shape)}"
+            for fits in (len(indexed) == index.dim(), *map(operator.eq, indexed, index.shape)):
+                if fits is not True:
+                    torch._check_index(fits, message.__str__)
+        dim += index.dim() if _is_mask(index) else 1
+    return NotImplemented
+
+
 @rewrites(aten.index.Tensor)
 def _index_by_mask(d: "Dispatcher", tensor: torch.Tensor, indices: list[Any]) -> Any:
     """A mask becomes its `nonzero`, so that two tensors indexed by one mask have one size."""
-    if not any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices):
+    if not any(map(_is_mask, indices)):
         return NotImplemented
+    _check_masks(d, tensor, indices)
     expanded: list[Any] = []
     for index in indices:
-        if index is None or index.dtype not in (torch.bool, torch.uint8):
+        if not _is_mask(index):
             expanded.append(d.read(index))
             continue
-        indexed = tensor.shape[len(expanded) :][: index.dim()]
-        message = f"The shape of the mask {list(index.shape)} does not match the indexed tensor {list(tensor.shape)}"
-        torch._check_index(len(indexed) == index.dim(), lambda: message)  # noqa: B023
-        for mine, theirs in zip(indexed, index.shape):
-            torch._check_index(mine == theirs, lambda: message)  # noqa: B023
         found = d.tape.call_once(aten.nonzero.default, d.read(index))
         expanded += [d.tape.call(aten.select.int, found, 1, dim) for dim in range(index.dim())]
     return d.fakes_for(d.tape.call(aten.index.Tensor, d.read(tensor), expanded))

@@ -128,7 +128,7 @@ class Inference:
                 except miniature.NoAnswer:
                     pass
                 except Exception as error:
-                    if shrinks:
+                    if shrinks or _accepts_any_values(op, tensors):
                         raise
                     return self._second_opinion(op, args, kwargs, error)
         by_meta = not symbolic and tensors and (info.view or not (fakes.has_fake_rule(op) or "device" in kwargs))
@@ -241,6 +241,12 @@ def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
     if name in ("_embedding_bag", "_embedding_bag_forward_only"):
         return True
     return floats or len(tensors) == 1 or any(word in name for word in _SAFE_WITH_INTEGERS)
+
+
+def _accepts_any_values(op: Any, tensors: list[Spec]) -> bool:
+    """Whether a kernel that refuses blanks would refuse other values too. A mask's values decide a size."""
+    masks = any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
+    return not masks and any(word in op.overloadpacket.__name__ for word in _SAFE_WITH_INTEGERS)
 
 
 def _spec_of(op: Any, result: Any, device: torch.device | None) -> Any:

@@ -40,6 +40,9 @@ class LazyFakeMode(FakeTensorMode):
 
     in_kernel_invocation: bool
 
+    def __new__(cls, handle: Callable[..., Any]) -> "LazyFakeMode":
+        return object.__new__(cls)  # newer versions ask Dynamo's configuration which class to make
+
     def __init__(self, handle: Callable[..., Any]) -> None:
         self.handle = handle
         self.depth = 0

@@ -107,7 +107,7 @@ class Environment(ShapeEnv):
         return bool(answers.pop()) if len(answers) == 1 and None not in answers else None
 
     def _get_stack_summary(self, *args: Any, **kwargs: Any) -> tuple[Any, str]:
-        return SLoc(None, None), ""  # finding the user's frame would import Dynamo
+        return SLoc("", None), ""  # finding the user's frame would import Dynamo
 
     def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
         if self.is_backed(a) and all(self.is_backed(s) and s not in self.computed for s in tgt.free_symbols):
