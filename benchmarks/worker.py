@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -27,6 +28,9 @@ def compile_with(compiler: str, subject: Callable) -> Callable:
 
 
 def peak_resident_bytes() -> int:
+    """On Linux `getrusage` would also count what the parent process held when it started this one."""
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -67,7 +71,13 @@ class Session:
         return peak_resident_bytes()
 
 
+def _exit_with_parent() -> None:
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def _open_session(compiler: str, workload: Workload, cache: Path) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.update(
         FIRESTEEL_CACHE_DIR=str(cache / "firesteel"),
         TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"),
