@@ -2,7 +2,8 @@ import pytest
 import torch
 from cpu.cpu_support import RUNNABLE, elementwise
 
-from firesteel.cpu import formats
+from firesteel.cpu import formats, maths
+from firesteel.cpu.values import F32
 
 DTYPES = sorted(formats.NARROW, key=str)
 each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
@@ -35,6 +36,18 @@ def test_every_code_widens_as_in_pytorch(dtype, target):
 def test_narrowing_rounds_as_in_pytorch(dtype, target):
     values = near_every_tie()
     assert_same_bits(elementwise(lambda x: formats.narrow(x, dtype), [values], dtype, target), values.to(dtype))
+
+
+@each_target
+@pytest.mark.parametrize("lanes", [1, 2, 8])
+def test_float64_reaches_float16_by_two_roundings_as_in_pytorch(target, lanes):
+    def twice(x):
+        rounded = formats.rounded(x.to(F32), torch.float16)
+        return formats.narrow(rounded + formats.rounded(maths.call("tanh", rounded), torch.float16), torch.float16)
+
+    values = torch.tensor([16 + 2**-7 + 2**-30, -3.0, 0.0], dtype=torch.float64)
+    expected = values.float().half() + values.float().half().tanh()
+    assert_same_bits(elementwise(twice, [values], torch.float16, target, lanes), expected)
 
 
 @each_dtype

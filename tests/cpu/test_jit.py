@@ -108,6 +108,18 @@ def test_a_missing_symbol_raises():
         run(module)
 
 
+@pytest.mark.skipif("linux" not in HOST.triple, reason="reads ELF objects")
+def test_a_missing_helper_that_llvm_calls_raises(monkeypatch):
+    module = Module(HOST)
+    with module.routine("main") as builder:
+        builder.store(builder.intrinsic("cosh", builder.slot(1, F64)), builder.slot(0, PTR))
+    assert not module.imports
+    monkeypatch.setattr(jit, "_supply", jit.address_of)
+    monkeypatch.setattr(jit, "_libraries", list)
+    with pytest.raises(jit.MissingSymbol, match="'cosh'"):
+        run(module, torch.zeros(2), 1.0)
+
+
 @pytest.mark.parametrize("size", [2, 4, 8, 16])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.float32, torch.float64], ids=str)
 def test_transpose(size, dtype):

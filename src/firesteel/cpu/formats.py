@@ -93,7 +93,8 @@ def narrow(value: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.bfloat16:
         return (_round_to_bfloat16(value) >> 16).to(I16)
     if dtype == torch.float16 and builder.target.converts_float16:
-        return value.to(F16).view(I16)
+        # Without the fence LLVM moves earlier operations into float16, and may then call helpers that no library has.
+        return builder.intrinsic("arithmetic.fence", value).to(F16).view(I16)
     if dtype == torch.float8_e8m0fnu:
         magnitude = value.bits & ~_SIGN
         rounded = (magnitude + builder.select(magnitude < 1 << 23, builder.const(I32, 0x3F_FFFF), 0x40_0000)) >> 23

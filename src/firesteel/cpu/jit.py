@@ -18,6 +18,7 @@ import torch
 from llvmlite.binding import ffi
 
 from firesteel import __version__, logs
+from firesteel.cpu import elf
 from firesteel.cpu.builder import Module
 from firesteel.cpu.targets import Target
 from firesteel.runtime import cache
@@ -72,8 +73,8 @@ class Library:
         return address
 
     def _load(self) -> Any:
-        # LLVM ends the process on a symbol that it cannot find, so each is found here first.
-        for name in self.imports:
+        # LLVM leaves a null address for a symbol that it cannot find, so each is found here first.
+        for name in (*self.imports, *elf.undefined_symbols(self.code)):
             _supply(name)
         _initialise()
         placeholder = llvm.parse_assembly("")
