@@ -19,7 +19,7 @@ import torch
 import firesteel
 
 SEEDS = range(int(os.environ.get("FIRESTEEL_TEST_PROGRAMS", 24)))
-CALLS = 7
+CALLS = 12
 
 WORLD = """
 class Base:
@@ -59,6 +59,12 @@ tally, members, recent = collections.defaultdict(int), {1, 9}, collections.deque
 view, space, bump = types.MappingProxyType(table), types.SimpleNamespace(value=1), make_counter(0)
 variable, buffer = contextvars.ContextVar("variable", default=1), torch.zeros(2)
 """
+RESET = """
+vars(a).clear(), vars(b).clear(), log.clear(), table.clear(), ordered.clear(), tally.clear(), variable.set(1)
+table.update(p=1, q=2), ordered.update(p=1, q=2), members.intersection_update({1, 9}), recent.clear(), recent.append(1)
+items[:], others = [1, 2], [3]
+a.field, b.field, Base.shared, number, slotted.slot, space.value, bump = 1, 2, 1, 5, 3, 1, make_counter(0)
+"""
 STATE = """(
     vars(a), vars(b), a is b, Base.shared, Thing.shared, slotted.slot, number, log, items, others, items is others,
     list(table.items()), list(ordered.items()), list(tally.items()), sorted(members), recent, space, bump(0),
@@ -69,11 +75,11 @@ PLACES = "a.field b.field argument.field Base.shared Thing.shared a.shared slott
 PLACES += ["items[0]", "others[-1]", "table[KEY]", "ordered[KEY]", "tally[KEY]", "vars(b)['field']", "n", "recent[0]"]
 READS = [
     *PLACES,
-    *"a.double b.method(INT) helper(INT) bump() len(items) len(table) len(tally) sum(others) max(recent)".split(),
+    *"helper(INT) bump() len(items) len(table) len(tally) sum(others) max(recent)".split(),
     *"variable.get() view.get(KEY,0) len(view) sum(table.values()) sum(watch()) next(watch())".split(),
     "int(a is argument) + int(items is others)",
     "int(INT % 12 in members) + int(KEY in table)",
-    "ord(next(iter(ordered)))",
+    *["ord(next(iter(ordered)))", "a.double", "b.method(INT)", "a.method(1)"] * 2,
     "getattr(b, 'optional', 7) + int(hasattr(a, 'optional'))",
     "vars(Base)['fixed']",
     "int(isinstance(argument, Thing))",
@@ -112,6 +118,7 @@ WRITES = [
 ]
 OUTSIDE_WRITES = [
     *WRITES,
+    *["ordered.move_to_end(KEY)", "table[KEY] = INT", "Thing.shared = INT"] * 2,
     "helper = lambda n, scale=INT: n - scale",
     "Thing.method = lambda self, n: n * INT",
     "a.method = lambda n: INT",
@@ -156,12 +163,17 @@ class Writer:
         return f"try: {text}\nexcept (KeyError, AttributeError): log.append('absent')"
 
     def program(self):
-        body = f"{DECLARATION}\nresults = []\n{self.block(6)}\nreturn x, results"
+        body = f"{DECLARATION}\nresults = []\n{self.block(self.random.randint(2, 6))}\nreturn x, results"
         return f"def program(x, argument, n):\n{textwrap.indent(body, '    ')}"
 
-    def change(self):
-        lines = [self.fill(self.random.choice(OUTSIDE_WRITES), depth=2) for _ in range(self.random.randrange(3))]
-        return "\n".join(f"with contextlib.suppress(KeyError, AttributeError): {line}" for line in lines)
+    def change(self, source):
+        """A write to something that the program mentions, or now and then to anything."""
+        mentioned = set(re.findall(r"\w{3,}", source.partition("results = []")[2]))
+        for _ in range(20):
+            line = self.fill(self.random.choice(OUTSIDE_WRITES), depth=2)
+            if mentioned.intersection(re.findall(r"\w+", line)) or self.random.random() < 0.1:
+                break
+        return f"with contextlib.suppress(KeyError, AttributeError): {line}"
 
 
 def observe(source, changes, compile):
@@ -173,7 +185,7 @@ def observe(source, changes, compile):
     world["argument"] = world["a"]
     for change, argument, restart in changes:
         if restart:  # most state goes back, so that old segments get a chance to be reused wrongly
-            exec("items[:], a.field, b.field, number = [1, 2], 1, 2, 5; tally.clear(); log.clear()", world)
+            exec(RESET, world)
         exec(change, world)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             try:
@@ -188,12 +200,14 @@ def observe(source, changes, compile):
 def test_no_stale_result_and_no_lost_effect(seed):
     writer = Writer(seed, breaks=seed % 3 == 0)
     source = writer.program()
-    changes = [(writer.change(), writer.random.choice("aab"), writer.random.random() < 0.6) for _ in range(CALLS)]
+    changes = [
+        (writer.change(source), writer.random.choice("aaab"), writer.random.random() < 0.8) for _ in range(CALLS)
+    ]
     want, _ = contextvars.copy_context().run(observe, source, changes, lambda function: function)
     options = {"backend": "eager", "options": {"recompile_limit": 100}}
     got, compiled = contextvars.copy_context().run(observe, source, changes, firesteel.compile(**options))
     assert got == want, source
     stats = firesteel.stats(compiled)
-    assert stats.compilations
+    assert stats.compilations or all(outcome.startswith("KeyError") for outcome, _, _ in want)
     written = {"explicit-break", "data-dependent-branch"} if writer.breaks else set()
     assert {found.id for found in stats.graph_breaks} <= written, stats.graph_breaks

@@ -24,7 +24,7 @@ MODULES = """
     dictcomps unary compare
 """.split()
 REQUIRED_SHARE = 0.97
-SECONDS_PER_TEST = 10
+SECONDS_PER_TEST = 3  # of CPU time
 
 
 def import_interpreter():
