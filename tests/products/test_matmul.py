@@ -151,6 +151,11 @@ def test_block_scales(block, tiling):
         check(torch.ops.firesteel.block_scaled_mm.default, *arguments, tiling_name=tiling)
 
 
+def test_scales_for_blocks_of_columns_are_left_to_the_operator():
+    arguments = *operands(4, 256, 128, dtypes=(E4M3, E4M3)), torch.rand(4, 1), torch.rand(1, 2), 128, torch.float32
+    assert products.claim(node_for(torch.ops.firesteel.block_scaled_mm.default, *arguments)) is None
+
+
 def test_other_types_are_left_to_pytorch():
     for dtype in (torch.float64, torch.int64, torch.complex64):
         assert products.claim(node_for(aten.mm.default, *operands(3, 3, 3, dtypes=[dtype] * 2))) is None

@@ -105,6 +105,9 @@ def claim_block_scaled(node: fx.Node, target: Target) -> Claim | None:
         return None
     if not isinstance(block, int) or block <= 0 or block % 32:
         return None
+    # The operator also takes one scale for a block of columns, which the packers do not.
+    if str(right_scales.meta["val"].shape[1]) != str(right.meta["val"].shape[1]):
+        return None
     plain = _claim(left, right, {})
     options = Options(*plain.options)._replace(scale_block=block)
     scales = (
