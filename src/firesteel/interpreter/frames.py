@@ -85,11 +85,13 @@ class Frame:
 
     def asserted_truth(self) -> bool | None:
         """If the instruction now running is a test of which just one outcome raises, as in `assert`: the other one."""
-        instructions = self.program.instructions
-        if self.is_twin or [name for name, _ in instructions[self.pc : self.pc + 2]] != ["TRUTH", "BRANCH"]:
+        instructions, branch = self.program.instructions, self.pc
+        while instructions[branch][0] == "TRUTH":
+            branch += 1
+        if self.is_twin or branch == self.pc or instructions[branch][0] != "BRANCH":
             return None
-        target, constant, expected = instructions[self.pc + 1][1]
-        raises = [self._leads_to_raise(pc) for pc in (target, self.pc + 2)]
+        target, constant, expected = instructions[branch][1]
+        raises = [self._leads_to_raise(pc) for pc in (target, branch + 1)]
         if constant is not True or raises[0] == raises[1]:
             return None
         return expected if raises[1] else not expected

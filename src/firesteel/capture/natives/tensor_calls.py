@@ -195,6 +195,12 @@ def _has_torch_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwarg
     return bool(tracer.tensors.overriding(args)) or tracer.tensors.function_mode_is_on()
 
 
+@native("torch._C._is_fake_tensor")
+def _is_fake(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """To the program, the trace's fakes are real."""
+    return not tracer.is_placeholder(args[0]) and function(*args)
+
+
 @native("torch._C._group_tensors_by_device_and_dtype")
 def _group_tensors(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return Call(twins.group_tensors, args, kwargs)
