@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from firesteel.recording.operators import registrar
 from firesteel.recording.specs import Spec, identity
 
 aten = torch.ops.aten
@@ -19,8 +20,7 @@ Rule = Callable[..., Any]
 RULES: dict[Any, Rule] = {}
 
 
-def _rule(op: Any) -> Callable[[Rule], Rule]:
-    return lambda rule: RULES.setdefault(op, rule)
+_rule = registrar(RULES)
 
 
 def _valid(spec: Spec, *dims: int) -> bool:

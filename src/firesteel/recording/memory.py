@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from firesteel.recording.errors import Unsupported
+from firesteel.recording.operators import registrar
 from firesteel.recording.specs import Spec, identity
 from firesteel.recording.tape import Node, Tape, ancestors
 
@@ -242,14 +243,8 @@ Inverse = Callable[[Tape, Value, Callable[[], Node], Node], Node]
 _INVERSES: dict[Any, Inverse] = {}
 
 
-def _inverts(*ops: Any) -> Callable[[Inverse], Inverse]:
-    """Registers how to get a view's parent from its old contents and the view's new ones."""
-
-    def register(inverse: Inverse) -> Inverse:
-        _INVERSES.update(dict.fromkeys(ops, inverse))
-        return inverse
-
-    return register
+# How to get a view's parent from its old contents and the view's new ones.
+_inverts = registrar(_INVERSES)
 
 
 def _parent(view: Value) -> Spec:

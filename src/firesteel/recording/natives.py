@@ -11,6 +11,7 @@ import torch
 
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import has_value, set_value, value_of
+from firesteel.recording.operators import registrar
 from firesteel.recording.specs import SYMBOLIC, leaves, mapped
 from firesteel.torch_private import fakes
 
@@ -37,12 +38,7 @@ def call(rec: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs) if handler is None else handler(rec, function, *args, **kwargs)
 
 
-def _handles(*names: str) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        _HANDLERS.update(dict.fromkeys(names, handler))
-        return handler
-
-    return register
+_handles = registrar(_HANDLERS)
 
 
 @_handles(

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,19 @@ from firesteel.torch_private.fakes import is_composite
 aten = torch.ops.aten
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+
+
+def registrar(table: dict[Any, Any]) -> Callable[..., Callable[[Any], Any]]:
+    """A decorator that files a function in `table` under each of the keys that it is given."""
+
+    def under(*keys: Any) -> Callable[[Any], Any]:
+        def register(function: Any) -> Any:
+            table.update(dict.fromkeys(keys, function))
+            return function
+
+        return register
+
+    return under
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from firesteel.recording import miniature
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import Storage, check_overlap, has_value, value_of
-from firesteel.recording.operators import in_grad_mode
+from firesteel.recording.operators import in_grad_mode, registrar
 from firesteel.recording.specs import SYMBOLIC, Spec, dense_strides, identity, mapped
 from firesteel.torch_private import fakes
 
@@ -21,12 +21,7 @@ Rule = Callable[..., Any]
 REWRITES: dict[Any, Rule] = {}
 
 
-def rewrites(*ops: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        REWRITES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+rewrites = registrar(REWRITES)
 
 
 def _ask_meta(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
