@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture import modes, twins
-from firesteel.capture.breaks import Break, title
+from firesteel.capture.breaks import ASSERTED, Break, title
 from firesteel.capture.natives.messages import snapshot
 from firesteel.capture.natives.numbers import compute, pure
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
@@ -238,6 +238,13 @@ def _check(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _fail_check(error_type: type[Exception], cond: bool, message: Any) -> None:
     raise error_type("Expected cond to be True, but got False." if message is None else str(message()))
+
+
+@python("torch.distributions.distribution", "_all_true_or_runtime_assert")
+def _validation(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Its callers raise if it answers False."""
+    tracer.recorder.check(tracer.tensors.call(torch.all, args[:1], {}), ASSERTED)
+    return True
 
 
 @python("torch", "_check_is_size")
