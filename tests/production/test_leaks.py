@@ -10,6 +10,7 @@ import torch
 from production.production_support import assert_native, small_model
 
 import firesteel
+from firesteel import graph_break
 
 SOAK = bool(os.environ.get("FIRESTEEL_TEST_SOAK"))
 CALLS, MODELS = (100_000, 200) if SOAK else (1_500, 4)
@@ -41,7 +42,7 @@ def test_memory_is_flat_over_many_calls():
     @firesteel.compile
     def step(x):
         hidden = model(x)
-        firesteel.graph_break()
+        graph_break()
         return hidden.square().mean()
 
     x = torch.randn(4, 8)
@@ -79,7 +80,7 @@ def test_a_compiled_function_does_not_keep_its_arguments():
     @firesteel.compile
     def step(model, x):
         hidden = model(x)
-        firesteel.graph_break()
+        graph_break()
         return hidden.sum()
 
     model, x = small_model(), torch.randn(4, 8)
