@@ -6,6 +6,7 @@ PYTHONPATH=tests python -m cuda_backend.check_without_gpu [--programs N] [--jobs
 import argparse
 import collections
 import functools
+import glob
 import os
 import sys
 import tempfile
@@ -122,14 +123,11 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="", FIRESTEEL_CUDA_TESTS="all")
+    suites = [*sorted(glob.glob("tests/cuda_backend/test_*.py")), f"-p cuda_backend.as_cuda {LOWERING_TESTS}"]
+    models = [(name, recipe) for recipe in ("bfloat16", *cuda_models.RECIPES) for name in ("linears", "llama")]
     stages = [
-        [(run_tests, "tests/cuda_backend")],
-        [(run_tests, f"-p cuda_backend.as_cuda {LOWERING_TESTS}")],
-        [
-            (build_model, (name, recipe))
-            for recipe in ("bfloat16", *cuda_models.RECIPES)
-            for name in ("linears", "llama")
-        ],
+        *([(run_tests, suite)] for suite in suites),  # Each in a process of its own.
+        [(build_model, model) for model in models],
         [(run_program, seed) for seed in range(arguments.programs)],
     ]
     counts, failures = collections.Counter(), 0

@@ -119,6 +119,7 @@ def test_attention_is_replayed_forward_and_backward(replays):
         return F.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True)
 
     compiled = graphed(attend)
+    attend(torch.randn(2, 2, 64, 64, device=DEVICE, dtype=torch.bfloat16))  # PyTorch ranks its kernels at first use.
     for _ in range(6):
         x = torch.randn(2, 2, 64, 64, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
         got, want = (torch.autograd.grad(function(x).float().sum(), x) for function in (compiled, attend))

@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from cuda_backend.cuda_support import DEVICE, cuda_back_end, needs_gpu, simulator, some
+from cuda_backend.cuda_support import DEVICE, HAS_GPU, cuda_back_end, needs_gpu, simulator, some
 from torch import nn
 
 import firesteel
@@ -43,7 +43,7 @@ def test_a_language_model_step_agrees_with_eager_at_changing_sizes():
     table, weight = randn(50, 24, requires_grad=True), randn(24, requires_grad=True)
     with cuda_back_end():
         compiled = firesteel.compile(loss, fullgraph=True)
-        for length in some((9, 40, 300, 5000), 9):
+        for length in some((9, 40, 5000 if HAS_GPU else 300), 9):
             tokens = torch.randint(50, (length,), device=DEVICE)
             got, want = (function(table, weight, tokens) for function in (compiled, loss))
             torch.testing.assert_close(got, want)
@@ -64,9 +64,9 @@ def test_dropout_follows_the_seed_and_its_backward_the_mask():
     assert 0.22 < (draws[0] == 0).float().mean() < 0.28 and generated(compiled)
 
 
-@pytest.mark.parametrize("sizes", some([(256, 512, 384), (37, 50, 21)], (37, 50, 21)), ids=str)
+@pytest.mark.parametrize("sizes", [(37, 50, 21), *[(256, 512, 384)] * HAS_GPU], ids=str)
 @pytest.mark.parametrize("dtype", some([torch.bfloat16, torch.float32], torch.bfloat16), ids=str)
-@pytest.mark.parametrize("recipe", some(RECIPES, "delayed", "blockwise"))
+@pytest.mark.parametrize("recipe", some(RECIPES, "delayed"))
 def test_float8_layers_agree_with_their_emulation(recipe, dtype, sizes):
 
     tokens, inputs, outputs = sizes

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import linecache
 import os
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from firesteel.runtime import cache
 
 # No contraction and no flushing of subnormals, as in PyTorch's own kernels. `debug` keeps assertions.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "debug": True, "sanitize_overflow": False}
+_parsing = threading.Lock()  # In Python 3.11 and 3.12, `ast.parse` can fail if two threads are in it.
 
 
 class Binary(NamedTuple):
@@ -79,7 +81,9 @@ def _compile(source: Source, function: Any) -> Binary:
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
-    code = tree.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
+    generators = backend.get_codegen_implementation(options)
+    with _parsing:
+        code = tree.make_ir(target, options, generators, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, tree.language)
     facts = {"target": target, **options.__dict__}

@@ -38,7 +38,7 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
         square = all(isinstance(width, int) for width in widths) and widths[0] != widths[1]
         operands += [Operand(scale_a, _COLUMN_MAJOR), Operand(scale_b, _COLUMN_MAJOR if square else _ROW_MAJOR)]
         return Claim("block_scaled_mm", tuple(operands), native=False, library=True)
-    bias, scale_result, _, fast = (*rest, False)[:4]
+    bias, scale_result, fast = rest[0], rest[1], len(rest) > 3 and rest[3]
     shapes = [scale.meta["val"].shape for scale in (scale_a, scale_b)]
     if scale_result is not None or not (
         all(map(_is_one, (*shapes[0][1:], *shapes[1][:1]))) and len(shapes[0]) == len(shapes[1])
