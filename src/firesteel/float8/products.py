@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firesteel.float8.casts import MX_BLOCK, Operand, spread
-from firesteel.torch_private.float8 import dispatch_mode_is_active, scaled_mm
+from firesteel.torch_private.float8 import CPU_TAKES_ROW_SCALES, dispatch_mode_is_active, scaled_mm
 
 _CUDA_ALIGNMENT = 16
 _CUBLAS_SCALES_ROWS = tuple(map(int, (torch.version.cuda or "13.0").split(".")[:2])) >= (12, 9)
@@ -42,8 +42,16 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False
     if _uses_cuda_kernel(left, right, emulate):
         return cuda_product(left, right, left_factor, right_factor, dtype, fast_accum)
     if left.device.type == "cpu" and _is_being_recorded(left):
+        if left_factor.dim() == 2 and not CPU_TAKES_ROW_SCALES:
+            return _rescaled_product(left, right, left_factor, right_factor, fast_accum).to(dtype)
         return scaled_mm(left, right.t(), left_factor, right_factor, out_dtype=dtype)
     return _widened_product(left, right.t(), left_factor, right_factor).to(dtype)
+
+
+def _rescaled_product(a: Tensor, b: Tensor, factor_a: Tensor, factor_b: Tensor, fast_accum: bool) -> Tensor:
+    """A rowwise product, in float32, from a kernel that takes only single scales."""
+    one = factor_a.new_ones(())
+    return scaled_mm(a, b.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum) * factor_a * factor_b
 
 
 def laid_out(operand: Operand, emulate: bool) -> Operand:
@@ -101,9 +109,7 @@ def cuda_product(
         factor_b = F.pad(factor_b, (0, extra_columns))
     if rowwise and not _CUBLAS_SCALES_ROWS and not (fast_accum and dtype == torch.bfloat16):
         # PyTorch's own rowwise kernel is only sure to exist for bfloat16 results, and is slow unless `fast_accum`.
-        one = factor_a.new_ones(())
-        unscaled = scaled_mm(a, b.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum)
-        result = (unscaled * factor_a * factor_b).to(dtype)
+        result = _rescaled_product(a, b, factor_a, factor_b, fast_accum).to(dtype)
     else:
         result = scaled_mm(a, b.t(), factor_a, factor_b, out_dtype=dtype, use_fast_accum=fast_accum)
     return result[:, :columns].clone(memory_format=torch.contiguous_format) if extra_columns else result

@@ -46,8 +46,8 @@ def likely_gradient(fake: Any) -> Any:
     return type(fake).from_local(shard, fake.device_mesh, placements, shape=fake.shape, stride=fake.stride())
 
 
-def only_fsdp_hooks(module: Any) -> tuple[Any, Any] | None:
-    """FSDP2's two hooks, if calling the module runs no others."""
+def only_fsdp_hooks(module: Any) -> Any:
+    """FSDP2's two hooks, if calling the module runs no others; else None."""
     shared = torch.nn.modules.module
     others = (module._backward_hooks, module._backward_pre_hooks, module._forward_hooks_always_called)
     if any(others) or shared._has_any_global_hook():

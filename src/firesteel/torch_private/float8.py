@@ -13,6 +13,7 @@ copy_each = torch._foreach_copy_
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 scaled_mm = torch._scaled_mm
+CPU_TAKES_ROW_SCALES = bool(torch.__version__ >= "2.13")
 
 
 def dispatch_mode_is_active() -> bool:

@@ -29,7 +29,7 @@ def bound_in_cpp(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     """The methods of placements, which are values, and the read-only ones of process groups."""
     name = function.__name__
     receiver = args[1] if name == "__get__" else args[0] if args else None
-    cls = receiver if name == "__new__" else type(receiver)
+    cls: Any = receiver if name == "__new__" else type(receiver)
     if private.is_placement(cls):
         result = tracer.real(
             function, *map(tracer.concrete, args), **{k: tracer.concrete(v) for k, v in kwargs.items()}
@@ -101,7 +101,7 @@ def _call_sharded(module: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _before_sharded(module: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, Any]:
-    before, after = private.only_fsdp_hooks(module) or ()
+    before, after = private.only_fsdp_hooks(module)
     return *before(module, args, kwargs), after
 
 
@@ -117,7 +117,7 @@ def _bucket_is_full(tracer: Tracer, module: Any) -> bool:
     ddp = tracer.class_attribute(torch.nn.parallel.DistributedDataParallel, private.ACTIVE_DDP)
     if ddp is None or ddp is MISSING or not torch.is_grad_enabled() or next(module.parameters(), None) is None:
         return False
-    inputs = (getattr(origin, "value", None) for origin in tracer.tensors.inputs)
+    inputs: Any = (getattr(origin, "value", None) for origin in tracer.tensors.inputs)
     size = sum(value.nbytes for value in inputs if type(value) is torch.nn.Parameter and value.requires_grad)
     return size >= ddp.bucket_bytes_cap
 
