@@ -11,6 +11,7 @@ from production.production_support import assert_native, small_model
 
 import firesteel
 from firesteel import graph_break
+from firesteel.recording import inference
 
 SOAK = bool(os.environ.get("FIRESTEEL_TEST_SOAK"))
 CALLS, MODELS = (100_000, 200) if SOAK else (1_500, 4)
@@ -18,7 +19,9 @@ CALLS, MODELS = (100_000, 200) if SOAK else (1_500, 4)
 
 def usage():
     """Live Python allocations, and resident MiB where the system tells."""
+    inference._STATIC_RESULTS.clear()  # a table with a bound of its own, which these runs do not reach
     gc.collect()
+    gc.collect()  # for the cycles that autograd's C++ objects held until the first one
     if not os.path.exists("/proc/self/statm"):
         return sys.getallocatedblocks(), 0
     with open("/proc/self/statm") as pages:
