@@ -55,8 +55,9 @@ def test_memory_is_flat_over_many_calls():
 
 def test_memory_is_flat_over_many_models():
     def compile_and_drop(index):
-        compiled = firesteel.compile(small_model(8 + index), fullgraph=True)
-        compiled(torch.randn(4, 8 + index)).sum().backward()
+        rows, width = 4 + index // 100, 8 + index % 100  # all different, and too small for the pools to keep
+        compiled = firesteel.compile(small_model(width), fullgraph=True)
+        compiled(torch.randn(rows, width)).sum().backward()
         assert_native(compiled)
 
     assert_flat(compile_and_drop, warm_up=MODELS // 2, count=MODELS, blocks=100 * MODELS + 1000)
