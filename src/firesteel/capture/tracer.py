@@ -152,7 +152,7 @@ class Tracer(Host):
     def truth(self, value: Any) -> bool:
         """Decide a condition, which may be a tensor.
 
-        If it depends on data and one outcome raises, the graph asserts the other. When that fails, the call is replayed.
+        If it depends on data and one outcome raises, the graph asserts the other. If that fails, the call is replayed.
         """
         try:
             if values.is_tensor(value):
