@@ -144,14 +144,17 @@ def test_power_of_2_scales_round_down_and_keep_nan():
 @pytest.mark.parametrize("block", [(0, 0), (1, 0)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("sizes", [(5, 7, 9), (16, 32, 16)])
-def test_cuda_products_obey_the_rules_of_cuda(monkeypatch, block, dtype, sizes):
+@pytest.mark.parametrize("cublas_scales_rows", [False, True])
+def test_cuda_products_obey_the_rules_of_cuda(monkeypatch, block, dtype, sizes, cublas_scales_rows):
+    monkeypatch.setattr(products, "_CUBLAS_SCALES_ROWS", cublas_scales_rows)
     calls = []
 
     def strict(a, b, scale_a, scale_b, out_dtype, use_fast_accum):
         assert a.stride() == (a.shape[1], 1) and b.stride() == (1, b.shape[0])
         assert b.shape[0] % 16 == 0 and b.shape[1] % 16 == 0
         if scale_a.numel() > 1:
-            assert (scale_a.shape, scale_b.shape, out_dtype) == ((len(a), 1), (1, b.shape[1]), torch.bfloat16)
+            assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
+            assert cublas_scales_rows or out_dtype == torch.bfloat16
         calls.append(a)
         return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)
 

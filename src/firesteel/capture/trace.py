@@ -77,6 +77,8 @@ class Resume:
                 if index < frame.local_count and value is not MISSING:
                     guards.require(f"{name} is not MISSING", "a local", "bound", name)
                     held[index] = Local(value, name, names[index] if index < len(names) else name)
+                elif value is frame.globals and value is not None:
+                    guards.adopt(value, name, f"vars({dict.get(value, '__name__', 'globals')})")
                 else:
                     held[index] = guards.adopt(value, name, f"a value on the stack of {frame.code.co_name}")
             frames.append(Frame.from_values(frame.shape, held))
