@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -140,6 +141,7 @@ def test_machine_code_is_reused_only_if_it_is_sound_and_for_this_processor(folde
     monkeypatch.setattr(jit, "_object_code", lambda source: compiled.append(source) or generate(source))
 
     def compilations(target):
+        gc.collect()  # code that is still in memory is shared, without a look at the disk
         module = Module(target)
         with module.routine("only_in_this_test"):
             pass

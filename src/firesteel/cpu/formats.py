@@ -45,6 +45,13 @@ def _e4m3fn_saturates() -> bool:
     return (major, minor) >= (2, 12)
 
 
+@functools.cache
+def _e8m0_carry() -> int:
+    """What to add to a subnormal's bits before cutting them. Versions of PyTorch round up from different points."""
+    probe = torch.tensor(0x50_0000, dtype=torch.int32, device="cpu").view(torch.float32)
+    return 0x3F_FFFF if probe.to(torch.float8_e8m0fnu).view(torch.uint8).item() else 0x20_0000
+
+
 def widen(stored: Value, dtype: torch.dtype) -> Value:
     """The float32 value of each stored element. Float32 and float64 pass through."""
     builder = stored.builder
@@ -97,7 +104,7 @@ def narrow(value: Value, dtype: torch.dtype) -> Value:
         return builder.intrinsic("arithmetic.fence", value).to(F16).view(I16)
     if dtype == torch.float8_e8m0fnu:
         magnitude = value.bits & ~_SIGN
-        rounded = (magnitude + builder.select(magnitude < 1 << 23, builder.const(I32, 0x3F_FFFF), 0x40_0000)) >> 23
+        rounded = (magnitude + builder.select(magnitude < 1 << 23, builder.const(I32, _e8m0_carry()), 0x40_0000)) >> 23
         return builder.min(rounded, 0xFF).to(I8)
     return _narrow_with_integers(value, dtype)
 
