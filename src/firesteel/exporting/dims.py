@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,7 +93,8 @@ def constrain(recorder: Recorder, sizes: list[tuple[Declared, Any]]) -> None:
     """Tell the recorder what the declarations say: bounds, equal names, and derived sizes."""
     roots: dict[str, Any] = {}
     for declared, size in sorted(sizes, key=lambda pair: isinstance(pair[0].spec, private.DerivedDim)):
-        spec, facts = declared.spec, []
+        spec = declared.spec
+        facts: list[tuple[Callable[[Any, Any], Any], Any]] = []
         if isinstance(spec, private.DerivedDim):
             if spec.root.__name__ in roots:
                 facts.append((operator.eq, spec.fn(roots[spec.root.__name__])))

@@ -1,6 +1,6 @@
 """Comparing the values of nodes without asking, and so without guarding on, anything about a symbolic size."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,7 @@ def layout(tensor: torch.Tensor) -> Layout:
     return Layout(sizes, strides, offset, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 
-def key(item: Any) -> Hashable:
+def key(item: Any) -> Any:
     """Equal only for interchangeable arguments: 1, 1.0 and True differ, as do 0.0 and -0.0. A tensor is its layout."""
     if isinstance(item, fx.Node):
         return item
