@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload as Operator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-
-Operator: TypeAlias = torch._ops.OpOverload
 
 
 class NewGuard(Exception):
