@@ -57,6 +57,15 @@ def test_products_and_reductions_are_not_recomputed():
     assert sum(t.shape == (32, 64) for t in saved) == 1
 
 
+@pytest.mark.parametrize(("rows", "kept"), [(16, 2), (1024, 1)])
+def test_a_large_activation_is_recomputed_for_the_product_that_reads_it(rows, kept):
+    def function(x, up, down):
+        return (F.gelu(x @ up) @ down,)
+
+    _, saved = partitioned(function, torch.randn(rows, 2), torch.randn(2, 256), torch.randn(256, 2) / 256)
+    assert sum(t.shape == (rows, 256) for t in saved) == kept
+
+
 def test_float8_costs_one_byte():
     def function(x, w):
         return ((x * 3).to(torch.float8_e4m3fn).float() * w,)

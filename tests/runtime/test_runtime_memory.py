@@ -56,6 +56,17 @@ def test_changing_sizes_do_not_pile_up(memory):
     assert memory.nbytes < 5 * COUNT and kept.eq(3).all()
 
 
+def test_the_arena_borrows_an_idle_result_before_it_grows():
+    pool = Pool()
+    arena, result = Arena(pool), take(pool)
+    address, first = result.data_ptr(), take(arena)
+    assert first.data_ptr() != address
+    del result
+    size, second = arena.nbytes, take(arena)
+    assert second.data_ptr() == address and arena.nbytes == size
+    assert take(pool).data_ptr() != address
+
+
 def test_gaps_merge():
     gaps = Gaps(100)
     assert [gaps.take(length) for length in (10, 20, 30, 50)] == [0, 10, 30, None]

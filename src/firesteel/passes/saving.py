@@ -15,6 +15,9 @@ from firesteel.torch_private.rewriting import size_hint
 _CHECKPOINTED = 1 << 20
 """How much dearer it is to save a value that the user has asked to recompute."""
 
+_LARGE = 1 << 20
+"""The bytes from which it is worth a loop in the backward not to hold a value."""
+
 
 def is_backward(node: fx.Node) -> bool:
     return bool(node.meta.get("backward"))
@@ -60,6 +63,14 @@ def _elements(node: fx.Node) -> int:
     return math.prod(map(size_hint, value(node).shape))
 
 
+def _repays_a_loop(node: fx.Node) -> bool:
+    """On a CPU a pass over memory costs little beside the float32 product that it feeds. Narrower ones are faster."""
+    tensor = value(node)
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+        return False
+    return tensor.dtype.itemsize >= 4 and _elements(node) * tensor.dtype.itemsize >= _LARGE
+
+
 class _CostModel:
     def __init__(self, graph: fx.Graph, volatile: Collection[fx.Node], fusing: bool) -> None:
         self._volatile, self._fusing = volatile, fusing
@@ -97,7 +108,7 @@ class _CostModel:
             return True
         # Recomputing is free only inside a loop that the backward runs anyway.
         needed_whole = any(is_backward(reader) and not _fuses(reader) for reader in readers(node))
-        return self._fusing and not needed_whole and not self._outlives_its_kernel(node)
+        return self._fusing and (not needed_whole or _repays_a_loop(node)) and not self._outlives_its_kernel(node)
 
     @staticmethod
     def _is_checkpointed(node: fx.Node) -> bool:

@@ -18,6 +18,7 @@ import torch
 
 from firesteel.runtime.gaps import Gaps
 from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, SMALLEST_KEPT, capacity
+from firesteel.runtime.pool import POOL, Pool
 from firesteel.torch_private.memory import empty_on_host, reinterpret
 
 _REGION = 1 << 30
@@ -51,7 +52,10 @@ def _round_up(number: int, step: int) -> int:
 
 
 class Arena:
-    def __init__(self) -> None:
+    """Before it grows it borrows an idle block of `lender`, as the gradient of logits can from the dropped logits."""
+
+    def __init__(self, lender: Pool | None = None) -> None:
+        self._lender = lender
         self._capacity = capacity()
         self._regions: list[_Region] = []
         self._lent: dict[int, tuple[weakref.ref[memoryview], _Region, int, int]] = {}
@@ -80,9 +84,11 @@ class Arena:
                 region, start = self._take(length)
             except (OSError, OverflowError):
                 return empty_on_host(sizes, strides, dtype)  # which raises as eager does, if memory has run out
-            if start + length > region.touched and self.nbytes + start + length - region.touched > self._capacity:
-                region.gaps.release(start, length)
-                return empty_on_host(sizes, strides, dtype)
+            if (growth := start + length - region.touched) > 0:
+                spare = self._lender and self._lender.spare(sizes, strides, dtype, nbytes)
+                if spare is not None or self.nbytes + growth > self._capacity:
+                    region.gaps.release(start, length)
+                    return empty_on_host(sizes, strides, dtype) if spare is None else spare
             region.recent = max(region.recent, start + length)
             region.touched = max(region.touched, region.recent)
             piece = region.memory[start : start + nbytes]
@@ -107,4 +113,4 @@ class Arena:
         return self._take(length)
 
 
-ARENA = Arena()
+ARENA = Arena(POOL)

@@ -63,7 +63,6 @@ class Pool:
         if not SMALLEST_KEPT <= nbytes <= self._capacity or 0 in sizes:
             return empty_on_host(sizes, strides, dtype)
         with LOCK:
-            now = time.monotonic()
             block = self._find(nbytes)
             if block is None:
                 if self.nbytes + nbytes > min(self._limit, self._capacity):
@@ -72,12 +71,23 @@ class Pool:
                     return empty_on_host(sizes, strides, dtype)
                 block = _Block(nbytes)
                 self.nbytes += nbytes
-            if now - self._trimmed > IDLE_SECONDS:
-                self._drop_unused(now)
-            block.last_used = now
-            self._blocks.setdefault(nbytes, []).append(block)
-            # Setting the storage counts as a write, so the tensor to hand out is a second one, with version 0.
-            return reinterpret(empty_on_host((0,), (1,), dtype).set_(block.storage), sizes, strides, 0)
+            return self._lend(block, sizes, strides, dtype)
+
+    def spare(
+        self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int
+    ) -> torch.Tensor | None:
+        """As `empty`, but only if a block of that size is idle."""
+        with LOCK:
+            block = self._find(nbytes)
+            return block and self._lend(block, sizes, strides, dtype)
+
+    def _lend(self, block: _Block, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if (now := time.monotonic()) - self._trimmed > IDLE_SECONDS:
+            self._drop_unused(now)
+        block.last_used = now
+        self._blocks.setdefault(block.nbytes, []).append(block)
+        # Setting the storage counts as a write, so the tensor to hand out is a second one, with version 0.
+        return reinterpret(empty_on_host((0,), (1,), dtype).set_(block.storage), sizes, strides, 0)
 
     def _is_idle(self, block: _Block) -> bool:
         return storage_holders(block.storage) == 1 and block.references() <= self._unshared
