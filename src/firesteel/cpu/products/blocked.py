@@ -80,7 +80,10 @@ def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, pa
     # A right operand that lies in rows costs a page lookup for each, which only many rows of the result can repay.
     repaid = builder.intrinsic("sqrt", best_rows.get().to(F32)).to(I64) * 24
     in_rows = product.right.matrix.values.depth_stride.ne(1)
-    words = builder.select(in_rows, builder.min(repaid, product.block_depth), product.block_depth)
+    # A little more depth is better than a second pass over the result.
+    stretched = product.block_depth * 3 // 2
+    deepest = builder.select(product.depth <= stretched * tiling.per_word, stretched, product.block_depth)
+    words = builder.select(in_rows, builder.min(repaid, deepest), deepest)
     # A narrow part leaves room for more depth, and then the left operand is read in longer runs.
     words = builder.max(words, builder.min(product.block_words // columns, 4 * product.block_depth))
     depth = even_share(product.depth, words * tiling.per_word, product.depth_multiple)

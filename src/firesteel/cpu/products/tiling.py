@@ -48,13 +48,13 @@ class Tiling:
 
     @property
     def depth(self) -> int:
-        """The most words of depth in a block."""
-        return 768
+        """The usual words of depth in a block."""
+        return 512
 
     @property
     def block_words(self) -> int:
         """The size of a packed block of the right operand, which stays in the second-level cache."""
-        return min(second_level_cache() // 2, 1 << 20) // WORD
+        return min(second_level_cache() * 3 // 8, 1 << 20) // WORD
 
 
 def tiling_for(target: Target, pairs: bool = False) -> Tiling:
