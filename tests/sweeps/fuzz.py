@@ -92,10 +92,10 @@ def _compare(got, want, program, scope):
             compare_values(mine, eager, f"gradient {index}", precision, precision * scale)
 
 
-def difference(program, backend="native", fullgraph=True):
+def difference(program, backend="native", fullgraph=True, options=None):
     """How the compiled program differs from eager, as "kind: detail"; None if it does not."""
     scope = _load(program)
-    compiled = firesteel.compile(scope["program"], fullgraph=fullgraph, backend=backend)
+    compiled = firesteel.compile(scope["program"], fullgraph=fullgraph, backend=backend, options=options)
     for sizes in program.calls:
         want = _observe(scope["program"], program, scope, sizes)
         if isinstance(want.results, NameError):
@@ -103,7 +103,7 @@ def difference(program, backend="native", fullgraph=True):
         try:
             got = _observe(compiled, program, scope, sizes)
             if isinstance(got.results, firesteel.GraphBreakError) and not isinstance(want.results, Exception):
-                return difference(program, backend, fullgraph=False) or f"break: {str(got.results).splitlines()[0]}"
+                return difference(program, backend, False, options) or f"break: {str(got.results).splitlines()[0]}"
             _compare(got, want, program, scope)
             ran = isinstance(want.results, Exception) or firesteel.stats(compiled).compilations
             require(ran or not fullgraph, "uncompiled", "nothing was compiled")
@@ -114,24 +114,25 @@ def difference(program, backend="native", fullgraph=True):
     return None
 
 
-def _shrink(program, found, backend):
+def _shrink(program, found, backend, options):
     for simpler in program.simplifications():
-        still = difference(simpler, backend)
+        still = difference(simpler, backend, options=options)
         if still and still.split(":")[0] == found.split(":")[0]:
-            return _shrink(simpler, still, backend)
+            return _shrink(simpler, still, backend, options)
     return program, found
 
 
-def check(seed, backend="native", device="cpu", varying=0.1, shrink=True):
+def check(seed, backend="native", device="cpu", varying=0.1, shrink=True, check_bounds=False):
     """None if the program of this seed agrees with eager; otherwise a report with a small program that does not."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = generate(seed, device, varying)
-        found = difference(program, backend)
+        options = {"check_bounds": check_bounds}
+        found = difference(program, backend, options=options)
         if found and found.startswith("break:"):
             return found
         if found and shrink:
-            program, found = _shrink(program, found, backend)
+            program, found = _shrink(program, found, backend, options)
     return found and f"{found}\n# calls: {program.calls}\n{program.source[program.source.index('def inputs') :]}"
 
 
@@ -145,9 +146,11 @@ def main():
     parser.add_argument("--varying", type=float, default=0.1, help="the share of programs called at several sizes")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--no-shrink", action="store_true")
+    parser.add_argument("--check-bounds", action="store_true", help="test every load and store of generated code")
     args = parser.parse_args()
     seeds = args.seeds or range(args.first, args.first + args.programs)
     options = dict(backend=args.backend, device=args.device, varying=args.varying, shrink=not args.no_shrink)
+    options["check_bounds"] = args.check_bounds
     failed = broken = 0
     for done, (seed, report) in enumerate(outcomes(functools.partial(check, **options), seeds, args.jobs), 1):
         if report and report.startswith("break:"):

@@ -11,7 +11,7 @@ from sweeps.programs import Program, generate
 
 @pytest.mark.parametrize("first", range(0, 60, 10))
 def test_random_programs_agree_with_eager(first):
-    reports = [fuzz.check(seed, varying=0) for seed in range(first, first + 10)]
+    reports = [fuzz.check(seed, varying=0, check_bounds=seed % 2 == 1) for seed in range(first, first + 10)]
     assert not any(reports), "\n".join(filter(None, reports))
 
 

@@ -26,6 +26,7 @@ class Module:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.builder_class = Builder
         self.declarations: dict[str, str] = {}
         self.definitions: dict[str, str] = {}
 
@@ -34,7 +35,7 @@ class Module:
         self, name: str, parameters: Sequence[Type], returns: Type = VOID, *, exported: bool = True
     ) -> Iterator[Builder]:
         """Defines a function, whose arguments are `builder.arguments`. Falling off its end returns zero."""
-        builder = Builder(self, name, parameters)
+        builder = self.builder_class(self, name, parameters)
         yield builder
         builder.emit("ret void" if returns is VOID else f"ret {builder.const(returns, 0)}")
         self.define(name, returns, ", ".join(map(repr, builder.arguments)), builder.scopes[0], exported)

@@ -18,7 +18,7 @@ import torch
 from llvmlite.binding import ffi
 
 from firesteel import __version__, logs
-from firesteel.cpu import elf
+from firesteel.cpu import bounds, elf
 from firesteel.cpu.builder import Module
 from firesteel.cpu.targets import Target
 from firesteel.runtime import cache
@@ -227,7 +227,9 @@ def _scratch_key() -> ctypes.c_uint64:
 
 
 def address_of(name: str) -> int:
-    """Where a C symbol of CPython, libc, libm or libtorch is, or one of the two variables that are ours."""
+    """Where a C symbol of CPython, libc, libm or libtorch is, or one of the variables that are ours."""
+    if name == "firesteel_bounds":
+        return ctypes.addressof(bounds.TABLE)
     if name == "firesteel_forked":
         return ctypes.addressof(_forked)
     if name == "firesteel_scratch_key":

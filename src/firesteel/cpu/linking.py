@@ -1,15 +1,15 @@
 """The CPU as the scheduler sees it: runs of kernels and products become native callables."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from firesteel.cpu import driver, kernels, products
+from firesteel.cpu import bounds, driver, kernels, products
 from firesteel.cpu.kernels import plan
-from firesteel.cpu.kernels.memory import OUT_OF_BOUNDS
 from firesteel.cpu.targets import Target
 from firesteel.loops import ir
 from firesteel.loops.device import Claim, Launch, Run
@@ -47,7 +47,7 @@ class CpuDevice:
     def _launch(self, launch: Launch, run: Run, check_bounds: bool) -> driver.Launch:
         args = [*launch.buffers, *((run.tensors + position, 0) for position in launch.scalars)]
         if isinstance(launch.code, ir.Routine):
-            return dataclasses.replace(products.bind(launch.code, self.target), args=args)
+            return dataclasses.replace(products.bind(launch.code, self.target, check_bounds), args=args)
         if check_bounds:
             first = run.tensors + len(run.scalars)
             args += [(first + 2 * tensor + side, 0) for tensor, _ in launch.buffers for side in (0, 1)]
@@ -61,10 +61,15 @@ def _checked(run: Run, launches: Sequence[driver.Launch]) -> driver.Run:
     steps = [driver.sequence([launch]) for launch in launches]
 
     def call(*values: Any) -> int:
-        bounds = [address for tensor in values[: run.tensors] for address in _extent(tensor)]
+        extents = [_extent(tensor) for tensor in values[: run.tensors]]
+        addresses = [address for extent in extents for address in extent]
         for launch, step in zip(run.launches, steps):
-            code = step(*values, *bounds)
-            if code == OUT_OF_BOUNDS:
+            if isinstance(launch.code, ir.Routine):
+                own = [extents[tensor] for tensor, _ in launch.buffers]
+                code = bounds.run_within(own, functools.partial(step, *values))
+            else:
+                code = step(*values, *addresses)
+            if code == bounds.OUT_OF_BOUNDS:
                 raise AssertionError(f"kernel {launch.name} went outside a buffer:\n{launch.code.text}")
             if code:
                 return code

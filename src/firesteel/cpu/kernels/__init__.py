@@ -1,7 +1,6 @@
 """Turns a kernel of `firesteel.loops.ir` into machine code."""
 
 import weakref
-from contextlib import ExitStack
 
 from firesteel.cpu import jit
 from firesteel.cpu.builder import Builder, Module
@@ -33,7 +32,7 @@ def compile_kernel(kernel: ir.Kernel, target: Target, *, check_bounds: bool = Fa
 def kernel_module(kernel: ir.Kernel, target: Target, *, check_bounds: bool = False) -> Module:
     module = Module(target)
     with module.routine("kernel") as builder:
-        frame = _frame(builder, kernel, 0, len(kernel.buffers))
+        frame = _frame(builder, kernel)
         if check_bounds:
             first = len(kernel.buffers) + len(kernel.scalars)
             slots = range(first, first + 2 * len(kernel.buffers), 2)
@@ -47,32 +46,11 @@ def kernel_module(kernel: ir.Kernel, target: Target, *, check_bounds: bool = Fal
     return module
 
 
-def compile_box(kernel: ir.Kernel, target: Target, *, buffers: int, scalars: int) -> jit.Routine:
-    """`i32 box(ptr slots, i64 row, i64 row_end, i64 column, i64 column_end)`: part of a pointwise kernel, serially.
-
-    Columns are the last outer loop, and rows all the others, flattened. `buffers` and `scalars` are the slots at which
-    the kernel's own start.
-    """
-    module = Module(target)
-    with module.function("box", [PTR, I64, I64, I64, I64], I32) as builder:
-        _, row, row_end, column, column_end = builder.arguments
-        frame, last = _frame(builder, kernel, buffers, scalars), len(kernel.outer) - 1
-        body = Body(frame, kernel, planning.Plan(last, planning.lanes_for(kernel, last, target)))
-        with builder.when((row < row_end) & (column < column_end)), ExitStack() as loops:
-            body.hoist()
-            extents = [frame.size(extent) for extent in kernel.outer[:-1]]
-            for loop, index in enumerate(loops.enter_context(nest.flat_loop(builder, extents, row, row_end))):
-                loops.enter_context(body.at(loop, index))
-            body.hoist()
-            body.sweep(last, column, column_end, body.iteration, aligned=False)
-        builder.ret(builder.load(I32, frame.status))
-    return jit.compile_module(module).routine("box")
-
-
-def _frame(builder: Builder, kernel: ir.Kernel, buffers: int, scalars: int) -> Frame:
+def _frame(builder: Builder, kernel: ir.Kernel) -> Frame:
+    buffers = len(kernel.buffers)
     return Frame(
         builder,
-        [builder.slot(buffers + n, PTR) for n in range(len(kernel.buffers))],
-        [builder.slot(scalars + n, F64 if dtype == "float64" else I64) for n, dtype in enumerate(kernel.scalars)],
+        [builder.slot(n, PTR) for n in range(buffers)],
+        [builder.slot(buffers + n, F64 if dtype == "float64" else I64) for n, dtype in enumerate(kernel.scalars)],
         builder.variable(0, I32).address,
     )

@@ -52,14 +52,14 @@ class Body:
                 self.count = count
             yield
 
-    def sweep(self, loop: int, start: Value, stop: Value, emit: Callable[[], None], *, aligned: bool = True) -> None:
+    def sweep(self, loop: int, start: Value, stop: Value, emit: Callable[[], None]) -> None:
         """Calls `emit` for the body of a loop, and again for a partial vector at its end if there may be one.
 
-        In an `aligned` range both ends are multiples of the vector's lanes, except where the loop itself ends.
+        Both ends are multiples of the vector's lanes, except where the loop itself ends.
         """
         builder, extent = self.builder, self.extents[loop]
         lanes = self.plan.lanes if loop == self.plan.vector else 1
-        leftover = extent % lanes if aligned and isinstance(extent, int) else None
+        leftover = extent % lanes if isinstance(extent, int) else None
         if lanes == 1 or leftover == 0:
             with builder.loop(start, stop, lanes) as counter, self.at(loop, counter):
                 emit()

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 
 from firesteel.cpu import vectors
+from firesteel.cpu.bounds import OUT_OF_BOUNDS
 from firesteel.cpu.builder import Builder
 from firesteel.cpu.values import I1, I8, I32, I64, Type, Value
 from firesteel.loops import ir
-
-OUT_OF_BOUNDS = -2
-"""The error code of an access outside its buffer, when those are checked."""
 
 _WIDEST_VECTOR = 64
 _PREFETCH_BYTES = 1024

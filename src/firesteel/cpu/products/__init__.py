@@ -1,6 +1,7 @@
 """Matrix products, attention and convolution on the CPU."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import fx
@@ -30,9 +31,10 @@ def claim(node: fx.Node, target: Target | None = None) -> Claim | None:
     return rule(node, target or targets.host()) if rule else None
 
 
-def bind(routine: Routine, target: Target) -> driver.Launch:
+def bind(routine: Routine, target: Target, check_bounds: bool = False) -> driver.Launch:
     """The launch of a claimed routine. Its arguments, the buffers and then the scalars, are for the caller to add."""
-    return launch(routine, matmul.tiling_of(routine, target) if routine.name == "matmul" else tiling_for(target))
+    tiling = matmul.tiling_of(routine, target) if routine.name == "matmul" else tiling_for(target)
+    return launch(routine, replace(tiling, target=replace(target, checked=check_bounds)))
 
 
 def launch(routine: Routine, tiling: Tiling) -> driver.Launch:

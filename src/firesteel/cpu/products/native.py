@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from firesteel.cpu import driver, jit
+from firesteel.cpu import bounds, driver, jit
 from firesteel.cpu.builder import Builder, Module
 from firesteel.cpu.targets import Target
 from firesteel.cpu.values import I8, I32, I64, PTR, VOID, Index, Type, Value
@@ -103,7 +103,8 @@ def write(builder: Builder, record: tuple) -> Value:
 
 def generate(emit: Callable[..., None], target: Target, *options: Any) -> Module:
     """The module that `emit(module, *options)` writes. It exports the function `ENTRY`."""
-    module = Module(target)
+    # The launcher reads only the driver's tables.
+    module = (bounds.CheckedModule if target.checked and emit is not _emit_launcher else Module)(target)
     emit(module, *options)
     return module
 
@@ -178,14 +179,16 @@ def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
     The memory stays with the thread, so a steady state has no page faults. Huge pages keep packed blocks contiguous
     in the physically indexed caches.
     """
-    *starts, size = itertools.accumulate((round_up(area, PAD) * WORD for area in words), initial=builder.value(0))
+    *starts, size = itertools.accumulate(
+        (round_up(area, PAD) * WORD for area in words), initial=builder.value(bounds.SCRATCH_HEADER)
+    )
     key = builder.load(I64, builder.symbol("firesteel_scratch_key"))
     held = builder.variable(builder.call("pthread_getspecific", PTR, key))
     capacity = builder.variable(0)
     with builder.when(held.get().ne(0)):
         capacity.set(builder.load(I64, held.get()))
-    with builder.when(capacity.get() < size + LINE):
-        grown = round_up(size + LINE, _HUGE_PAGE)
+    with builder.when(capacity.get() < size):
+        grown = round_up(size, _HUGE_PAGE)
         builder.call("free", VOID, held.get())
         held.set(builder.call("aligned_alloc", PTR, _HUGE_PAGE, grown))
         builder.call("pthread_setspecific", I32, key, held.get())
@@ -194,7 +197,8 @@ def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
         if "linux" in builder.target.triple:
             builder.call("madvise", I32, held.get(), grown, builder.const(I32, _MADV_HUGEPAGE))
         builder.store(grown, held.get())
-    return [at(held.get(), 1, start + LINE) for start in starts]
+    builder.store(size, held.get(), 1)
+    return [at(held.get(), 1, start) for start in starts]
 
 
 def launch(call: Call, buffers: int, target: Target) -> driver.Launch:
@@ -213,6 +217,8 @@ def launch(call: Call, buffers: int, target: Target) -> driver.Launch:
 def _emit_launcher(module: Module) -> None:
     with module.function(ENTRY, [PTR, PTR], I32) as builder:
         given, table = builder.arguments
+        if module.target.checked:
+            bounds.share_stack(builder)
         count = builder.load(I64, table, 1)
         slots = builder.effect(PTR, f"alloca i64, {count}")
         with builder.loop(0, count) as position:
