@@ -1,6 +1,7 @@
 """The Python side of PyTorch compiles whole."""
 
 import functools
+import math
 import warnings
 
 import pytest
@@ -439,3 +440,27 @@ def test_a_cached_log_call_is_made_once(compile):
     once = functools.lru_cache(lambda text: print(text, file=sink, end=""))
     f = compile(lambda x: once("hello") or x + 1)
     return [f(torch.ones(1)), f(torch.ones(1)), records]
+
+
+@agrees()
+def test_a_tensor_leaves_an_operator_to_a_plain_object_on_its_right(compile):
+    class Gain:
+        def __radd__(self, tensor):
+            return tensor * 3
+
+        __rmatmul__ = __rpow__ = __rfloordiv__ = __rand__ = __gt__ = __radd__
+
+    def fn(x, gain):
+        total = x
+        total += gain
+        try:
+            x - gain
+        except TypeError:
+            return total, x @ gain, x**gain, x // gain, x & Gain(), x < gain, x == gain
+
+    return compile(fn)(torch.randn(3), Gain())
+
+
+@agrees()
+def test_math_prod_multiplies_the_rows_of_a_tensor(compile):
+    return compile(lambda x: (math.prod(x), math.prod(x[0, :1])))(torch.randn(3, 2))

@@ -109,11 +109,11 @@ def _construct(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
 
 @native("math.*", "cmath.*", "builtins.round", "_operator.index", "int.__call__", "float.__call__")
 def _numeric_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if function is math.prod and len(args) == 1 and not kwargs:
+        return Call(_product, args)
     if len(args) == 1 and values.is_tensor(args[0]) and function is not round:
         special = {int: "__int__", operator.index: "__index__"}.get(function, "__float__")
         return Call(_through_special, (function, special, args[0]))
-    if function is math.prod and len(args) == 1 and not kwargs:
-        return Call(_product, args)
     if args and not kwargs and all(map(_is_number, args)) and any(type(arg) in VARYING for arg in args):
         return compute(tracer, int if function is operator.index else function, args)
     return pure(tracer, function, args, kwargs)

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 _TENSOR = "torch._C.TensorBase"
+_ARITHMETIC = "add sub mul truediv mod matmul and or xor lshift rshift".split()
+_BINARY = (*_ARITHMETIC, *[f"i{name}" for name in _ARITHMETIC], *"eq ne lt le gt ge".split())
+_HEAP_TYPE = 1 << 9
 # What autograd knows of an input is not part of its fake.
 _AUTOGRAD_STATE = frozenset("grad_fn _base _backward_hooks _post_accumulate_grad_hooks retains_grad output_nr".split())
 
@@ -37,6 +40,26 @@ def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Cal
 )
 def _operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return overridden(tracer, function, args, kwargs) or tracer.tensors.call(function, args, kwargs)
+
+
+@native(*[f"{_TENSOR}.__{name}__" for name in _BINARY])
+def _binary_operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return NotImplemented if _is_no_operand(tracer, args) else _operator(tracer, function, args, kwargs)
+
+
+@python("torch._tensor", "_handle_torch_function_and_wrap_type_error_to_not_implemented.<locals>.wrapped")
+def _binary_operator_in_python(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return NotImplemented if _is_no_operand(tracer, args) else MISSING
+
+
+def _is_no_operand(tracer: Tracer, args: Args) -> bool:
+    """Whether the right side is a plain Python object, whose reflected method therefore gets its turn."""
+    if len(args) != 2 or not all(base.__flags__ & _HEAP_TYPE for base in tracer.type_of(args[1]).__mro__[:-1]):
+        return False
+    cls, protocols = tracer.type_of(args[1]), ("__torch_function__", "__index__", "__float__")
+    if any(tracer.class_attribute(cls, name) is not MISSING for name in protocols):
+        return False
+    return not (tracer.tensors.overriding(args) or tracer.tensors.function_mode_is_on())
 
 
 @native("torch._C._nn.scaled_dot_product_attention")
