@@ -9,6 +9,12 @@ from sweeps.isolation import outcomes
 from sweeps.programs import Program, generate
 
 
+@pytest.mark.parametrize("seed", [30475, 31619])
+def test_programs_that_once_differed(seed):
+    report = fuzz.check(seed)
+    assert report is None or report.startswith("break:"), report
+
+
 @pytest.mark.parametrize("first", range(0, 60, 10))
 def test_random_programs_agree_with_eager(first):
     reports = [fuzz.check(seed, varying=0, check_bounds=seed % 2 == 1) for seed in range(first, first + 10)]

@@ -174,8 +174,9 @@ class ForwardResults(Results):
     def _update(self, tensor: TensorInput) -> None:
         fake = tensor.fake
         if gained_history(tensor):
-            if was_rebound(tensor) or any(value_of(part).storage.peers for part in plain_parts(fake)):
-                reason = "a differentiable write goes to an input that overlaps another, or whose shape was changed"
+            storages = [value_of(part).storage for part in plain_parts(fake)]
+            if was_rebound(tensor) or any(each.peers or each.root.spec.is_expanded for each in storages):
+                reason = "a differentiable write goes to an input that overlaps itself or another, or was reshaped"
                 raise Unsupported("unsupported-tensor", reason)
             data = (
                 self._output(tensor.storage.node) if tensor.value else self._wrapper(fake, self.before, self._contents)

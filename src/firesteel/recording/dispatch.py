@@ -1,12 +1,13 @@
 """Records the ATen operators that reach the fake mode, below autograd, autocast and tensor subclasses."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from firesteel.recording import data_dependent, rewrites  # noqa: F401 (the first registers rules)
+from firesteel.recording import data_dependent, preconditions, rewrites  # noqa: F401 (the first registers rules)
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import Memory, Storage, Value, check_overlap, set_value, value_of
 from firesteel.recording.operators import argument, describe, functional_twin
@@ -72,9 +73,14 @@ class Dispatcher:
 
     def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Records one operator on fakes, and returns what it returns."""
+        info = describe(op)
+        if self.tape.symbolic and op not in _SAME_ELEMENTS:
+            kept = {position for position, _ in info.written}
+            plain = functools.partial(preconditions.with_plain_ones, self)
+            args = tuple([arg if position in kept else mapped(plain, arg) for position, arg in enumerate(args)])
+        preconditions.require(self, op, args)
         if (rewrite := rewrites.REWRITES.get(op)) and (result := rewrite(self, *args, **kwargs)) is not NotImplemented:
             return result
-        info = describe(op)
         if info.view and not isinstance(args[0], torch.Tensor):  # a Python number that autograd saved as a tensor
             dtype = torch.complex128 if type(args[0]) is complex else torch.float64
             args = (self.record(aten.scalar_tensor.default, args[0], dtype=dtype), *args[1:])

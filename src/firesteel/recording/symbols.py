@@ -280,7 +280,7 @@ class Symbols:
         block, symbols = self.tape.block, expr.free_symbols
         if not symbols <= self.bindings.keys() or (all(map(self.env.is_backed, symbols)) and not block.branch):
             return True
-        message = self._message or f"expected {expr}, for sizes that depend on data"
+        message = self._message or f"expected {expr}, for sizes that depend on data: {GUESS}"
         self.tape.append(aten._assert_scalar.default, (self._node(expr), message), {}, None, effect=True)
         self.tape.inference.facts += 1
         if block.branch and any(self.bindings[s].block is not block or self.env.is_backed(s) for s in symbols):

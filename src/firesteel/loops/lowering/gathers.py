@@ -50,6 +50,8 @@ def _advanced(x: View, indices: Sequence[View | None]) -> tuple[Locator, list[Di
     for index in given.values():
         for back, size in enumerate(reversed(index.sizes), start=1):
             spanned[-back] = spanned[-back] if size == 1 else size
+    for index in given.values():
+        _require_fit(index, spanned)
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0
     others = [size for dim, size in enumerate(x.sizes) if dim not in given]
 
