@@ -57,3 +57,4 @@ class Schedule(NamedTuple):
     subgraphs: tuple["Schedule", ...]
     library_ops: tuple[str, ...]
     messages: tuple[str, ...]  # of the error codes after `ir.ASSERTION`
+    journalled: bool = False  # whether lines write to inputs through `journal`

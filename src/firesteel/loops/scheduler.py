@@ -70,6 +70,7 @@ def schedule_graph(
         subgraphs=tuple(translation.subgraphs),
         messages=tuple(translation.messages),
         library_ops=tuple(sorted(translation.library_ops)),
+        journalled=translation.journalled,
     )
 
 

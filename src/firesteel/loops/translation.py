@@ -1,5 +1,6 @@
 """Walks a graph once, and makes each node a view, loops, a device's routine or lines of Python."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from firesteel.loops.lowering import find_lowering
 from firesteel.loops.lowering.creation import SEEDED
 from firesteel.loops.lowering.site import Expected, Position, Site
 from firesteel.loops.outputs import finish
+from firesteel.loops.patching import find_patches
 from firesteel.loops.program import Runtime, Unsupported, Value
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.symbols import Symbols, Undefined
@@ -69,6 +71,8 @@ class Translation(Environment):
         self._nested = outer is not None
         self._early: set[fx.Node] = set()  # numbers that need no tensor's contents
         self._pinned = _pinned_nodes(module.graph)
+        self._patches = find_patches(module.graph, self._pinned, _is_view)
+        self.journalled = bool(self._patches)
         self._seeds: dict[torch.device, tuple[Buffer, int]] = {}
         self._writes: list[fx.Node] = []
         self._prologue = Statement([], barrier=True)
@@ -137,6 +141,8 @@ class Translation(Environment):
             value = self.values[node] = self.values[node.args[0]][node.args[1]]
             if isinstance(value, str):
                 self.values[node], self.variables[node] = self.number(value, node.meta["val"]), value
+        elif node in self._patches:
+            self._patch(node, self._patches[node])
         elif target is aten.copy_.default:
             self._writes.append(node)
             self.values[node] = self.values[node.args[0]]
@@ -303,6 +309,23 @@ class Translation(Environment):
         self._result(node, f"operators[{name!r}]({', '.join(arguments)})", reads, returns_alias(node.target))
         if returns_alias(node.target):
             self.shared.update(view.buffer for view in leaves(self.values[node]) if isinstance(view, View))
+
+    def _patch(self, node: fx.Node, inner: fx.Node | None) -> None:
+        """The same memory as the first operand, under a new name, so that its readers wait for the write."""
+        old = self.values[node.args[0]]
+        reads, lines = [old.buffer], []
+        if inner is not None:
+            reads.append(self.values[inner].buffer)
+        else:
+            # A tensor of its own leaves the version counter to the caller.
+            target = f"reinterpret({old.buffer.name}, {old.sizes}, {old.strides}, {old.offset})"
+            arguments = ", ".join([target, *[self.text(arg, reads) for arg in node.args[1:]]])
+            lines.append(f"journal.{str(node.target).split('.')[1]}({arguments})")
+            self.library_ops.add(str(node.target))
+        buffer = dataclasses.replace(old.buffer, name=next(self.names))
+        self.shared.add(buffer)
+        self.add_statement(Statement([*lines, f"{buffer.name} = {old.buffer.name}"], reads, [buffer]))
+        self.values[node] = old._replace(buffer=buffer)
 
     def _subgraph(self, node: Any) -> str:
         module = self.values[node]

@@ -52,6 +52,8 @@ def write_source(schedule: Schedule, plan: Plan, hosts: Container[str]) -> Sourc
         dead = [name for name in names if last_use.get(name) == place]
         if dead and place < final - 1:
             lines.append(f"del {', '.join(dead)}")
+    if schedule.journalled:
+        lines = ["with Journal() as journal:", *[f"    {line}" for line in lines]]
     parameters = ", ".join([f"{name}=None" for name in (*schedule.inputs, "consumed")])
     return Source("\n    ".join([f"def run({parameters}):", *lines]) + "\n", runs)
 

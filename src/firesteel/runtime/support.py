@@ -12,6 +12,7 @@ import torch
 from firesteel import events
 from firesteel.loops.ir import ASSERTION, ERRORS
 from firesteel.runtime.arena import ARENA
+from firesteel.runtime.journal import Journal
 from firesteel.runtime.pool import POOL
 from firesteel.torch_private.memory import empty_on_host, reinterpret
 from firesteel.torch_private.profiler import is_profiling
@@ -67,7 +68,7 @@ class _Operators(dict[str, Callable[..., Any]]):
 
 
 def namespace(messages: Sequence[str]) -> dict[str, Any]:
-    helpers = (conform, pass_on, with_sizes, run_cond, run_while_loop, Fraction)
+    helpers = (conform, pass_on, with_sizes, run_cond, run_while_loop, Fraction, Journal)
     return {
         **{helper.__name__: helper for helper in helpers},
         "fail": functools.partial(_fail, messages),

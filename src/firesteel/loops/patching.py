@@ -1,0 +1,99 @@
+"""Finds the writes to a small part of a large input, such as a key-value cache, that can be made where it lies.
+
+In functional form each such write makes a new tensor, and the last is copied back. In place, nothing is copied. The
+runtime's `Journal` keeps what is overwritten, so a graph that raises has still written nothing.
+"""
+
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel.loops.lowering import find_lowering
+from firesteel.torch_private.rewriting import size_hint
+
+aten = torch.ops.aten
+
+SMALLEST = 1 << 18
+"""The bytes below which copying the input costs less than calling PyTorch."""
+
+SHARE = 1 / 8
+"""The most of an input that one write may cover."""
+
+_VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_INDEXED = (aten.index_copy.default, aten.index_put.default, aten.scatter.src)
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8)
+
+
+def find_patches(graph: fx.Graph, pinned: Container[fx.Node], is_view: Callable[[fx.Node], bool]) -> dict[fx.Node, Any]:
+    """The nodes whose result is their first operand, changed.
+
+    Each maps to None if it is a write, or else to the node that has already made that write through a view.
+    """
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    patches: dict[fx.Node, Any] = {}
+    for final in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        destination, version = final.args[:2]
+        tensor = destination.meta["val"]
+        if tensor.dtype not in _DTYPES or tensor.device.type != "cpu" or final.users:
+            continue
+        found: dict[fx.Node, Any] = {}
+        while version is not destination and _elements(destination) * tensor.element_size() >= SMALLEST:
+            nest = _nest(version)
+            if not nest or _written(nest[-1]) > SHARE * _elements(destination) or any(n in pinned for n in nest):
+                break
+            version = version.args[0]
+            if not _is_done_with(version, {*nest, final}, places[nest[-1]], places, is_view):
+                break
+            found.update(zip(nest, [*nest[1:], None]))
+        else:
+            patches.update({**found, final: final.args[1]} if found else {})
+    return patches
+
+
+def _elements(node: Any) -> int:
+    return math.prod(map(size_hint, node.meta["val"].shape))
+
+
+def _nest(node: fx.Node) -> list[Any]:
+    """A write, and if it puts back a view that was written, that write, and so on."""
+    if node.kwargs or (node.target not in _VIEW_OF and node.target not in _INDEXED):
+        return []
+    whole, part, *where = node.args
+    if node.target in _VIEW_OF and isinstance(part, fx.Node) and len(part.users) == 1 and (inner := _nest(part)):
+        view = inner[0].args[0]
+        if view.target is _VIEW_OF[node.target] and not view.kwargs and view.args == (whole, *where):
+            return [node, *inner]
+    return [node]
+
+
+def _written(node: Any) -> float:
+    """About how many elements a write touches."""
+    if node.target in _VIEW_OF:
+        return _elements(node.args[1])
+    if node.target is not aten.index_put.default:
+        return _elements(node.args[3])
+    indices = {dim: index for dim, index in enumerate(node.args[1]) if index is not None}
+    if any(index.meta["val"].dtype in (torch.bool, torch.uint8) for index in indices.values()):
+        return math.inf
+    others = (size for dim, size in enumerate(node.meta["val"].shape) if dim not in indices)
+    return max(map(_elements, indices.values()), default=1) * math.prod(map(size_hint, others))
+
+
+def _is_done_with(
+    old: Any, writers: set[fx.Node], place: int, places: dict[fx.Node, int], is_view: Callable[[fx.Node], bool]
+) -> bool:
+    """Whether all reads of `old` are sure to come before `place`. A loop may wait until its result is needed."""
+    pending, seen = [old], set(writers)
+    while pending:
+        for user in pending.pop().users:
+            if user in seen or str(user.target).startswith("aten.sym_"):
+                continue
+            seen.add(user)
+            if places[user] > place or not user.users:
+                return False
+            if is_view(user) or find_lowering(user.target):
+                pending.append(user)
+    return True
