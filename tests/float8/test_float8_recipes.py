@@ -156,7 +156,7 @@ def test_cuda_products_obey_the_rules_of_cuda(monkeypatch, block, dtype, sizes, 
             assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
             assert cublas_scales_rows or out_dtype == torch.bfloat16
         calls.append(a)
-        return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)
+        return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
 
     monkeypatch.setattr(products, "scaled_mm", strict)
     a, b = (quantize(torch.randn(sizes[1], rows).t(), Cast(E4M3, block, "none")) for rows in sizes[::2])
