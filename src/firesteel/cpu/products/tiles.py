@@ -12,6 +12,8 @@ from firesteel.cpu.products.tiling import Tiling
 from firesteel.cpu.values import BF16, F32, I64, PTR, Index, Value
 
 UNROLL = 4
+_LINES_AHEAD = 24
+"""How far ahead `b` is fetched where each load takes a whole line, which outruns the processor's own fetching."""
 
 
 class Block(NamedTuple):
@@ -125,6 +127,8 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
             runs = [builder.load(F32[count], start) for start in starts] if by_lane else []
             for step in range(count):
                 rights = [builder.load(vector, b_row.get(), column * lanes) for column in range(width)]
+                for column in range(width if tiling.whole_lines else 0):
+                    builder.prefetch(at(b_row.get(), LINE, _LINES_AHEAD + column))
                 b_row.set(at(b_row.get(), WORD, block.b_stride))
                 for row in range(rows):
                     if by_lane:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from firesteel.cpu.products.native import WORD
+from firesteel.cpu.products.native import LINE, WORD
 from firesteel.cpu.targets import Target
 
 _ASSUMED_CACHE = 512 << 10
@@ -34,6 +34,11 @@ class Tiling:
         return self.target.vector_bits <= (512 if "avx512f" in features else 256 if "avx" in features else 128)
 
     @property
+    def whole_lines(self) -> bool:
+        """Whether a vector fills a cache line."""
+        return self.lanes * WORD == LINE
+
+    @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
@@ -49,12 +54,12 @@ class Tiling:
     @property
     def depth(self) -> int:
         """The usual words of depth in a block."""
-        return 512
+        return 768 if self.whole_lines else 512
 
     @property
     def block_words(self) -> int:
         """The size of a packed block of the right operand, which stays in the second-level cache."""
-        return min(second_level_cache() * 3 // 8, 1 << 20) // WORD
+        return min(second_level_cache() * (4 if self.whole_lines else 3) // 8, 1 << 20) // WORD
 
 
 def tiling_for(target: Target, pairs: bool = False) -> Tiling:
