@@ -60,6 +60,62 @@ def test_class_attributes_and_methods(compile):
     return [*seen, f(x)]
 
 
+@pytest.mark.parametrize("action", ["write", "delete", "derive"])
+def test_a_class_that_comes_to_shadow_its_base(action):
+    def run(compile):
+        class Root:
+            gain = 1
+
+        class Base(Root):
+            gain = 2
+
+        class Derived(Base):
+            pass
+
+        def fn(x):
+            if action == "derive":
+                return x * type("Local", (Derived,), {}).gain
+            if action == "write":
+                Base.gain = 3
+            else:
+                del Base.gain
+            return x * Derived.gain
+
+        f, seen = compile(fn), []
+        for change in (None, 5, None, 7):
+            Base.gain = 2
+            if change:
+                Derived.gain = change
+            seen.append(f(torch.ones(1)).item())
+            if change:
+                del Derived.gain
+        Derived.__bases__ = (Root,)
+        Base.gain = 2
+        return [*seen, f(torch.ones(1)).item()], f
+
+    got, compiled = run(firesteel.compile(fullgraph=True))
+    assert got == run(lambda fn: fn)[0] and firesteel.stats(compiled).compilations
+
+
+def test_deleting_an_inherited_attribute_raises_on_its_line():
+    class Base:
+        gain = 2
+
+    class Derived(Base):
+        gain = 2
+
+    @firesteel.compile
+    def fn(x):
+        try:
+            del Derived.gain
+        except AttributeError:
+            return x - Derived.gain
+        return x * Derived.gain
+
+    assert [fn(torch.ones(1)).item() for _ in range(2)] == [2, -1]
+    assert firesteel.stats(fn).compilations
+
+
 @agrees()
 def test_order_of_a_dict(compile):
     steps = collections.OrderedDict(a=torch.sin, b=torch.exp)

@@ -14,6 +14,10 @@ lookup = Host().class_attribute
 _TAG_OFFSET = 48 * ctypes.sizeof(ctypes.c_void_p)
 
 
+def defines(cls: type, name: str) -> bool:
+    return name in type.__dict__["__dict__"].__get__(cls)
+
+
 def _tag(cls: type) -> ctypes.c_uint:
     return ctypes.c_uint.from_address(id(cls) + _TAG_OFFSET)
 
@@ -41,12 +45,13 @@ _TAGS_WORK = _tags_work()
 class ClassGuard:
     """The lookups that a trace made in one class. They hold if `tag.value == checked or recheck()`."""
 
-    __slots__ = ("changed", "checked", "cls", "found", "mro", "tag")
+    __slots__ = ("changed", "checked", "cls", "defined", "found", "mro", "tag")
 
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.mro = type.__dict__["__mro__"].__get__(cls)
         self.found: dict[tuple[str, type | None], Any] = {}
+        self.defined: dict[str, bool] = {}
         self.tag: Any = _tag(cls) if _TAGS_WORK else types.SimpleNamespace(value=0)
         self.checked = -1
         self.changed = "__mro__"
@@ -58,6 +63,10 @@ class ClassGuard:
             return False
         for (name, after), expected in self.found.items():
             if lookup(self.cls, name, after) is not expected:
+                self.changed = name
+                return False
+        for name, present in self.defined.items():
+            if defines(self.cls, name) != present:
                 self.changed = name
                 return False
         self.checked = tag or -1

@@ -11,7 +11,7 @@ import torch
 
 from firesteel.capture import values
 from firesteel.capture.breaks import title
-from firesteel.capture.classes import ClassGuard, lookup
+from firesteel.capture.classes import ClassGuard, defines, lookup
 from firesteel.capture.history import History
 from firesteel.capture.source import Source
 from firesteel.capture.values import Number, identical
@@ -209,6 +209,12 @@ class Guards:
         if key not in self._class_reads:
             self._class_reads[key] = self._read_class(cls, name, after)
         return self._class_reads[key]
+
+    def class_defines(self, cls: type, name: str) -> bool:
+        present = defines(cls, name)
+        if not _flags(cls) & _IMMUTABLE_TYPE:
+            self.class_guard(cls).defined[name] = present
+        return present
 
     def class_guard(self, cls: type) -> ClassGuard:
         guard = self._classes.get(id(cls))

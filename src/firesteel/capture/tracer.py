@@ -11,6 +11,7 @@ import torch
 
 from firesteel.capture import abandoned, breaks, natives, values
 from firesteel.capture.breaks import ASSERTED, Break, Fault, Raised, title
+from firesteel.capture.classes import defines
 from firesteel.capture.guards import Guards, attempt
 from firesteel.capture.heap import Heap, Opaque
 from firesteel.capture.history import History
@@ -181,19 +182,27 @@ class Tracer(Host):
     def class_attribute(self, cls: type, name: str, after: type | None = None) -> Any:
         if type(name) is not str:
             name = self._name(name)
+        if id(cls) not in self.heap.made and name not in self.class_writes:
+            return self.guards.class_attribute(cls, name, after)
+        mro = cls.__mro__
+        if id(cls) not in self.heap.made:
+            self.guards.class_defines(cls, name)  # which also guards its bases
+        bases = mro if after is None else mro[mro.index(after) + 1 :]
+        owner = next((base for base in bases if self.class_defines(base, name)), None)
+        if owner is None or id(owner) in self.heap.made:
+            return MISSING if owner is None else vars(owner)[name]
+        if id(owner) in self.class_writes.get(name, ()):
+            self.heap.writes_seen += 1
+            return self.class_writes[name][id(owner)]
+        return self.guards.class_attribute(owner, name, None)
+
+    def class_defines(self, cls: type, name: str) -> bool:
+        """Whether a class itself, and not just a base, has an entry by now."""
         if id(cls) in self.heap.made:
-            return self._new_class_attribute(cls, name, after)
-        written = self.class_writes.get(name)
-        if written is not None:
-            mro = cls.__mro__
-            for base in mro if after is None else mro[mro.index(after) + 1 :]:
-                if written.get(id(base), MISSING) is not MISSING:
-                    return written[id(base)]
-                if id(base) in written:
-                    after = base
-                elif name in vars(base):
-                    break
-        return self.guards.class_attribute(cls, name, after)
+            return defines(cls, name)
+        if id(cls) in self.class_writes.get(name, ()):
+            return self.class_writes[name][id(cls)] is not MISSING
+        return self.guards.class_defines(cls, name)
 
     def dict_of(self, instance: Any) -> Any:
         if type(instance) in values.VARYING:
@@ -320,13 +329,6 @@ class Tracer(Host):
         except Exception as defect:
             raise Fault() from defect
         raise error
-
-    def _new_class_attribute(self, cls: type, name: str, after: type | None) -> Any:
-        mro = cls.__mro__
-        for base in mro if after is None else mro[mro.index(after) + 1 :]:
-            if name in vars(base):
-                return vars(base)[name] if id(base) in self.heap.made else self.class_attribute(base, name)
-        return MISSING
 
     def _name(self, name: Any) -> str:
         return self._hook(self.concrete, name)

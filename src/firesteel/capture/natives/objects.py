@@ -107,7 +107,7 @@ def _write_class(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     cls, name = args[0], tracer.concrete(args[1])
     if not tracer.heap.is_old(cls) or cls.__flags__ & _IMMUTABLE_TYPE:
         return tracer.real(function, *args)
-    if name.startswith("__") or (len(args) == 2 and tracer.class_attribute(cls, name) is MISSING):
+    if name.startswith("__") or (len(args) == 2 and not tracer.class_defines(cls, name)):
         raise Break("native-call", f"the attribute {name} of the class {title(cls)} is changed")
     tracer.class_writes.setdefault(name, {})[id(cls)] = args[2] if len(args) == 3 else MISSING
     tracer.heap.effect(function, cls, name, *args[2:])
