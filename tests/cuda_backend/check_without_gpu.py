@@ -88,9 +88,11 @@ def run_program(seed):
     """Every tenth program's kernels are built too."""
     with Simulator().installed() as machine:
         report = fuzz.check(seed, shrink=False)
-    assert report is None, report
+    broke = bool(report) and report.startswith("break:")  # It was compared with its graph breaks, and agreed.
+    assert report is None or broke, report
     return {
         "fuzzed programs": 1,
+        "of them with a graph break": int(broke),
         "interpreted launches": machine.launches,
         "cubins": 0 if seed % 10 else len(machine.build()),
     }
@@ -140,7 +142,7 @@ def main():
                 else:
                     counts.update(outcome)
     print(", ".join(f"{count} {name}" for name, count in (*counts.items(), ("failures", failures))))
-    return bool(failures)
+    return bool(failures) or counts["of them with a graph break"] > arguments.programs / 100
 
 
 if __name__ == "__main__":
