@@ -23,6 +23,12 @@ python("torch.distributed.device_mesh", "DeviceMesh.size DeviceMesh.ndim DeviceM
 python("torch.distributed.distributed_c10d", "_get_default_group _WorldMeta.WORLD")(query)
 
 
+@native(*(f"torch.distributed.tensor.placement_types.{name}.__call__" for name in ("Replicate", "Shard", "Partial")))
+def _placement_call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = tracer.real(function, *map(tracer.concrete, args), **{k: tracer.concrete(v) for k, v in kwargs.items()})
+    return tracer.heap.fresh(result, Call(function, args, kwargs))
+
+
 @native("torch._C._distributed.*", "torch._C._distributed_c10d.*")
 @native("instancemethod.__call__", "pybind11_builtins.pybind11_object.__new__")
 def bound_in_cpp(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -31,10 +37,7 @@ def bound_in_cpp(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     receiver = args[1] if name == "__get__" else args[0] if args else None
     cls: Any = receiver if name == "__new__" else type(receiver)
     if private.is_placement(cls):
-        result = tracer.real(
-            function, *map(tracer.concrete, args), **{k: tracer.concrete(v) for k, v in kwargs.items()}
-        )
-        return tracer.heap.fresh(result, Call(function, args, kwargs))
+        return _placement_call(tracer, function, args, kwargs)
     if private.is_process_group(cls):
         if name == "__get__":
             return tracer.heap.fresh(tracer.real(function, *args), Call(function, args))
