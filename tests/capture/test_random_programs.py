@@ -62,7 +62,8 @@ variable, buffer = contextvars.ContextVar("variable", default=1), torch.zeros(2)
 RESET = """
 vars(a).clear(), vars(b).clear(), log.clear(), table.clear(), ordered.clear(), tally.clear(), variable.set(1)
 table.update(p=1, q=2), ordered.update(p=1, q=2), members.intersection_update({1, 9}), recent.clear(), recent.append(1)
-items[:], others = [1, 2], [3]
+items[:], others, Thing.shared = [1, 2], [3], 0
+del Thing.shared
 a.field, b.field, Base.shared, number, slotted.slot, space.value, bump = 1, 2, 1, 5, 3, 1, make_counter(0)
 """
 STATE = """(
@@ -82,6 +83,9 @@ READS = [
     *["ord(next(iter(ordered)))", "a.double", "b.method(INT)", "a.method(1)"] * 2,
     "getattr(b, 'optional', 7) + int(hasattr(a, 'optional'))",
     "vars(Base)['fixed']",
+    "type('Local', (Thing,), {}).shared + super(Thing, a).shared",
+    "next(iter(table.values()), 0) + next(reversed(ordered.values()))",
+    "len(vars(a)) + len(members & {INT % 12})",
     "int(isinstance(argument, Thing))",
     "{INT: 4}.get(INT, 5)",
     "len(f'{items}{a.field}')",
@@ -124,6 +128,10 @@ OUTSIDE_WRITES = [
     "a.method = lambda n: INT",
     "Thing.double = property(lambda self: INT)",
     "Base.fixed = INT",
+    "del Thing.shared",
+    "del a.shared",
+    "a.__class__ = type('Other', (Thing,), {'shared': INT})",
+    "vars(b).update(shared=INT)",
     "bump = make_counter(INT)",
     "bump.__kwdefaults__['extra'] = INT",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from firesteel.capture.classes import module_of
 from firesteel.interpreter import Frame, Suspend
 
 # Each id has an entry in docs/graph-breaks.md.
@@ -131,7 +132,7 @@ def outermost_library_call(frames: Sequence[Frame]) -> int | None:
 
 def title(value: Any) -> str:
     """A short name for a callable or class, found without running the user's code."""
-    named = value if type(value).__module__ == "builtins" or isinstance(value, type) else type(value)
+    named = value if module_of(type(value)) == "builtins" or isinstance(value, type) else type(value)
     name = getattr(named, "__qualname__", type(named).__qualname__)
     module = getattr(named, "__module__", None)
     if "pybind11" in name or name.startswith("_VariableFunctionsClass"):

@@ -14,6 +14,11 @@ lookup = Host().class_attribute
 _TAG_OFFSET = 48 * ctypes.sizeof(ctypes.c_void_p)
 
 
+def module_of(cls: type) -> str:
+    """Empty for a class that was made in a namespace with no `__name__`."""
+    return getattr(cls, "__module__", "")
+
+
 def defines(cls: type, name: str) -> bool:
     return name in type.__dict__["__dict__"].__get__(cls)
 

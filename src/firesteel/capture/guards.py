@@ -11,7 +11,7 @@ import torch
 
 from firesteel.capture import values
 from firesteel.capture.breaks import title
-from firesteel.capture.classes import ClassGuard, defines, lookup
+from firesteel.capture.classes import ClassGuard, defines, lookup, module_of
 from firesteel.capture.history import History
 from firesteel.capture.source import Source
 from firesteel.capture.values import Number, identical
@@ -64,7 +64,7 @@ def show(value: Any) -> str:
         return "absent"
     if value is ...:
         return "otherwise"
-    if values.is_constant(value) or type(value).__module__ == "torch" and not values.is_tensor(value):
+    if values.is_constant(value) or module_of(type(value)) == "torch" and not values.is_tensor(value):
         return reprlib.repr(value) if not isinstance(value, type) else title(value)
     if isinstance(value, type) or type(value) in (types.FunctionType, types.BuiltinFunctionType):
         return title(value)

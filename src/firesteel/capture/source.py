@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from firesteel.capture.classes import module_of
+
 
 class Source:
     """The namespace of one generated function.
@@ -54,6 +56,6 @@ def _suffix(value: Any) -> str:
     """A hint of what a constant is, for whoever reads the code."""
     cls = type(value)
     word = type.__dict__["__name__"].__get__(value if issubclass(cls, type) else cls)
-    if cls.__module__ == "builtins" and callable(value) and type(getattr(value, "__name__", None)) is str:
+    if module_of(cls) == "builtins" and callable(value) and type(getattr(value, "__name__", None)) is str:
         word = value.__name__
     return "_" + word.strip("_") if word.isascii() and word.isidentifier() else ""

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from firesteel.capture.classes import module_of
 from firesteel.interpreter import MISSING, Deferred
 from firesteel.torch_private import capture as private
 from firesteel.torch_private.distributed import is_placement
@@ -143,5 +144,5 @@ def retuple(cls: type, items: Any) -> Any:
 
 def is_value_type(cls: type) -> bool:
     """Whether instances are immutable, and interchangeable when equal."""
-    is_numpy_scalar = cls.__module__ == "numpy" and cls.__hash__ is not None and hasattr(cls, "item")
+    is_numpy_scalar = module_of(cls) == "numpy" and cls.__hash__ is not None and hasattr(cls, "item")
     return issubclass(cls, VALUE_TYPES) or is_numpy_scalar or private.is_native_enum(cls) or is_placement(cls)

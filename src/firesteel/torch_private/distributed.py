@@ -20,7 +20,7 @@ def is_dtensor(cls: type) -> bool:
 
 def is_placement(cls: type) -> bool:
     """Whether a class is one of PyTorch's own, immutable placements."""
-    return cls.__module__ == "torch.distributed.tensor.placement_types" and hasattr(cls, "is_shard")
+    return hasattr(cls, "is_shard") and cls.__module__ == "torch.distributed.tensor.placement_types"
 
 
 def is_mesh(cls: type) -> bool:

@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.classes import module_of
 from firesteel.torch_private import capture as private
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def python_handler(function: types.FunctionType) -> Handler | None:
 
 
 def _class_name(cls: type) -> str:
-    return cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
+    return cls.__qualname__ if module_of(cls) == "builtins" else f"{module_of(cls)}.{cls.__qualname__}"
 
 
 def _name(function: Any) -> tuple[str, str]:
@@ -78,7 +79,7 @@ def _name(function: Any) -> tuple[str, str]:
         if prefix and not private.is_binding(type(owner)):
             return (prefix if owner is None else _class_name(type(owner))), name
         return function.__module__ or "builtins", name
-    if cls.__module__ == "builtins" and hasattr(cls, "__objclass__"):
+    if module_of(cls) == "builtins" and hasattr(cls, "__objclass__"):
         return _class_name(function.__objclass__), function.__name__
     if issubclass(cls, type):
         return _class_name(function), "__call__"
