@@ -464,3 +464,37 @@ def test_a_tensor_leaves_an_operator_to_a_plain_object_on_its_right(compile):
 @agrees()
 def test_math_prod_multiplies_the_rows_of_a_tensor(compile):
     return compile(lambda x: (math.prod(x), math.prod(x[0, :1])))(torch.randn(3, 2))
+
+
+@agrees()
+def test_a_cached_property_in_backward(compile):
+    class Settings:
+        @functools.cached_property
+        def gain(self):
+            return 3
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * settings.gain * Settings().gain
+
+    settings, x, f = Settings(), torch.ones(2, requires_grad=True), compile(lambda x: Scaled.apply(x).sum())
+    return [torch.autograd.grad(f(x), x) for _ in range(2)], vars(settings)
+
+
+def test_a_break_in_an_operators_backward_names_its_line():
+    @torch.library.custom_op("firesteel_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def backward(ctx, gradient):
+        return gradient * 2 if gradient.sum() > 0 else gradient
+
+    doubled.register_fake(torch.empty_like)
+    doubled.register_autograd(backward)
+    with pytest.raises(firesteel.GraphBreakError, match=f"{__file__}:{backward.__code__.co_firstlineno + 1}: in back"):
+        firesteel.compile(lambda x: doubled(x), fullgraph=True)(torch.ones(2, requires_grad=True))

@@ -151,5 +151,8 @@ def _build(callbacks: Callbacks, outputs: list[Any], backend: Backend, optimise:
         # The backward cannot be traced, so the call that gave it to autograd has to run for real.
         steps = [step for _, step in tracer.backward_roots.values()]
         step = tracer.backward_roots.get(callbacks.last_root, (None, min(steps, default=None)))[1]
-        reason = f"in backward, {found.reason}" if steps else found.reason
-        raise Break(found.id, reason, step=step, uncompiled=step is None) from found
+        stack = found.stack if isinstance(found, Break) else []
+        reason = f"in backward, {found.reason}" if steps or stack else found.reason
+        moved = Break(found.id, reason, step=step, uncompiled=step is None)
+        moved.stack = stack
+        raise moved from found

@@ -1,4 +1,4 @@
-"""`functools.lru_cache` and `singledispatch`."""
+"""`functools.lru_cache`, `cached_property` and `singledispatch`."""
 
 from __future__ import annotations
 
@@ -47,6 +47,21 @@ class LocalCache:
 
     def cache_info(self) -> Any:
         return self._info(self._hits, self._misses, self._maxsize, len(self._entries))
+
+
+@python("functools", "cached_property.__get__")
+def _cached_property(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Python 3.11 takes a lock here, which a backward cannot hold. Later versions do without."""
+    if tracer.locks is not None or args[1] is None or tracer.dict_of(args[1]) is None:
+        return MISSING
+    return Call(_computed_once, args[:2])
+
+
+def _computed_once(descriptor: Any, instance: Any) -> Any:
+    entries = vars(instance)
+    if descriptor.attrname not in entries:
+        entries[descriptor.attrname] = descriptor.func(instance)
+    return entries[descriptor.attrname]
 
 
 @native("functools._lru_cache_wrapper.__get__")
