@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import math
 import re
@@ -5,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from products.products_support import check, node_for, run_node
+from products.products_support import check, node_for, prepare, run_node, tiling
 
 import firesteel.float8.products  # noqa: F401  (defines the block-scaled operator)
 from firesteel.cpu import jit, products, targets
-from firesteel.cpu.products import native, tiles
+from firesteel.cpu.products import choice, native, tiles
 from firesteel.cpu.products.matmul import FLOAT8
 from firesteel.cpu.products.tiling import tiling_for
 
@@ -167,13 +168,27 @@ def test_calls_from_several_threads():
         list(pool.map(lambda pair: check(aten.mm.default, *pair), cases))
 
 
+@pytest.mark.parametrize("tiling_name", ["host", "avx512", "neon"])
+def test_no_arithmetic_is_done_on_stale_working_memory(tiling_name):
+    """Subnormals there would be slow. Infinities there, times zero, raise the processor's flag for invalid results."""
+    libm, invalid = ctypes.CDLL("libm.so.6"), 1
+    torch.set_num_threads(1)
+    poison = node_for(aten.mm.default, torch.ones(96, 64), torch.full((64, 256), math.inf))
+    for columns in (3, 9, 16, 45, 70):
+        routine, values, _ = prepare(node_for(aten.mm.default, torch.zeros(96, 64), torch.ones(64, columns)))
+        launch = choice.runner(products.launch(routine, tiling(tiling_name)), *values)
+        run_node(poison, tiling_name)
+        libm.feclearexcept(invalid)
+        assert launch() == 0 and not libm.fetestexcept(invalid), columns
+
+
 @pytest.mark.parametrize("name", ["avx2", "avx512", "avx512_bf16", "neon", "neon_bf16"])
 def test_the_inner_loop_keeps_its_sums_in_registers(name):
     target = targets.NAMED[name]
-    tiling = tiling_for(target, target.has_bfloat16_dot)
-    assembly = jit.assembly(native.generate(tiles.emit_block, target, tiling))
-    product = re.compile(r"\t(vdpbf16ps|bfdot)\t" if tiling.pairs else r"\t(vfmadd\w+|fmla)\t")
+    shape = tiling_for(target, target.has_bfloat16_dot)
+    assembly = jit.assembly(native.generate(tiles.emit_block, target, shape))
+    product = re.compile(r"\t(vdpbf16ps|bfdot)\t" if shape.pairs else r"\t(vfmadd\w+|fmla)\t")
     loops = [match[2] for match in re.finditer(r"(\.LBB\w+):\n((?:(?!\n\.LBB).)*?)\t\1\n", assembly, re.DOTALL)]
     hottest = max(loops, key=lambda loop: len(product.findall(loop)))
-    assert len(product.findall(hottest)) == tiles.UNROLL * tiling.rows * tiling.vectors
+    assert len(product.findall(hottest)) == tiles.UNROLL * shape.rows * shape.vectors
     assert not re.search(r"%rsp|\[sp", hottest)

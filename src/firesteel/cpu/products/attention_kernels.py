@@ -107,7 +107,7 @@ class _Pass:
 
     def padded(self, columns: Value) -> Value:
         """As many columns as the tiles compute anyway."""
-        return round_up(columns, self.tiling.columns // 2)
+        return round_up(columns, self.lanes)
 
     def address(self, tensor: Heads, head: Value, row: Index, dtype: torch.dtype | None = None) -> Value:
         return tensor.address((dtype or self.types.values).itemsize, self.batch, head, row)

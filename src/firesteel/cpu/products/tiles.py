@@ -17,7 +17,7 @@ _LINES_AHEAD = 24
 
 
 class Block(NamedTuple):
-    """Addresses are integers and strides count words. `b` must be readable up to a whole panel's width."""
+    """Addresses are integers and strides count words. The rows of `b` are read in whole vectors."""
 
     rows: Field
     columns: Field
@@ -165,8 +165,12 @@ def _copy_rows(target: Value, target_stride: Index, source: Value, stride: Index
 
 
 def emit_block(module: Module, tiling: Tiling) -> None:
-    """`void entry(Block *)`. A tile that would reach past the last column goes through a buffer on the stack."""
-    narrow = _emit_tile(module, tiling, tiling.rows, tiling.vectors // 2)
+    """`void entry(Block *)`. A tile that would reach past the last column goes through a buffer on the stack.
+
+    No tile is a vector wider than it must be. That vector would be stale memory, and on Intel's processors a subnormal
+    in it would make each multiply-add a hundred times slower.
+    """
+    narrow = {width: _emit_tile(module, tiling, tiling.rows, width) for width in range(tiling.vectors - 1, 0, -1)}
     wide = {rows: _emit_tile(module, tiling, rows, tiling.vectors) for rows in (tiling.rows, 4, 2)}
     full, half = tiling.columns, ceil_div(tiling.rows, 2)
     with module.function(ENTRY, [PTR]) as builder:
@@ -189,7 +193,7 @@ def emit_block(module: Module, tiling: Tiling) -> None:
                 columns = builder.min(block.columns - panel * full, full)
                 c = block.c + (row * block.c_stride + panel * full) * WORD
                 addend = block.addend + (row * block.addend_stride + panel * full) * WORD
-                ragged = (columns & full // 2 - 1).ne(0)
+                ragged = (columns & tiling.lanes - 1).ne(0)
                 with builder.when(ragged & adds):
                     _copy_rows(spare, full, addend, block.addend_stride, rows, columns)
                 tile = _Tile(
@@ -204,7 +208,9 @@ def emit_block(module: Module, tiling: Tiling) -> None:
                     pace=pace,
                     gap=builder.select(dense, LINE, half * WORD * block.a_stride),
                 )
-                function = builder.select(columns <= full // 2, builder.symbol(narrow), widest)
+                function = widest
+                for width, name in narrow.items():
+                    function = builder.select(columns <= width * tiling.lanes, builder.symbol(name), function)
                 invoke(builder, function, builder.arguments[0], write(builder, tile))
                 with builder.when(ragged):
                     _copy_rows(c, block.c_stride, spare, full, rows, columns)
