@@ -97,7 +97,8 @@ def difference(program, backend="native", fullgraph=True, options=None):
     scope = _load(program)
     compiled = firesteel.compile(scope["program"], fullgraph=fullgraph, backend=backend, options=options)
     for sizes in program.calls:
-        want = _observe(scope["program"], program, scope, sizes)
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # Its gelu(inf) is NaN on AVX-512.
+            want = _observe(scope["program"], program, scope, sizes)
         if isinstance(want.results, NameError):
             return None
         try:
