@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from capture.capture_support import agrees
+from capture.capture_support import agrees, compare
 from torch import nn
 
 import firesteel
@@ -86,15 +86,14 @@ def test_a_class_that_comes_to_shadow_its_base(action):
             Base.gain = 2
             if change:
                 Derived.gain = change
-            seen.append(f(torch.ones(1)).item())
+            seen.append(f(torch.tensor([1])).item())
             if change:
                 del Derived.gain
         Derived.__bases__ = (Root,)
         Base.gain = 2
-        return [*seen, f(torch.ones(1)).item()], f
+        return [*seen, f(torch.tensor([1])).item()]
 
-    got, compiled = run(firesteel.compile(fullgraph=True))
-    assert got == run(lambda fn: fn)[0] and firesteel.stats(compiled).compilations
+    compare(run, backend="native")
 
 
 def test_deleting_an_inherited_attribute_raises_on_its_line():
