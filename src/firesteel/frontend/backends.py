@@ -16,12 +16,12 @@ from firesteel.runtime.eager import run_in_pytorch, runnable
 NAMES = ("native", "inductor", "eager", "aot_eager")
 
 
-def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool) -> Backend:
+def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fused_random: bool) -> Backend:
     if callable(backend):
         return functools.partial(_through, backend)
     if backend in ("eager", "aot_eager"):
         return run_in_pytorch
-    native = functools.partial(compile_native, check_bounds=check_bounds)
+    native = functools.partial(compile_native, check_bounds=check_bounds, fused_random=fused_random)
     if mode == "default":
         return native
     from firesteel.cuda import in_mode

@@ -11,7 +11,7 @@ from firesteel.frontend import backends
 from firesteel.graphs import Backend
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS = ("recompile_limit", "check_bounds")
+OPTIONS = ("recompile_limit", "check_bounds", "fused_random")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Options:
     mode: str
     recompile_limit: int
     check_bounds: bool
+    fused_random: bool = False  # The default also serves pickles that lack the field.
 
     @classmethod
     def checked(
@@ -41,16 +42,16 @@ class Options:
         limit = (options or {}).get("recompile_limit", 8)
         if type(limit) is not int or limit < 1:
             raise ValueError(f"recompile_limit is {limit!r}: use an int of at least 1")
-        return cls(
-            bool(fullgraph), dynamic, backend, mode or "default", limit, bool((options or {}).get("check_bounds"))
-        )
+        switches = {name: bool((options or {}).get(name)) for name in ("check_bounds", "fused_random")}
+        return cls(bool(fullgraph), dynamic, backend, mode or "default", limit, **switches)
 
     @property
     def optimise(self) -> bool:
         return self.backend_name != "eager"
 
     def backend(self) -> Backend:
-        return events.stage("code generation")(backends.resolve(self.backend_name, self.mode, self.check_bounds))
+        backend = backends.resolve(self.backend_name, self.mode, self.check_bounds, self.fused_random)
+        return events.stage("code generation")(backend)
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -1,5 +1,6 @@
 """From a graph to a schedule: translate, inline, fuse, emit."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,10 +34,11 @@ class _Launch(NamedTuple):
 
 
 def schedule_graph(
-    module: fx.GraphModule, find_device: DeviceFinder = find_device, outer: Symbols | None = None
+    module: fx.GraphModule, find_device: DeviceFinder = find_device, outer: Symbols | None = None, fused_random: bool = False
 ) -> Schedule:
     """`module` is in the functional form of `graphs`. `outer` is given for a subgraph of `cond` or `while_loop`."""
-    translation = Translation(module, find_device, schedule_graph, outer)
+    schedule_subgraph = functools.partial(schedule_graph, fused_random=fused_random)
+    translation = Translation(module, find_device, schedule_subgraph, outer, fused_random)
     hosts = {place for place, device in translation.devices.items() if device is not None and device.host}
     homes: dict[Buffer, Buffer] = {}
     emitted = _emit(fuse(inline(translation.items, translation.updates), hosts.__contains__), homes)

@@ -64,10 +64,12 @@ class Translation(Environment):
         find_device: DeviceFinder,
         schedule_subgraph: Callable[[fx.GraphModule, DeviceFinder, Symbols], Schedule],
         outer: Symbols | None = None,
+        fused_random: bool = False,
     ) -> None:
         super().__init__(find_device, outer)
         self._module = module
         self._schedule_subgraph = schedule_subgraph
+        self._fused_random = fused_random
         self._nested = outer is not None
         self._early: set[fx.Node] = set()  # numbers that need no tensor's contents
         self._pinned = _pinned_nodes(module.graph)
@@ -219,7 +221,7 @@ class Translation(Environment):
             return False
         try:
             site = self._site(node, tensors, operands)
-            claim = device.claim(node)
+            claim = None if self._fused_random and site.operator in SEEDED else device.claim(node)
             results = self._claim(site, claim) if claim else self._lower(node, site, device)
         except (Unsupported, Undefined):
             return False
@@ -228,7 +230,7 @@ class Translation(Environment):
 
     def _lower(self, node: fx.Node, site: Site, device: Device) -> list[View]:
         lower = find_lowering(node.target)
-        if lower is None:
+        if lower is None or (site.operator in SEEDED and not self._fused_random):
             raise Unsupported
 
         def operand(source: fx.Node) -> Any:
@@ -253,7 +255,7 @@ class Translation(Environment):
         return results
 
     def _seed(self, device: torch.device) -> View:
-        """One draw from PyTorch's generator seeds all the random loops of a device."""
+        """Under `fused_random`, one draw from PyTorch's generator seeds all the random loops of a device."""
         if device not in self._seeds:
             count = 2 * sum(str(node.target) in SEEDED for node in self._module.graph.nodes)
             buffer = Buffer(next(self.names), "int64", device, (count,), (1,), external=True)

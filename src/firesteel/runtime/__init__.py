@@ -10,15 +10,18 @@ if TYPE_CHECKING:
 
 
 def compile_native(
-    module: "fx.GraphModule", check_bounds: bool = False, find_device: "DeviceFinder | None" = None
+    module: "fx.GraphModule", check_bounds: bool = False, find_device: "DeviceFinder | None" = None, fused_random: bool = False
 ) -> "graphs.CompiledGraph":
-    """The native back end. With `check_bounds`, a debugging aid, CPU kernels test every access to memory."""
+    """The native back end. With `check_bounds`, a debugging aid, CPU kernels test every access to memory.
+
+    With `fused_random`, dropout masks are drawn inside loops, from another stream than eager's.
+    """
     from firesteel.loops import device
     from firesteel.loops.scheduler import schedule_graph
     from firesteel.runtime.program import load_schedule
 
     find_device = find_device or device.find_device
-    return load_schedule(schedule_graph(module, find_device), check_bounds, find_device)
+    return load_schedule(schedule_graph(module, find_device, fused_random=fused_random), check_bounds, find_device)
 
 
 def release_memory() -> None:
