@@ -51,10 +51,10 @@ def test_a_language_model_step_agrees_with_eager_at_changing_sizes():
     assert generated(compiled)
 
 
-def test_dropout_follows_the_seed_and_its_backward_the_mask():
+def test_fused_dropout_follows_the_seed_and_its_backward_the_mask():
     x = torch.ones(4000, device=DEVICE, requires_grad=True)
     with cuda_back_end():
-        compiled = firesteel.compile(lambda x: F.dropout(x, 0.25), fullgraph=True)
+        compiled = firesteel.compile(lambda x: F.dropout(x, 0.25), fullgraph=True, options={"fused_random": True})
         draws = []
         for seed in (1, 2, 1):
             torch.manual_seed(seed)

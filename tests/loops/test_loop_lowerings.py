@@ -200,9 +200,10 @@ def test_pooling(layout):
     check(pooled, torch.randn(2, 3, 8, 9).contiguous(memory_format=layout))
 
 
-def test_dropout_is_seeded_and_looks_random():
+def test_fused_dropout_is_seeded_and_looks_random():
     x = torch.ones(256, 256)
-    compiled = compile_native(trace(lambda x: (*aten.native_dropout(x, 0.25, True), aten.bernoulli.p(x, 0.75)), x))
+    graph = trace(lambda x: (*aten.native_dropout(x, 0.25, True), aten.bernoulli.p(x, 0.75)), x)
+    compiled = compile_native(graph, fused_random=True)
     torch.manual_seed(1)
     out, mask, other = compiled.run(x)
     later = compiled.run(x)[1]

@@ -20,6 +20,7 @@ from firesteel.capture.tracer import Tracer
 from firesteel.graphs import Backend
 from firesteel.interpreter import MISSING, Frame
 from firesteel.recording import Unsupported
+from firesteel.runtime import generators
 from firesteel.torch_private import capture as private
 
 
@@ -85,6 +86,7 @@ def assemble(
 
     program, run = None, []
     if tracer.tensors.inputs or recorder.node_count or builder.outputs:
+        drawn_on = recorder.tape.generator_devices()
         program = _build(callbacks, builder.outputs, backend, optimise)
         source.namespace.update(program.namespace)
         names = [origin.name for origin in tracer.tensors.inputs]
@@ -97,11 +99,13 @@ def assemble(
                 guards.require(condition, path, f"such that {description}", names[index], line)
         run = guards.lines[first:]
         del guards.lines[first:]
+        run += [f"generators = {source.name(generators.save)}({source.name(drawn_on)})"] * bool(drawn_on)
         run += [
             f"context = {'[]' if has_context else 'None'}",
             "try:",
             f"    out = {source.name(program.run)}({', '.join(['context', *names])})",
             "except Exception as error:",
+            *[f"    {source.name(generators.restore)}(generators)"] * bool(drawn_on),
             f"    return {source.name(Failed)}(error)",
         ]
         if _has_overrides(tracer):

@@ -80,8 +80,8 @@ FORMULAS.update(
 @formula(aten.bernoulli.p)
 def _bernoulli(x: Tensor, p: float, *, generator: Any = None) -> Any:
     """Draws booleans, so that a dropout mask is saved at one byte an element."""
-    if generator is not None or not x.is_floating_point():
-        return NotImplemented
+    if generator is not None or not x.is_floating_point() or (x.dtype == torch.float64 and x.device.type != "cpu"):
+        return NotImplemented  # A GPU compares with p in float32 for every dtype but float64.
     return aten.bernoulli.p(_full_like(x, False, dtype=torch.bool), p).to(x.dtype)
 
 

@@ -9,7 +9,7 @@ import torch
 from firesteel.recording.emission import needed
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import Storage, has_value, value_of
-from firesteel.recording.operators import describe
+from firesteel.recording.operators import draws
 from firesteel.recording.specs import SYMBOLIC, Spec, identity
 from firesteel.recording.tape import CONSTANT, PLACEHOLDER, Block, Node, Subgraph
 from firesteel.torch_private import autograd, fakes
@@ -102,7 +102,7 @@ def _captured(rec: "Recorder", bodies: Sequence[Body]) -> list[Node]:
         found |= {node for node in nodes if not body.owns(node)}
         for node in nodes:
             if body.earlier and body.earlier.owns(node) and isinstance(node.op, fakes.OpOverload):
-                if describe(node.op).random:
+                if draws(node.op, node.args, node.kwargs):
                     raise Unsupported("unsupported-operator", "a gradient needs a random number drawn in a branch")
     return sorted(found, key=lambda node: node.serial)
 

@@ -35,7 +35,7 @@ class Description:
     builtin: bool
     composite: bool
     view: bool
-    random: bool
+    random: bool  # it draws whatever its arguments are; see `draws`
     data_dependent: bool
     written: tuple[tuple[int, str], ...]  # position and name of each argument that it writes
     has_effect: bool  # it runs even if nothing uses its result
@@ -45,7 +45,7 @@ class Description:
 def describe(op: Any) -> Description:
     schema = op._schema
     builtin = op.namespace in ("aten", "prims")
-    random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in schema.name
+    random = torch.Tag.nondeterministic_seeded in op.tags and all(a.name != "dropout_p" for a in schema.arguments)
     return Description(
         builtin=builtin,
         composite=is_composite(op),
@@ -76,6 +76,18 @@ def argument(op: Any, args: Any, kwargs: Any, name: str) -> Any:
         if declared.name == name:
             return args[position] if position < len(args) else kwargs.get(name, declared.default_value)
     raise KeyError(name)
+
+
+def draws(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call of one of PyTorch's operators draws random numbers. Attention does so only for dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    return describe(op).random or argument(op, args, kwargs, "dropout_p") != 0
+
+
+def is_foreign(op: Any) -> bool:
+    """Whether the operator is a user's or a library's, and so might draw random numbers without saying so."""
+    return not describe(op).builtin and op.namespace not in ("firesteel", "_c10d_functional")
 
 
 def _signature(op: Any, ignoring: tuple[str, ...] = ()) -> list[tuple[str, str]]:
@@ -140,7 +152,7 @@ def _define_twin(op: Any) -> Any:
         results = [(result if len(schema.returns) > 1 else [result])[i] for i in fresh] + copies
         return results[0] if len(results) == 1 else tuple(results)
 
-    return _define(name, f"{declared} -> ({returns})", on_copies)
+    return define_operator(name, f"{declared} -> ({returns})", on_copies)
 
 
 @functools.cache
@@ -152,10 +164,10 @@ def in_grad_mode(op: Any) -> Any:
             return op(*mapped(lambda a: a.detach() if isinstance(a, torch.Tensor) else a, args))
 
     schema = str(op._schema)
-    return _define(str(op).replace(".", "_"), schema[schema.index("(") :], run)
+    return define_operator(str(op).replace(".", "_"), schema[schema.index("(") :], run)
 
 
-def _define(name: str, signature: str, kernel: Any) -> Any:
+def define_operator(name: str, signature: str, kernel: Any) -> Any:
     with _defining:
         library = _library()
         while hasattr(torch.ops.firesteel_functional, name):  # the operator has been defined anew

@@ -118,11 +118,6 @@ def _fill(d: "Dispatcher", target: torch.Tensor, value: Any = 0) -> Any:
     return whole
 
 
-@rewrites(aten.bernoulli_.float)
-def _bernoulli(d: "Dispatcher", target: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
-    return NotImplemented if generator else d.store(target, d.tape.call(aten.bernoulli.p, d.read(target), p))
-
-
 @rewrites(aten.polygamma_.default)
 def _polygamma(d: "Dispatcher", target: torch.Tensor, n: int) -> Any:
     return d.store(target, d.tape.call(aten.polygamma.default, n, d.read(target)))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.recording.inference import Inference
-from firesteel.recording.operators import can_fail, describe
-from firesteel.recording.specs import SYMBOLIC, leaves, mapped
+from firesteel.recording.operators import can_fail, describe, draws, is_foreign
+from firesteel.recording.specs import SYMBOLIC, Spec, leaves, mapped
 from firesteel.torch_private.fakes import LazyFakeMode
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ class Tape:
         self.recomputing = 0  # in a checkpointed region, one more than the serial of its first node
         self.sealed = False  # whether the forward graph has been made, so that nothing can be added to it
         self.fallible: list[Node] = []  # operations that raise for some data, and so must run even if unused
+        self.drawing: list[Node] = []  # operations that may draw random numbers
         self._symbols: Symbols | None = None
         self._shared: dict[Any, Node] = {}
 
@@ -95,6 +96,12 @@ class Tape:
             self._symbols = Symbols(self)
             self.mode.shape_env = self._symbols.env
         return self._symbols
+
+    def generator_devices(self) -> tuple[torch.device, ...]:
+        """The devices whose default generators the operations so far may move."""
+        results = leaves([each.result for node in self.drawing for each in (node, *node.inputs)])
+        devices = [torch.device("cpu")] * bool(self.drawing) + [each.device for each in results if type(each) is Spec]
+        return tuple(device for device in dict.fromkeys(devices) if device.type != "meta")
 
     def placeholder(self, result: Any, path: str = "") -> Node:
         node = Node(self, PLACEHOLDER, (), {}, result)
@@ -113,7 +120,10 @@ class Tape:
         if self._symbols is not None:
             args, kwargs = mapped(self.operand, args), mapped(self.operand, kwargs)
         result = self.inference.result(op, mapped(result_of, args), mapped(result_of, kwargs))
-        node = self.append(op, args, kwargs, result, effect=describe(op).has_effect)
+        random = draws(op, args, kwargs)
+        node = self.append(op, args, kwargs, result, effect=random or describe(op).has_effect)
+        if random or is_foreign(op):
+            self.drawing.append(node)
         if self._symbols is not None:
             self._symbols.bind_results(node)
         if self.block is self.top and can_fail(op, result):

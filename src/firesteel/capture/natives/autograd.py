@@ -137,6 +137,7 @@ def _is_flag(value: Any) -> bool:
 def _checkpoint(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Checkpointing is a tag: the partitioner does the recomputing."""
     kwargs = dict(kwargs)
+    preserves_draws = kwargs.get("preserve_rng_state", True) is True
     options = {name: kwargs.pop(name, None) for name in twins.CHECKPOINT_OPTIONS}
     if options["use_reentrant"] is not False:
         differentiable = any(values.is_tensor(arg) and tracer.tensors.fake(arg).requires_grad for arg in args[1:])
@@ -146,10 +147,16 @@ def _checkpoint(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
     if not torch.is_grad_enabled():
         return tracer.real(call)
     with without_side_effects(tracer, "a checkpointed function, which eager runs twice,", idempotent_allowed=True):
+        drawn = len(tracer.recorder.tape.drawing)
         try:
-            return tracer.recorder.checkpoint(call)
+            result = tracer.recorder.checkpoint(call)
         except Exception as error:
             raise Raised(error) from None
+    if not preserves_draws and len(tracer.recorder.tape.drawing) > drawn:
+        raise Break(
+            "autograd-state", "a checkpoint with preserve_rng_state=False draws other random numbers in backward"
+        )
+    return result
 
 
 @python("torch.utils.checkpoint", "create_selective_checkpoint_contexts")
