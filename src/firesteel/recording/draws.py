@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import value_of
 from firesteel.recording.operators import define_operator
 from firesteel.recording.rewrites import rewrites
@@ -38,6 +39,17 @@ def _normal(d: "Dispatcher", target: torch.Tensor, mean: float = 0, std: float =
     if generator is not None or value_of(target).spec.is_dense():
         return NotImplemented
     return d.store(target, d.tape.call(_with_same_strides(aten.normal_.default), d.read(target), mean, std))
+
+
+_FACTORIES = aten.rand, aten.randn, aten.randint, aten.randperm, aten.normal, aten.bernoulli, aten.multinomial
+
+
+@rewrites(*[getattr(packet, name) for packet in _FACTORIES for name in packet.overloads() if name.endswith("out")])
+def _into_out(d: "Dispatcher", *args: Any, out: torch.Tensor, **options: Any) -> Any:
+    """Their functional twins fill a contiguous tensor."""
+    if not value_of(out).spec.is_contiguous and not value_of(out).spec.is_empty:
+        raise Unsupported("unsupported-operator", "random numbers are drawn into an out= that is not contiguous")
+    return NotImplemented
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from torch import fx
 from firesteel.graphs import CompiledGraph
 
 _COPY = torch.ops.aten.copy_.default
+_RANDOM_FROM = getattr(torch.ops.aten.random, "from")
 
 
 def run_in_pytorch(module: fx.GraphModule) -> CompiledGraph:
@@ -38,6 +39,8 @@ def runnable(module: fx.GraphModule) -> fx.GraphModule:
     for node in graph.nodes:
         if node.op == "call_function" and getattr(node.target, "namespace", "") == "higher_order":
             node.target = {"cond": _cond, "while_loop": _while_loop}[node.target.name()]
+        elif node.target is _RANDOM_FROM:
+            node.target = _random_from
     return fx.GraphModule(attributes, graph)
 
 
@@ -50,6 +53,11 @@ def _root(node: Any) -> Any:
     while node.target is operator.getitem or (_is_operator(node) and node.target.is_view):
         node = node.args[0]
     return node
+
+
+def _random_from(*args: Any, **kwargs: Any) -> Any:
+    """The name of this overload is a keyword, so the code that `torch.fx` writes for it does not parse."""
+    return _RANDOM_FROM(*args, **kwargs)
 
 
 def _cond(predicate: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any]) -> Any:
