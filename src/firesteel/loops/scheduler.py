@@ -34,7 +34,10 @@ class _Launch(NamedTuple):
 
 
 def schedule_graph(
-    module: fx.GraphModule, find_device: DeviceFinder = find_device, outer: Symbols | None = None, fused_random: bool = False
+    module: fx.GraphModule,
+    find_device: DeviceFinder = find_device,
+    outer: Symbols | None = None,
+    fused_random: bool = False,
 ) -> Schedule:
     """`module` is in the functional form of `graphs`. `outer` is given for a subgraph of `cond` or `while_loop`."""
     schedule_subgraph = functools.partial(schedule_graph, fused_random=fused_random)

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 def compile_native(
-    module: "fx.GraphModule", check_bounds: bool = False, find_device: "DeviceFinder | None" = None, fused_random: bool = False
+    module: "fx.GraphModule",
+    check_bounds: bool = False,
+    find_device: "DeviceFinder | None" = None,
+    fused_random: bool = False,
 ) -> "graphs.CompiledGraph":
     """The native back end. With `check_bounds`, a debugging aid, CPU kernels test every access to memory.
 
