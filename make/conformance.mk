@@ -4,4 +4,6 @@ CONFORMANCE_PYTHONS ?= $(or $(PYENV_PYTHONS),$(PYTHON))
 
 .PHONY: conformance
 conformance:
-	status=0; for python in $(CONFORMANCE_PYTHONS); do $$python tests/interpreter/conformance.py || status=1; done; exit $$status
+	status=0; for python in $(CONFORMANCE_PYTHONS); do \
+		PYTHONPATH=tests $$python tests/interpreter/conformance.py $(ARGS) || status=1; \
+	done; exit $$status

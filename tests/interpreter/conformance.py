@@ -1,8 +1,9 @@
 """Runs CPython's own tests, from the Python that runs this file, through the interpreter.
 
-    python tests/interpreter/conformance.py [-v] [test_module[.Class[.test]] ...]
+    PYTHONPATH=tests python tests/interpreter/conformance.py [-v] [--update] [test_module[.Class[.test]] ...]
 
 Only tests that pass natively count. Each test method runs in a machine that interprets all the Python it reaches.
+The run fails on any failure that conformance_failures.json does not list for this version of Python.
 """
 
 import argparse
@@ -17,14 +18,18 @@ import types
 import unittest
 import warnings
 
+from sweeps.expected import ExpectedFailures
+
 MODULES = """
     grammar generators exceptions with scope descr class super patma dataclasses contextlib except_star
     yield_from raise exception_variations exception_group keywordonlyarg positional_only_arg named_expressions
     augassign binop richcmp isinstance property decorators funcattrs subclassinit genericclass contains
     dictcomps unary compare
 """.split()
-REQUIRED_SHARE = 0.97
-SECONDS_PER_TEST = 3  # of CPU time
+FAILURES = pathlib.Path(__file__).with_name("conformance_failures.json")
+# In CPU time. A test that is listed as too slow gets the short limit, which saves waiting for it. All others get the
+# long one, so that a slow machine makes no new failure.
+SHORT_SECONDS, LONG_SECONDS = 3, 30
 
 
 def import_interpreter():
@@ -62,44 +67,52 @@ def cases_in(suite):
             yield member
 
 
-def failure_of(case, interpreted):
-    """The report of a test's failure, "skipped", or None if it passes."""
+def name_of(case):
+    return case.id().removeprefix("test.")
+
+
+def failure_of(case, interpreted, seconds=LONG_SECONDS):
+    """The kind of a test's failure and its report, or None if it passes."""
     case = type(case)(case._testMethodName)
     if interpreted:
         case._callTestMethod = interpret
     result = unittest.TestResult()
-    signal.setitimer(signal.ITIMER_PROF, SECONDS_PER_TEST)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             unittest.TestSuite([case]).run(result)
     except Timeout:
-        return traceback.format_exc()
+        return "timeout", traceback.format_exc()
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
-    problems = [report for _, report in result.errors + result.failures]
-    return problems[0] if problems else "skipped" if result.skipped else None
+    problems = [("fails", report) for _, report in result.errors + result.failures]
+    return problems[0] if problems else ("skipped", "skipped") if result.skipped else None
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=[f"test_{name}" for name in MODULES])
     parser.add_argument("-v", "--verbose", action="store_true", help="print each failure's traceback")
+    parser.add_argument("--update", action="store_true", help="rewrite the list of expected failures to match")
     options = parser.parse_args()
     signal.signal(signal.SIGPROF, time_out)
     warnings.simplefilter("ignore")
-    passed = total = 0
+    expected = ExpectedFailures(FAILURES, "{}.{}".format(*sys.version_info))
+    listed, kinds = expected.entries(), {}
     for name in options.names:
         importlib.import_module(f"test.{name.partition('.')[0]}")
         cases = cases_in(unittest.defaultTestLoader.loadTestsFromName(f"test.{name}"))
         # A doctest runs its examples through `exec`, and so natively.
         cases = [case for case in cases if type(case).__module__ != "doctest" and failure_of(case, False) is None]
-        failures = {case.id(): report for case in cases if (report := failure_of(case, True))}
-        print(f"{name}: {len(cases) - len(failures)}/{len(cases)}", flush=True)
-        for test, report in failures.items():
-            print(f"  {test.split('.', 2)[2]}: {report if options.verbose else report.splitlines()[-1][:110]}")
-        passed, total = passed + len(cases) - len(failures), total + len(cases)
-    print(f"Python {sys.version.split()[0]}: {passed}/{total} = {passed / total:.1%}")
-    return 0 if passed >= REQUIRED_SHARE * total else 1
+        for case in cases:
+            test = name_of(case)
+            seconds = SHORT_SECONDS if f"{test}: timeout" in listed else LONG_SECONDS
+            kinds[test], report = failure_of(case, True, seconds) or (None, None)
+            if report and (options.verbose or f"{test}: {kinds[test]}" not in listed):
+                print(f"  {test}: {report if options.verbose else report.splitlines()[-1][:110]}")
+        print(f"{name}: {sum(not kinds[name_of(case)] for case in cases)}/{len(cases)}", flush=True)
+    print(f"Python {sys.version.split()[0]}: {sum(not kind for kind in kinds.values())} of {len(kinds)} tests pass")
+    return 0 if expected.judge(kinds, options.update) and kinds else 1
 
 
 if __name__ == "__main__":

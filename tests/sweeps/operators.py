@@ -6,22 +6,27 @@ Outputs and gradients are compared, and with `--layouts` the outputs' strides an
 is called rounding if the result is as near as eager's to eager's in float64. Operators whose results are random or
 uninitialised are left out, as are samples that eager rejects. `--inputs strided` lays the samples out backwards and
 with gaps, `--inputs extreme` puts NaN, infinities and zeros in them, and `--dynamic` makes every size symbolic.
+
+The run fails on any failure that operator_failures.json does not list for these options. `--update` rewrites the list.
 """
 
 import argparse
 import collections
 import functools
+import pathlib
 import random
 import sys
 import warnings
 
 import torch
 from sweeps.comparison import Mismatch, compare_layouts, compare_values, require, sharing
+from sweeps.expected import ExpectedFailures
 from sweeps.isolation import outcomes
 from torch.utils import _pytree as pytree
 
 import firesteel
 
+FAILURES = pathlib.Path(__file__).with_name("operator_failures.json")
 TOLERANCE = {torch.float16: (4e-3, 2e-3), torch.bfloat16: (3e-2, 1e-2), torch.float64: (1e-7, 1e-9)}
 
 
@@ -136,17 +141,29 @@ def check(name, dtype=torch.float32, samples=3, seed=0, device="cpu", layouts=Fa
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         every = list(info.sample_inputs(device, dtype, requires_grad=differentiable))
-        try:
-            chosen = random.Random(seed).sample(every, min(samples, len(every)))
-            accepted = [_check_sample(info, sample, layouts, inputs, options) for sample in chosen]
-        except Mismatch as mismatch:
-            return str(mismatch)
-        except Exception as error:
-            return f"error: {type(error).__name__}: {' '.join(str(error).split())}"
-    return "passed" if any(accepted) else "skipped"
+        chosen = random.Random(seed).sample(every, min(samples, len(every)))
+        found = [_outcome(info, sample, layouts, inputs, options) for sample in chosen]
+    return min(found, key=_mildness, default="skipped")
 
 
-def main():
+def _outcome(*arguments):
+    try:
+        return "passed" if _check_sample(*arguments) else "skipped"
+    except Mismatch as mismatch:
+        return str(mismatch)
+    except firesteel.GraphBreakError as error:
+        return f"break: {' '.join(str(error).split())}"
+    except Exception as error:
+        return f"error: {type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _mildness(outcome):
+    """An operator's worst sample speaks for it, so that a listed failure on one hides no wrong value on another."""
+    order, kind = ("strides", "rounding", "break", "passed", "skipped"), outcome.partition(":")[0]
+    return order.index(kind) if kind in order else -1
+
+
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run just these operators")
     parser.add_argument("--dtype", default="float32")
@@ -158,21 +175,26 @@ def main():
     parser.add_argument("--inputs", choices=INPUTS, default="plain")
     parser.add_argument("--dynamic", action="store_const", const=True)
     parser.add_argument("--jobs", type=int, default=1)
-    args = parser.parse_args()
+    parser.add_argument("--update", action="store_true", help="rewrite the list of expected failures to match")
+    args = parser.parse_args(argv)
+    if unknown := set(args.names) - database().keys():
+        parser.error(f"no operator is named {', '.join(sorted(unknown))}")
     options = {
         name: getattr(args, name) for name in ("samples", "seed", "backend", "device", "layouts", "inputs", "dynamic")
     }
     run = functools.partial(check, dtype=getattr(torch, args.dtype), **options)
-    kinds = collections.Counter()
-    for name, outcome in outcomes(
-        run, [name for name in database() if name in args.names or not args.names], args.jobs
-    ):
-        kinds[outcome.split(":")[0]] += 1
-        if outcome not in ("passed", "skipped"):
+    changed = [f"{name}={value}" for name, value in options.items() if value != parser.get_default(name)]
+    expected = ExpectedFailures(FAILURES, " ".join([args.dtype, *changed]))
+    listed, kinds = expected.entries(), {}
+    for name, outcome in outcomes(run, args.names or database(), args.jobs):
+        if outcome == "skipped":
+            continue
+        kinds[name] = None if outcome == "passed" else outcome.partition(":")[0]
+        if kinds[name] and f"{name}: {kinds[name]}" not in listed:
             print(f"FAIL {name}: {outcome[:500]}", flush=True)
-    tried = kinds.total() - kinds.pop("skipped", 0)
-    print(f"{args.dtype}: {kinds['passed']} of {tried} operators pass: {dict(kinds)}")
-    return kinds["passed"] < 0.98 * tried or any(kinds[kind] for kind in ("value", "crash"))
+    failures = collections.Counter(filter(None, kinds.values()))
+    print(f"{expected.run}: {len(kinds) - failures.total()} of {len(kinds)} operators pass; failures: {dict(failures)}")
+    return 0 if expected.judge(kinds, args.update) and kinds else 1
 
 
 if __name__ == "__main__":
