@@ -31,7 +31,7 @@ STATEMENTS = [
     "{x}.reshape(n, 24).slice_scatter({y}.reshape(n, 24)[:, :12], 1, 12)",
     "{x}.reshape(n * 4, 6)[:, order]",
     "{x}.reshape(n * 4, 6).index_add(1, order, {y}.reshape(n * 4, 6))",
-    "{x}.reshape(n * 4, 6) @ {y}.reshape(-1)[:36].reshape(6, 6) * 0.1",
+    "{x}.reshape(n * 6, 4) @ {y}.reshape(-1)[:16].reshape(4, 4) * 0.1",
     "{x}.cumsum({d}) * 0.1",
 ]
 
@@ -77,7 +77,7 @@ def check_seed(seed):
     scope = {"torch": torch}
     exec(source, scope)
     symbolic = choices.random() < 0.15
-    rows = choices.choice((8, 8, 17))
+    rows = choices.choice((8, 8, 8, 17, 17, 1))
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(reuse, "_SMALLEST", 0))
         if choices.random() < 0.7:

@@ -9,6 +9,7 @@ import dataclasses
 import random
 import re
 import string
+from typing import NamedTuple
 
 SIZES = (1, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 65)
 FLOATS = ("float32",) * 6 + ("float64", "bfloat16", "float16")
@@ -23,6 +24,10 @@ def data(seed, sizes, dtype, special=False):
     if special:
         values = values.masked_fill(values == 2, torch.inf).masked_fill(values == -2, torch.nan)
     return values.to(DEVICE)
+
+def as_inference(tensor, wanted):
+    with torch.inference_mode(wanted):
+        return tensor.clone()
 """
 
 # In a template, x is any variable, y and z others, e and g exact ones, and w one that may be written to. The other
@@ -63,39 +68,68 @@ WRITES = """
     {w}.diagonal(0, {d}, {k}).mul_(3)
     {w}.index_add_(0, torch.zeros({y}.shape[0], dtype=torch.long, device=DEVICE), {y})
 """
+
+
+def templates(table):
+    return re.split(r" \| |\n +", table.strip())
+
+
 KINDS = {
-    kind: re.split(r" \| |\n +", table.strip())
+    kind: templates(table)
     for kind, table in dict(view=VIEWS, exact=EXACT, sum=SUMS, rounded=ROUNDED, write=WRITES).items()
 }
 WEIGHTS = dict(view=5, exact=7, sum=2, rounded=3, write=4)
+# A subclass of the generator may also draw these kinds of statement: "rounded_write"; "effect", whose result is
+# dropped; and "draw", whose result is random numbers and nothing else. A draw is named r0, r1..., is never written
+# to, and must have eager's bits.
+
+
+class Call(NamedTuple):
+    sizes: tuple[int, int, int]
+    modes: tuple[str, ...] = ()
+    """Names from `modes.MODES`."""
+    inference: tuple[str, ...] = ()
+    """The inputs that are inference tensors."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """`setup` makes the arguments from the sizes a, b and c; `calls` has the sizes of each call."""
+    """`setup` makes the arguments from the sizes a, b and c of each call."""
 
     setup: tuple[str, ...]
     arguments: tuple[str, ...]
     body: tuple[str, ...]
     results: tuple[str, ...]
-    calls: tuple[tuple[int, int, int], ...]
+    calls: tuple[Call, ...]
     device: str
+    dynamic: bool | None = None
 
     @property
     def source(self):
         arguments = ", ".join(self.arguments)
-        lines = [f"DEVICE = {self.device!r}", PRELUDE, "def inputs(a, b, c):"]
+        lines = [f"DEVICE = {self.device!r}", PRELUDE, "def inputs(a, b, c, inference):"]
         lines += [f"    {line}" for line in (*self.setup, "return locals()")]
         lines += ["", f"def program({arguments}):"]
         lines += [f"    {line}" for line in (*self.body, f"return {', '.join(self.results)},")]
         return "\n".join(lines) + "\n"
 
     def simplifications(self):
-        """Programs with one call, result or statement less. Some of them do not run."""
+        """Programs with one call, result, statement, mode or block less. Some of them do not run."""
         for field in ("calls", "results", "body"):
             items = getattr(self, field)
             for index in reversed(range(len(items)) if len(items) > 1 else ()):
                 yield dataclasses.replace(self, **{field: items[:index] + items[index + 1 :]})
+        for index, call in enumerate(self.calls):
+            for field in ("modes", "inference"):
+                for dropped in getattr(call, field):
+                    plainer = call._replace(**{field: tuple(name for name in getattr(call, field) if name != dropped)})
+                    yield dataclasses.replace(self, calls=(*self.calls[:index], plainer, *self.calls[index + 1 :]))
+        for index, line in enumerate(self.body):
+            if line.startswith("with "):
+                bare = line.partition(": ")[2]
+                yield dataclasses.replace(self, body=(*self.body[:index], bare, *self.body[index + 1 :]))
+        if self.dynamic:
+            yield dataclasses.replace(self, dynamic=None)
         for name in re.findall(r"^(\w+) =", "\n".join(self.body), re.MULTILINE)[:-1]:
             if self.results != (name,):
                 body = self.body[: next(i for i, line in enumerate(self.body) if line.startswith(f"{name} =")) + 1]
@@ -104,10 +138,10 @@ class Program:
 
 def generate(seed, device="cpu", varying=0.1):
     """The program of this seed. A share `varying` of all programs are called again at other sizes."""
-    return _Generator(seed, device).program(varying)
+    return ProgramGenerator(seed, device).program(varying)
 
 
-class _Generator:
+class ProgramGenerator:
     def __init__(self, seed, device):
         self.random, self.device = random.Random(seed), device
         self.sizes = tuple(self.random.choices(SIZES, k=3))
@@ -122,18 +156,37 @@ class _Generator:
             self._add_input(f"x{number}")
         arguments = tuple(self.names)
         self._replay()
-        length = self.random.randint(2, 7)
+        length = self._draw_length()
         for _ in range(100):
             if len(self.body) < length:
                 self._try_statement()
         made = self.names[len(arguments) :]
         unread = [name for name in made if "\n".join(self.body).count(name) == 1]
         results = [*unread, *self.random.choices(self.names, k=self.random.randint(not unread, 2))]
+        calls = tuple(self._draw_calls(varying))
+        return Program(tuple(self.setup), arguments, tuple(self.body), tuple(results), calls, self.device)
+
+    def _draw_length(self):
+        return self.random.randint(2, 7)
+
+    def _draw_calls(self, varying):
         calls = [self.sizes]
         if self.random.random() < varying:
             for choices in (SIZES[1:], (0, 1, 1, 2, 6, 18)):
                 calls.append(tuple(self.random.choice((size, self.random.choice(choices))) for size in calls[-1]))
-        return Program(tuple(self.setup), arguments, tuple(self.body), tuple(results), tuple(calls), self.device)
+        return map(Call, calls)
+
+    def _draw_template(self):
+        kind = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        return kind, self.random.choice(KINDS[kind])
+
+    def _input_data(self, name, text):
+        """The expression that makes an input's memory."""
+        return text
+
+    def _vary(self, line):
+        """The form in which a statement enters the program."""
+        return line
 
     def _add_input(self, name):
         choose = self.random.choice
@@ -156,15 +209,16 @@ class _Generator:
         elif arrangement == "expanded":
             sizes[0], view = "1", f".expand({', '.join(dims)})"
         options = ", True" if self.special and dtype in FLOATS else ""
-        line = f"{name}_base = data({self.random.randrange(999)}, [{', '.join(sizes)}], torch.{dtype}{options})"
+        data = f"data({self.random.randrange(999)}, [{', '.join(sizes)}], torch.{dtype}{options})"
+        line = f"{name}_base = {self._input_data(name, data)}"
         if self.differentiable and dtype in FLOATS and self.random.random() < 0.8:
-            line += ".requires_grad_()"
+            line += f".requires_grad_({name!r} not in inference)"
             view = choose(("", "", ".clone()")) + view
         self.setup += [line, f"{name} = {name}_base{view}"]
         self.names.append(name)
 
     def _replay(self):
-        self.scope = dict(zip("abc", self.sizes), DEVICE=self.device)
+        self.scope = dict(zip("abc", self.sizes), DEVICE=self.device, inference=())
         exec("\n".join([PRELUDE, *self.setup, *self.body]), self.scope)
 
     def _memory(self, name):
@@ -177,10 +231,9 @@ class _Generator:
         return self.random.choices(among, weights=[1 + 2 * self.names.index(name) for name in among])[0]
 
     def _try_statement(self):
-        kind = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
-        template = self.random.choice(KINDS[kind])
+        kind, template = self._draw_template()
         fields = list(dict.fromkeys(field for _, field, _, _ in string.Formatter().parse(template) if field))
-        variables = self._draw_variables([field for field in fields if field in "xyzegw"])
+        variables = self._draw_variables([field for field in fields if field in list("xyzegw")])
         if variables is None:
             return
         subject = next(iter(variables.values()))
@@ -189,30 +242,34 @@ class _Generator:
         if "[{e} > 0]" in template and self.scope[variables["e"]].dim() == 0:
             return  # PyTorch's indexing branches on a 0-d mask, which is a graph break.
         text = template.format(**variables, **self._draw_constants(self.scope[subject].dim()))
-        name = f"v{len(self.body)}"
-        line = text if kind == "write" else f"{name} = {text}"
+        writes = kind.endswith("write")
+        name = None if writes or kind == "effect" else f"{'r' if kind == 'draw' else 'v'}{len(self.body)}"
+        line = self._vary(f"{name} = {text}" if name else text)
         try:
             exec(line, self.scope)
-            usable = kind == "write" or (self.scope[name].numel() <= 50000 and self.scope[name].dim() <= 5)
+            usable = not name or (self.scope[name].numel() <= 50000 and self.scope[name].dim() <= 5)
         except (RuntimeError, IndexError, TypeError, ValueError):
             usable = False
         if not usable:
-            return self._replay() if kind == "write" else None
+            return self._replay() if writes else None
         self.body.append(line)
-        if kind != "write":
+        if kind == "effect":
+            return
+        if name:
             self.names.append(name)
-        changed = self.scope[subject if kind == "write" else name]
+        changed = name or variables["w"]
         adds_up = kind == "sum" or "index_add" in template
-        rounds = kind == "rounded" or (adds_up and changed.is_floating_point())
+        rounds = kind in ("rounded", "rounded_write", "draw") or (adds_up and self.scope[changed].is_floating_point())
         if rounds or self.inexact & set(variables.values()):
-            self.inexact |= self._aliases(subject if kind == "write" else name)
+            self.inexact |= self._aliases(changed)
 
     def _draw_variables(self, fields):
         variables = {}
-        for field in fields:
+        for field in sorted(fields, key=lambda field: field != "w"):
             among = [name for name in self.names if field not in "eg" or name not in self.inexact]
             if field == "w":
                 among = [name for name in among if not _may_overlap(self.scope[name])]
+                among = [name for name in among if not any(alias[0] == "r" for alias in self._aliases(name))]
             elif "w" in variables:
                 # What a write reads must not overlap its target, and must not be rounded on the way to an integer.
                 target = variables["w"]
