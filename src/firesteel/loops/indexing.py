@@ -131,6 +131,10 @@ class Index:
             if isinstance(atom, Quotient):
                 yield from atom.dividend.atoms()
 
+    def count_quotients(self) -> int:
+        """How many divisions it has when written out, which is what every walk over it costs."""
+        return sum(isinstance(atom, Quotient) for atom in self.atoms())
+
     def substitute(self, variables: Mapping[Variable, "Index"], numbers: Sequence[int] | None = None) -> "Index":
         """Replaces the variables that are listed, and renumbers computed values."""
         parts = []

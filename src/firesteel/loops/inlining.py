@@ -16,6 +16,7 @@ _CHEAP = 12  # instructions that may be repeated to save a trip through memory
 _LARGEST_BODY = 250
 _DEEPEST_NESTING = 60
 _MOST_SOURCES = 16
+_MOST_QUOTIENTS = 24  # in the position at which an inlined buffer is evaluated; each reshape can double them
 
 
 class _Summary(NamedTuple):
@@ -102,7 +103,10 @@ def _summarise(loop: Loop, inlined: dict[Buffer, _Summary]) -> _Summary:
 
 
 class _Expansion:
-    """One loop's program with the inlined buffers written out. Its loads have a `Place`."""
+    """One loop's program with the inlined buffers written out. Its loads have a `Place`.
+
+    A buffer that would be evaluated at too intricate a position is loaded instead, and removed from `inlined`.
+    """
 
     def __init__(self, inlined: set[Buffer]) -> None:
         self.program = Program()
@@ -119,7 +123,10 @@ class _Expansion:
                 active = numbers[instruction.args[0]]
                 active = active if mask is None else self.program.add("and", "bool", (mask, active))
             if view.buffer in self._inlined:
-                return self._element(view.buffer, tuple(view.locate(position)), active)
+                located = tuple(view.locate(position))
+                if sum(map(Index.count_quotients, located)) <= _MOST_QUOTIENTS:
+                    return self._element(view.buffer, located, active)
+                self._inlined.remove(view.buffer)
             place = Place(view.buffer, view.address(position))
             return self.program.add("load", view.dtype, () if active is None else (active,), place)
 
@@ -141,7 +148,7 @@ def inline(items: Sequence[Item], updates: Sequence[Loop]) -> list[Item]:
     live = _live(items, updates)
     inlined = _choose(live, updates)
     result: list[Item] = []
-    for item in live:
+    for item in reversed(live):  # Readers come first, since one of them may want a buffer in memory after all.
         if not isinstance(item, Loop):
             result.append(item)
         elif item.target not in inlined:
@@ -150,4 +157,4 @@ def inline(items: Sequence[Item], updates: Sequence[Loop]) -> list[Item]:
             result.append(
                 replace(item, instructions=expansion.program.instructions, operators=tuple(expansion.operators))
             )
-    return result
+    return result[::-1]

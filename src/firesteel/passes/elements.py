@@ -18,6 +18,8 @@ from firesteel.passes.values import layout, size_key, value
 
 Position = Sequence[Any]
 
+_LARGEST_CONDITION = 40
+
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -134,6 +136,8 @@ def _index(node: fx.Node, at: list[Any]) -> Any:
 
 
 def _select(condition: Any, chosen: Any, other: Any, dtype: torch.dtype) -> Any:
+    if sympy.count_ops(condition) > _LARGEST_CONDITION:  # It is used twice, so nested selections would double it.
+        raise NoFormula
     if dtype == torch.bool:
         return sympy.Or(condition & chosen, ~condition & other)
     if not dtype.is_floating_point:

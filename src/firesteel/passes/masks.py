@@ -10,7 +10,7 @@ from firesteel.passes.folding import Constants, uniform
 from firesteel.passes.values import layout, value
 from firesteel.torch_private.rewriting import on_real_tensors
 
-_LONGEST_FORMULA = 200
+_LONGEST_FORMULA = 500
 
 Kind = Literal["causal", "open"]
 
@@ -29,14 +29,14 @@ def classify(rewriter: Rewriter, mask: fx.Node, queries: Any, keys: Any) -> Kind
 
 def _by_formula(mask: fx.Node) -> Kind | None:
     """For masks too large to compute, or of symbolic sizes."""
-    pending, seen = [mask], {mask}
+    pending, visits = [mask], 0  # A node counts once for each use, as it does in the formula.
     while pending:
         node = pending.pop()
         if isinstance(value(node), torch.Tensor) and uniform(node) is None:
-            if node.op == "placeholder" or len(seen) > _LONGEST_FORMULA:
+            visits += 1
+            if node.op == "placeholder" or visits > _LONGEST_FORMULA:
                 return None
-            pending += [operand for operand in node.all_input_nodes if operand not in seen]
-            seen.update(node.all_input_nodes)
+            fx.node.map_arg((node.args, node.kwargs), pending.append)
     from firesteel.passes.elements import NoFormula, corners
 
     try:

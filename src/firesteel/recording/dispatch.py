@@ -76,8 +76,9 @@ class Dispatcher:
         info = describe(op)
         if self.tape.symbolic and op not in _SAME_ELEMENTS:
             kept = {position for position, _ in info.written}
-            plain = functools.partial(preconditions.with_plain_ones, self)
-            args = tuple([arg if position in kept else mapped(plain, arg) for position, arg in enumerate(args)])
+            for restate in (preconditions.with_plain_ones, preconditions.with_small_sizes):
+                plain = functools.partial(restate, self)
+                args = tuple([arg if position in kept else mapped(plain, arg) for position, arg in enumerate(args)])
         preconditions.require(self, op, args)
         if (rewrite := rewrites.REWRITES.get(op)) and (result := rewrite(self, *args, **kwargs)) is not NotImplemented:
             return result

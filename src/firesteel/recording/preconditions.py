@@ -12,7 +12,7 @@ import torch
 from firesteel.recording.errors import GUESS
 from firesteel.recording.memory import value_of
 from firesteel.recording.operators import registrar
-from firesteel.recording.specs import Spec, identity, mapped
+from firesteel.recording.specs import Spec, dense_strides, identity, mapped
 
 if TYPE_CHECKING:
     from firesteel.recording.dispatch import Dispatcher
@@ -42,6 +42,19 @@ def with_plain_ones(d: "Dispatcher", operand: Any) -> Any:
             if d.tape.symbols.known(size == 1) if size.node.hint is None else size.node.hint == 1 and bool(size == 1):
                 spec = spec.viewed((*spec.size[:dim], 1, *spec.size[dim + 1 :]), spec.stride, spec.offset)
                 operand = d.view(aten.slice.Tensor, operand, dim, 0, 1, spec=spec)
+    return operand
+
+
+def with_small_sizes(d: "Dispatcher", operand: Any) -> Any:
+    """A view in which each size with a large expression has a symbol of its own, for results to be built from."""
+    if isinstance(operand, torch.Tensor) and (spec := value_of(operand).spec).symbolic:
+        symbols = d.tape.symbols
+        for dim, size in enumerate(spec.size):
+            if symbols.is_backed(size) and (small := symbols.bounded(size)) is not size:
+                sizes = (*spec.size[:dim], small, *spec.size[dim + 1 :])
+                strides = dense_strides(sizes, spec.order) if spec.is_dense() else spec.stride
+                spec = spec.viewed(sizes, strides, spec.offset)
+                operand = d.view(aten.slice.Tensor, operand, dim, 0, small, spec=spec)
     return operand
 
 

@@ -1,7 +1,7 @@
 """Symbolic numbers: where each comes from, how the graph computes it, and what has been assumed about it.
 
 Integer arithmetic is sympy's, so that sizes can be compared. Anything else is a node with a symbol of its own, because
-algebra would change the rounding of floats.
+algebra would change the rounding of floats. An integer whose expression grows large gets a symbol of its own too.
 """
 
 import functools
@@ -46,6 +46,9 @@ _INFIX = {
 }
 
 
+Source = Callable[[Names, set[Any]], str]
+"""Writes a symbol's value. The set holds the computed symbols that the text so far has assigned to variables."""
+
 _COMPLAINTS = ("with symbolic sizes", "only concrete integers", "but got SymInt", "Expected Int but got", "isIntList")
 
 
@@ -62,24 +65,25 @@ class Symbols:
         self.tape = tape
         self.env = symbolic.Environment(self._assume, self._guess)
         self.bindings: dict[Any, Node] = {}
-        self._sources: dict[Any, Callable[[Names], str]] = {}  # for the symbols that the inputs alone determine
+        self._sources: dict[Any, Source] = {}  # for the symbols that the inputs alone determine
         self._nodes: dict[Any, Node] = {}
         self._derived: dict[Any, tuple[Node, Any]] = {}
+        self._abbreviations: dict[Any, Any] = {}
         self._branch_facts: list[Any] = []
-        self._pinned: list[tuple[Callable[[Names], str], float]] = []
+        self._pinned: list[tuple[Source, float]] = []
         self._symbols_seen = 0
         self._message: str | None = None
         self._deciding = False
 
     def add_input(self, value: int | float, path: str, *, is_size: bool) -> tuple[Any, Node]:
         """A symbol, and its placeholder, for the number at `path`."""
-        number = self._backed(value, lambda names: path, is_size)
+        number = self._backed(value, lambda names, assigned: path, is_size)
         node = self.tape.placeholder(number, path)
         if isinstance(number, SYMBOLIC):
             self.bindings[number.node.expr] = node
         return number, node
 
-    def _backed(self, value: int | float, source: Callable[[Names], str], is_size: bool = False) -> Any:
+    def _backed(self, value: int | float, source: Source, is_size: bool = False) -> Any:
         if not -(2**63) < value < 2**63 and (type(value) is int or not math.isfinite(value)):
             self._pinned.append((source, value))
             return value
@@ -163,18 +167,36 @@ class Symbols:
         op = _IN_GRAPH.get(op, op)
         if kinds == {int}:
             if op in _EXACT_ON_INTEGERS:
-                return _EXACT_ON_INTEGERS[op](*args)
+                return self.bounded(_EXACT_ON_INTEGERS[op](*args))
             if op in (operator.floordiv, operator.mod) and self.known(args[0] >= 0) and self.known(args[1] > 0):
-                return op(*args)
+                return self.bounded(op(*args))
             if op is operator.pow and self.is_backed(args[1]):
                 self.decide(args[1] >= 0)  # which decides between an int and a float
                 if type(args[1]) is int and 0 <= args[1] <= 4:
-                    return math.prod([args[0]] * args[1])
+                    return self.bounded(math.prod([args[0]] * args[1]))
         if kinds == {bool} and op in (operator.and_, operator.or_, torch.sym_not):
             return op(*args)
         if op is torch.sym_float and kinds == {float}:
             return args[0]
         return self.derive(op, *args)
+
+    def bounded(self, number: Any) -> Any:
+        """The same number, under a symbol of its own if its expression is large.
+
+        A step such as `n + -n % 8` mentions `n` twice, so a chain of them would double the expression each time.
+        """
+        if type(number) is not torch.SymInt or not symbolic.is_large(expr := number.node.expr):
+            return number
+        known = self._abbreviations.get(expr)
+        if known is None or not self.bindings[known.node.expr].block.open:
+            if self.tape.block.branch:  # The sizes of a branch's results must mean something outside it.
+                return number
+            operand = self._node(expr)
+            known = self._abbreviations[expr] = self.env.abbreviate(expr)
+            if self.is_backed(known):
+                self._sources[known.node.expr] = functools.partial(self._print, expr)
+            self.bind(known, self.tape.append(operator.pos, (operand,), {}, known))
+        return known
 
     def derive(self, op: Any, *args: Any, least: int | None = None) -> Any:
         """A new symbol for `op` on numbers, which the graph computes as Python would."""
@@ -194,8 +216,9 @@ class Symbols:
         if backed:
             exprs = [a.node.expr if isinstance(a, SYMBOLIC) else a for a in args]
 
-            def source(names: Names) -> str:
-                return f"{names.of(attempt)}({names.of(op)}, {', '.join(self._print(e, names) for e in exprs)})"
+            def source(names: Names, assigned: set[Any]) -> str:
+                texts = [self._print(expr, names, assigned) for expr in exprs]
+                return f"{names.of(attempt)}({names.of(op)}, {', '.join(texts)})"
 
             number = self._backed(int(value) if kind is bool else value, source)
             if not isinstance(number, SYMBOLIC):
@@ -292,30 +315,37 @@ class Symbols:
     def conditions(self, names: Names) -> Iterator[Condition]:
         """Everything assumed so far about the numbers that come from inputs."""
         for source, value in self._pinned:
-            yield Condition(f"repr({source(names)}) == {repr(value)!r}", f"a number is {value}")
+            yield Condition(f"repr({source(names, set())}) == {repr(value)!r}", f"a number is {value}")
         for symbol, source in self._sources.items():
             if symbol.is_integer:
                 for bound, relation in zip(self.env.bounds(symbol), (">=", "<=")):
                     if bound is not None:
-                        yield Condition(f"{source(names)} {relation} {bound}", f"a size or number {relation} {bound}")
+                        test = f"{relation} {bound}"
+                        yield Condition(f"{source(names, set())} {test}", f"a size or number {test}")
         for guard in self.env.guards:
             if guard.expr.free_symbols:
-                yield Condition(self._print(guard.expr, names), f"sizes and numbers satisfy {guard.expr}")
+                yield Condition(self._print(guard.expr, names, set()), f"sizes and numbers satisfy {guard.expr}")
 
     def text(self, number: Any, names: Names) -> str:
         """A template for a number that the inputs determine."""
-        return self._print(number.node.expr if isinstance(number, SYMBOLIC) else number, names)
+        return self._print(number.node.expr if isinstance(number, SYMBOLIC) else number, names, set())
 
-    def _print(self, expr: Any, names: Names) -> str:
+    def _print(self, expr: Any, names: Names, assigned: set[Any]) -> str:
+        """A computed symbol is written out once, where Python first evaluates it, and is a variable from then on."""
         constant = symbolic.constant_of(expr) if hasattr(expr, "free_symbols") else expr
         if constant is not None or expr is None:
             return repr(constant) if type(constant) is not float or math.isfinite(constant) else f"float('{constant}')"
+        if expr in assigned:
+            return f"number_{expr}"
+        if expr in self.env.computed:
+            assigned.add(expr)
+            return f"(number_{expr} := {self._sources[expr](names, assigned)})"
         if expr.is_Symbol:
-            return self._sources[expr](names)
+            return self._sources[expr](names, assigned)
         function, parts = symbolic.operands_of(expr)
         if function is None:
             raise Unsupported("unsupported-operator", f"no guard can be written for {expr}")
-        texts = [self._print(part, names) for part in parts]
+        texts = [self._print(part, names, assigned) for part in parts]
         if function.__name__ in _INFIX:
             return "(" + f" {_INFIX[function.__name__]} ".join(texts) + ")"
         call = {torch.sym_max: "max", torch.sym_min: "min"}.get(function) or names.of(function)

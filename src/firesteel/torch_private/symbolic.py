@@ -1,6 +1,8 @@
 """`ShapeEnv` and its expressions. Importing this imports sympy, so static programs never do."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -13,9 +15,13 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy import functions
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 GuardOnData = symbolic_shapes.GuardOnDataDependentSymNode
 known_true = symbolic_shapes.statically_known_true
+
+_MOST_OPERATIONS = 8
 
 # What each kind of expression means in Python. Those with many arguments are folded from the left.
 MEANINGS: dict[type, Callable[..., Any]] = {
@@ -79,6 +85,7 @@ class Environment(ShapeEnv):
         self._numbers: dict[Any, Any] = {}
         self._estimates: dict[Any, int] = {}
         self.computed: set[Any] = set()  # backed symbols that the graph computes, which must not define others
+        self.abbreviations: set[Any] = set()  # those of them that stand for a large expression, and must stay
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
         if (known := self._maybe_evaluate_static(orig_expr)) is not None:
@@ -110,6 +117,8 @@ class Environment(ShapeEnv):
         return SLoc("", None), ""  # finding the user's frame would import Dynamo
 
     def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
+        if a in self.abbreviations:
+            return
         if self.is_backed(a) and all(self.is_backed(s) and s not in self.computed for s in tgt.free_symbols):
             super()._set_replacement(a, tgt, *args, **kwargs)
 
@@ -122,6 +131,19 @@ class Environment(ShapeEnv):
         create = self.create_symbol if is_size else self.create_unspecified_symbol
         symbol = create(hint, source, DimDynamic.DYNAMIC)
         return self.wrap(symbol, type(hint), hint)
+
+    def abbreviate(self, expr: Any) -> Any:
+        """A new SymInt with the range of an integer expression, and with its value in this trace if it has one."""
+        known = self.bound_sympy(expr)
+        if all(map(self.is_backed, expr.free_symbols)):
+            number = self.backed(self.estimate(expr), is_size=False)
+            self.computed.add(number.node.expr)
+        else:
+            number = self.unbacked(int)
+        self.abbreviations.add(number.node.expr)
+        if known.lower.is_Integer:
+            self._update_var_to_range(number.node.expr, ValueRanges(known.lower, int_oo))
+        return number
 
     def unbacked(self, kind: type, least: int | None = None) -> Any:
         """A new symbolic number of which nothing is known, other than a lower bound."""
@@ -164,6 +186,17 @@ def constant_of(expr: Any) -> bool | int | float | None:
     if not expr.is_Number:
         return None
     return int(expr) if expr.is_Integer else float(expr)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_large(expr: Any) -> bool:
+    """Whether an expression, written out, has too many operations to build on. A linear one has just one."""
+    operations = (part for part in sympy.preorder_traversal(expr) if not part.is_Atom and not _is_multiple(part))
+    return any(True for _ in itertools.islice(operations, _MOST_OPERATIONS, None))
+
+
+def _is_multiple(expr: Any) -> bool:
+    return bool(expr.is_Mul and len(expr.args) == 2 and expr.args[0].is_Number)
 
 
 def kind_of(expr: Any) -> type:
