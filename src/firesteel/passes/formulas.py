@@ -88,8 +88,7 @@ def _bernoulli(x: Tensor, p: float, *, generator: Any = None) -> Any:
 # Reductions
 
 
-@formula(aten.var_mean.correction)
-def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _moments(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     """In two passes: the one-pass formula loses every digit when the mean is large."""
     dims = list(dim or range(x.dim()))
     freedom = math.prod(x.shape[each] for each in dims if x.dim()) - (1 if correction is None else correction)
@@ -101,14 +100,33 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     return variance, mean if keepdim else mean.squeeze(dims)
 
 
-def _from_moments(pick: Callable[[Tensor, Tensor], Any], *args: Any, **kwargs: Any) -> Any:
-    moments = _var_mean(*args, **kwargs)
+@formula(aten.var_mean.correction)
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """Eager's running mean on a CPU turns an infinity into NaN, unless that infinity is the last element."""
+    moments = _moments(x, dim, correction=correction, keepdim=keepdim)
+    if moments is NotImplemented or x.device.type != "cpu" or not x.dim():
+        return moments
+    variance, mean = moments
+    dims = list(dim or range(x.dim()))
+    last = infinite = (x.abs() == math.inf).to(x.dtype)
+    for each in dims:
+        last = last.narrow(each, x.shape[each] - 1, 1)
+    earlier = aten.sum.dim_IntList(infinite, dims, True) > last
+    return variance, torch.where(earlier if keepdim else earlier.squeeze(dims), math.nan, mean)
+
+
+def _from_moments(
+    moments_of: Callable[..., Any], pick: Callable[[Tensor, Tensor], Any], *args: Any, **kwargs: Any
+) -> Any:
+    moments = moments_of(*args, **kwargs)
     return moments if moments is NotImplemented else pick(*moments)
 
 
-FORMULAS[aten.var.correction] = functools.partial(_from_moments, lambda variance, mean: variance)
-FORMULAS[aten.std.correction] = functools.partial(_from_moments, lambda variance, mean: variance.sqrt())
-FORMULAS[aten.std_mean.correction] = functools.partial(_from_moments, lambda variance, mean: (variance.sqrt(), mean))
+FORMULAS[aten.var.correction] = functools.partial(_from_moments, _moments, lambda variance, mean: variance)
+FORMULAS[aten.std.correction] = functools.partial(_from_moments, _moments, lambda variance, mean: variance.sqrt())
+FORMULAS[aten.std_mean.correction] = functools.partial(
+    _from_moments, _var_mean, lambda variance, mean: (variance.sqrt(), mean)
+)
 
 
 # Gradients that the tables get wrong at NaN. These do as the vectorised loops of eager do.
