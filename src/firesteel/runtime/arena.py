@@ -6,8 +6,8 @@ neighbours, so memory that held an activation can next hold temporaries of other
 storage, which is why results come from `pool` instead.
 """
 
-import contextlib
 import ctypes
+import errno
 import mmap
 import time
 import weakref
@@ -16,10 +16,11 @@ from collections.abc import Sequence
 
 import torch
 
+from firesteel.core import system
 from firesteel.runtime.gaps import Gaps
-from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, SMALLEST_KEPT, capacity
+from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, SMALLEST_KEPT, Keeper, allocate
 from firesteel.runtime.pool import POOL, Pool
-from firesteel.torch_private.memory import empty_on_host, reinterpret
+from firesteel.torch_private.memory import reinterpret
 
 _REGION = 1 << 30
 _STAGGER = 9 * 64  # so that tensors of equal size do not compete for the same sets of a cache
@@ -27,9 +28,8 @@ _STAGGER = 9 * 64  # so that tensors of equal size do not compete for the same s
 
 class _Region:
     def __init__(self, size: int) -> None:
-        self.mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(AttributeError, OSError):
-            self.mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.size = size
+        self.mapping = system.map_memory(size + HUGE_PAGE)
         self.first = -ctypes.addressof(ctypes.c_char.from_buffer(self.mapping)) % HUGE_PAGE
         self.memory = memoryview(self.mapping)[self.first :]
         self.gaps = Gaps(size)
@@ -51,12 +51,12 @@ def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-class Arena:
+class Arena(Keeper):
     """Before it grows it borrows an idle block of `lender`, as the gradient of logits can from the dropped logits."""
 
     def __init__(self, lender: Pool | None = None) -> None:
+        super().__init__()
         self._lender = lender
-        self._capacity = capacity()
         self._regions: list[_Region] = []
         self._lent: dict[int, tuple[weakref.ref[memoryview], _Region, int, int]] = {}
         self._returned: deque[weakref.ref[memoryview]] = deque()  # appended to by any thread, without the lock
@@ -70,25 +70,25 @@ class Arena:
     def clear(self) -> None:
         with LOCK:
             self._collect()
+            self._regions = [region for region in self._regions if region.gaps.spans != [(0, region.size)]]
             for region in self._regions:
                 region.recent = 0
                 region.trim()
 
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
-        if not SMALLEST_KEPT <= nbytes <= self._capacity or 0 in sizes:
-            return empty_on_host(sizes, strides, dtype)
+        if not SMALLEST_KEPT <= nbytes <= self._bound or 0 in sizes:
+            return allocate(sizes, strides, dtype)
         length = _round_up(nbytes, 64) + _STAGGER
         with LOCK:
             self._collect()
-            try:
-                region, start = self._take(length)
-            except (OSError, OverflowError):
-                return empty_on_host(sizes, strides, dtype)  # which raises as eager does, if memory has run out
+            if (place := self._take(length)) is None:
+                return allocate(sizes, strides, dtype)
+            region, start = place
             if (growth := start + length - region.touched) > 0:
                 spare = self._lender and self._lender.spare(sizes, strides, dtype, nbytes)
-                if spare is not None or self.nbytes + growth > self._capacity:
+                if spare is not None or self.nbytes + growth > self._bound:
                     region.gaps.release(start, length)
-                    return empty_on_host(sizes, strides, dtype) if spare is None else spare
+                    return allocate(sizes, strides, dtype) if spare is None else spare
             region.recent = max(region.recent, start + length)
             region.touched = max(region.touched, region.recent)
             piece = region.memory[start : start + nbytes]
@@ -105,11 +105,23 @@ class Arena:
             for region in self._regions:
                 region.trim()
 
-    def _take(self, length: int) -> tuple[_Region, int]:
+    def _take(self, length: int) -> tuple[_Region, int] | None:
+        """None if there is no gap, and no address space to spare for another region."""
         for region in self._regions:
             if (start := region.gaps.take(length)) is not None:
                 return region, start
-        self._regions.append(_Region(max(_REGION, _round_up(length, HUGE_PAGE))))
+        size = max(_REGION, _round_up(length, HUGE_PAGE))
+        if system.address_space_left() is not None:  # Then even pages that are never touched count.
+            mapped = sum(region.size for region in self._regions)
+            size = min(size, self.capacity(mapped) - mapped)
+        if size < length:
+            return None
+        try:
+            self._regions.append(_Region(size))
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            return None
         return self._take(length)
 
 

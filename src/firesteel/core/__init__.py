@@ -1,0 +1,1 @@
+"""What every stage shares. It imports no stage."""
