@@ -6,6 +6,13 @@ import pytest
 
 _cache = tempfile.TemporaryDirectory(prefix="firesteel-tests-")
 os.environ["FIRESTEEL_CACHE_DIR"] = _cache.name
+os.environ["FIRESTEEL_STRICT"] = "1"  # a compiler fault is an error, in subprocesses too
+
+
+@pytest.fixture
+def fallback(monkeypatch):
+    """A compiler fault is a warning, as it is for users."""
+    monkeypatch.delenv("FIRESTEEL_STRICT")
 
 
 @pytest.fixture(autouse=True)

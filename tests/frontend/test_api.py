@@ -119,7 +119,7 @@ def test_an_unknown_python_runs_uncompiled_with_one_warning(monkeypatch):
     assert len(warned) == 1
 
 
-def test_a_fault_of_the_compiler_falls_back_with_one_warning():
+def test_a_fault_of_the_compiler_falls_back_with_one_warning(fallback):
     def broken(graph, examples):
         raise ZeroDivisionError("planted")
 

@@ -59,7 +59,7 @@ def inject(monkeypatch, stage, error):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_fault_gives_the_eager_result_and_one_warning(stage, monkeypatch):
+def test_a_fault_gives_the_eager_result_and_one_warning(stage, monkeypatch, fallback):
     model, x = Stateful(), torch.randn(3, 4)
     reference, compiled = copy.deepcopy(model), firesteel.compile(model)
     inject(monkeypatch, stage, ZeroDivisionError("injected"))
@@ -71,7 +71,7 @@ def test_a_fault_gives_the_eager_result_and_one_warning(stage, monkeypatch):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_fault_is_a_clear_error_under_fullgraph(stage, monkeypatch):
+def test_a_fault_is_a_clear_error_under_fullgraph(stage, monkeypatch, fallback):
     model = Stateful()
     inject(monkeypatch, stage, ZeroDivisionError("injected"))
     with pytest.raises(RuntimeError, match="firesteel failed to compile .*Stateful.*injected"):
@@ -80,7 +80,7 @@ def test_a_fault_is_a_clear_error_under_fullgraph(stage, monkeypatch):
 
 
 @pytest.mark.parametrize("stage", ["loops", "machine code"])
-def test_a_fault_while_compiling_the_backward_gives_eager_gradients(stage, monkeypatch):
+def test_a_fault_while_compiling_the_backward_gives_eager_gradients(stage, monkeypatch, fallback):
     compiled, x = firesteel.compile(smooth), torch.randn(5, requires_grad=True)
     first, second = compiled(x), compiled(x)
     want = torch.autograd.grad(smooth(x).sum(), x)

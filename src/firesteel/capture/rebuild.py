@@ -15,6 +15,7 @@ from firesteel.capture.breaks import Break, title
 from firesteel.capture.guards import attempt
 from firesteel.capture.heap import Effect, Made, Opaque, own_dict
 from firesteel.capture.source import tuple_text
+from firesteel.capture.transients import without_transient_writes
 from firesteel.capture.values import Local, Number, Snapshot, Text
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
@@ -42,7 +43,7 @@ class Builder:
 
     def commit(self) -> None:
         """Emit the trace's effects, in order."""
-        for effect in self._heap.effects:
+        for effect in without_transient_writes(self._heap.effects):
             text = self._effect(effect)
             if effect.result is None:
                 self.lines.append(text)

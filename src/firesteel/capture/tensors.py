@@ -15,6 +15,7 @@ from firesteel.capture import values
 from firesteel.capture.breaks import Break, title
 from firesteel.capture.modes import OVERRIDES
 from firesteel.capture.values import Number, Text, is_tensor
+from firesteel.core import faults
 from firesteel.interpreter import MISSING
 from firesteel.recording import Recorder
 from firesteel.torch_private import capture as private
@@ -154,6 +155,7 @@ class Tensors:
             try:
                 return self.lift(self.recorder.call(function, tuple(lowered), named))
             except TypeError as error:  # perhaps a parameter that takes no symbol
+                faults.reraise_interruption(error)
                 failure: Exception = error
             except Exception as error:
                 failure = error
@@ -192,6 +194,8 @@ class Tensors:
 
 
 def failed(what: str, error: Exception) -> Break:
+    """The break for a call that PyTorch refuses. Any other `error` is raised again."""
+    faults.reraise_unless_refusal(error)
     summary = str(error).strip().partition("\n")[0]
     found = Break("operator-error", f"{what} raises {type(error).__name__}: {summary}")
     found.__cause__ = error

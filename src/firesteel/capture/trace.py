@@ -172,7 +172,9 @@ def run_trace(machine: Machine, stop: int | None) -> Any:
         raise fault.__cause__ or RuntimeError("a fault of the tracer") from None
     except Suspend as fault:
         raise RuntimeError(f"a fault of the interpreter: {fault.__cause__ or fault!r}") from fault
-    except (Exception, SystemExit, GeneratorExit) as error:
+    except BaseException as error:
+        if not machine.finished:  # it is not the program's, or it would have unwound the program's frames
+            raise
         raise Uncompilable from error
     return result if machine.finished else Stopped(machine.frames)
 

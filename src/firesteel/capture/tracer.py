@@ -20,6 +20,7 @@ from firesteel.capture.loops import LoopBudget
 from firesteel.capture.modes import Modes
 from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
+from firesteel.core import faults
 from firesteel.interpreter import MISSING, Call, Deferred, Frame, Generator, Host, Machine
 from firesteel.recording import Recorder, Unsupported
 
@@ -30,6 +31,7 @@ class Tracer(Host):
     """Reads add guards, writes go to the heap's overlay, and native calls take their meaning from the table."""
 
     exporting = False
+    is_interruption = staticmethod(faults.is_interruption)
 
     def __init__(
         self,
@@ -94,6 +96,7 @@ class Tracer(Host):
         try:
             return function(*args, **kwargs)
         except Exception as error:
+            faults.reraise_interruption(error)
             raise Raised(self.heap.fresh(error.with_traceback(None))) from None
 
     def concrete(self, value: Any) -> Any:
@@ -145,6 +148,7 @@ class Tracer(Host):
         try:
             value = function(*args)
         except Exception as error:
+            faults.reraise_interruption(error)
             if isinstance(error, _ABSENCE):
                 self.guards.require_same(read, MISSING, path)
             raise Raised(self.heap.fresh(error.with_traceback(None))) from None

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import sys
-import threading
-import warnings
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -18,37 +16,48 @@ from firesteel.capture.breaks import GraphBreak, GraphBreakError
 from firesteel.capture.guards import Miss
 from firesteel.capture.history import History
 from firesteel.capture.loops import Site
-from firesteel.capture.replay import Replay
+from firesteel.capture.replay import Replay, Uncompiled, custom_calls, failing_again
 from firesteel.capture.segment import SIGNALS, Failed, Paused, Segment
 from firesteel.capture.trace import Entry, Found, Resume, Start, Uncompilable, trace
 from firesteel.collection import without_collection
+from firesteel.core import faults
+from firesteel.core.forking import fork_safe_lock
 from firesteel.frontend.options import Options
 from firesteel.frontend.tiering import speed_up_when_hot
 from firesteel.graphs import Backend, CompiledGraph
-from firesteel.interpreter import Machine, NativeCalls
+from firesteel.interpreter import Machine
 from firesteel.recording import is_wrong_guess
 from firesteel.runtime.eager import run_in_pytorch
 
-_lock = threading.RLock()  # one compilation at a time
-_live: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-_NATIVE = NativeCalls()
+_lock = fork_safe_lock()  # one compilation at a time
+_live: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
+_NATIVE = Uncompiled()
 _ATTEMPTS = 3
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def reset() -> None:
     with _lock:
-        for dispatcher in list(_live):
+        for dispatcher in live_dispatchers():
             dispatcher.clear()
+        TOTALS.compilations = 0
+        TOTALS.breaks.clear()
+        faults.PROCESS.clear()
         runtime.release_memory()
+
+
+def live_dispatchers() -> list[Dispatcher]:
+    return [found for reference in _live.valuerefs() if (found := reference()) is not None]
+
+
+@dataclass(slots=True)
+class Totals:
+    """What has happened in the process, also to callables that are gone by now."""
+
+    compilations: int = 0
+    breaks: dict[GraphBreak, None] = field(default_factory=dict)
+
+
+TOTALS = Totals()
 
 
 @dataclass(slots=True)
@@ -66,7 +75,7 @@ class Record:
 
     segments: list[Segment] = field(default_factory=list)
     breaks: dict[GraphBreak, None] = field(default_factory=dict)
-    warned: set[str] = field(default_factory=set)
+    tally: faults.Tally = field(default_factory=faults.Tally)
 
 
 class _ExpectedError(Exception):
@@ -77,7 +86,7 @@ class Dispatcher:
     def __init__(self, function: Any, options: Options) -> None:
         self.function, self.options = function, options
         self.clear()
-        _live.add(self)
+        _live[id(self)] = self
 
     def clear(self) -> None:
         self.entry = Point(History(self.options.dynamic))
@@ -137,6 +146,7 @@ class Dispatcher:
                 if own:  # state changed during its compilation, as it does when a module is imported
                     point.segments = tuple(segment for segment in known if segment is not own[-1])
                     self.record.segments = [segment for segment in self.record.segments if segment is not own[-1]]
+                    TOTALS.compilations -= not own[-1].trivial
                 if len(own) == _ATTEMPTS:
                     self._fault(point, start, RuntimeError(f"a guard never holds: {missed[id(own[-1])].cause}"))
                     return Miss(-1)
@@ -162,13 +172,13 @@ class Dispatcher:
             if options.fullgraph:
                 raise GraphBreakError(f"{problem}.\n{breaks.REMEDIES['recompile-limit']} [recompile-limit]")
             point.closed = True
-            self._warn("limit", f"{problem}; calls that fit none of these now run uncompiled")
+            record.tally.warn_once("limit", f"{problem}; calls that fit none of these now run uncompiled")
             return None
         try:
-            backend = _LateFallback(options.backend(), _place(start), record.warned)
+            backend = _LateFallback(options.backend(), _place(start), record.tally, options.fullgraph)
             with without_collection():
                 segment = trace(start, point.history, self._cuts, backend, options.optimise, self._report)
-            backend.enabled = not options.fullgraph
+            backend.enabled = True
         except Uncompilable as uncompilable:
             return uncompilable.__cause__
         except (GraphBreakError, _ExpectedError):
@@ -179,9 +189,10 @@ class Dispatcher:
         if events.listeners:
             events.emit(events.Compiled(_place(start), start, segment))
         else:
-            speed_up_when_hot(segment)
+            speed_up_when_hot(segment, _place(start), record.tally, options.fullgraph)
         point.segments = (segment, *point.segments)
         record.segments.append(segment)
+        TOTALS.compilations += not segment.trivial
         logs.topic("segments").debug("%s\n%s", _place(start), segment.text)
         return segment
 
@@ -191,20 +202,13 @@ class Dispatcher:
             events.emit(found)
         if self.options.fullgraph and found.record.id == "operator-error":
             raise _ExpectedError(found)
-        self.record.breaks[found.record] = None
+        self.record.breaks[found.record] = TOTALS.breaks[found.record] = None
         if self.options.fullgraph:
             raise found.error() from None
 
     def _fault(self, point: Point, start: Start, error: BaseException) -> None:
-        summary = _summary(error)
-        logs.topic("faults").debug("%s", _place(start), exc_info=error)
-        if self.options.fullgraph:
-            raise RuntimeError(f"firesteel failed to compile {_place(start)} ({summary})") from error
+        faults.handle_fault(error, _place(start), "it runs uncompiled", self.record.tally, self.options.fullgraph)
         point.closed = True
-        self._warn("fault", f"failed to compile {_place(start)} ({summary}), so it runs uncompiled")
-
-    def _warn(self, kind: str, message: str) -> None:
-        _warn_once(self.record.warned, kind, message)
 
     def _run_uncompiled(self, point: Point, start: Start, foreseen: BaseException | None) -> Any:
         if isinstance(foreseen, RecursionError) and not point.closed:
@@ -213,6 +217,7 @@ class Dispatcher:
                 return self._run_uncompiled(point, start, None)
             finally:
                 point.closed = False
+        self.record.tally.count_uncompiled()
         if self.options.fullgraph:
             result = start.machine(Replay()).run()
         elif type(start) is Entry:
@@ -225,19 +230,32 @@ class Dispatcher:
 
     def _replay_failed(self, point: Point, start: Start, error: Exception) -> Any:
         """Run for real what a graph failed to run, so that eager's exception comes from the user's own line."""
-        if raised_after_graph(error):
+        if raised_after_graph(error) or faults.is_interruption(error):
             raise error
-        replay = Replay()
-        result = start.machine(replay).run()
-        if not (replay.saw_error or is_wrong_guess(error) or breaks.ASSERTED in str(error)):
+        tally, replay = self.record.tally, Replay()
+        tally.count_uncompiled()
+        custom = custom_calls(_failed_segment(point, error))
+        is_users = bool(custom) and faults.came_from_user_code(error)
+        repeats_nothing = is_users and len(custom) == 1
+        if custom and not repeats_nothing:
+            names = ", ".join(dict.fromkeys(custom))
+            tally.warn_once("repeat", f"{_place(start)} raised and is run again uncompiled, so {names} may run twice")
+        with failing_again(error) if repeats_nothing else contextlib.nullcontext():
+            result = start.machine(replay).run()
+        if replay.saw_error or repeats_nothing or is_wrong_guess(error) or breaks.ASSERTED in str(error):
+            return result
+        if is_users:
+            raise error
+        if not faults.is_out_of_memory(error):
             point.segments = ()
             self._fault(point, start, error)
         return result
 
     def _replay_expected(self, start: Start, found: Found) -> Any:
+        self.record.tally.count_uncompiled()
         replay = Replay()
         result = start.machine(replay).run()
-        self.record.breaks[found.record] = None
+        self.record.breaks[found.record] = TOTALS.breaks[found.record] = None
         if not replay.saw_error:
             raise found.error()
         return result
@@ -250,34 +268,33 @@ class _LateFallback:
 
     backend: Backend
     place: str
-    warned: set[str]
+    tally: faults.Tally
+    fullgraph: bool
     enabled: bool = False
 
     def __call__(self, graph: Any) -> CompiledGraph:
+        if not self.enabled:
+            return self.backend(graph)
+        tally = self.tally
         try:
             return self.backend(graph)
         except Exception as error:
-            if not self.enabled:
-                raise
-            logs.topic("faults").debug("the backward of %s", self.place, exc_info=error)
-            message = f"failed to compile the backward of {self.place} ({_summary(error)}), so PyTorch runs it"
-        _warn_once(self.warned, "fault", message)
-        return run_in_pytorch(graph)
+            faults.handle_fault(error, f"the backward of {self.place}", "PyTorch runs it", tally, self.fullgraph)
+        uncompiled = run_in_pytorch(graph)
+
+        def run(*inputs: Any) -> Any:
+            tally.count_uncompiled()
+            return uncompiled.run(*inputs)
+
+        return CompiledGraph(run, library_ops=uncompiled.library_ops)
 
 
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
-def _warn_once(warned: set[str], kind: str, message: str) -> None:
-    if kind not in warned:
-        warned.add(kind)
-        warnings.warn(f"firesteel: {message}", RuntimeWarning, _stack_level())
-
-
-def _stack_level() -> int:
-    """The `stacklevel` of the first caller outside firesteel, as seen from the function that calls this."""
-    return len(_own_frames())
+def _failed_segment(point: Point, error: Exception) -> Segment | None:
+    """The segment that caught `error`. Its frame heads the traceback, and names its program."""
+    assert error.__traceback__ is not None
+    names = error.__traceback__.tb_frame.f_globals.values()
+    built = (segment for segment in point.segments if segment.program is not None)
+    return next((segment for segment in built if any(segment.program.run is value for value in names)), None)
 
 
 def _own_frames() -> list[Any]:

@@ -8,10 +8,13 @@ from typing import Any
 from torch import fx
 
 from firesteel.capture.breaks import GraphBreak
+from firesteel.core import faults
 from firesteel.frontend.api import compile
 from firesteel.frontend.compiled import dispatcher_of, original_of
-from firesteel.frontend.dispatch import Dispatcher
+from firesteel.frontend.dispatch import TOTALS, Dispatcher, live_dispatchers
 from firesteel.graphs import CompiledGraph
+
+_WHOLE_PROCESS = object()
 
 
 @dataclass(frozen=True)
@@ -20,22 +23,36 @@ class Stats:
     graph_breaks: list[GraphBreak]
     kernels: int
     library_ops: list[str]
+    uncompiled_calls: int = 0
+    faults: int = 0
 
 
-def stats(compiled: Any) -> Stats:
-    """What has been compiled for a result of `compile`.
+def stats(compiled: Any = _WHOLE_PROCESS) -> Stats:
+    """What has been compiled, and what has not, for a result of `compile` or else in the whole process.
 
-    `kernels` counts the newest segment at each resume point, with its backward once that has run.
+    `kernels` counts the newest segment at each resume point, with its backward once that has run. For the process,
+    `kernels` and `library_ops` cover the callables that are still alive.
     """
-    dispatcher = dispatcher_of(compiled)
-    record = dispatcher.record
-    current = [graph for segment in dispatcher.newest_segments() for _, _, graph in _graphs(segment)]
-    every = [graph for segment in record.segments for _, _, graph in _graphs(segment)]
+    if compiled is _WHOLE_PROCESS:
+        dispatchers, compilations, breaks, tally = (
+            live_dispatchers(),
+            TOTALS.compilations,
+            TOTALS.breaks,
+            faults.PROCESS,
+        )
+    else:
+        dispatchers = [dispatcher_of(compiled)]
+        record = dispatchers[0].record
+        compilations, breaks, tally = sum(not s.trivial for s in record.segments), record.breaks, record.tally
+    current = [graph for each in dispatchers for segment in each.newest_segments() for _, _, graph in _graphs(segment)]
+    every = [graph for each in dispatchers for segment in each.record.segments for _, _, graph in _graphs(segment)]
     return Stats(
-        compilations=sum(not segment.trivial for segment in record.segments),
-        graph_breaks=list(record.breaks),
+        compilations=compilations,
+        graph_breaks=list(breaks),
         kernels=sum(len(graph.kernels) for graph in current),
         library_ops=sorted({name for graph in every for name in graph.library_ops}),
+        uncompiled_calls=tally.uncompiled_calls,
+        faults=tally.faults,
     )
 
 

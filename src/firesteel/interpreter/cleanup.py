@@ -35,9 +35,7 @@ def has_cleanup(generator: Generator) -> bool:
     machine = Machine(_ReadOnly(), [frame])
     machine.pending = Thrown(GeneratorExit())
     try:
-        machine.run(_LONGEST_IDLE_UNWINDING)
-    except GeneratorExit:
-        pass
-    except (Suspend, Exception):
+        error = machine.run_to_error(_LONGEST_IDLE_UNWINDING)
+    except Suspend:
         return True
-    return not machine.finished
+    return not machine.finished or not (error is None or isinstance(error, GeneratorExit))

@@ -44,6 +44,17 @@ class Host:
     inlines = True
     """Whether calls are followed. If not, the machine pushes no frame and makes every call natively."""
 
+    executes = False
+    """Whether a host with its own `call_native` still does everything for real."""
+
+    @staticmethod
+    def is_interruption(error: BaseException) -> bool:
+        """Whether an exception came from outside, as a signal handler's does.
+
+        A program that runs for real gets it at its current instruction. Any other run ends with it.
+        """
+        return isinstance(error, KeyboardInterrupt | MemoryError)
+
     def type_of(self, value: Any) -> type:
         """The type that the program sees. It is `int` for a placeholder of an int."""
         return type(value)

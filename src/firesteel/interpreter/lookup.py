@@ -25,6 +25,8 @@ def directly(function: Any, *args: Any) -> Any:
     try:
         return function(*args)
     except Exception as error:
+        if error.__traceback__.tb_next is not None or not error.args:  # type: ignore[union-attr]
+            raise  # An interruption: the builtin runs no Python, and gives its errors a message.
         raise Thrown(error.with_traceback(None)) from None
 
 

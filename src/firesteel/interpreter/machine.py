@@ -28,6 +28,7 @@ class Machine:
         self.steps = 0
         self.inlines = host.inlines
         self.is_real = type(host).call_native is Host.call_native
+        self.executes = self.is_real or host.executes
         self.result: Any = MISSING
         self.pending: Thrown | None = None
         self._handled_outside: BaseException | None = None
@@ -53,8 +54,10 @@ class Machine:
         """The result, or MISSING once `steps` reaches `stop_at`. Raises what the program does not catch."""
         self._handled_outside = sys.exception()
         try:
-            error = self._run(stop_at)
+            error = self.run_to_error(stop_at)
         except Exception as fault:
+            if self.host.is_interruption(fault):
+                raise
             raise InterpreterFault(f"{type(fault).__name__}: {fault}") from fault
         finally:
             self._handled_outside = None
@@ -70,7 +73,8 @@ class Machine:
             del error, traceback, context
             raise
 
-    def _run(self, stop_at: int | None) -> BaseException | None:
+    def run_to_error(self, stop_at: int | None) -> BaseException | None:
+        """Returns what the program does not catch. Whatever this raises is not the program's."""
         frames = self.frames
         while True:
             if self.pending is not None:
@@ -89,10 +93,13 @@ class Machine:
             except Thrown as thrown:
                 self.pending = thrown.with_traceback(None)
                 thrown.__context__ = None
-            except (RecursionError, MemoryError, KeyboardInterrupt) as interruption:
-                if not self.is_real:
+            except BaseException as interruption:
+                if not self.executes or not (
+                    isinstance(interruption, RecursionError) or self.host.is_interruption(interruption)
+                ):
                     raise
-                self.pending = Thrown(interruption.with_traceback(None))
+                tracebacks.hide_own_frames(interruption)
+                self.pending = Thrown(interruption)
 
     def _unwind(self) -> BaseException | None:
         """Take the pending exception to its handler. Returns it if there is none."""
@@ -173,7 +180,7 @@ class Machine:
             raise self._caught(error) from None
 
     def _caught(self, error: BaseException) -> BaseException:
-        if not self.is_real and not isinstance(error, Exception):
+        if not self.executes and (not isinstance(error, Exception) or self.host.is_interruption(error)):
             return error
         tracebacks.hide_own_frames(error)
         return Thrown(error, chain=not self.is_real and tracebacks.context_of(error) is None)

@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from firesteel.core import faults
+
 DEFAULT_LIMIT_MB = 512
 _FORMAT = b"firesteel cache 1\n"
 _HEADER_SIZE = len(_FORMAT) + hashlib.sha256().digest_size
@@ -67,15 +69,18 @@ def get(key: str) -> bytes | None:
     with _reporting(), _folder(create=False) as folder:
         try:
             handle = os.open(f"{key}.entry", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-        except OSError:
+        except OSError as error:
+            faults.reraise_interruption(error)  # a TimeoutError is an OSError
             return None
         try:
             status = os.fstat(handle)
             if not (stat.S_ISREG(status.st_mode) and _is_private(status)) or status.st_size > limit():
                 return None
             stored = os.read(handle, status.st_size)
-            with contextlib.suppress(OSError):
+            try:
                 os.utime(handle)
+            except OSError as error:  # a read-only cache is still of use
+                faults.reraise_interruption(error)
         finally:
             os.close(handle)
         data = stored[_HEADER_SIZE:]
@@ -155,6 +160,7 @@ def _reporting() -> Iterator[None]:
     except FileNotFoundError:
         pass  # Nothing is stored yet, or another process has just cleared the cache.
     except OSError as error:
+        faults.reraise_interruption(error)
         _warn_once(
             str(directory()),
             f"firesteel cannot use the cache folder {directory()} ({error.strerror or error}), so code is compiled "

@@ -1,0 +1,26 @@
+"""Locks that a forked child finds free, whichever thread of its parent held them."""
+
+import os
+import threading
+import weakref
+
+_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+
+
+def fork_safe_lock() -> "threading.RLock":
+    """A reentrant lock, for work that a child can start afresh. A fork does not wait for it."""
+    lock = threading.RLock()
+    _locks.add(lock)
+    return lock
+
+
+def _free_in_child() -> None:
+    for lock in _locks:
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()  # type: ignore[attr-defined]  # as the standard library does for its own locks
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_in_child)
