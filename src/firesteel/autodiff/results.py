@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from firesteel.autodiff import support
+from firesteel.autodiff import inference_tensors, support
 from firesteel.autodiff.code import listed
 from firesteel.recording import Recorder, Unsupported
 from firesteel.recording.inputs import TensorInput, is_wrapper
 from firesteel.recording.memory import Storage, Value, has_value, value_of
 from firesteel.recording.specs import SYMBOLIC, leaves
 from firesteel.recording.tape import Node, ancestors
-from firesteel.torch_private import autograd
+from firesteel.torch_private import autograd, tensor_state
 
 aten = torch.ops.aten
 
@@ -51,6 +51,8 @@ class Results:
     def write(self, path: str, placeholder: Node, storage: Storage) -> bool:
         """Arranges for the present contents of `storage` to reach the real tensor. True if the graph does it."""
         if storage.peers or storage.root.spec.is_expanded:
+            if storage.is_inference:
+                path = f"{self.name(tensor_state.with_inference)}({path}, False)"
             self.before.append(f"{self.name(support.overwrite)}({path}, {self._output(storage.node)})")
             return False
         self.writes.append((placeholder, storage.node))
@@ -104,7 +106,10 @@ class Results:
         parts = ", ".join(f"({attribute!r}, {code})" for attribute, code in codes.items())
         size, stride = self._argument(fake.shape), self._argument(fake.stride())
         arguments = f"dict([{parts}]), {self.name(metadata)}, {self.name(torch.Size)}({size}), {stride}"
-        return self._assign(lines, f"{self.name(type(fake))}.__tensor_unflatten__({arguments})")
+        call = f"{self.name(type(fake))}.__tensor_unflatten__({arguments})"
+        if fake.is_inference() != self.rec.inputs.in_inference_mode:
+            call = f"{self.name(inference_tensors.in_mode)}({fake.is_inference()}, lambda: {call})"
+        return self._assign(lines, call)
 
 
 def _flatten(fake: Any) -> tuple[list[str], Any]:
@@ -154,10 +159,14 @@ class ForwardResults(Results):
         self.sharers = Counter(value_of(fake).storage for fake in (*escaping, *(t.fake for t in rebound)))
         self.unversioned: set[Node] = set()  # placeholders written through `.data`
         self.needs_grad_mode = False
+        self._has_backward = any(isinstance(output, torch.Tensor) and output.requires_grad for output in outputs) or any(
+            map(gained_history, tensors)
+        )
+        self._marked: dict[str, str] = {}
 
         for tensor in tensors:
             self._update(tensor)
-        if bumped := [tensor.path for tensor in tensors if tensor.fake._version and not gained_history(tensor)]:
+        if bumped := [t.path for t in tensors if autograd.version(t.fake) and not gained_history(t)]:
             self.before.append(f"{self.name(autograd.bump_versions)}(({listed(bumped)}))")
         self.expressions = [*map(self.expression, outputs)]
         self.after += [
@@ -173,6 +182,8 @@ class ForwardResults(Results):
 
     def _update(self, tensor: TensorInput) -> None:
         fake = tensor.fake
+        if tensor.node is not None and tensor.storage.is_inference and not self.rec.inputs.in_inference_mode:
+            self._admit(tensor, tensor.node)
         if gained_history(tensor):
             storages = [value_of(part).storage for part in plain_parts(fake)]
             if was_rebound(tensor) or any(each.peers or each.root.spec.is_expanded for each in storages):
@@ -184,13 +195,30 @@ class ForwardResults(Results):
             self.after.append(f"{tensor.path}.copy_({self._root(fake, data)})")
             return
         if tensor.node is not None and tensor.storage.writes:
-            if self.write(tensor.path, tensor.node, tensor.storage) and not fake._version:
+            if self.write(tensor.path, tensor.node, tensor.storage) and not (fake.is_inference() or fake._version):
                 self.unversioned.add(tensor.node)
         if fake.grad_fn is not tensor.grad_fn:
             self.after.append(f"{tensor.original}.detach_()")
         if fake.requires_grad != (tensor.requires_grad and fake.grad_fn is tensor.grad_fn):
             lines = self.before if tensor.grad_fn is None else self.after
             lines.append(f"{tensor.original}.requires_grad_({fake.requires_grad})")
+
+    def _admit(self, tensor: TensorInput, placeholder: Node) -> None:
+        """Outside inference mode, the graph may neither write an inference tensor nor save one for its backward."""
+        if tensor.storage.writes:
+            placeholder.path = f"{self.name(tensor_state.with_inference)}({tensor.path}, False)"
+        elif self._has_backward:  # a copy, since no version counter would tell of a later write
+            placeholder.path = f"{self.name(inference_tensors.copy)}({tensor.path}, False)"
+
+    def _mark(self, storage: Storage, output: str) -> str:
+        """The graph's output as an inference tensor, if only a part of the program ran in that mode and made it."""
+        if not storage.is_inference or self.rec.inputs.in_inference_mode:
+            return output
+        if output not in self._marked:
+            # A backward may have saved the same memory.
+            mark = inference_tensors.copy if self._has_backward else tensor_state.with_inference
+            self._marked[output] = self._assign(self.before, f"{self.name(mark)}({output}, True)")
+        return self._marked[output]
 
     def _is_shared(self, storage: Storage) -> bool:
         return storage.is_input or self.sharers[storage] > 1
@@ -206,7 +234,10 @@ class ForwardResults(Results):
             self._returned.add(view)
             return self._assign(self.after, f"{view}.view_as({view})") if is_taken else view
         if fake.requires_grad and fake.grad_fn is None:
-            leaf = self._assign(self.before, f"{self._contents(fake)}.detach().requires_grad_()")
+            call = f"{self._contents(fake)}.detach().requires_grad_()"
+            if fake.is_inference():
+                call = f"{self.name(inference_tensors.in_mode)}(True, lambda: {call})"
+            leaf = self._assign(self.before, call)
             self.leaves.append((fake, leaf))
             return leaf
         return super()._tensor(fake)
@@ -236,7 +267,7 @@ class ForwardResults(Results):
         value = value_of(fake)
         storage = value.storage
         if not self._is_shared(storage) and storage not in self._anchored:
-            return self._output(self.rec.dispatcher.read(fake))
+            return self._mark(storage, self._output(self.rec.dispatcher.read(fake)))
         base = self._anchor(storage)
         if storage.is_input:
             base = self._views.get(storage) or self._views.setdefault(
@@ -246,7 +277,9 @@ class ForwardResults(Results):
         return self._assign(self.before, f"{view}.detach()")
 
     def _anchor(self, storage: Storage) -> str:
-        return self._input_storages[storage].path if storage.is_input else self._output(storage.node)
+        if storage.is_input:
+            return self._input_storages[storage].path
+        return self._mark(storage, self._output(storage.node))
 
     def _replay(self, code: str, steps: Sequence[Value], lines: list[str], untracked: bool = False) -> str:
         for step in steps:

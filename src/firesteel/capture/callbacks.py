@@ -42,8 +42,12 @@ class Callbacks:
         for arg in args:
             if isinstance(arg, private.FunctionBase):
                 self._enter_context(arg, tracer, backward)
-        lift = tracer.tensors.lift
-        result = tracer.run(function, tuple(map(lift, args)), {key: lift(arg) for key, arg in (kwargs or {}).items()})
+        lift, depth = tracer.tensors.lift, len(tracer.modes.scopes)
+        named = {key: lift(arg) for key, arg in (kwargs or {}).items()}
+        try:
+            result = tracer.run(function, tuple(map(lift, args)), named)
+        finally:
+            tracer.modes.unwind(depth)  # before the native caller puts its own thread state back
         return tracer.tensors.lower_result(result)
 
     def begin_backward(

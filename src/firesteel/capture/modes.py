@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from firesteel.capture.breaks import Break
 from firesteel.capture.guards import Guards, show
 from firesteel.interpreter import Call
 from firesteel.torch_private import capture as private
+from firesteel.torch_private import global_state
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class Setting:
 
 @dataclass(frozen=True)
 class Scope:
-    """A context that a trace only imitates. If a break would leave it open, it is entered for real at `step`."""
+    """A context that only the trace is in. If a break would leave it open, it is entered for real at `step`."""
 
     manager: Any
     step: int
-    grad_mode: bool = False  # the one to go back to
+    entered: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # what the trace did to the thread
 
 
 GRAD = Setting("grad mode", torch.is_grad_enabled, private.set_grad_enabled)
@@ -41,6 +42,7 @@ _CONSULTED = {
     "inference mode": torch.is_inference_mode_enabled,
     "autocast": private.any_autocast,
     "deterministic mode": private.deterministic,
+    "anomaly mode": global_state.anomaly_mode,
 }
 _UNSUPPORTED = {
     "a TorchDispatchMode": private.dispatch_mode_count,
@@ -52,8 +54,11 @@ _UNSUPPORTED = {
 def unsupported_mode(fullgraph: bool) -> str | None:
     """The name of a mode that is active in this thread and has to see every operator.
 
-    The user's saved-tensor hooks would be given other tensors than in eager, which only `fullgraph` asks for.
+    The user's saved-tensor hooks would be given other tensors than in eager, and anomaly mode would not show the line
+    that made a failing node. Only `fullgraph` asks for that.
     """
+    if not fullgraph and global_state.anomaly_mode():
+        return "anomaly detection"
     if not fullgraph and private.has_foreign_saved_tensor_hooks():
         return "saved_tensors_hooks"
     if private.forward_ad_state["_current_level"] >= 0:
@@ -68,6 +73,7 @@ class Modes:
         self.function_modes: list[Any] = []
         self.modes_on_entry: list[Any] = []
         self.scopes: list[Scope] = []
+        self.inference_on_entry = torch.is_inference_mode_enabled()
 
     def depend_on(self, setting: Setting) -> None:
         if setting not in self._initial:
@@ -76,10 +82,19 @@ class Modes:
             read = f"{source.name(setting.read)}()"
             self._guards.require(f"{read} == {source.constant(state)}", setting.name, show(state), read)
 
+    def _require_same(self, read: Callable[[], Any], name: str) -> None:
+        self._guards.require_same(f"{self._guards.source.name(read)}()", read(), name)
+
     def leave_scope(self, manager: Any) -> Scope:
         if not self.scopes or self.scopes[-1].manager is not manager:
             raise Break("unsupported-mode", "a context that was entered for real is left", silent=True)
+        self.scopes[-1].entered.close()
         return self.scopes.pop()
+
+    def unwind(self, depth: int = 0) -> None:
+        """Undo what the scopes from `depth` on did to the thread. They stay open, and so still cause their break."""
+        for scope in reversed(self.scopes[depth:]):
+            scope.entered.close()
 
     def changes(self) -> list[Call]:
         """The calls that take the thread from its state on entry to its state now."""
@@ -93,6 +108,7 @@ class Modes:
         return calls
 
     def restore(self) -> None:
+        self.unwind()
         for setting, state in self._initial.items():
             if setting.read() != state:
                 setting.write(state)
@@ -103,13 +119,19 @@ class Modes:
         guards, source = self._guards, self._guards.source
         self.depend_on(GRAD)
         for name, read in _CONSULTED.items():
-            guards.require_same(f"{source.name(read)}()", read(), name)
+            self._require_same(read, name)
+        for name, read in global_state.kernel_settings(torch.cuda.is_available()).items():
+            guards.require_equal(f"{source.name(read)}()", read(), name)
+        if private.deterministic():
+            self._require_same(global_state.fills_empty_tensors, "fill_uninitialized_memory")
+        if global_state.anomaly_mode():
+            self._require_same(global_state.checks_for_nan, "anomaly mode's check_nan")
         active = " or ".join(f"{source.name(read)}()" for read in _UNSUPPORTED.values())
         level = f"{source.name(private.forward_ad_state)}['_current_level']"
         guards.require(f"not ({active}) and {level} < 0", "a mode that sees every operator", "absent")
         if torch.is_grad_enabled():
-            read = private.has_foreign_saved_tensor_hooks
-            guards.require_same(f"{source.name(read)}()", read(), "the presence of saved_tensors_hooks")
+            self._require_same(private.has_foreign_saved_tensor_hooks, "the presence of saved_tensors_hooks")
+            self._require_same(global_state.skips_autograd, "dispatch below autograd")
         if private.any_autocast():
             self.depend_on(AUTOCAST)
         count = private.function_mode_count()

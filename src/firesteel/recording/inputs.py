@@ -12,7 +12,7 @@ from firesteel.recording.memory import Storage, Value
 from firesteel.recording.names import Condition, Names
 from firesteel.recording.specs import Spec
 from firesteel.recording.tape import Node
-from firesteel.torch_private import fakes
+from firesteel.torch_private import fakes, tensor_state
 from firesteel.torch_private.distributed import is_mesh
 
 
@@ -50,6 +50,11 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 def is_leaf(tensor: torch.Tensor) -> bool:
     with fakes.no_torch_function():
         return tensor.is_leaf
+
+
+def grad_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    with fakes.no_torch_function():
+        return tensor.grad_dtype
 
 
 def flattens_to(wrapper: Any, attributes: list[str], metadata: Any) -> bool:
@@ -94,6 +99,7 @@ class Inputs:
 
     def __init__(self, dispatcher: Dispatcher, names: Names, prefix: str) -> None:
         self._dispatcher, self._tape, self._names, self._prefix = dispatcher, dispatcher.tape, names, prefix
+        self.in_inference_mode = torch.is_inference_mode_enabled()  # as the function will be when it is called
         self.variables: list[str] = []
         self.tensors: list[TensorInput] = []  # wrappers come after the tensors inside them
         self.placeholders: list[Node] = []
@@ -157,33 +163,43 @@ class Inputs:
             return known[1]
         if real.layout != torch.strided or real.is_nested or real.is_quantized or real.is_meta:
             raise Unsupported("unsupported-tensor", "sparse, nested, quantised and meta tensors cannot be captured")
-        if fakes.is_unusual(real):
-            raise Unsupported("unsupported-tensor", "a tensor is fake, or wrapped by a function transform")
+        if isinstance(real, fakes.FakeTensor):
+            raise Unsupported("unsupported-tensor", "a tensor is fake")
+        if keys := tensor_state.unusual_keys(real):
+            raise Unsupported("unsupported-tensor", f"a tensor has no ordinary memory: it is {', '.join(sorted(keys))}")
+        wrapper = is_wrapper(real)
+        if not wrapper and not tensor_state.has_memory(real):
+            raise Unsupported("unsupported-tensor", "a tensor's storage has been freed or shrunk")
         if nested:
             self._require(f"type({path}) is {name(type(real))}", f"it holds a {type(real).__name__}")
-        wrapper = is_wrapper(real)
         ordinary = wrapper or type(real) in (torch.Tensor, torch.nn.Parameter)
         seen = path if ordinary else f"{name(plain)}({path})"
         device = f"{seen}.is_cpu" if real.device.type == "cpu" else f"{seen}.device == {name(real.device)}"
         self._require(f"{seen}.dtype is {name(real.dtype)}", f"its dtype is {real.dtype}")
         self._require(f"{device} and {seen}.layout is {name(torch.strided)}", f"it is a dense tensor on {real.device}")
-        bits = ["is_nested", "is_neg()", *(["is_conj()"] if real.is_complex() else [])]
-        values = [False, real.is_neg(), real.is_conj()]
-        self._require(" and ".join(f"{'' if on else 'not '}{seen}.{bit}" for bit, on in zip(bits, values)), "its kind")
+        kind = f"it is {'an inference' if real.is_inference() else 'an ordinary'} tensor with the same dispatch keys"
+        self._require(f"{name(tensor_state.key_bits)}({path}) == {tensor_state.key_bits(real)}", kind)
         spec = self._geometry(real, seen, dynamic_dims)
+        if not wrapper:
+            self._require(f"{name(tensor_state.has_memory)}({seen})", "its storage holds all its elements")
         self._require(
             f"{'' if real.requires_grad else 'not '}{seen}.requires_grad", f"requires_grad={real.requires_grad}"
         )
         if real.requires_grad:
             leaf = f"{path}.is_leaf" if ordinary else f"{name(is_leaf)}({path})"
             self._require(leaf if real.is_leaf else f"not {leaf}", f"is_leaf={real.is_leaf}")
-        if wrapper:
-            made = self._wrapper(real, path, spec, dynamic_dims)
-        else:
-            made = self._plain(seen, spec)
-            made.span = span_of(real)
-            self._find_peers(made, real)
-        self._finish(made, real.requires_grad, real.is_leaf).original = path
+        with torch.inference_mode(real.is_inference()):
+            if wrapper:
+                made = self._wrapper(real, path, spec, dynamic_dims)
+            else:
+                made = self._plain(seen, spec)
+                made.span = span_of(real)
+                self._find_peers(made, real)
+            self._finish(made, real.requires_grad, real.is_leaf).original = path
+        if real.requires_grad and real.is_leaf:
+            made.fake.grad_dtype = wanted = real.grad_dtype
+            read = f"{path}.grad_dtype" if ordinary else f"{name(grad_dtype)}({path})"
+            self._require(f"{read} is {name(wanted)}", f"its grad_dtype is {wanted}")
         self.by_identity[id(real)] = real, made
         if nested:
             self._nested.add(made)

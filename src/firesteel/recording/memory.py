@@ -26,6 +26,7 @@ class Storage:
         self.writes = 0
         self.peers: list[tuple[Storage, int]] = []  # inputs that overlap this one, and how many bytes later they start
         self.is_input = False
+        self.is_inference = torch.is_inference_mode_enabled()  # which its views are too, wherever they are made
         self.offset_matters = False
 
 

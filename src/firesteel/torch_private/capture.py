@@ -64,12 +64,13 @@ def set_autocast_state(state: tuple[Any, ...]) -> None:
 
 def attention_state() -> tuple[Any, ...]:
     flags = [getattr(_C, f"_get_{kernel}_sdp_enabled")() for kernel in _ATTENTION_KERNELS]
-    return tuple(_C._get_sdp_priority_order()), *flags
+    return tuple(_C._get_sdp_priority_order()), _C._get_math_sdp_allow_fp16_bf16_reduction(), *flags
 
 
 def set_attention_state(state: tuple[Any, ...]) -> None:
     _C._set_sdp_priority_order(list(state[0]))
-    for kernel, enabled in zip(_ATTENTION_KERNELS, state[1:]):
+    _C._set_math_sdp_allow_fp16_bf16_reduction(state[1])
+    for kernel, enabled in zip(_ATTENTION_KERNELS, state[2:]):
         getattr(_C, f"_set_sdp_use_{kernel}")(enabled)
 
 

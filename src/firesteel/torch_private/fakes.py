@@ -183,13 +183,3 @@ def has_fake_rule(op: Any) -> bool:
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_conj(tensor, conj)
     torch._C._set_neg(tensor, neg)
-
-
-def is_unusual(tensor: torch.Tensor) -> bool:
-    """Whether a tensor of strided layout has no ordinary memory of its own."""
-    return bool(
-        tensor._is_zerotensor()
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        or torch._is_functional_tensor(tensor)
-        or isinstance(tensor, FakeTensor)
-    )

@@ -47,18 +47,19 @@ native(
 )(_uses(modes.OVERRIDES))
 # Every segment is guarded on these, or they never change.
 native(
-    *members("torch", "get_default_dtype"),
+    *members("torch", "get_default_dtype is_inference_mode_enabled"),
     *members("torch._C", "_get_deterministic_algorithms _is_tracing _get_tracing_state _is_autocast_available"),
     *members("torch._C", "_are_functorch_transforms_active _len_torch_dispatch_stack _get_privateuse1_backend_name"),
     *members("torch._C", "_autocast_supported_devices _log_api_usage_once"),
 )(_uses(None))
 native(
-    *members("torch", "get_num_threads is_anomaly_enabled"),
+    *members("torch", "get_num_threads is_anomaly_enabled is_anomaly_check_nan_enabled"),
     *members("torch._C", "_get_mkldnn_enabled _get_cudnn_enabled _get_cudnn_benchmark _get_cudnn_deterministic"),
     *members("torch._C", "_get_cudnn_allow_tf32 _get_cublas_allow_tf32 _get_float32_matmul_precision"),
-    *members("torch._C", "_get_deterministic_algorithms_warn_only _get_default_device _is_fwd_grad_enabled"),
+    *members("torch._C", "_get_deterministic_algorithms_warn_only _get_default_device"),
     *members("torch._C", "_accelerator_getAccelerator _cuda_getDevice _cuda_isCurrentStreamCapturing"),
-    *members("torch._C", "_cuda_getDeviceCount _is_multithreading_enabled _get_warnAlways _get_cpu_capability"),
+    *members("torch._C", "_cuda_getDeviceCount _get_warnAlways _get_cpu_capability"),
+    *members("torch._C", "_get_fp32_precision_getter _get_deterministic_fill_uninitialized_memory"),
     "torch._C._autograd._profiler_enabled",
 )(query)
 python("torch.cuda", "is_available device_count current_device get_device_capability is_bf16_supported")(query)
@@ -82,20 +83,28 @@ def _enum_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     return tracer.heap.fresh(tracer.real(function, *map(tracer.concrete, args)), Call(function, args))
 
 
-@native("torch.is_inference_mode_enabled")
-def _in_inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return any(type(scope.manager) is torch.inference_mode for scope in tracer.modes.scopes) or function()
-
-
 @python("torch.autograd.grad_mode", "inference_mode.__enter__ inference_mode.__exit__")
 def _inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Within one graph, inference mode is `no_grad`."""
+    """The trace enters the mode, so that its fakes are inference tensors. The program marks its results to match."""
+    scopes = tracer.modes.scopes
     if function.__name__ == "__exit__":
-        return private.set_grad_enabled(tracer.modes.leave_scope(args[0]).grad_mode)
-    if tracer.read_attribute(args[0], "mode") is not True:
+        tracer.modes.leave_scope(args[0])
+        return None
+    mode = tracer.read_attribute(args[0], "mode")
+    # Autograd can give no result its history while the caller is in inference mode.
+    if type(mode) is not bool or (not mode and tracer.modes.inference_on_entry):
         return MISSING
-    tracer.modes.scopes.append(modes.Scope(args[0], tracer.step(), torch.is_grad_enabled()))
-    return private.set_grad_enabled(False)
+    scopes.append(modes.Scope(args[0], tracer.step()))
+    scopes[-1].entered.enter_context(torch.inference_mode(mode))
+    return None
+
+
+@native(*members("torch._C", "_is_fwd_grad_enabled _is_multithreading_enabled"))
+def _autograd_flag(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`inference_mode` sets these, so inside one the guards, which run outside it, have nothing to check."""
+    if any(type(scope.manager) is torch.inference_mode for scope in tracer.modes.scopes):
+        return function()
+    return query(tracer, function, args, kwargs)
 
 
 @native("torch._C._is_torch_function_mode_enabled")

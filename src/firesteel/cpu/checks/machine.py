@@ -94,7 +94,10 @@ class _Interpreter:
                     self._tensor(builder.offset(first, I8, tensor_handle_offset()), op is Op.REMEMBER_TENSOR)
 
     def _tensor(self, handle: Value, remember: bool) -> None:
-        """A memo holds the dispatch keys, then the rank, dtype, device, sizes and strides. Empty, its keys are zero."""
+        """A memo holds the dispatch keys, then the rank, dtype, device, sizes and strides. Empty, its keys are zero.
+
+        A tensor whose storage ends before its last element matches no memo, and fills none.
+        """
         builder, memo = self.builder, self.operand(1)
         keys = builder.load(I64, builder.offset(builder.load(PTR, handle), I8, key_set_offset()))
         different = builder.variable(0)
@@ -115,14 +118,21 @@ class _Interpreter:
             builder.store(builder.const(I64, 0), memo)
         with builder.when(remember or keys.eq(builder.load(I64, memo))):
             rank, sizes, strides = ask("dim", I64), ask("sizes", PTR), ask("strides", PTR)
-            for position, value in enumerate((rank, ask("dtype", I32).to(I64), ask("device_index", I32).to(I64)), 1):
+            dtype = ask("dtype", I32)
+            for position, value in enumerate((rank, dtype.to(I64), ask("device_index", I32).to(I64)), 1):
                 note(value, position)
             with builder.when(different.get().eq(0) & (rank <= MOST_DIMENSIONS)):
+                end, count = builder.variable(ask("storage_offset", I64) + 1), builder.variable(1)
                 with builder.loop(0, rank) as dimension:
-                    note(builder.load(I64, sizes, dimension), 2 * dimension + 4)
-                    note(builder.load(I64, strides, dimension), 2 * dimension + 5)
-                note(keys, 0)
-                self.truth.set(different.get().eq(0).to(I32))
+                    size, stride = builder.load(I64, sizes, dimension), builder.load(I64, strides, dimension)
+                    note(size, 2 * dimension + 4)
+                    note(stride, 2 * dimension + 5)
+                    end.set(end.get() + (size - 1) * stride)
+                    count.set(count.get() * size)
+                needed = end.get() * builder.call("aoti_torch_dtype_element_size", I64, dtype)
+                with builder.when(count.get().eq(0) | (needed <= ask("storage_size", I64))):
+                    note(keys, 0)
+                    self.truth.set(different.get().eq(0).to(I32))
 
 
 @functools.cache

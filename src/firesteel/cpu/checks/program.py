@@ -15,10 +15,13 @@ import torch
 from firesteel.cpu import driver
 from firesteel.cpu.checks import machine
 from firesteel.cpu.checks.machine import Op
+from firesteel.torch_private import tensor_state
 
 _COMPARISONS: dict[type, int] = {ast.Lt: 0, ast.LtE: 1, ast.Eq: 2, ast.NotEq: 3, ast.Gt: 4, ast.GtE: 5}
 # What a tensor's dispatch keys, dtype, device, sizes and strides settle.
 _METADATA = frozenset("dtype device layout is_cpu is_cuda is_nested is_neg is_conj shape size stride dim ndim".split())
+# A memo holds the keys, and matches only a tensor whose storage is large enough.
+_METADATA_FUNCTIONS = (tensor_state.key_bits, tensor_state.has_memory)
 _PLAIN_SYNTAX = (ast.Constant, ast.Tuple, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Subscript)
 
 
@@ -80,6 +83,10 @@ class Program:
                     return True
                 case ast.Call(ast.Attribute() as method, arguments, []):
                     return is_plain(method) and all(map(is_plain, arguments))
+                case ast.Call(ast.Name(function), [ast.Name(name)], []) if name in self.variables:
+                    subjects.add(name)
+                    known = None if function in self.variables else self.namespace.get(function)
+                    return any(known is each for each in _METADATA_FUNCTIONS)
                 case ast.Name(name):
                     constants = (torch.dtype, torch.layout, torch.device)
                     return name not in self.variables and isinstance(self.namespace.get(name), constants)
