@@ -1,8 +1,9 @@
 """PyTorch's autograd on the fakes: custom Functions, and backward passes inside the graph."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from firesteel.recording.errors import Unsupported
 from firesteel.recording.inputs import is_history
 from firesteel.recording.memory import has_value, value_of
 from firesteel.recording.specs import leaves
-from firesteel.torch_private import autograd
+from firesteel.torch_private import autograd, global_state
 
 if TYPE_CHECKING:
     from firesteel.recording.recorder import Recorder
@@ -106,6 +107,24 @@ def holders(nodes: Iterable[Any]) -> frozenset[Any]:
     return frozenset(node for node in nodes if next(autograd.saved_tensors(node), None) is not None)
 
 
+@contextlib.contextmanager
+def finding_nan(rec: "Recorder", nodes: Iterable[Any], wanted: bool) -> Iterator[None]:
+    """Anomaly mode's test of each node's results needs their values, so the graph asserts it in the engine's place."""
+
+    def check(name: str, results: Sequence[torch.Tensor | None], _: object) -> None:
+        for position, result in enumerate(results):
+            if result is not None:
+                message = f"Function '{name}' returned nan values in its {position}th output."
+                rec.check(result.detach().isnan().any().logical_not(), message)
+
+    with contextlib.ExitStack() as stack:
+        if global_state.anomaly_mode():
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        for node in nodes if wanted else ():
+            stack.enter_context(node.register_hook(functools.partial(check, node.name())))
+        yield
+
+
 def backward(
     rec: "Recorder",
     roots: Sequence[torch.Tensor],
@@ -124,12 +143,14 @@ def backward(
         outside = {t.fake: t.grad_fn for t in rec.inputs.tensors}
         if any(t in outside and histories - {outside[t]} for t in inputs):
             raise Unsupported("unsupported-operator", "a gradient may depend on how an input was computed")
-        return autograd.run_engine(roots, seeds, inputs, retain, create, allow_unused)
+        with finding_nan(rec, nodes, global_state.checks_for_nan()):
+            return autograd.run_engine(roots, seeds, inputs, retain, create, allow_unused)
     if histories:
         raise Unsupported("unsupported-operator", "backward() would run past an input that is not a leaf")
     leaves = [node.variable for node in nodes if isinstance(node, autograd.AccumulateGrad)]
     leaves.sort(key=lambda leaf: value_of(leaf).storage.node.serial if has_value(leaf) else 0)
-    found = autograd.run_engine(roots, seeds, leaves, retain, create, True)
+    with finding_nan(rec, nodes, global_state.checks_for_nan()):
+        found = autograd.run_engine(roots, seeds, leaves, retain, create, True)
     with torch.set_grad_enabled(create):
         return tuple((leaf, _as_accumulated(leaf, grad)) for leaf, grad in zip(leaves, found) if grad is not None)
 

@@ -15,6 +15,7 @@ from firesteel.capture.natives.table import Args, Kwargs, members, native, pytho
 from firesteel.capture.values import Text, is_tensor
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
+from firesteel.torch_private.tensor_state import FACTS, Fact
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -23,8 +24,7 @@ _TENSOR = "torch._C.TensorBase"
 _ARITHMETIC = "add sub mul truediv mod matmul and or xor lshift rshift".split()
 _BINARY = (*_ARITHMETIC, *[f"i{name}" for name in _ARITHMETIC], *"eq ne lt le gt ge".split())
 _HEAP_TYPE = 1 << 9
-# What autograd knows of an input is not part of its fake.
-_AUTOGRAD_STATE = frozenset("grad_fn _base _backward_hooks _post_accumulate_grad_hooks retains_grad output_nr".split())
+_PLAIN_ANSWERS = (bool, int, float, complex, str)
 
 
 def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
@@ -39,7 +39,19 @@ def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Cal
     "_VariableFunctionsClass.*", f"{_TENSOR}.*", *members("torch._C", "_nn.* _fft.* _linalg.* _special.* _sparse.*")
 )
 def _operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return overridden(tracer, function, args, kwargs) or tracer.tensors.call(function, args, kwargs)
+    if call := overridden(tracer, function, args, kwargs):
+        return call
+    is_registered = isinstance(function, private.OPERATOR_TYPES)
+    name = function.__name__.partition(".")[0]
+    fact = FACTS.get(name) if not is_registered or str(function).startswith(("aten.", "prim.")) else None
+    if fact in (Fact.OBSERVED, Fact.INPUT_ONLY, Fact.REAL):
+        if len(args) != 1 or kwargs or not is_tensor(args[0]):
+            raise Break("unsupported-operator", f"`{name}` needs a real tensor")
+        return _read_state(tracer, name, function, args[0])
+    result = tracer.tensors.call(function, args, kwargs)
+    if type(result) in _PLAIN_ANSWERS and fact is None and not is_registered:
+        raise Break("unsupported-operator", f"`{name}` may tell of state that no guard watches")
+    return result
 
 
 @native(*[f"{_TENSOR}.__{name}__" for name in _BINARY])
@@ -70,7 +82,8 @@ def _attention(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
 
 @python("torch._ops", "OpOverload.__call__ OpOverloadPacket.__call__")
 def _registered_operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return _operator(tracer, args[0], args[1:], kwargs)
+    is_attention = args[0].__name__.partition(".")[0] == "scaled_dot_product_attention"
+    return (_attention if is_attention else _operator)(tracer, args[0], args[1:], kwargs)
 
 
 @python("torch._ops", "_Ops.__getattr__ _OpNamespace.__getattr__ OpOverloadPacket.__getattr__")
@@ -173,21 +186,45 @@ def tensor_attribute(tracer: Tracer, descriptor: Any, action: str, tensor: Any, 
         return call
     if name in ("grad", "_grad"):
         return read_grad(tracer, tensor) if action == "__get__" else write_grad(tracer, tensor, *args[1:])
-    if name in ("_version", "_cdata") or (name in _AUTOGRAD_STATE and action != "__get__"):
+    fact = FACTS.get(name, Fact.REAL)
+    if fact is Fact.SETTLED:
+        return tensors.call(function, args, {})
+    if action != "__get__":
         raise Break("autograd-state", f"Tensor.{name} belongs to the real tensor")
-    if name in _AUTOGRAD_STATE:
-        if not tensors.is_fake(tensor):
-            return tracer.observe(_plain_attribute, tensor, name, path=f"{tracer.heap.path(tensor)}.{name}")
-        found = tensors.call(function, args, {})
-        return found if found is None or is_tensor(found) or name != "grad_fn" else tracer.heap.make(found)
-    return tensors.call(function, args, {})
+    return _read_state(tracer, name, function, tensor)
+
+
+def _read_state(tracer: Tracer, name: str, read: Any, tensor: torch.Tensor) -> Any:
+    """Read what the guards of an input do not settle. `read` takes the tensor."""
+    tensors, fact = tracer.tensors, FACTS.get(name, Fact.REAL)
+    is_input = not tensors.is_fake(tensor)
+    if fact is Fact.REAL or (fact is Fact.INPUT_ONLY and not is_input):
+        raise Break("autograd-state", f"Tensor.{name} belongs to the real tensor")
+    fake = tensors.fake(tensor) if not is_input or tensors.has_fake(tensor) else None
+    if name == "retains_grad" or name.endswith("_hooks"):
+        for changed, _, step in tensors.late_changes:
+            if changed is fake:
+                raise Break("autograd-state", f"Tensor.{name} is read in the graph that changes it", step=step)
+    if is_input and not (name in ("grad_fn", "_grad_fn", "output_nr") and _has_new_history(tracer, fake)):
+        return tracer.observe(_plain_attribute, tensor, name, path=f"{tracer.heap.path(tensor)}.{name}")
+    found = tensors.call(read, (tensor,), {})
+    if name == "_base" and found is not None and not tensors.is_fake(found):
+        outer = _read_state(tracer, name, read, found)  # the input may be a view itself
+        return found if outer is None else outer
+    return tracer.heap.make(found) if found is not None and name.endswith("grad_fn") else found
+
+
+def _has_new_history(tracer: Tracer, fake: torch.Tensor | None) -> bool:
+    """Whether the trace has written to an input, or detached it, so that the real tensor's `grad_fn` is out of date."""
+    return any(each.fake is fake and each.fake.grad_fn is not each.grad_fn for each in tracer.recorder.inputs.tensors)
 
 
 def _plain_attribute(tensor: torch.Tensor, name: str) -> Any:
     with private.without_torch_function():
         if name == "grad" and not (tensor.is_leaf or tensor.retains_grad):
             return None  # without PyTorch's warning, which the guards would repeat
-        return getattr(private.TensorBase, name).__get__(tensor)
+        member = getattr(private.TensorBase, name)
+        return member(tensor) if callable(member) else member.__get__(tensor)
 
 
 def read_grad(tracer: Tracer, tensor: torch.Tensor) -> Any:

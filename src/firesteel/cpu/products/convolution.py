@@ -17,6 +17,7 @@ from firesteel.cpu.products.tiling import Tiling
 from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim, Operand
 from firesteel.loops.ir import Routine
+from firesteel.torch_private.global_state import reduces_float32
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _LEAST_FILTERS = 16
@@ -29,7 +30,7 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
     if transposed or groups != 1 or not all(is_plain(t) and t.meta["val"].dtype == torch.float32 for t in tensors):
         return None
     shape = weight.meta["val"].shape
-    if len(shape) != 4 or image.meta["val"].dim() != 4:
+    if len(shape) != 4 or image.meta["val"].dim() != 4 or reduces_float32("conv"):
         return None
     if not all(isinstance(number, int) for number in (*shape, *stride, *padding, *dilation)):
         return None

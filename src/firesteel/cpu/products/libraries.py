@@ -12,6 +12,7 @@ from firesteel.cpu.products import choice, matmul, native
 from firesteel.cpu.products.matmul import Options
 from firesteel.loops.device import Claim, Operand
 from firesteel.loops.ir import Layout, Routine
+from firesteel.torch_private.global_state import reduces_float32
 from firesteel.torch_private.onednn import onednn_linear
 
 _TRIAL = 512, 768, 512
@@ -41,7 +42,7 @@ def _trials(dtype: torch.dtype, options: Options) -> choice.Trials:
 def claim(node: fx.Node, target: targets.Target) -> Claim | None:
     """`matmul.claim_plain`, unless a library is faster for this type and layout."""
     ours, result = matmul.claim_plain(node), node.meta["val"]
-    if ours is None:
+    if ours is None or (result.dtype == torch.float32 and reduces_float32("matmul")):
         return None
     sizes = [
         size if isinstance(size, int) else _ASSUMED_SIZE
