@@ -159,9 +159,9 @@ class ForwardResults(Results):
         self.sharers = Counter(value_of(fake).storage for fake in (*escaping, *(t.fake for t in rebound)))
         self.unversioned: set[Node] = set()  # placeholders written through `.data`
         self.needs_grad_mode = False
-        self._has_backward = any(isinstance(output, torch.Tensor) and output.requires_grad for output in outputs) or any(
-            map(gained_history, tensors)
-        )
+        self._has_backward = any(
+            isinstance(output, torch.Tensor) and output.requires_grad for output in outputs
+        ) or any(map(gained_history, tensors))
         self._marked: dict[str, str] = {}
 
         for tensor in tensors:

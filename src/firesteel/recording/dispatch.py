@@ -1,5 +1,6 @@
 """Records the ATen operators that reach the fake mode, below autograd, autocast and tensor subclasses."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from firesteel.recording.memory import Memory, Storage, Value, check_overlap, se
 from firesteel.recording.operators import argument, describe, functional_twin
 from firesteel.recording.specs import Spec, identity, leaves, mapped
 from firesteel.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
-from firesteel.torch_private import autograd, fakes
+from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
 
@@ -28,6 +29,14 @@ _VIEWS_IN_PLACE = {
     aten.squeeze_.dim: aten.squeeze.dim,
     aten.squeeze_.dims: aten.squeeze.dims,
     aten.as_strided_.default: aten.as_strided.default,
+}
+_UNINITIALISED = {
+    aten.empty.memory_format,
+    aten.empty_like.default,
+    aten.empty_permuted.default,
+    aten.empty_strided.default,
+    aten.new_empty.default,
+    aten.new_empty_strided.default,
 }
 _FOLDED_ELEMENTS = 1 << 16
 
@@ -51,9 +60,18 @@ class Dispatcher:
         if op in rewrites.QUERIES:
             return rewrites.QUERIES[op](self, op, args, kwargs)
         if describe(op).composite:
-            with self.mode:
+            # Inference mode skips autograd, above which a composite would have been taken apart.
+            with (
+                self.mode,
+                global_state.tracking_views() if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
+            ):
                 return fakes.decompose(op, args, kwargs, self.tape.symbolic)
-        return self.record(op, *args, **kwargs) if self.recording else self._infer(op, args, kwargs)
+        if not self.recording:
+            return self._infer(op, args, kwargs)
+        result = self.record(op, *args, **kwargs)
+        if op in _UNINITIALISED and torch.are_deterministic_algorithms_enabled() and global_state.fills_empty_tensors():
+            self.record(aten.fill_.Scalar, result, _filler(result.dtype))
+        return result
 
     def _by_subclasses(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         wrappers = tuple(kind for kind in types if kind is not FakeTensor)
@@ -112,7 +130,11 @@ class Dispatcher:
         return self.memory.read(value)
 
     def fake(self, value: Value) -> torch.Tensor:
-        made = self.tape.inference.fake(value.spec)
+        if value.storage.is_inference == torch.is_inference_mode_enabled():
+            made = self.tape.inference.fake(value.spec)
+        else:
+            with torch.inference_mode(value.storage.is_inference), fakes.no_fake_mode():
+                made = self.tape.inference.fake(value.spec)
         set_value(made, value)
         return made
 
@@ -225,6 +247,13 @@ class Dispatcher:
                 args, kwargs = mapped(lambda a: values[a] if type(a) is Node else a, (n.args, n.kwargs))
                 values[n] = args[0] if n.op == CONSTANT else n.op(*args, **kwargs)
         return values[node]
+
+
+def _filler(dtype: torch.dtype) -> bool | int | float:
+    """What deterministic mode puts in memory that would be uninitialised."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).max
 
 
 def _too_large(result: Any) -> bool:
