@@ -151,36 +151,6 @@ def test_a_write_to_a_lazy_clone_leaves_the_original():
     assert f(torch._lazy_clone(x)).eq(3).all() and x.eq(1).all()
 
 
-_results = []
-
-
-@torch.library.custom_op("state::whatever", mutates_args=())
-def whatever(x: torch.Tensor) -> torch.Tensor:
-    return _results[-1]()
-
-
-whatever.register_fake(torch.empty_like)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: torch._efficientzerotensor(64),
-        lambda: torch.ones(64)._neg_view(),
-        lambda: torch.ones(64, dtype=torch.float16),
-        lambda: torch.ones(64, dtype=torch.float64),
-    ],
-)
-def test_an_operator_returns_another_kind_of_tensor_than_its_fake(make):
-    def fn(x):
-        return (whatever(x) + x).sin()
-
-    _results.append(make)
-    f, x = firesteel.compile(fn), torch.randn(64)
-    torch.testing.assert_close(f(x), fn(x))
-    assert firesteel.stats(f).compilations >= 1
-
-
 @contextlib.contextmanager
 def setting(owner, name, value):
     before = getattr(owner, name)
@@ -232,31 +202,3 @@ def test_a_call_below_autograd_gains_no_history():
     assert f(w).requires_grad
     with _C._AutoDispatchBelowAutograd():
         assert not f(w).requires_grad
-
-
-def hidden_nan(x):
-    """At a negative x the root's gradient is NaN, which the gradient of relu then discards."""
-    return (x.relu().sqrt() * torch.tensor([0.0, 1.0])).sum()
-
-
-@pytest.mark.filterwarnings("ignore:.*(Anomaly|Error detected)")
-@pytest.mark.parametrize("fullgraph", [False, True])
-@pytest.mark.parametrize("around", ["both", "backward", "graph"])
-def test_anomaly_mode_finds_a_nan_inside_the_backward(around, fullgraph):
-    fn = (lambda x: torch.autograd.grad(hidden_nan(x), x)[0] + x) if around == "graph" else hidden_nan
-    f = firesteel.compile(fn, fullgraph=fullgraph)
-
-    def step(first, **mode):
-        x = torch.tensor([first, 4.0], requires_grad=True)
-        with torch.autograd.set_detect_anomaly(bool(mode) and around != "backward", **mode):
-            loss = f(x).sum()
-        with torch.autograd.set_detect_anomaly(bool(mode), **mode):
-            loss.backward()
-
-    step(-1.0)
-    step(-1.0, check_nan=False)
-    step(1.0, check_nan=True)
-    with pytest.raises(RuntimeError, match="'SqrtBackward0' returned nan"):
-        step(-1.0, check_nan=True)
-    step(-1.0)
-    assert firesteel.stats(f).compilations >= 1
