@@ -31,7 +31,7 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
     if formats - {torch.float8_e5m2} != {torch.float8_e4m3fn} or node.meta["val"].dtype not in _RESULT_TYPES:
         return None
     operands = [Operand(a, _ROW_MAJOR), Operand(b, _COLUMN_MAJOR)]
-    if name.startswith("firesteel"):
+    if name == "firesteel.block_scaled_mm.default":
         if rest[0] != BLOCK or target.capability != _BLOCK_SCALES or not _has_block_scales():
             return None
         widths = [each.meta["val"].shape[1] for each in (b, scale_b)]

@@ -16,6 +16,8 @@ from firesteel.torch_private.rewriting import size_hint
 
 aten = torch.ops.aten
 
+_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+
 SMALLEST = 1 << 18
 """The bytes below which copying the input costs less than calling PyTorch."""
 
@@ -89,7 +91,7 @@ def _is_done_with(
     pending, seen = [old], set(writers)
     while pending:
         for user in pending.pop().users:
-            if user in seen or str(user.target).startswith("aten.sym_"):
+            if user in seen or getattr(user.target, "overloadpacket", None) in _SIZE_QUERIES:
                 continue
             seen.add(user)
             if places[user] > place or not user.users:

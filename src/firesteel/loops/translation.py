@@ -33,6 +33,7 @@ from firesteel.torch_private.schemas import is_operator, makes_tensors, position
 
 aten = torch.ops.aten
 
+_BY_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 _SIZE_QUERIES = {"aten.sym_size.int": "size", "aten.sym_stride.int": "stride", "aten.sym_numel.default": "numel"}
 
 
@@ -46,7 +47,7 @@ def _pinned_nodes(graph: fx.Graph) -> set[fx.Node]:
     for node in reversed(graph.nodes):
         if node.op == "output":
             pinned.update(node.all_input_nodes)
-        elif (node in pinned and _is_view(node)) or "as_strided" in str(node.target):
+        elif (node in pinned and _is_view(node)) or getattr(node.target, "overloadpacket", None) in _BY_STRIDES:
             pinned.update(node.all_input_nodes[:1])
     return pinned
 
@@ -155,7 +156,7 @@ class Translation(Environment):
             self._state(node, [f"if not {test}: raise RuntimeError({message})"], early=False)
         elif name == "aten._assert_tensor_metadata.default":
             self.values[node] = None  # Tracing checked it, and guards keep it true.
-        elif name.startswith("aten._assert_async."):
+        elif target in (aten._assert_async.default, aten._assert_async.msg):
             self._assertion(node, *node.args)
         elif name in ("cond", "while_loop"):
             self._control_flow(node)

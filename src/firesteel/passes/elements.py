@@ -30,7 +30,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "le": lambda a, b: b - a >= 0,
     "lt": lambda a, b: b - a - 1 >= 0,
 }
-_LOGICAL: dict[str, Callable[..., Any]] = {"and": sympy.And, "or": sympy.Or, "not": sympy.Not}
+_LOGICAL: dict[str, Callable[..., Any]] = {
+    f"{family}_{name}": function
+    for family in ("bitwise", "logical")
+    for name, function in {"and": sympy.And, "or": sympy.Or, "not": sympy.Not}.items()
+}
 
 
 class NoFormula(Exception):
@@ -48,12 +52,11 @@ def element(node: Any, at: Position) -> Any:
     number = uniform(node)
     if number is not None:
         return sympy.sympify(number)
-    name = getattr(packet(node), "__name__", "")
-    kind = name.removeprefix("bitwise_").removeprefix("logical_")
+    name = packet(node).__name__ if getattr(node.target, "namespace", None) == "aten" else ""
     if name in _ELEMENTWISE and argument(node, "alpha") in (None, 1):
         return _ELEMENTWISE[name](*[_operand(arg, at, torch.int64) for arg in node.args[:2]])
-    if kind in _LOGICAL:
-        return _LOGICAL[kind](*[_operand(arg, at, torch.bool) for arg in node.args])
+    if name in _LOGICAL:
+        return _LOGICAL[name](*[_operand(arg, at, torch.bool) for arg in node.args])
     if name not in _OTHERS:
         raise NoFormula
     return _OTHERS[name](node, list(at))

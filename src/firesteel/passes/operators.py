@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel import effects
 from firesteel.loops import lowers
 from firesteel.torch_private.rewriting import Operator, schema
 
@@ -105,7 +106,7 @@ def _may_draw(op: Any) -> bool:
 
 @functools.cache
 def _acts(op: Any) -> bool:
-    return isinstance(op, Operator) and (schema(op).is_mutable or not schema(op).returns)
+    return isinstance(op, Operator) and (schema(op).is_mutable or not schema(op).returns or effects.is_opaque(op))
 
 
 def is_control_flow(node: fx.Node) -> bool:
@@ -113,12 +114,12 @@ def is_control_flow(node: fx.Node) -> bool:
 
 
 def has_effect(node: fx.Node) -> bool:
-    """Whether the node asserts, writes or draws random numbers, and so must run exactly once and in its turn.
+    """Whether the node asserts, writes, draws random numbers or is not known, and so runs once and in its turn.
 
     Control flow counts too: its subgraphs may do any of these, and a loop may never end.
     """
     if node.op != "call_function":
         return False
-    if _may_draw(node.target):
+    if _may_draw(node.target) and not _acts(node.target):
         return argument(node, "dropout_p") != 0
     return _acts(node.target) or is_control_flow(node)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from firesteel import effects
 from firesteel.recording import geometry, miniature
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.operators import argument, describe
@@ -26,7 +27,33 @@ _LIKE_FIRST = {
     aten.as_strided_scatter.default,
 }
 # Their integer arguments are indices, for which zeros are harmless. Other kernels may trust theirs blindly.
-_SAFE_WITH_INTEGERS = ("index", "scatter", "gather", "pool", "embedding_dense", "nll_loss", "cat", "take", "pad")
+_SAFE_WITH_INTEGERS = frozenset(
+    f"aten::{name}"
+    for name in """
+    index _unsafe_index _unsafe_masked_index index_select gather take embedding_dense_backward cat _chunk_cat
+    index_add index_copy index_fill index_put index_reduce _index_put_impl _unsafe_index_put
+    _unsafe_masked_index_put_accumulate scatter scatter_add scatter_reduce masked_scatter masked_scatter_backward
+    as_strided_scatter diagonal_scatter select_scatter slice_scatter
+    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
+    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d _adaptive_avg_pool3d
+    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d adaptive_max_pool3d
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward fractional_max_pool2d fractional_max_pool3d
+    fractional_max_pool2d_backward fractional_max_pool3d_backward max_pool2d_with_indices max_pool3d_with_indices
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward max_pool2d_backward max_unpool2d max_unpool3d
+    """.split()
+)
+_EMBEDDING_BAGS = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+_UNIQUE = frozenset(
+    f"aten::{name}" for name in "_unique _unique2 unique_consecutive unique_dim unique_dim_consecutive".split()
+)
+UNTAGGED_DATA_DEPENDENT = frozenset(
+    f"aten::{name}"
+    for name in "_pack_padded_sequence _padded_dense_to_jagged_forward _nested_tensor_from_mask_left_aligned".split()
+)
+"""The data decides a size or a Python result of these, though no tag says so. Blanks would give a wrong answer."""
 
 
 class Inference:
@@ -102,13 +129,15 @@ class Inference:
         if symbolic and op in geometry.RULES:
             if (result := geometry.RULES[op](self._mode.shape_env, *args, **kwargs)) is not None:
                 return result
+        if op._schema.name in UNTAGGED_DATA_DEPENDENT:
+            raise Unsupported("unsupported-operator", f"the result of {op} depends on data")
         info = describe(op)
         masked = op is aten.index.Tensor and any(i and i.dtype in (torch.bool, torch.uint8) for i in args[1])
         if not info.builtin or masked or (info.data_dependent and op is not aten.index.Tensor):
             if info.builtin:
                 self._need_symbols()
             result = self._by_pytorch(op, args, kwargs)
-            return _as_unique_kernel(op, args, kwargs, result) if "unique" in op.__name__ and info.builtin else result
+            return _as_unique_kernel(op, args, kwargs, result) if op._schema.name in _UNIQUE else result
         devices = {t.device for t in tensors} | {a for a in flat if isinstance(a, torch.device)}
         if any(device.type != "cpu" for device in devices):
             return self._by_pytorch(op, args, kwargs)
@@ -234,19 +263,17 @@ def _is_symbolic(result: Any) -> bool:
 
 
 def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
-    name = op.overloadpacket.__name__
-    if not op._schema.returns or name.startswith(("empty", "new_empty")):
+    name = op._schema.name
+    if not op._schema.returns or op.overloadpacket in effects.UNDEFINED or effects.is_opaque(op):
         return False
     floats = all(t.dtype.is_floating_point or t.dtype.is_complex or t.dtype == torch.bool for t in tensors)
-    if name in ("_embedding_bag", "_embedding_bag_forward_only"):
-        return True
-    return floats or len(tensors) == 1 or any(word in name for word in _SAFE_WITH_INTEGERS)
+    return floats or len(tensors) == 1 or name in _SAFE_WITH_INTEGERS or name in _EMBEDDING_BAGS
 
 
 def _accepts_any_values(op: Any, tensors: list[Spec]) -> bool:
     """Whether a kernel that refuses blanks would refuse other values too. A mask's values decide a size."""
     masks = any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
-    return not masks and any(word in op.overloadpacket.__name__ for word in _SAFE_WITH_INTEGERS)
+    return not masks and op._schema.name in _SAFE_WITH_INTEGERS
 
 
 def _spec_of(op: Any, result: Any, device: torch.device | None) -> Any:

@@ -32,6 +32,14 @@ _SIZE_PRESERVING = frozenset(
     gelu gelu_backward silu silu_backward threshold_backward floor_divide
     """.split()
 )
+_FOREACH = frozenset(
+    f"_foreach_{name}"
+    for name in """
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor
+    frac lerp lgamma log log10 log1p log2 max maximum minimum mul neg norm pow powsum reciprocal round rsqrt sigmoid
+    sign sin sinh sqrt sub tan tanh trunc zero
+    """.split()
+)
 _SIZE_ARGUMENTS = frozenset({"size", "normalized_shape", "num_weights"})
 
 # Random operators that take no generator, and operators with the same results' metadata.
@@ -50,7 +58,7 @@ class NoAnswer(Exception):
 def has_miniature(op: Any) -> bool:
     op = _WITHOUT_RANDOMNESS.get(op, op)
     name = op.overloadpacket.__name__
-    return torch.Tag.pointwise in op.tags or name in _SIZE_PRESERVING or name.startswith("_foreach_")
+    return torch.Tag.pointwise in op.tags or name in _SIZE_PRESERVING or name in _FOREACH
 
 
 def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...] = (0, 1)) -> Any:

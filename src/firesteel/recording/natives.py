@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel import signatures
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import has_value, set_value, value_of
 from firesteel.recording.operators import registrar
@@ -18,6 +19,7 @@ from firesteel.torch_private import fakes
 if TYPE_CHECKING:
     from firesteel.recording.recorder import Recorder
 
+# Takes the recorder, the function, and by position every argument that can be given so.
 Handler = Callable[..., Any]
 _HANDLERS: dict[str, Handler] = {}
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -34,8 +36,10 @@ def call(rec: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__
         if isinstance(owner, torch.Tensor):
             function, args = getattr(torch.Tensor, name), (owner, *args)
-    handler = _HANDLERS.get(name) if name else None
-    return function(*args, **kwargs) if handler is None else handler(rec, function, *args, **kwargs)
+    if name is None or name not in _HANDLERS:
+        return function(*args, **kwargs)
+    args, kwargs = signatures.bind_torch(name, args, kwargs)
+    return _HANDLERS[name](rec, function, *args, **kwargs)
 
 
 _handles = registrar(_HANDLERS)
@@ -47,20 +51,20 @@ _handles = registrar(_HANDLERS)
     "get _version",
     "get _cdata",
 )
-def _needs_real_tensor(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
+def _needs_real_tensor(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
     raise Unsupported("unsupported-operator", f"`{name}` needs a real tensor")
 
 
 @_handles("storage_offset")
-def _storage_offset(rec: "Recorder", function: Any, tensor: torch.Tensor) -> Any:
+def _storage_offset(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
     if has_value(tensor):
         value_of(tensor).storage.offset_matters = True
     return function(tensor)
 
 
 @_handles("tolist")
-def _tolist(rec: "Recorder", function: Any, tensor: torch.Tensor) -> Any:
+def _tolist(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
     if has_value(tensor) and (known := rec.dispatcher.evaluate(rec.dispatcher.read(tensor))) is not None:
         with fakes.plain_kernels():
             return known.tolist()
@@ -71,7 +75,7 @@ def _tolist(rec: "Recorder", function: Any, tensor: torch.Tensor) -> Any:
 
 
 @_handles("__bool__", "is_nonzero")
-def _truth(rec: "Recorder", function: Any, tensor: torch.Tensor) -> Any:
+def _truth(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
     if not has_value(tensor) or rec.decide(tensor.numel() != 1):
         return function(tensor)
     node = rec.dispatcher.read(tensor)
@@ -85,7 +89,7 @@ def _truth(rec: "Recorder", function: Any, tensor: torch.Tensor) -> Any:
 
 
 @_handles("__int__", "__float__", "__index__")
-def _convert(rec: "Recorder", function: Any, tensor: torch.Tensor) -> Any:
+def _convert(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
     name = function.__name__
     if rec.decide(tensor.numel() != 1) or (name == "__index__" and tensor.is_floating_point()):
         return function(tensor)
@@ -93,12 +97,12 @@ def _convert(rec: "Recorder", function: Any, tensor: torch.Tensor) -> Any:
 
 
 @_handles("equal")
-def _equal(rec: "Recorder", function: Any, a: torch.Tensor, other: torch.Tensor) -> Any:
+def _equal(rec: "Recorder", function: Any, a: torch.Tensor, other: torch.Tensor, /) -> Any:
     return a.shape == other.shape and (a == other).all().item()
 
 
 @_handles("allclose")
-def _allclose(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
+def _allclose(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 
@@ -109,7 +113,7 @@ def _is_position(index: Any) -> bool:
 
 
 @_handles("__getitem__", "__setitem__")
-def _subscript(rec: "Recorder", function: Any, tensor: Any, index: Any, *value: Any) -> Any:
+def _subscript(rec: "Recorder", function: Any, tensor: Any, index: Any, /, *value: Any) -> Any:
     """PyTorch's indexing would ask for the values of bounds that are tensors, so those are applied here first."""
     items = list(index) if type(index) is tuple else [index]
     if isinstance(index, torch.Tensor) and index.dtype == torch.bool and index.dim() == 0:
@@ -162,7 +166,7 @@ def _dimensions_indexed(item: Any) -> int:
 
 
 @_handles("narrow")
-def _narrow(rec: "Recorder", function: Any, tensor: Any, dim: Any, start: Any, length: Any) -> Any:
+def _narrow(rec: "Recorder", function: Any, tensor: Any, dim: Any, start: Any, length: Any, /) -> Any:
     start = start.item() if _is_position(start) else start
     if not rec.tape.symbolic or rec.tape.symbols.is_backed(start):
         return function(tensor, dim, start, length)
@@ -174,7 +178,7 @@ def _narrow(rec: "Recorder", function: Any, tensor: Any, dim: Any, start: Any, l
 
 
 @_handles("tensor", "as_tensor", "asarray")
-def _from_data(rec: "Recorder", function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+def _from_data(rec: "Recorder", function: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A tensor from nested lists that hold symbolic numbers or tensors."""
     parts = leaves(data)
     if isinstance(data, torch.Tensor) or not any(isinstance(part, (*SYMBOLIC, torch.Tensor)) for part in parts):
@@ -198,7 +202,7 @@ def _from_data(rec: "Recorder", function: Any, data: Any, *args: Any, **kwargs: 
 
 
 @_handles("new_tensor")
-def _new_tensor(rec: "Recorder", function: Any, tensor: torch.Tensor, data: Any, **kwargs: Any) -> Any:
+def _new_tensor(rec: "Recorder", function: Any, tensor: torch.Tensor, data: Any, /, **kwargs: Any) -> Any:
     if isinstance(data, torch.Tensor):
         return function(tensor, data, **kwargs)
     given = {name: value for name, value in kwargs.items() if value is not None}
@@ -206,7 +210,7 @@ def _new_tensor(rec: "Recorder", function: Any, tensor: torch.Tensor, data: Any,
 
 
 @_handles("set data")
-def _set_data(rec: "Recorder", function: Any, tensor: torch.Tensor, new: Any) -> None:
+def _set_data(rec: "Recorder", function: Any, tensor: torch.Tensor, new: Any, /) -> None:
     if not (has_value(tensor) and has_value(new)) or rec.tape.block is not rec.tape.top:
         raise Unsupported("unsupported-operator", "`.data` is assigned on a subclass, in a branch or in backward")
     function(tensor, new)
@@ -215,17 +219,16 @@ def _set_data(rec: "Recorder", function: Any, tensor: torch.Tensor, new: Any) ->
     set_value(tensor, value.view(value.spec))
 
 
-@_handles("arange", "range", "linspace", "logspace")
-def _sequence(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
+@_handles("arange")
+def _arange(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Here a float's value decides a size."""
-    args = tuple(a.item() if _is_position(a) and function is torch.arange else a for a in args)
-    if function is torch.arange:
-        args = tuple(rec.decide(a) if isinstance(a, torch.SymFloat) else a for a in args)
+    args = tuple(a.item() if _is_position(a) else a for a in args)
+    args = tuple(rec.decide(a) if isinstance(a, torch.SymFloat) else a for a in args)
     return function(*args, **kwargs)
 
 
 @_handles("batch_norm")
-def _batch_norm(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
+def _batch_norm(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A momentum that depends on data, as in a cumulative average, cannot be an argument of the kernel."""
     if len(args) < 7 or not isinstance(momentum := args[6], SYMBOLIC) or rec.tape.symbols.is_backed(momentum):
         return function(*args, **kwargs)
@@ -238,18 +241,18 @@ def _batch_norm(rec: "Recorder", function: Any, *args: Any, **kwargs: Any) -> An
 
 
 @_handles("tensor_split")
-def _tensor_split(rec: "Recorder", function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def _tensor_split(rec: "Recorder", function: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args or not isinstance(cuts := args[0], torch.Tensor) or cuts.dtype != torch.long or cuts.dim() > 1:
         return function(tensor, *args, **kwargs)
     if cuts.dim() == 0:  # how many results there are
         sections = rec.inputs.pinned(cuts)
         return function(tensor, rec.decide(cuts.item()) if sections is None else sections, *args[1:], **kwargs)
-    dim, bounds = args[1] if len(args) > 1 else kwargs.get("dim", 0), [None, *_tolist(rec, None, cuts), None]
+    dim, bounds = args[1] if len(args) > 1 else 0, [None, *_tolist(rec, None, cuts), None]
     return tuple(torch.ops.aten.slice.Tensor(tensor, dim, start, end) for start, end in itertools.pairwise(bounds))
 
 
 @_handles("one_hot")
-def _one_hot(rec: "Recorder", function: Any, tensor: torch.Tensor, num_classes: Any = -1) -> Any:
+def _one_hot(rec: "Recorder", function: Any, tensor: torch.Tensor, num_classes: Any = -1, /) -> Any:
     """On fakes PyTorch would skip the checks of the values, and could not count the classes."""
     if tensor.dtype != torch.long or tensor.numel() == 0:
         return function(tensor, num_classes)
@@ -263,5 +266,5 @@ def _one_hot(rec: "Recorder", function: Any, tensor: torch.Tensor, num_classes: 
 
 
 @_handles("numel", "nelement")
-def _numel(rec: "Recorder", function: Any, tensor: Any) -> Any:
+def _numel(rec: "Recorder", function: Any, tensor: Any, /) -> Any:
     return math.prod(tensor) if isinstance(tensor, torch.Size) else function(tensor)

@@ -61,7 +61,7 @@ def _context_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
 
 @python("torch._tensor", "Tensor.register_hook")
 def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    tensor, hook = (*args, *kwargs.values())
+    tensor, hook = args
     if not tracer.tensors.is_fake(tensor):
         return _after_the_graph(tracer, function, (tensor, hook), {})
     tracer.backward_roots.setdefault(id(hook), (hook, tracer.step()))
@@ -74,7 +74,11 @@ def _register_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
 def _after_the_graph(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A change to the real autograd graph is an effect, unless the tensor is written or differentiated before then."""
     fake = tracer.tensors.fake(args[0])
-    if kwargs or not fake.requires_grad or ("accumulate" in function.__name__ and not fake.is_leaf):
+    if (
+        kwargs
+        or not fake.requires_grad
+        or (function.__name__ == "register_post_accumulate_grad_hook" and not fake.is_leaf)
+    ):
         raise Break("operator-error", f"Tensor.{function.__name__} does not apply to this tensor")
     tracer.tensors.late_changes.append((fake, private.version(fake), tracer.step()))
     handle = None if function.__name__ == "retain_grad" else tracer.heap.make_opaque("the handle of a hook")
@@ -90,7 +94,7 @@ def _module_backward_hooks(tracer: Tracer, function: Any, args: Args, kwargs: Kw
 @python("torch.autograd", "_make_grads")
 def _given_gradients(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The recorder checks them, and fills in the missing ones."""
-    return MISSING if (args[2] if len(args) > 2 else kwargs.get("is_grads_batched")) else args[1]
+    return MISSING if args[2] else args[1]
 
 
 @python("torch.autograd.graph", "_engine_run_backward")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
+import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -71,30 +74,70 @@ def _bind_cached(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 
 @native("functools._lru_cache_wrapper.__call__")
 def _cached_call(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The cache decides whether the function runs at all, so the call is made for real: later, if the function only
-    logs, and among the guards if it only computes."""
+    """The cache decides whether the function runs at all, so the call is made for real.
+
+    It is made among the guards if the cache has the result or the function only computes, and after the graph if the
+    function only logs. Anything else has to run in its turn, which is a break.
+    """
     if wrapper is functools._lru_cache_wrapper:
-        return Call(LocalCache, args)
+        return Call(LocalCache, args, kwargs)
+    args, kwargs = tuple(map(tracer.concrete, args)), {name: tracer.concrete(arg) for name, arg in kwargs.items()}
     texts = tuple(map(tracer.heap.expression, (*args, *kwargs.items())))
-    if tracer.heap.read_field(wrapper, texts, lambda: _only_logs(tracer, wrapper, args, kwargs)):
+    if None in texts:
+        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} is given a value of this call")
+    if tracer.heap.read_field(wrapper, texts, lambda: _can_wait(tracer, wrapper, args, kwargs)):
         return later(tracer, wrapper, args, kwargs)
     return query(tracer, wrapper, args, kwargs)
 
 
-def _only_logs(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> bool:
-    effects = tracer.heap.effects
+class _Entries:
+    """A look into the cache of an `lru_cache`, which only the garbage collector is shown."""
+
+    def __init__(self, wrapper: Any) -> None:
+        parts = gc.get_referents(wrapper)[::-1]  # The cached results come first, and may be of any type.
+        self._cache = next(part for part in parts if type(part) is dict and part is not vars(wrapper))
+        self._separator = next(part for part in parts if type(part) is object)
+        self._typed = wrapper.cache_parameters()["typed"]
+
+    def key(self, args: Args, kwargs: Kwargs) -> Any:
+        if len(args) == 1 and type(args[0]) in (int, str) and not kwargs and not self._typed:
+            return args[0]
+        keywords = (self._separator, *itertools.chain(*kwargs.items())) if kwargs else ()
+        return (*args, *keywords, *(map(type, (*args, *kwargs.values())) if self._typed else ()))
+
+    def has(self, args: Args, keywords: tuple[tuple[str, Any], ...]) -> bool:
+        return self.key(args, dict(keywords)) in self._cache
+
+
+def _can_wait(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> bool:
+    """True if the call belongs after the graph, and False if among the guards."""
+    is_cached, keywords = _Entries(wrapper).has, tuple(kwargs.items())
+    if tracer.real(is_cached, args, keywords):
+        tracer.observe(is_cached, args, keywords, path=f"whether {title(wrapper.__wrapped__)} has cached this call")
+        return False
+
+    def refusal(reason: str) -> Break:
+        return Break("native-call", f"the cached function {title(wrapper.__wrapped__)} {reason}")
+
+    effects, recorder = tracer.heap.effects, tracer.recorder
     before, writes_seen, result = len(effects), tracer.heap.writes_seen, MISSING
+    nodes, tensor_effects = recorder.node_count, len(recorder.tape.block.effects)
     try:
-        result = tracer.run(tracer.read_attribute(wrapper, "__wrapped__"), args, kwargs)
-    except (Break, Exception):
-        pass
+        with contextlib.suppress(Exception):  # the function's own, which the real call raises again
+            result = tracer.run(tracer.read_attribute(wrapper, "__wrapped__"), args, kwargs)
+    except Break as found:
+        raise refusal(f"has no result for these arguments yet, and in it {found.reason}") from None
     made, effects[before:] = effects[before:], []
     if any(effect.writes for effect in made):
-        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} writes outside state")
+        raise refusal("writes outside state")
+    if len(recorder.tape.block.effects) != tensor_effects:
+        raise refusal("calls an operator that has effects")
+    if recorder.node_count != nodes and recorder.dispatcher.memory.journal:
+        raise refusal("uses tensors in a call that also writes to tensors")
     if not made and tracer.heap.writes_seen != writes_seen:
-        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} reads what this call has written")
+        raise refusal("reads what this call has written")
     if made and result is not None:
-        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} both logs and returns a value")
+        raise refusal("both logs and returns a value")
     return bool(made)
 
 

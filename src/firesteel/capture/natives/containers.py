@@ -24,6 +24,10 @@ _MUTATORS = frozenset(
     "extendleft insert pop popleft popitem remove discard add clear reverse rotate sort setdefault update "
     "move_to_end difference_update intersection_update symmetric_difference_update".split()
 )
+_TAKING_ITEMS = frozenset(
+    "__init__ __iadd__ __ior__ __iand__ __isub__ __ixor__ extend extendleft update difference_update "
+    "intersection_update symmetric_difference_update".split()
+)
 _APPENDERS = frozenset({"append", "appendleft", "add", "clear"})  # they cannot fail, so they need not read
 _BY_POSITION = frozenset("__getitem__ __setitem__ __delitem__ __mul__ __rmul__ __imul__ pop insert rotate".split())
 _BY_KEY = frozenset(
@@ -76,7 +80,7 @@ def _apply(tracer: Tracer, function: Any, receiver: Any, args: Args, kwargs: Kwa
     contents = heap.contents(receiver)
     if function.__name__ in _MUTATORS and heap.is_old(receiver):
         if kwargs:
-            args = (*args, *kwargs.values()) if function.__name__ in ("popitem", "move_to_end") else _refuse(function)
+            _refuse(function)
         result = tracer.real(heap.change, function, receiver, *[_frozen(heap, function, arg) for arg in args])
     else:
         result = tracer.real(function, contents, *args, **kwargs)
@@ -85,9 +89,7 @@ def _apply(tracer: Tracer, function: Any, receiver: Any, args: Args, kwargs: Kwa
 
 def _frozen(heap: Any, function: Any, arg: Any) -> Any:
     """A source of items as it is now, since it may change before the logged write is made."""
-    name = function.__name__
-    takes_items = name in ("extend", "extendleft", "__init__") or name.endswith("update") or name.startswith("__i")
-    if takes_items and type(arg) in values.CONTAINERS:
+    if function.__name__ in _TAKING_ITEMS and type(arg) in values.CONTAINERS:
         return heap.make(dict(arg) if isinstance(arg, dict) else set(arg) if type(arg) is set else list(arg))
     return arg
 
@@ -308,7 +310,7 @@ def _size_repr(sizes: tuple[int, ...]) -> str:
 @native(*[f"{view}.*" for view in _VIEWS])
 def _view_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function.__name__ == "__contains__":
-        if "keys" not in type(args[0]).__name__:
+        if type(args[0]).__name__ not in ("dict_keys", "odict_keys"):
             return Call(_is_among, args)
         args = (args[0], key_of(tracer, args[1]))
     opened = [_with_keys(tracer, _opened(tracer, arg, function)) for arg in args]
@@ -345,7 +347,8 @@ def _iterator_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
 @native("mappingproxy.*")
 def _proxy_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function is types.MappingProxyType:
-        return tracer.heap.make(tracer.real(function, *args), Call(function, args))
+        proxy = tracer.real(function, *args, **kwargs)
+        return tracer.heap.make(proxy, Call(function, args or (kwargs["mapping"],)))
     made, name = tracer.heap.made.get(id(args[0])), function.__name__
     if name == "__repr__":
         return Call(_proxy_repr, args)

@@ -26,7 +26,7 @@ def _subgraph(tracer: Tracer, function: Any) -> Any:
 
 @python("torch._higher_order_ops.cond", "cond")
 def _cond(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    predicate, true_fn, false_fn, operands = tracer.real(twins.cond_arguments, *args, **kwargs)
+    predicate, true_fn, false_fn, operands = tracer.real(twins.cond_arguments, *args)
     if not (values.is_tensor(predicate) or type(predicate) in values.SYMBOLS):
         return Call(twins.cond, (predicate, true_fn, false_fn, operands))
     predicate, operands = tracer.tensors.fake(predicate), tuple(tracer.tensors.lower_result(operands))
@@ -41,7 +41,7 @@ def _associative_scan(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs)
 
 @python("torch._higher_order_ops.while_loop", "while_loop")
 def _while_loop(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    cond_fn, body_fn, carried = (*args, *kwargs.values())
+    cond_fn, body_fn, carried = args
     parts = _subgraph(tracer, cond_fn), _subgraph(tracer, body_fn), tuple(tracer.tensors.lower_result(carried))
     return recorded(tracer, "torch.while_loop", tracer.recorder.while_loop, *parts)
 

@@ -75,7 +75,7 @@ def _log(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @python("logging", "Logger.isEnabledFor Logger.getEffectiveLevel getLogger getLevelName")
 def _log_query(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return tracer.observe(function, *args, *kwargs.values())
+    return tracer.observe(function, *args)
 
 
 @native("_warnings.warn", "_warnings.warn_explicit")

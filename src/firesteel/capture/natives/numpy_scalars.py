@@ -20,6 +20,9 @@ def _calculate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
     is_operator = hasattr(function, "__objclass__") and function.__name__.startswith("__")
     if is_operator and len(args) == 2 and values.is_tensor(args[1]):
         return NotImplemented  # as NumPy answers, since tensors have the higher priority
+    loops = getattr(function, "types", ())
+    if loops and all(set(loop) <= set("O->") for loop in loops):  # as `numpy.frompyfunc` makes them
+        raise Break("native-call", f"the ufunc {function.__name__} calls Python")
     tracer.guards.pin(function)
     kwargs = {name: tracer.plain(value, function) for name, value in kwargs.items()}
     result = tracer.real(function, *tracer.plain(args, function), **kwargs)

@@ -3,15 +3,20 @@
 Entries are keyed by dotted name, so that no library is imported merely to be recognised. `owner.*` covers what a
 class or module has no entry of its own for. A native function with no entry is a graph break. A Python function with
 no entry is interpreted, as is one whose handler returns MISSING.
+
+A call is first bound through the function's real signature, so a handler gets by position all that can be given so.
 """
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from firesteel import signatures
 from firesteel.capture.classes import module_of
+from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 
 if TYPE_CHECKING:
@@ -23,6 +28,7 @@ Handler = Callable[["Tracer", Any, Args, Kwargs], Any]
 
 _NATIVE: dict[str, Handler] = {}
 _PYTHON: dict[str, dict[str, Handler]] = {}
+_DECLARING = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _BY_DESCRIPTOR: dict[Any, Handler | None] = {}
 
 
@@ -32,7 +38,7 @@ def members(owner: str, names: str) -> list[str]:
 
 def native(*names: str) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        _NATIVE.update(dict.fromkeys(names, handler))
+        _NATIVE.update(dict.fromkeys(names, functools.partial(_call_native, handler)))
         return handler
 
     return register
@@ -43,10 +49,30 @@ def python(module: str, qualified_names: str) -> Callable[[Handler], Handler]:
 
     def register(handler: Handler) -> Handler:
         for name in qualified_names.split():
-            _PYTHON.setdefault(name, {})[module] = handler
+            _PYTHON.setdefault(name, {})[module] = functools.partial(_call_python, handler)
         return handler
 
     return register
+
+
+def _call_native(handler: Handler, tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs and type(function) in _DECLARING and (signature := signatures.signature_of(function)) is not None:
+        try:
+            bound, keywords = signatures.bind(signature, args, kwargs)
+        except TypeError:
+            return tracer.real(function, *args, **kwargs)  # which words the error
+        if len(keywords) < len(kwargs):
+            return Call(function, bound, keywords)  # The interpreter may know the call in this form.
+    return handler(tracer, function, args, kwargs)
+
+
+def _call_python(handler: Handler, tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs or len(args) != function.__code__.co_argcount:
+        try:
+            args, kwargs = signatures.bind(signatures.of_code(function), args, kwargs)
+        except TypeError:
+            return MISSING  # The interpreter words the error.
+    return handler(tracer, function, args, kwargs)
 
 
 def native_handler(function: Any) -> Handler | None:

@@ -66,7 +66,9 @@ def _arange(site: Site, *limits: Any, **options: Any) -> View:
 def _triangle(site: Site, x: View, diagonal: Any = 0) -> View:
     def element(body: Body, at: Position) -> Value:
         above = body.index(at[-1] - at[-2])
-        return (above <= diagonal if "tril" in site.operator else above >= diagonal).where(body.read(x, at), 0)
+        return (above <= diagonal if site.operator == "aten.tril.default" else above >= diagonal).where(
+            body.read(x, at), 0
+        )
 
     return site.compute(element)
 

@@ -141,7 +141,7 @@ def _require_fit(source: View, sizes: Sequence[Dim]) -> None:
 @lowering("scatter.src", "scatter.value", "scatter_add.default")
 def _scatter_elements(site: Site, x: View, dim: int, index: View, source: Any) -> View:
     locate, dim = _along(x, dim, index, BOUNDS_ERROR)
-    return scatter(site, x, index.sizes, locate, [dim], source, "scatter_add" in site.operator)
+    return scatter(site, x, index.sizes, locate, [dim], source, site.operator == "aten.scatter_add.default")
 
 
 @lowering("index_add.default", "index_copy.default")
@@ -149,4 +149,4 @@ def _scatter_slices(site: Site, x: View, dim: int, index: View, source: View, al
     locate, dim = _along(x, dim, index, INDEX_ERROR)
     if alpha != 1 or source.sizes != replace_at(x.sizes, dim, index.sizes[0] if index.sizes else 1):
         raise Unsupported
-    return scatter(site, x, source.sizes, locate, [dim], source, "index_add" in site.operator)
+    return scatter(site, x, source.sizes, locate, [dim], source, site.operator == "aten.index_add.default")
