@@ -1,4 +1,4 @@
-"""Matrix products, attention and convolution on the CPU."""
+"""Matrix products, attention, convolution and dropout masks on the CPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from firesteel.cpu import driver, targets
-from firesteel.cpu.products import attention, convolution, libraries, matmul, native
+from firesteel.cpu.products import attention, bernoulli, convolution, libraries, matmul, native
 from firesteel.cpu.products.tiling import Tiling, tiling_for
 from firesteel.cpu.targets import Target
 from firesteel.loops.device import Claim
@@ -21,6 +21,7 @@ _CLAIMS: dict[str, Callable[[fx.Node, Target], Claim | None]] = {
     "aten.convolution.default": convolution.claim,
     "aten._scaled_dot_product_flash_attention_for_cpu.default": attention.claim,
     "aten._scaled_dot_product_flash_attention_for_cpu_backward.default": attention.claim,
+    "aten.bernoulli.p": lambda node, target: bernoulli.claim(node),
 }
 _BINDERS = {"matmul": matmul.bind, "attention": attention.bind, "convolution": convolution.bind}
 
@@ -44,7 +45,7 @@ def launch(routine: Routine, tiling: Tiling) -> driver.Launch:
 
 def function(routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:
     """What runs a claim that is not native."""
-    return libraries.function(routine)
+    return bernoulli.function(routine) if routine.name == bernoulli.NAME else libraries.function(routine)
 
 
 def source(routine: Routine) -> str:
