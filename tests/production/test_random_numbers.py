@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.recording.specs import leaves
 
 BACKENDS = ["native", "aot_eager", "eager"]
 
@@ -29,7 +30,7 @@ def outcome(function, make_inputs, calls=2):
     for _ in range(calls):
         inputs = make_inputs()
         results = function(*inputs)
-        results = list(results) if isinstance(results, tuple | list) else [results]
+        results = leaves(results)
         seen += [*results, torch.get_rng_state()]
         if roots := [result.sum() for result in results if result.requires_grad]:
             sum(roots).backward()
@@ -125,17 +126,27 @@ def test_unused_draws_move_the_generator(backend):
     check(function, ones(4, 6, requires_grad=True), backend=backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_of_dynamic_size(dtype):
+    def function(x):
+        assert F.dropout(x, 0.0) is x and F.dropout(x, training=False) is x
+        return F.dropout(x, 1.0), F.dropout(x, 0.3), F.dropout(x.t()[::2], 0.7), F.dropout(x[x > 0], 0.1)
+
+    check(function, lambda: [torch.randn(7, 9, dtype=dtype)], dynamic=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "make",
     [
         lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, batch_first=True),
         lambda: nn.LSTM(8, 8, 3, dropout=0.4, batch_first=True),
-        lambda: nn.GRU(8, 8, 2, dropout=0.4),
+        lambda: nn.GRU(8, 8, 2, dropout=0.4, bidirectional=True),
     ],
 )
-def test_dropout_inside_layers(make):
+def test_dropout_inside_layers(make, dynamic):
     layer, x = make(), torch.randn(2, 3, 8)
-    check(lambda x: layer(x)[0], lambda: [x.clone().requires_grad_()], exact=False)
+    check(layer, lambda: [x.clone().requires_grad_()], exact=False, dynamic=dynamic)
 
 
 def test_out_and_generator_arguments():

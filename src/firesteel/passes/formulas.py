@@ -85,6 +85,15 @@ def _bernoulli(x: Tensor, p: float, *, generator: Any = None) -> Any:
     return aten.bernoulli.p(_full_like(x, False, dtype=torch.bool), p).to(x.dtype)
 
 
+@formula(aten.native_dropout.default)
+def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    """On a CPU it draws as `bernoulli_` does. A GPU has a kernel with a stream of its own."""
+    if x.device.type != "cpu" or train is False or not x.is_floating_point() or not x.is_contiguous() or not 0 <= p < 1:
+        return NotImplemented
+    mask = aten.bernoulli.p(_full_like(x, False, dtype=torch.bool), 1 - p)
+    return x * mask * (1 / (1 - p)), mask
+
+
 # Reductions
 
 

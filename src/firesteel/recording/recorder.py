@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from firesteel.recording import control, draws, gradients, natives  # noqa: F401 (draws registers rules)
+from firesteel.recording import control, draws, dropout, gradients, natives  # noqa: F401 (two register rules)
 from firesteel.recording.dispatch import Dispatcher
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.inputs import Inputs, is_wrapper
