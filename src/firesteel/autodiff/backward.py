@@ -1,17 +1,20 @@
 """The autograd node of a compiled program, which picks a backward graph for the gradients that it is given."""
 
 import copy
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from firesteel.autodiff import code, support
+from firesteel.autodiff import code, layouts, support
+from firesteel.autodiff.calls import Call, Witness, witnessed
 from firesteel.autodiff.code import listed
 from firesteel.autodiff.joint import Joint
 from firesteel.autodiff.layers import Collected, Group, attach_layers, collect, group_outputs
-from firesteel.autodiff.plans import FREED, Call, Plan
+from firesteel.autodiff.plans import FREED, Plan
 from firesteel.autodiff.tracing import BackwardTrace, Request, tangent_order
 from firesteel.collection import without_collection
 from firesteel.recording.gradients import edge_of, holders, reachable
@@ -37,6 +40,15 @@ class CompiledFunction(torch.autograd.Function):
 
 
 _apply = autograd.raw_apply(CompiledFunction)
+_MOST_WITNESSES = 8
+
+
+def _note_layouts(ctx: Any) -> None:
+    if ctx.call.layouts is None and not ctx.call.used:
+        ctx.call.layouts = ctx.derivative.layouts_of(ctx.saved_tensors)
+
+
+autograd.before_hooks_on_saved(CompiledFunction, _note_layouts)
 
 
 class Derivative:
@@ -59,7 +71,33 @@ class Derivative:
         if len(self._groups) <= 1:
             layers = self._groups[0].layers if layered else [list(range(len(roots)))]
             self._groups = [Group(layers, list(range(len(edges))))]
-        self._has_python = self._reaches_python(self.nodes)
+        self.has_python = self._reaches_python(self.nodes)
+        self._witnessed = [self._independent_outputs(group) for group in self._groups]
+        self._is_simple = len(self._groups) == len(self._groups[0].layers) == 1 and not self._witnessed[0][0]
+
+    def _independent_outputs(self, group: Group) -> list[list[list[int]]]:
+        """By layer, sets of outputs that can still be differentiated after a backward from some other output.
+
+        The call's tensors must stay for them, but only while they exist, so each set gets a node that reports its end.
+        """
+        members = [index for layer in group.layers for index in layer]
+        reaches = {self._reached_from(index) for index in members} if len(members) > 1 else set()
+        apart = {
+            reach
+            for reach in reaches
+            if any(reach) and any(other != reach and other[0].isdisjoint(reach[0]) for other in reaches)
+        }
+        found = []
+        for layer in group.layers:
+            sets: dict[Any, list[int]] = {}
+            for index in layer if apart else ():
+                if (reach := self._reached_from(index)) in apart:
+                    sets.setdefault(reach if reach in sets or len(sets) < _MOST_WITNESSES else None, []).append(index)
+            found.append([*sets.values()])
+        return found
+
+    def layouts_of(self, saved: Sequence[torch.Tensor]) -> list[layouts.Layout]:
+        return [layouts.layout_of(tensor, self.joint.with_offsets) for tensor in saved]
 
     def _reaches_python(self, nodes: set[Any]) -> bool:
         inner = nodes - {edge.node for edge in self.edges}
@@ -67,18 +105,33 @@ class Derivative:
 
     def attach(self, call: Call, outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
         """Makes `outputs` differentiable. With no input to lead to, a throwaway leaf still makes them require grad."""
-        if len(self._groups) == 1 and len((group := self._groups[0]).layers) == 1:
-            return _apply((self, group, call, outputs, saved), *(call.edges or [torch.empty(0, requires_grad=True)]))
+        if saved and autograd.has_saved_tensors_hooks():
+            call.layouts = self.layouts_of(saved)
+        if self._is_simple:
+            parts = self, self._groups[0], call, outputs, saved
+            return _apply(parts, *(call.edges or [torch.empty(0, requires_grad=True)]))
         if len(self._groups) > 1:
             saved = [tensor.data for tensor in saved]  # each backward checks the versions that concern it
         results = list(outputs)
-        for group in self._groups:
+        for group, sets in zip(self._groups, self._witnessed):
             own = call if len(self._groups) == 1 else copy.copy(call)
             edges = [call.edges[position] for position in group.edges] or [torch.empty(0, requires_grad=True)]
             own.collected = {}
             last = _apply((self, group, own, [outputs[index] for index in group.layers[-1]], saved), *edges)
-            attach_layers(group.layers, results, last)
+            attach_layers(group.layers, results, last, functools.partial(self._witness, group, own, sets, results))
         return results
+
+    def _witness(self, group: Group, call: Call, sets: list[list[list[int]]], results: list[Any], depth: int) -> None:
+        for indices in sets[depth]:
+            witness = Witness(functools.partial(self._drop, group, weakref.ref(call), indices))
+            for index, result in zip(indices, witnessed(witness, *[results[index] for index in indices])):
+                results[index] = result
+
+    def _drop(self, group: Group, reference: "weakref.ref[Call]", indices: list[int]) -> None:
+        if (call := reference()) is not None:
+            call.dropped = call.dropped.union(indices)
+            if call.used and not self._outlives(group, call):
+                call.release()
 
     def expected(self) -> Request:
         """A loss usually gets the only gradient, and then what it saves serves the outputs that lead to it too."""
@@ -111,9 +164,8 @@ class Derivative:
             tuple([grad is not None and grad.requires_grad for grad in grads]) if torch.is_grad_enabled() else None
         )
         batched = any([grad is not None and autograd.is_batched(grad) for grad in grads])
-        request = Request(
-            kinds, tracked, wanted, support.autocast_state(), batched, frozenset(collected.complete), targets
-        )
+        complete, swapped = frozenset(collected.complete), call.swapped() if call.originals else ()
+        request = Request(kinds, tracked, wanted, support.autocast_state(), batched, complete, targets, swapped)
         tangents = [
             support.conform(grad, order) if kind is torch.Tensor else grad
             for grad, kind, order in zip(grads, kinds, self._orders)
@@ -143,27 +195,34 @@ class Derivative:
             collected = collect(ctx, group.layers[-1], grads)
             del call.collected[autograd.running_pass()]
         wanted = None
-        if self.edges and (self._has_python or torch.is_grad_enabled()):
+        if self.edges and (self.has_python or torch.is_grad_enabled()):
             nodes = dict(zip(group.edges, [node for node, _ in ctx.next_functions]))
             wanted = tuple([nodes.get(i) is not None and autograd.will_run(nodes[i]) for i in range(len(self.edges))])
         plan, *loaded = self._choose(call, collected, None if wanted is None or all(wanted) else wanted)
         saved = _saved(ctx, plan)
-        last = False
-        if not autograd.graph_is_retained() and not call.released:
+        if last := not autograd.graph_is_retained() and not call.released:
             call.spent |= plan.holders
-            if last := not self._outlives(group, call.spent):
+            if not self._outlives(group, call):
                 ctx.maybe_clear_saved_tensors()
             elif call.saved is None:
-                call.saved = tuple(saved or ctx.saved_tensors)
-        gradients = plan.run(call, saved, *loaded)
-        if last:
-            call.release()
+                call.saved = tuple(saved or _unpacked(ctx))
+        try:
+            gradients = plan.run(call, saved, *loaded)
+        finally:
+            if last:
+                call.used = True
+                if not self._outlives(group, call):
+                    call.release()
         return [gradients[position] for position in group.edges] or [None]
 
-    def _outlives(self, group: Group, spent: frozenset[Any]) -> bool:
+    def _outlives(self, group: Group, call: Call) -> bool:
         """Whether eager could still run a backward that needs this call's state, from one output or another."""
-        reaches = (self._reached_from(index) for layer in group.layers for index in layer)
-        return any((held or python) and held.isdisjoint(spent) for held, python in reaches)
+        for layer in group.layers:
+            for index in layer:
+                held, python = self._reached_from(index)
+                if (held or python) and index not in call.dropped and held.isdisjoint(call.spent):
+                    return True
+        return False
 
     def _trace(self, request: Request, call: Call, grads: Sequence[Any]) -> Plan:
         joint = self.joint
@@ -173,7 +232,8 @@ class Derivative:
             trace = BackwardTrace(joint.rec, len(self.earlier), request, call.context)
             try:
                 edges = [self._root_edges[index] for index in request.targets] or self.edges
-                trace.run(self.roots, grads, edges, joint.outside, {} if call.released else self._known(call))
+                known = self._known(call) if self.has_python and not call.released else {}
+                trace.run(self.roots, grads, edges, joint.outside, known, [*map(self._swap, request.swapped)])
                 return self.add(trace)
             except BaseException as error:  # the host's refusals are no Exceptions, and like ours have a reason
                 if isinstance(error, Exception) or not hasattr(error, "reason"):
@@ -183,11 +243,23 @@ class Derivative:
                     "Wrap the function that applies its autograd.Function or hook in firesteel.disable"
                 ) from None
 
+    def _swap(self, position: int) -> tuple[TensorInput, str]:
+        """An input, and code for its new data. Python in the backward may write to that, so it cannot be a copy."""
+        inputs = self.joint.rec.inputs
+        tensor = next(tensor for tensor in inputs.tensors if tensor.original == f"{{{inputs.variables[position]}}}")
+        return tensor, f"call.present({position}, {not self.has_python}, {self.joint.with_offsets})"
+
     def _known(self, call: Call) -> dict[int, tuple[Any, TensorInput]]:
         rec = self.joint.rec
         lines = [f"return ({listed(tensor.original for tensor in rec.inputs.tensors)})"]
-        reals = code.define("inputs", ["call"], lines, self.variables(), rec.names)(call)
+        reals = code.define("inputs", ["call"], lines, self.originals(), rec.names)(call)
         return {id(real): (real, tensor) for real, tensor in zip(reals, rec.inputs.tensors)}
+
+    def originals(self) -> dict[str, str]:
+        """Where code that compares identities finds each input of the forward."""
+        return {
+            name: f"call.original({i})" for i, name in enumerate(self.joint.rec.inputs.variables) if self.has_python
+        }
 
     def variables(self, *latest: Inputs) -> dict[str, str]:
         """Where the generated code of a backward finds each input."""
@@ -203,4 +275,10 @@ def _likely_kind(root: torch.Tensor, grad: Any) -> Any:
 
 
 def _saved(ctx: Any, plan: Plan) -> list[Any]:
-    return list(ctx.call.saved if ctx.call.saved is not None else ctx.saved_tensors if plan.reads_saved else ())
+    return list(ctx.call.saved if ctx.call.saved is not None else _unpacked(ctx) if plan.reads_saved else ())
+
+
+def _unpacked(ctx: Any) -> Sequence[torch.Tensor]:
+    if (expected := ctx.call.layouts) is None:
+        return ctx.saved_tensors
+    return [*map(layouts.fit, ctx.saved_tensors, expected)]

@@ -11,6 +11,7 @@ from firesteel import passes
 from firesteel.autodiff.results import ForwardResults
 from firesteel.autodiff.tracing import BackwardTrace, Outside
 from firesteel.graphs import Backend, CompiledGraph
+from firesteel.passes.operators import base
 from firesteel.recording import Recorder
 from firesteel.recording.emission import emit
 from firesteel.recording.tape import Node
@@ -24,6 +25,7 @@ class Joint:
     graphs: list[tuple[str, fx.GraphModule, CompiledGraph]]
     outside: list[Outside] = field(default_factory=list)
     copied: set[int] = field(default_factory=set)  # the graph's inputs whose old contents each call keeps
+    with_offsets: bool = False  # whether a graph depends on where in its storage an input starts
     lock: threading.RLock = field(default_factory=threading.RLock)
     conditions: set[str] = field(default_factory=set)  # those on numbers that the forward already checks
     results: ForwardResults = field(init=False)
@@ -35,8 +37,20 @@ class Joint:
         graph = self._graph(trace, trace.placeholders() if trace else [])
         self.partition = passes.partition(graph, inputs=inputs, outputs=outputs, rewrite=self.optimise)
         forward = self.partition.forward
+        self.with_offsets = any(tensor.storage.offset_matters for tensor in self.rec.inputs.plain_tensors())
         forward.meta["private_outputs"] = range(outputs, outputs + self.partition.saved_tensors)
         return forward
+
+    def saved_nodes(self) -> Sequence[fx.Node]:
+        return self._returned()[len(self.results.graph_outputs) :][: self.partition.saved_tensors]
+
+    def exposed(self) -> set[int]:
+        """The saved tensors whose memory the user can reach, through an input or an output."""
+        outputs = {base(node) for node in self._returned()[: len(self.results.graph_outputs)] if type(node) is fx.Node}
+        return {i for i, node in enumerate(self.saved_nodes()) if node in outputs or node.op == "placeholder"}
+
+    def _returned(self) -> Sequence[fx.Node]:
+        return self.partition.forward.graph.find_nodes(op="output")[0].args[0]
 
     def backward_for(self, trace: BackwardTrace, placeholders: Sequence[Node]) -> tuple[fx.GraphModule, list[int]]:
         try:

@@ -6,7 +6,7 @@ gradients, and the last runs one backward graph for them all. One whose next lay
 gradients there, and those then replace the ones that the last graph would compute.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -129,11 +129,18 @@ _Edge = torch.autograd.graph.GradientEdge
 _apply = autograd.raw_apply(CompiledLayer)
 
 
-def attach_layers(layers: Sequence[Sequence[int]], outputs: list[Any], following: Sequence[Any]) -> None:
-    """Replaces the outputs in `layers` by differentiable ones, given those of the last layer."""
+def attach_layers(
+    layers: Sequence[Sequence[int]], outputs: list[Any], following: Sequence[Any], finish: Callable[[int], None]
+) -> None:
+    """Replaces the outputs in `layers` by differentiable ones, given those of the last layer.
+
+    `finish(depth)` may replace those of one layer again, before the layer above is attached to them.
+    """
     last = following[0].grad_fn
     for depth in reversed(range(len(layers))):
         if depth < len(layers) - 1:
             following = _apply((last, depth, [outputs[index] for index in layers[depth]]), *following)
         for index, result in zip(layers[depth], following):
             outputs[index] = result
+        finish(depth)
+        following = [outputs[index] for index in layers[depth]]

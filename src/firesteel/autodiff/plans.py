@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from firesteel.autodiff import code, support
+from firesteel.autodiff import code, layouts, support
+from firesteel.autodiff.calls import Call
 from firesteel.autodiff.code import listed
 from firesteel.autodiff.tracing import BackwardTrace
 from firesteel.collection import without_collection
 from firesteel.graphs import CompiledGraph
 from firesteel.recording.gradients import edge_of
 from firesteel.recording.inputs import TensorInput, overlaps
+from firesteel.recording.specs import Spec
 from firesteel.torch_private import autograd
 
 if TYPE_CHECKING:
@@ -23,33 +25,6 @@ FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already "
     "been freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
-
-
-class Call:
-    """What one run of the forward leaves for its backward passes, besides the tensors that autograd saves."""
-
-    saved: Sequence[Any] | None = None  # those tensors, once autograd can no longer be asked for them
-    bound: tuple[Sequence[Any], ...] = ()  # the inputs of the backward passes that this node differentiates
-    spent: frozenset[Any] = frozenset()
-    released = False
-
-    def __init__(
-        self,
-        context: Any,
-        args: Sequence[Any],
-        old: dict[int, torch.Tensor],
-        anchors: Sequence[torch.Tensor],
-        versions: Sequence[int],
-        numbers: Sequence[Any],
-        edges: Sequence[torch.Tensor],
-    ) -> None:
-        self.context, self.args, self.old, self.anchors = context, args, old, anchors
-        self.versions, self.numbers, self.edges = versions, numbers, edges
-        self.collected: dict[int, Any] = {}  # by running backward pass
-
-    def release(self) -> None:
-        self.context, self.saved, self.released, self.old = None, None, True, {}
-        self.args = self.anchors = self.edges = self.bound = ()
 
 
 class Plan:
@@ -108,7 +83,8 @@ class Plan:
         if not templates:
             return None
         lines = [f"if not ({template}): return False" for template in templates]
-        return code.define("fits", ["call", "bound"], [*lines, "return True"], self._variables, rec.names)
+        variables = self._variables | self._derivative.originals()
+        return code.define("fits", ["call", "bound"], [*lines, "return True"], variables, rec.names)
 
     def _generate(self) -> Callable[..., Any]:
         joint, trace, results = self._joint, self._trace, self._trace.results
@@ -128,6 +104,11 @@ class Plan:
             for i, place in enumerate(joint.outside)
             if place in trace.checked or place.storage in inputs
         ]
+        exposed = [arguments[i] for i in sorted(joint.exposed()) if self._used[i]]
+        exposed += [node.path for node in forward if node in read and type(node.result) is Spec]
+        exposed += [place.path for place, node in trace.live.items() if node in self._placeholders]
+        if exposed:
+            lines.append(f"{names.of(layouts.check_memory)}({listed(exposed)})")
         with autograd.no_autocast(), torch.no_grad(), without_collection():
             compiled = CompiledGraph(self._graph) if trace.request.batched else joint.compile("backward", self._graph)
         graph, arguments = compiled.run, [argument for argument, used in zip(arguments, self._used) if used]
@@ -160,7 +141,7 @@ class Plan:
         def attach(call: Call, saved: Sequence[Any], bound: Any, outputs: Any, more_edges: Any) -> Any:
             later = copy.copy(call)
             later.saved, later.bound, later.spent, later.edges = saved, bound, frozenset(), (*call.edges, *more_edges)
-            later.collected = {}
+            later.collected, later.dropped, later.used = {}, frozenset(), False
             return following.attach(later, outputs, ())
 
         return attach

@@ -1,5 +1,6 @@
 """Builds the callable of a finished trace."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,11 +8,11 @@ import torch
 from torch import fx
 
 from firesteel import passes
-from firesteel.autodiff import code, support
+from firesteel.autodiff import calls, code, support
 from firesteel.autodiff.backward import Derivative
 from firesteel.autodiff.code import listed
 from firesteel.autodiff.joint import Joint
-from firesteel.autodiff.plans import Call
+from firesteel.autodiff.keeping import Kept
 from firesteel.autodiff.results import ForwardResults, gained_history, plain_parts, was_rebound
 from firesteel.autodiff.tracing import BackwardTrace, Outside
 from firesteel.graphs import Backend, CompiledGraph
@@ -132,7 +133,8 @@ class _Builder:
         rec, joint = self.rec, self.joint
         roots = [fake for fake, _ in joint.results.roots]
         self.derivative = derivative = Derivative(joint, roots, [edge for edge, _ in self._edges(roots)])
-        inputs = [t for t in rec.inputs.plain_tensors() if not gained_history(t) and not was_rebound(t)]
+        kept = Kept(rec, derivative.nodes - {edge.node for edge in derivative.edges}, derivative.has_python)
+        inputs = [t for t in rec.inputs.plain_tensors() if t in kept.read and not (gained_history(t) or was_rebound(t))]
         joint.outside = [Outside(tensor.storage, tensor.path) for tensor in inputs]
         made = [Outside(storage, "") for storage in joint.results.sharers if not storage.is_input]
         for position, place in enumerate(made):
@@ -152,7 +154,7 @@ class _Builder:
         with rec.recording():
             joint.results = ForwardResults(rec, self.outputs, [place.storage for place in anchored])
         forward = joint.split(self.trace)
-        self._write_attachment(roots, [*map(dict(zip(anchored, joint.results.anchors)).get, made)])
+        self._write_attachment(roots, kept, [*map(dict(zip(anchored, joint.results.anchors)).get, made)])
         return forward
 
     def _edges(self, roots: Sequence[torch.Tensor]) -> list[tuple[Any, str]]:
@@ -168,7 +170,7 @@ class _Builder:
             nodes = reachable(edge_of(root).node for root in roots)
         return [(edge, path) for edge, path in found if edge.node in nodes]
 
-    def _write_attachment(self, roots: Sequence[torch.Tensor], anchors: Sequence[str | None]) -> None:
+    def _write_attachment(self, roots: Sequence[torch.Tensor], kept: Kept, anchors: Sequence[str | None]) -> None:
         rec, joint, name = self.rec, self.joint, self.names.of
         results, positions = joint.results, {node: i for i, node in enumerate(rec.inputs.placeholders)}
         sinks = [rec.dispatcher.read(part) for root in roots for part in plain_parts(root)]
@@ -189,13 +191,40 @@ class _Builder:
             joint.copied.add(positions[tensor.node])  # type: ignore[index]
             old.append(f"({positions[tensor.node]}, {copy})")  # type: ignore[index]
 
-        args = listed(replaced.get(f"{{{variable}}}", f"{{{variable}}}") for variable in rec.inputs.variables)
-        edges = listed(replaced.get(path, path) for _, path in self._edges(roots))
+        args, originals = self._write_inputs(kept, replaced)
+        inner = {tensor.original for tensor in rec.inputs.tensors if tensor.grad_fn is not None}
+        edges = listed(
+            replaced.get(path, f"{name(calls.history_of)}({path})" if path in inner else path)
+            for _, path in self._edges(roots)
+        )
         watched = [place.path for place in joint.outside if place.storage.is_input] + results.anchors
         first = len(results.graph_outputs)
         end = first + joint.partition.saved_tensors
+        given = {i for i, node in enumerate(joint.saved_nodes()) if node.op == "placeholder"}
+        saved = listed(f"r[{first + i}]" + ".detach()" * (i in given) for i in range(end - first))
         self.attach = [
-            f"call = {name(Call)}(context, ({args}), dict([{listed(old)}]), ({listed(map(str, anchors))}),",
+            f"call = {name(calls.Call)}(context, ({args}), ({originals}), dict([{listed(old)}]), ({listed(map(str, anchors))}),",
             f"    {name(support.versions)}({listed(watched)}), r[{end}:], ({edges}))",
-            f"d = derivative.attach(call, ({listed(data for _, data in results.roots)}), r[{first}:{end}])",
+            f"d = derivative.attach(call, ({listed(data for _, data in results.roots)}), ({saved}))",
         ]
+
+    def _write_inputs(self, kept: Kept, replaced: dict[str, str]) -> tuple[str, str]:
+        """Code for `Call.args` and `Call.originals`."""
+        name, inputs = self.names.of, self.rec.inputs
+        tensors = {tensor.original: tensor for tensor in inputs.tensors}
+        args, originals = [], []
+        for position, variable in enumerate(inputs.variables):
+            if (tensor := tensors.get(path := f"{{{variable}}}")) is None:
+                args.append(path)
+            elif tensor not in kept.read:
+                args.append("None")
+            else:
+                source, ordinary = replaced.get(path, path), tensor.value is not None and tensor.path == path
+                args.append(f"{source}.detach()" if ordinary else f"{name(calls.alias)}({source})")
+                if path in replaced or was_rebound(tensor):
+                    continue
+                if tensor in kept.saved:
+                    originals.append(f"({position}, {path})")
+                elif kept.is_guess:
+                    originals.append(f"({position}, {name(weakref.ref)}({path}))")
+        return listed(args), listed(originals)

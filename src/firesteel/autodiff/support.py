@@ -58,6 +58,13 @@ def check_version(tensor: torch.Tensor, expected: int) -> None:
         )
 
 
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a plain tensor that has memory."""
+    if type(tensor) is not torch.Tensor:
+        tensor = plain(tensor)
+    return tensor.clone() if tensor._is_zerotensor() else tensor
+
+
 def conform(grad: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
     """A gradient as a plain dense tensor, its dimensions nested in `order`; None means contiguous."""
     if type(grad) is not torch.Tensor:

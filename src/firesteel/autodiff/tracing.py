@@ -11,7 +11,7 @@ from firesteel.recording import Recorder
 from firesteel.recording.emission import needed
 from firesteel.recording.gradients import edge_of, holders, reachable
 from firesteel.recording.inputs import Inputs, TensorInput, is_wrapper
-from firesteel.recording.memory import Storage, has_value, value_of
+from firesteel.recording.memory import Storage, has_value, set_value, value_of
 from firesteel.recording.recorder import BackwardPlan, BackwardScope
 from firesteel.recording.specs import Spec
 from firesteel.recording.tape import PLACEHOLDER, Node
@@ -28,6 +28,7 @@ class Request(NamedTuple):
     batched: bool = False
     complete: frozenset[int] = frozenset()  # outputs whose gradient replaces what other outputs would give them
     targets: tuple[int, ...] = ()  # outputs whose gradients are asked for in place of the inputs', with no effects
+    swapped: tuple[int, ...] = ()  # inputs that were given other data after the forward
 
 
 @dataclass(eq=False)
@@ -66,8 +67,12 @@ class BackwardTrace:
         edges: Sequence[Any],
         outside: Sequence[Outside],
         known: dict[int, tuple[Any, TensorInput]],
+        swapped: Sequence[tuple[TensorInput, str]] = (),
     ) -> None:
-        """`grads` are real, and needed only for wrappers. `known` has the forward's inputs by their identity."""
+        """`grads` are real, and needed only for wrappers. `known` has the forward's inputs by their identity.
+
+        `swapped` has the inputs that now hold other data, each with code for that data.
+        """
         rec, tape = self.rec, self.rec.tape
         self.inputs.by_identity.update(known)
         chosen = [i for i, kind in enumerate(self.request.kinds) if kind is not None]
@@ -78,6 +83,7 @@ class BackwardTrace:
         versions = {tensor: autograd.version(tensor.fake) for tensor in rec.inputs.plain_tensors()}
         try:
             with tape.inside(backward=True) as block:
+                outside = [*outside, *(self._swap(tensor, path) for tensor, path in swapped)]
                 forward = {place: (place.storage.node, place.storage.writes) for place in outside}
                 live = {place: tape.placeholder(place.storage.root.spec, place.path) for place in outside}
                 for place, node in live.items():
@@ -119,6 +125,15 @@ class BackwardTrace:
         """The backward graph's own inputs, those of the backward passes that it differentiates included."""
         nodes = needed(self.rec.tape, self.sinks)
         return [n for n in nodes if n.op == PLACEHOLDER and n.block.backward and n.same_as is None]
+
+    def _swap(self, tensor: TensorInput, path: str) -> Outside:
+        """As in eager, a node that saved the input itself reads the new data. Views of it and results keep the old."""
+        tape, before = self.rec.tape, value_of(tensor.fake)
+        storage = Storage(tape.placeholder(before.spec, path))
+        storage.is_input = True
+        set_value(tensor.fake, storage.root)
+        tape.block.undo.append(lambda: set_value(tensor.fake, before))
+        return Outside(storage, path)
 
     def _tangent(self, index: int, root: torch.Tensor, grad: Any) -> torch.Tensor:
         if self.request.kinds[index] is not torch.Tensor and is_wrapper(grad):

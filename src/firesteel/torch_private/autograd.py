@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 running_pass = torch._C._current_graph_task_id
 bump_versions = torch._C._increment_version
+untracked_view = torch.ops.aten._unsafe_view.default  # differentiable, but no view as far as autograd knows
 
 
 class tracing:
@@ -38,6 +39,26 @@ def run_engine(
     with torch.autograd.set_multithreading_enabled(False):
         engine = torch.autograd.Variable._execution_engine
         return engine.run_backward(tuple(roots), tuple(grads), retain, create, tuple(inputs), allow_unused, False)
+
+
+def has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def before_hooks_on_saved(function: Any, notify: Callable[[Any], None]) -> None:
+    """Has `notify(node)` called when a node of `function` hands out its saved tensors for hooks to be put on them."""
+    slot = torch._C._FunctionBase._raw_saved_tensors
+
+    def hand_out(node: Any) -> Any:
+        notify(node)
+        return slot.__get__(node)
+
+    function._backward_cls._raw_saved_tensors = property(hand_out)
+
+
+def hides_saved_tensors(node: Any) -> bool:
+    """Whether a node may hold tensors that `saved_tensors` cannot find: a write to a view, or a C++ Function."""
+    return type(node).__name__ in ("CopySlices", "CppFunction")
 
 
 def raw_apply(function: type) -> Any:
