@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from autodiff.tensor_support import agree, backward, leaf
+from autodiff.tensor_support import agree, backward, leaf, outcome
 from torch import nn
 
 import firesteel
@@ -144,3 +144,13 @@ def test_a_hook_that_unpacks_something_else_is_an_error(product, unpack, later):
             y = product(x, w)
     with pytest.raises(RuntimeError, match="hook unpacked something else"):
         backward(y)
+
+
+def test_a_tensor_saved_by_a_write_to_a_view_has_its_version_checked():
+    def scenario(compile):
+        x, w = leaf(4, 4), torch.randn(4, 4)
+        y = compile(_through_view)(x, w)
+        w.mul_(2)
+        return outcome(backward, y)
+
+    agree(scenario, "native")

@@ -144,3 +144,20 @@ def test_the_tensors_that_were_traced_are_not_kept(program, how):
         return alive(references)
 
     agree(scenario, "native")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_saved_tensors_hooks_can_offload_inputs_and_outputs(dynamic):
+    def scenario(compile):
+        source, w = leaf(2, 3), leaf(3, 3)
+        x, shift = source * 2, torch.randn(2, 3)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.tolist(), torch.tensor):
+            y = compile(lambda x, shift, w: ((x + shift) @ w).tanh())(x, shift, w)
+        references, loss = [*map(memory, (x, shift, y))], y.sum()
+        del x, shift, y
+        seen = alive(references)
+        (slope,) = torch.autograd.grad(loss, source, create_graph=True)
+        slope.square().sum().backward()
+        return seen, slope, w.grad
+
+    agree(scenario, "native", dynamic=dynamic)

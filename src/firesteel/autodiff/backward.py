@@ -105,7 +105,8 @@ class Derivative:
 
     def attach(self, call: Call, outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
         """Makes `outputs` differentiable. With no input to lead to, a throwaway leaf still makes them require grad."""
-        if saved and autograd.has_saved_tensors_hooks():
+        if not self.earlier and autograd.has_saved_tensors_hooks():
+            saved = saved if self.joint.reads_live else call.pack(self.joint.packable, saved)
             call.layouts = self.layouts_of(saved)
         if self._is_simple:
             parts = self, self._groups[0], call, outputs, saved
@@ -184,11 +185,15 @@ class Derivative:
 
     def gradients_at(self, ctx: Any, collected: Collected, targets: tuple[int, ...]) -> Sequence[Any]:
         """The gradients of some outputs, from those of the outputs computed from them."""
+        if ctx.call.packed:
+            ctx.call.unpack(_unpacked(ctx))
         plan, bound, _ = self._choose(ctx.call, collected, targets=targets)
         return plan.run(ctx.call, _saved(ctx, plan), bound, None)
 
     def backward(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
         call, group = ctx.call, ctx.group
+        if call.packed:
+            call.unpack(_unpacked(ctx))
         if len(grads) == len(self.roots):
             collected = Collected(list(grads))
         else:

@@ -20,6 +20,7 @@ class Call:
 
     saved: Sequence[Any] | None = None  # the saved tensors, once autograd can no longer be asked for them
     layouts: Sequence[Layout] | None = None  # theirs, if a hook will unpack them
+    packed: Sequence[tuple[int, int]] = ()  # (input, saved tensor) for aliases whose data is with those hooks
     bound: tuple[Sequence[Any], ...] = ()  # the inputs of the backward passes that this node differentiates
     spent: frozenset[Any] = frozenset()  # eager's nodes that a backward has used up
     dropped: frozenset[int] = frozenset()  # outputs from which no backward can come any more
@@ -43,7 +44,30 @@ class Call:
 
     def release(self) -> None:
         self.context, self.saved, self.released, self.old, self.collected = None, None, True, {}, {}
-        self.args = self.originals = self.anchors = self.edges = self.bound = ()
+        self.args = self.originals = self.anchors = self.edges = self.bound = self.packed = ()
+
+    def pack(self, positions: Sequence[int], saved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Moves the data of these inputs among the saved tensors, so that hooks can offload or drop it.
+
+        The aliases of inputs and outputs stay, empty, for their version counters.
+        """
+        saved, packed = list(saved), []
+        places = {(tensor.data_ptr(), layout_of(tensor, True)): index for index, tensor in enumerate(saved)}
+        for position in positions:
+            tensor = self.args[position]
+            if (index := places.setdefault((tensor.data_ptr(), layout_of(tensor, True)), len(saved))) == len(saved):
+                saved.append(tensor.data)
+            packed.append((position, index))
+        for tensor in (*(self.args[position] for position in positions), *self.anchors):
+            if tensor is not None:
+                tensor.data = tensor.new_empty(0)
+        self.packed, self.originals = packed, [pair for pair in self.originals if pair[0] not in positions]
+        return saved
+
+    def unpack(self, saved: Sequence[torch.Tensor]) -> None:
+        for position, index in self.packed:
+            self.args[position].data = saved[index].detach()
+        self.saved, self.packed = saved, ()
 
     def original(self, position: int) -> Any:
         """The user's object for an input, or its alias once nobody could tell the two apart."""

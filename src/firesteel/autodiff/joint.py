@@ -25,6 +25,8 @@ class Joint:
     graphs: list[tuple[str, fx.GraphModule, CompiledGraph]]
     outside: list[Outside] = field(default_factory=list)
     copied: set[int] = field(default_factory=set)  # the graph's inputs whose old contents each call keeps
+    packable: list[int] = field(default_factory=list)  # the kept inputs that saved-tensor hooks should get
+    reads_live: bool = False  # whether a backward may reach an input or an output that it did not save
     with_offsets: bool = False  # whether a graph depends on where in its storage an input starts
     lock: threading.RLock = field(default_factory=threading.RLock)
     conditions: set[str] = field(default_factory=set)  # those on numbers that the forward already checks

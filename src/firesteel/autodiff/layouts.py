@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from firesteel.autodiff import support
-from firesteel.recording.inputs import is_wrapper
+from firesteel.recording.inputs import is_wrapper, plain
 
 
 class Layout(NamedTuple):
@@ -44,6 +44,8 @@ def was_swapped(tensor: torch.Tensor | None, alias: torch.Tensor) -> bool:
     """Whether `tensor` has been given other data since `alias` was made from it."""
     if tensor is None:
         return False
+    if type(tensor) is not torch.nn.Parameter and type(tensor) is not torch.Tensor:
+        tensor = plain(tensor)
     try:
         return tensor.dtype is not alias.dtype or not tensor.is_set_to(alias)
     except RuntimeError:  # it is on another device, or has no storage

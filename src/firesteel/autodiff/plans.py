@@ -99,10 +99,11 @@ class Plan:
         inputs = {tensor.storage for tensor in joint.rec.inputs.plain_tensors() if tensor.node in read}
         if any(storage.writes for storage in inputs):
             raise RuntimeError("this backward pass needs the old contents of a tensor that the compiled forward wrote")
+        checked = trace.checked if self._derivative.has_python else trace.touched
         lines = [
             f"{names.of(support.check_version)}({place.path}, call.versions[{i}])"
             for i, place in enumerate(joint.outside)
-            if place in trace.checked or place.storage in inputs
+            if place in checked or place.storage in inputs
         ]
         exposed = [arguments[i] for i in sorted(joint.exposed()) if self._used[i]]
         exposed += [node.path for node in forward if node in read and type(node.result) is Spec]

@@ -192,6 +192,7 @@ class _Builder:
             old.append(f"({positions[tensor.node]}, {copy})")  # type: ignore[index]
 
         args, originals = self._write_inputs(kept, replaced)
+        joint.reads_live = kept.is_guess
         inner = {tensor.original for tensor in rec.inputs.tensors if tensor.grad_fn is not None}
         edges = listed(
             replaced.get(path, f"{name(calls.history_of)}({path})" if path in inner else path)
@@ -203,8 +204,8 @@ class _Builder:
         given = {i for i, node in enumerate(joint.saved_nodes()) if node.op == "placeholder"}
         saved = listed(f"r[{first + i}]" + ".detach()" * (i in given) for i in range(end - first))
         self.attach = [
-            f"call = {name(calls.Call)}(context, ({args}), ({originals}), dict([{listed(old)}]), ({listed(map(str, anchors))}),",
-            f"    {name(support.versions)}({listed(watched)}), r[{end}:], ({edges}))",
+            f"call = {name(calls.Call)}(context, ({args}), ({originals}), dict([{listed(old)}]),",
+            f"    ({listed(map(str, anchors))}), {name(support.versions)}({listed(watched)}), r[{end}:], ({edges}))",
             f"d = derivative.attach(call, ({listed(data for _, data in results.roots)}), ({saved}))",
         ]
 
@@ -223,6 +224,8 @@ class _Builder:
                 args.append(f"{source}.detach()" if ordinary else f"{name(calls.alias)}({source})")
                 if path in replaced or was_rebound(tensor):
                     continue
+                if tensor.value is not None and not (tensor.requires_grad and tensor.grad_fn is None):
+                    self.joint.packable.append(position)
                 if tensor in kept.saved:
                     originals.append(f"({position}, {path})")
                 elif kept.is_guess:
