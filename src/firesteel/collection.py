@@ -13,9 +13,13 @@ def without_collection() -> Iterator[None]:
     """A compilation makes many objects and little garbage, and one full collection can take as long as a stage.
 
     The switch is process-wide. Only a thread that finds it on touches it, so it ends as the user had it.
+    A trace's cycles hold the tensors of its call, so the youngest generation is collected at the end either way.
     """
     if not gc.isenabled():
-        yield
+        try:
+            yield
+        finally:
+            gc.collect(0)
         return
     pause = object()
     try:
@@ -25,6 +29,7 @@ def without_collection() -> Iterator[None]:
     finally:
         gc.enable()
         _pauses.discard(pause)
+        gc.collect(0)
 
 
 def _resume_in_child() -> None:

@@ -210,7 +210,7 @@ class Derivative:
             if not self._outlives(group, call):
                 ctx.maybe_clear_saved_tensors()
             elif call.saved is None:
-                call.saved = tuple(saved or _unpacked(ctx))
+                call.keep(saved or _unpacked(ctx))
         try:
             gradients = plan.run(call, saved, *loaded)
         finally:

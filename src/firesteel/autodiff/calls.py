@@ -67,7 +67,12 @@ class Call:
     def unpack(self, saved: Sequence[torch.Tensor]) -> None:
         for position, index in self.packed:
             self.args[position].data = saved[index].detach()
-        self.saved, self.packed = saved, ()
+        self.packed = ()
+        self.keep(saved)
+
+    def keep(self, saved: Sequence[torch.Tensor]) -> None:
+        """A saved output comes back with its history, which would lead here in a cycle that nothing collects."""
+        self.saved = [tensor.detach() for tensor in saved]
 
     def original(self, position: int) -> Any:
         """The user's object for an input, or its alias once nobody could tell the two apart."""

@@ -10,6 +10,7 @@ from torch import fx
 from firesteel import passes
 from firesteel.autodiff.results import ForwardResults
 from firesteel.autodiff.tracing import BackwardTrace, Outside
+from firesteel.core.forking import fork_safe_lock
 from firesteel.graphs import Backend, CompiledGraph
 from firesteel.passes.operators import base
 from firesteel.recording import Recorder
@@ -28,7 +29,7 @@ class Joint:
     packable: list[int] = field(default_factory=list)  # the kept inputs that saved-tensor hooks should get
     reads_live: bool = False  # whether a backward may reach an input or an output that it did not save
     with_offsets: bool = False  # whether a graph depends on where in its storage an input starts
-    lock: threading.RLock = field(default_factory=threading.RLock)
+    lock: threading.RLock = field(default_factory=fork_safe_lock)
     conditions: set[str] = field(default_factory=set)  # those on numbers that the forward already checks
     results: ForwardResults = field(init=False)
     partition: Any = field(init=False)
