@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, fx
 
 from firesteel import logs
+from firesteel.core import faults
 from firesteel.graphs import Backend, CompiledGraph
 from firesteel.torch_private.cuda import copy_each, current_stream, storage_users
 
@@ -152,6 +153,8 @@ class _History:
         try:
             return _Recording(self._run, self._device, inputs, copied, self._written, self._kept)
         except RuntimeError as error:
+            if faults.is_interruption(error):
+                raise
             logs.topic("cudagraphs").debug("no CUDA graph, because recording failed: %s", error)
             self._recordings = _MOST_RECORDINGS
             return None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.core import faults
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.operators import (
     STORAGE_READERS,
@@ -43,7 +44,8 @@ def uniform(node: fx.Node) -> bool | int | float | None:
     try:
         with on_real_tensors():
             return torch.full((2,), number, dtype=dtype, device="cpu")[0].item()
-    except RuntimeError:
+    except RuntimeError as error:
+        faults.reraise_interruption(error)
         return None
 
 
@@ -69,7 +71,8 @@ def fold_uniform_operands(rewriter: Rewriter, node: fx.Node) -> Replacement:
         with on_real_tensors():
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), sample)
             number = node.target(*args, **kwargs).item()
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        faults.reraise_interruption(error)
         return None  # It raises when the program runs.
     return rewriter.expand(("full", repr(number)), fill, (), {}, result)
 
@@ -126,7 +129,8 @@ class Constants:
             elif pending.pop() not in self._values:
                 try:
                     self._values[current] = self._run(current)
-                except (RuntimeError, IndexError, ValueError):
+                except (RuntimeError, IndexError, ValueError) as error:
+                    faults.reraise_interruption(error)
                     return None  # It raises when the program runs.
         return self._values[node]
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.core import faults
 from firesteel.recording.emission import needed
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import Storage, has_value, value_of
@@ -161,7 +162,8 @@ def cond(rec: "Recorder", predicate: Any, true_fn: Any, false_fn: Any, operands:
         return (true_fn if chooser else false_fn)(*operands)
     try:
         bodies = [_trace(rec, function, lambda: operands) for function in (true_fn, false_fn)]
-    except Exception:
+    except Exception as error:
+        faults.reraise_unless_refusal(error)
         # A branch may make sense only for the sizes that take it.
         if isinstance(predicate, torch.Tensor) or not rec.tape.symbols.is_backed(predicate):
             raise

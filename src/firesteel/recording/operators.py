@@ -1,13 +1,13 @@
 """What an operator's schema says, and the functional twin of an operator that writes."""
 
 import functools
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from firesteel.core.forking import fork_safe_lock
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.specs import mapped
 from firesteel.torch_private.fakes import is_composite
@@ -115,7 +115,7 @@ def functional_twin(op: Any) -> Any:
     return _define_twin(op)
 
 
-_defining = threading.Lock()
+_defining = fork_safe_lock()
 
 
 @functools.cache

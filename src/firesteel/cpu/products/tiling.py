@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
+from firesteel.core import faults
 from firesteel.cpu.products.native import LINE, WORD
 from firesteel.cpu.targets import Target
 
@@ -75,6 +76,6 @@ def second_level_cache() -> int:
             if (folder / "level").read_text().strip() == "2":
                 size = (folder / "size").read_text().strip()
                 return max(int(size[:-1]) << {"K": 10, "M": 20}[size[-1]], 256 << 10)
-        except (OSError, ValueError, LookupError):
-            continue
+        except (OSError, ValueError, LookupError) as error:
+            faults.reraise_interruption(error)
     return _ASSUMED_CACHE
