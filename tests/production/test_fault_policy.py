@@ -31,7 +31,7 @@ BROAD_HANDLERS = {
     "autodiff/program.py:<generated>": [RERAISES],
     "capture/natives/autograd.py:recorded": [REFUSAL],
     "capture/natives/autograd.py:_checkpoint": [PROGRAMS],
-    "capture/natives/caches.py:_only_logs": [PROGRAMS],
+    "capture/natives/caches.py:_can_wait": [PROGRAMS],
     "capture/segment.py:<generated>": ["the dispatcher replays the call, and hands what is left to handle_fault"],
     "capture/tensors.py:call": [REFUSAL],
     "capture/trace.py:run_trace": ["the program ends in this error, so the call runs uncompiled and raises it"],
