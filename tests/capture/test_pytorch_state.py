@@ -151,6 +151,38 @@ def test_a_write_to_a_lazy_clone_leaves_the_original():
     assert f(torch._lazy_clone(x)).eq(3).all() and x.eq(1).all()
 
 
+_results = []
+
+
+@torch.library.custom_op("state::whatever", mutates_args=())
+def whatever(x: torch.Tensor) -> torch.Tensor:
+    return _results[-1]()
+
+
+whatever.register_fake(torch.empty_like)
+
+
+def agrees_on_result(make):
+    def fn(x):
+        return (whatever(x) + x).sin()
+
+    _results.append(make)
+    f, x = firesteel.compile(fn), torch.randn(64)
+    torch.testing.assert_close(f(x), fn(x))
+    assert firesteel.stats(f).compilations >= 1
+
+
+@pytest.mark.parametrize("make", [lambda: torch._efficientzerotensor(64), lambda: torch.ones(64)._neg_view()])
+def test_an_operator_returns_a_lazy_tensor(make):
+    agrees_on_result(make)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_an_operator_returns_another_dtype_than_its_fake(dtype, fallback):
+    with pytest.warns(RuntimeWarning, match="not the dense tensor of torch.float32"):
+        agrees_on_result(lambda: torch.ones(64, dtype=dtype))
+
+
 @contextlib.contextmanager
 def setting(owner, name, value):
     before = getattr(owner, name)

@@ -76,7 +76,10 @@ class ScalarArguments:
 
 def conform_text(buffer: Buffer, addressed: bool = True) -> str:
     """Tracing only guesses the size of some workspaces, which is harmless unless our code addresses their elements."""
-    return f"{buffer.name} = {'conform' if addressed else 'pass_on'}({buffer.name}, {buffer.sizes}, {buffer.strides})"
+    tensor = buffer.name
+    if addressed and not buffer.opaque:
+        tensor = f"readable({tensor}, torch.{buffer.dtype}, {buffer.device.type == 'cpu'})"
+    return f"{buffer.name} = {'conform' if addressed else 'pass_on'}({tensor}, {buffer.sizes}, {buffer.strides})"
 
 
 def tuple_text(parts: Sequence[str]) -> str:

@@ -16,6 +16,7 @@ from firesteel.runtime.journal import Journal
 from firesteel.runtime.pool import POOL
 from firesteel.torch_private.memory import empty_on_host, reinterpret
 from firesteel.torch_private.profiler import is_profiling
+from firesteel.torch_private.tensor_state import is_lazy
 
 Graph = Callable[..., Sequence[Any]]
 
@@ -23,6 +24,14 @@ Graph = Callable[..., Sequence[Any]]
 def _fail(messages: Sequence[str], code: int) -> NoReturn:
     kind, message = ERRORS.get(code) or (RuntimeError, messages[code - ASSERTION - 1])
     raise kind(message)
+
+
+def readable(tensor: torch.Tensor, dtype: torch.dtype, on_cpu: bool) -> torch.Tensor:
+    """An operator's result with its values in its memory. A custom operator's fake may have promised otherwise."""
+    if tensor.dtype is not dtype or tensor.is_cpu is not on_cpu or tensor.layout is not torch.strided:
+        found = f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}"
+        raise RuntimeError(f"an operator returned {found}, not the dense tensor of {dtype} that was traced")
+    return tensor.clone() if is_lazy(tensor) else tensor
 
 
 def conform(tensor: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
@@ -68,7 +77,7 @@ class _Operators(dict[str, Callable[..., Any]]):
 
 
 def namespace(messages: Sequence[str]) -> dict[str, Any]:
-    helpers = (conform, pass_on, with_sizes, run_cond, run_while_loop, Fraction, Journal)
+    helpers = (readable, conform, pass_on, with_sizes, run_cond, run_while_loop, Fraction, Journal)
     return {
         **{helper.__name__: helper for helper in helpers},
         "fail": functools.partial(_fail, messages),

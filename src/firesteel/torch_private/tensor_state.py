@@ -78,6 +78,11 @@ def unusual_keys(tensor: torch.Tensor) -> frozenset[str]:
     return key_names(key_bits(tensor)) - PLAIN_KEYS
 
 
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether a dense tensor's values are other than its memory says. A clone has them there."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether the storage reaches to the last element. `resize_` on a storage can shrink or free it."""
     if tensor.is_contiguous():
