@@ -19,6 +19,8 @@ from firesteel.recording import natives
 
 X, AT, LABELS = torch.arange(12.0).view(3, 4), torch.tensor(1), torch.tensor([0, 2])
 NORM = dict(weight=None, bias=None, running_mean=None, running_var=None, training=True, momentum=0.1, eps=1e-5)
+ONE_LAYER = dict(has_biases=False, num_layers=1, dropout=0.0, train=False, bidirectional=False, batch_first=False)
+STEPS, STATE = X[:, None] / 12, torch.zeros(1, 1, 4)
 
 # A function, its positional arguments, and its keywords.
 CALLS = [
@@ -37,6 +39,12 @@ CALLS = [
     (torch.arange, (), dict(start=AT, end=7, step=2)),
     (torch.arange, (), dict(end=AT, dtype=torch.float64)),
     (torch.batch_norm, (), dict(input=X, **NORM, cudnn_enabled=False)),
+    (torch.dropout, (), dict(input=X, p=1.0, train=True)),
+    (F.scaled_dot_product_attention, (), dict(query=STEPS, key=STEPS, value=STEPS, dropout_p=0.0, scale=2.0)),
+    (torch.rnn_tanh, (), dict(input=STEPS, hx=STATE, params=[torch.eye(4)] * 2, **ONE_LAYER)),
+    (torch.rnn_relu, (), dict(input=STEPS, hx=STATE, params=[torch.eye(4)] * 2, **ONE_LAYER)),
+    (torch.gru, (), dict(input=STEPS, hx=STATE, params=[torch.eye(12, 4)] * 2, **ONE_LAYER)),
+    (torch.lstm, (), dict(input=STEPS, hx=[STATE, STATE], params=[torch.eye(16, 4)] * 2, **ONE_LAYER)),
     (torch.tensor, (), dict(data=[AT, AT], dtype=torch.float64)),
     (torch.as_tensor, (), dict(data=[AT, AT], dtype=torch.float64)),
     (torch.asarray, (), dict(obj=[1, 2], dtype=torch.float64)),
