@@ -234,3 +234,41 @@ def test_a_call_below_autograd_gains_no_history():
     assert f(w).requires_grad
     with _C._AutoDispatchBelowAutograd():
         assert not f(w).requires_grad
+
+
+def test_a_backward_follows_the_precision_of_its_own_time():
+    f, a = firesteel.compile(lambda a: (a @ a).sum(), fullgraph=True), torch.randn(64, 64, requires_grad=True)
+    f(a).backward()
+    loss = f(a)
+    assert "aten.mm.default" not in firesteel.stats(f).library_ops
+    with setting(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"):
+        loss.backward()
+    assert "aten.mm.default" in firesteel.stats(f).library_ops
+
+
+def hidden_nan(x):
+    """At a negative x the root's gradient is NaN, which the gradient of relu then discards."""
+    return (x.relu().sqrt() * torch.tensor([0.0, 1.0])).sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*(Anomaly|Error detected)")
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("around", ["both", "backward", "graph"])
+def test_anomaly_mode_finds_a_nan_inside_the_backward(around, fullgraph):
+    fn = (lambda x: torch.autograd.grad(hidden_nan(x), x)[0] + x) if around == "graph" else hidden_nan
+    f = firesteel.compile(fn, fullgraph=fullgraph)
+
+    def step(first, **mode):
+        x = torch.tensor([first, 4.0], requires_grad=True)
+        with torch.autograd.set_detect_anomaly(bool(mode) and around != "backward", **mode):
+            loss = f(x).sum()
+        with torch.autograd.set_detect_anomaly(bool(mode), **mode):
+            loss.backward()
+
+    step(-1.0)
+    step(-1.0, check_nan=False)
+    step(1.0, check_nan=True)
+    with pytest.raises(RuntimeError, match="'SqrtBackward0' returned nan"):
+        step(-1.0, check_nan=True)
+    step(-1.0)
+    assert firesteel.stats(f).compilations >= 1

@@ -19,7 +19,7 @@ from firesteel.autodiff.tracing import BackwardTrace, Request, tangent_order
 from firesteel.collection import without_collection
 from firesteel.recording.gradients import edge_of, holders, reachable
 from firesteel.recording.inputs import Inputs, TensorInput, is_wrapper
-from firesteel.torch_private import autograd
+from firesteel.torch_private import autograd, global_state
 from firesteel.torch_private.distributed import is_dtensor, likely_gradient
 
 
@@ -142,7 +142,8 @@ class Derivative:
         behind = reachable(node for node, loss in zip(self._root_nodes, losses) if loss)
         covered = all(node in behind for node, can in zip(self._root_nodes, usable) if can)
         given = zip(losses if covered else usable, self.roots, self.likely_gradients)
-        return Request(tuple(_likely_kind(root, grad) if wanted else None for wanted, root, grad in given))
+        kinds = tuple(_likely_kind(root, grad) if wanted else None for wanted, root, grad in given)
+        return Request(kinds, precisions=global_state.float32_precisions(), finds_nan=global_state.checks_for_nan())
 
     def _reached_from(self, index: int) -> tuple[frozenset[Any], bool]:
         if index not in self._reach:
@@ -166,7 +167,10 @@ class Derivative:
         )
         batched = any([grad is not None and autograd.is_batched(grad) for grad in grads])
         complete, swapped = frozenset(collected.complete), call.swapped() if call.originals else ()
-        request = Request(kinds, tracked, wanted, support.autocast_state(), batched, complete, targets, swapped)
+        settings = global_state.float32_precisions(), global_state.checks_for_nan()
+        request = Request(
+            kinds, tracked, wanted, support.autocast_state(), batched, complete, targets, swapped, *settings
+        )
         tangents = [
             support.conform(grad, order) if kind is torch.Tensor else grad
             for grad, kind, order in zip(grads, kinds, self._orders)

@@ -9,7 +9,7 @@ import torch
 from firesteel.autodiff.results import Results
 from firesteel.recording import Recorder
 from firesteel.recording.emission import needed
-from firesteel.recording.gradients import edge_of, holders, reachable
+from firesteel.recording.gradients import edge_of, finding_nan, holders, reachable
 from firesteel.recording.inputs import Inputs, TensorInput, is_wrapper
 from firesteel.recording.memory import Storage, has_value, set_value, value_of
 from firesteel.recording.recorder import BackwardPlan, BackwardScope
@@ -29,6 +29,8 @@ class Request(NamedTuple):
     complete: frozenset[int] = frozenset()  # outputs whose gradient replaces what other outputs would give them
     targets: tuple[int, ...] = ()  # outputs whose gradients are asked for in place of the inputs', with no effects
     swapped: tuple[int, ...] = ()  # inputs that were given other data after the forward
+    precisions: tuple[str, ...] = ()  # of float32 products, by which their kernels are chosen
+    finds_nan: bool = False  # under anomaly mode
 
 
 @dataclass(eq=False)
@@ -103,7 +105,7 @@ class BackwardTrace:
                     self._write(place.path, live[place], place.storage, place.storage not in unchanged)
                 for tensor in self.inputs.plain_tensors():
                     if tensor.node is not None and tensor.storage.writes:
-                        self._write(tensor.path, tensor.node, tensor.storage, tensor.fake._version > 0)
+                        self._write(tensor.path, tensor.node, tensor.storage, autograd.version(tensor.fake) > 0)
         finally:
             self.inputs.release()
             self._context = None
@@ -152,7 +154,8 @@ class BackwardTrace:
         rec.before_callback = self._begin_python
         try:
             options = True, self.request.tracked is not None, True
-            found = iter(rec.call(autograd.run_engine, (roots, tangents, targets, *options), {}))
+            with finding_nan(rec, nodes, self.request.finds_nan):
+                found = iter(rec.call(autograd.run_engine, (roots, tangents, targets, *options), {}))
             if self._scope is not None:
                 self.plan, self._scope = self._scope.finish(), None
         finally:

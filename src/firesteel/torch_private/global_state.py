@@ -81,6 +81,10 @@ def kernel_settings(cuda: bool) -> dict[str, Callable[[], Any]]:
     return settings
 
 
+def float32_precisions() -> tuple[str, ...]:
+    return tuple([_precision(library, kind) for library in ("mkldnn", "cuda") for kind in ("matmul", "conv")])
+
+
 def reduces_float32(kind: str) -> bool:
     """Whether the user lets the CPU compute a float32 "matmul" or "conv" in a narrower format."""
     return _precision("mkldnn", kind) not in ("none", "ieee")
