@@ -30,7 +30,8 @@ EVALUATION_BATCH = 8
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
+    parser.add_argument("--text", type=Path, help="a text file (default: Python's language reference)")
+    parser.add_argument("--encoding", default="utf-8-sig", help="the file's, such as latin-1 (default: UTF-8)")
     parser.add_argument("--recipe", choices=RECIPES, default="tensorwise")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=2, help="sequences per step, on each rank")
@@ -51,9 +52,18 @@ def float8_config(recipe):
     return float8.Float8LinearConfig(**{f"cast_config_{role}": cast for role, cast in casts.items()})
 
 
+def read_text(path, encoding):
+    try:
+        return path.read_text(encoding)
+    except OSError as error:
+        raise SystemExit(f"cannot read {path}: {error.strerror}") from None
+    except (UnicodeError, LookupError) as error:
+        raise SystemExit(f"cannot read {path}: {error}. Give its encoding, as in --encoding latin-1") from None
+
+
 def load_sequences(arguments):
     """The text as rows of tokens, shuffled: those to train on, and those held out."""
-    text = arguments.text.read_text("utf-8") if arguments.text else "\n".join(topics.values())
+    text = read_text(arguments.text, arguments.encoding) if arguments.text else "\n".join(topics.values())
     # Python's reference repeats whole sections, which would put held-out text among the training text.
     text = "\n\n".join(dict.fromkeys(text.split("\n\n")))
     tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids)
