@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from firesteel.float8.casts import amax_of
 from firesteel.float8.config import Float8LinearConfig
 from firesteel.float8.float8_linear import Float8Linear
 from firesteel.float8.module import Float8Module, recast
@@ -56,6 +57,9 @@ class Float8MultiheadAttention(nn.MultiheadAttention):
             weights = weights.mean(1) if average_attn_weights else weights
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)
+            # That operator may take a row of NaN scores for a masked one and give zeros, which would hide an overflow.
+            largest = torch.maximum(q.detach().abs().amax(3, True), amax_of(k.detach()))
+            mixed = torch.where(largest < math.inf, mixed, math.nan)
 
         mixed = mixed.transpose(1, 2).flatten(2)
         if not batched:

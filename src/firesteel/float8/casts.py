@@ -103,7 +103,18 @@ def saturate(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def scale_and_cast(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite values saturate. An infinity becomes NaN, which every format has, so that an overflow stays visible."""
+    return saturate(torch.where(tensor.abs() < math.inf, tensor.float() * scale, math.nan), dtype)
+
+
+def _cast_measured(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """With a scale measured from the tensor, an infinity needs no test: it makes its own scale zero or NaN."""
     return saturate(tensor.float() * scale, dtype)
+
+
+def is_usable(value: Tensor) -> Tensor:
+    """Whether each scale or amax is positive and finite."""
+    return (value > 0) & (value < math.inf)
 
 
 def quantize(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_groups: Groups = ()) -> Operand:
@@ -121,7 +132,7 @@ def quantize(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_
         amax = matrix.new_zeros(matrix.shape[0], 1)
         amax = amax if columns else reduce_amax(amax, column_groups)
     scale = scale_for(amax, cast.dtype, cast.rounding)
-    return Operand(scale_and_cast(matrix, scale, cast.dtype), scale.reciprocal(), cast.block)
+    return Operand(_cast_measured(matrix, scale, cast.dtype), scale.reciprocal(), cast.block)
 
 
 def _quantize_blocks(matrix: Tensor, cast: Cast) -> Operand:
@@ -131,5 +142,5 @@ def _quantize_blocks(matrix: Tensor, cast: Cast) -> Operand:
     padded = F.pad(matrix, (0, extra_columns, 0, extra_rows)) if ragged else matrix
     blocks = padded.reshape(padded.shape[0] // rows, rows, padded.shape[1] // columns, columns)
     scale = scale_for(blocks.abs().amax((1, 3), keepdim=True), cast.dtype, cast.rounding)
-    data = scale_and_cast(blocks, scale, cast.dtype).reshape(padded.shape)
+    data = _cast_measured(blocks, scale, cast.dtype).reshape(padded.shape)
     return Operand(data[:height, :width] if ragged else data, scale.reciprocal().squeeze((1, 3)), cast.block)

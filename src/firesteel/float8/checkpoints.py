@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from firesteel.float8.casts import FORMAT_MAX
 from firesteel.float8.fsdp_utils import without_gather_wrapper
+from firesteel.float8.stored_scales import unusable_buffers, warn_of_unusable
 
 if TYPE_CHECKING:
     from firesteel.float8.module import Float8Module
@@ -58,6 +59,11 @@ def before_loading(layer: "Float8Module", state: dict[str, Any], prefix: str, me
         # Cut or pad a history of another length, at its old end. This also gives a 0-d amax its dimension.
         values = state[prefix + name].float().flatten()
         state[prefix + name] = F.pad(values, (0, buffers[name].numel() - values.numel()))
+    initial = layer._initial_scales()
+    for role in layer._plan.roles:
+        if unusable := unusable_buffers({name: state[prefix + name] for name in given}, role):
+            warn_of_unusable(prefix + unusable[0])
+            state.update({prefix + name: initial[name].to(state[prefix + name].device) for name in unusable})
     if len(given) < len(buffers) or not roles:
         return
 
@@ -69,7 +75,9 @@ def before_loading(layer: "Float8Module", state: dict[str, Any], prefix: str, me
     if version is None and (taken or unused):
         amaxes = {role: torch.zeros_like(amax) for role, amax in amaxes.items()}
         state.update({f"{prefix}fp8_amax_{role}": amax for role, amax in amaxes.items()})
-    layer.is_amax_initialized = any(bool(history.any()) for history in histories.values())
+    empty = tuple(role for role in roles if not histories[role].any())
+    layer.is_amax_initialized = len(empty) < len(roles)
+    layer._unmeasured_roles = empty if layer.is_amax_initialized else ()
     layer.amax_and_scale_synced = not any(bool(amax.any()) for amax in amaxes.values())
 
 
@@ -85,4 +93,4 @@ def _load_plain(layer: "Float8Module", state: dict[str, Any], prefix: str) -> No
         elif weight is not None:
             initial = initial.to(weight.device)
         state[prefix + name] = initial
-    layer.is_amax_initialized, layer.amax_and_scale_synced = False, True
+    layer.is_amax_initialized, layer.amax_and_scale_synced, layer._unmeasured_roles = False, True, ()

@@ -51,7 +51,7 @@ class Float8Tensor(Tensor):
         amax_buffer: Tensor | None = None,
         emulate: bool = False,
     ) -> "Float8Tensor":
-        """Cast `tensor * scale`, saturating. If `amax_buffer` is given, it receives the largest magnitude."""
+        """Cast `tensor * scale`, saturating finite values. `amax_buffer`, if given, receives the largest magnitude."""
         if float8_dtype not in FORMAT_MAX:
             raise ValueError(f"float8_dtype must be a float8 dtype, not {float8_dtype}")
         if amax_buffer is not None:

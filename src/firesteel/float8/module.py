@@ -14,7 +14,7 @@ from firesteel.float8.casts import Groups
 from firesteel.float8.config import Float8LinearConfig, Plan, ScalingType
 from firesteel.float8.float8_tensor import Float8Tensor, ToFloat8
 from firesteel.float8.sharding import sharded_product
-from firesteel.float8.stored_scales import FirstScale, StoredScale, world
+from firesteel.float8.stored_scales import FirstScale, StoredScale, unusable_buffers, warn_of_unusable, world
 from firesteel.torch_private.float8 import local_shard
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -25,6 +25,7 @@ class Float8Module(nn.Module):
 
     _observer: Callable[..., None] | None = None  # Set while a diagnosis runs.
     _gathered_weight_amax: Tensor | None = None  # Of this rank's shard, when FSDP casts the weight for us.
+    _unmeasured_roles: tuple[str, ...] = ()  # Those with no history after the first step, such as when it overflowed.
 
     def __init__(self, config: Float8LinearConfig | None = None) -> None:
         nn.Module.__init__(self)
@@ -41,11 +42,25 @@ class Float8Module(nn.Module):
         """Forget every amax, so that the next step is a first step."""
         self.is_amax_initialized = False
         self.amax_and_scale_synced = True
+        self._unmeasured_roles = ()
         for name, value in self._initial_scales().items():
             if name in self._buffers and device is None:
                 self.scale_buffer(name).copy_(value)
             else:
                 self.register_buffer(name, value.to(device or torch.get_default_device()))
+
+    def mend_scales(self) -> None:
+        """Make every buffer float32 again, and forget each scale that cannot be used, with a warning."""
+        buffers, initial = self.scale_buffers(), self._initial_scales()
+        for name, buffer in buffers.items():
+            if buffer.dtype != torch.float32:
+                self._buffers[name] = buffers[name] = buffer.float()
+        for role in self._plan.roles:
+            if unusable := unusable_buffers(buffers, role):
+                warn_of_unusable(unusable[0])
+                for name in unusable:
+                    buffers[name].copy_(initial[name])
+                self._unmeasured_roles = tuple(dict.fromkeys((*self._unmeasured_roles, role)))
 
     def _initial_scales(self) -> dict[str, Tensor]:
         full = functools.partial(torch.full, dtype=torch.float32, device="cpu")
@@ -109,10 +124,13 @@ class Float8Module(nn.Module):
         if uses.static_scale is not None:
             return StoredScale(self.scale_buffer(f"fp8_static_scale_{role}"))
         step_amax = self.scale_buffer(f"fp8_amax_{role}") if recording else None
-        stored = StoredScale(self.scale_buffer(f"fp8_scale_{role}"), step_amax, role == "weight")
-        if self.is_amax_initialized:
+        scale = self.scale_buffer(f"fp8_scale_{role}")
+        stored = StoredScale(scale, step_amax, role == "weight")
+        if not self.is_amax_initialized:
+            groups = world() if recording else groups
+        elif role not in self._unmeasured_roles and scale.dtype == torch.float32:  # Else it may have overflowed.
             return stored
-        return FirstScale(stored, uses.first, self.config.delayed_scaling_config, world() if recording else groups)
+        return FirstScale(stored, uses.first, self.config.delayed_scaling_config, groups)
 
     def _cast(self, role: str, tensor: Tensor, stored: StoredScale) -> Tensor:
         if isinstance(tensor, Float8Tensor):

@@ -1,10 +1,12 @@
 """Scales that live in a layer's buffers: delayed ones, which follow a history of amaxes, and static ones."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from firesteel.float8.casts import Cast, Groups, Operand, amax_of, reduce_amax, scale_and_cast, scale_for
+from firesteel.float8.casts import Cast, Groups, Operand, amax_of, is_usable, reduce_amax, scale_and_cast, scale_for
 from firesteel.float8.config import DelayedScalingConfig
 from firesteel.torch_private.float8 import assert_async
 
@@ -27,11 +29,32 @@ def delayed_scale(amax: Tensor, cast: Cast, config: DelayedScalingConfig) -> Ten
     return scale * 2.0**-config.margin if config.margin else scale
 
 
+def unusable_buffers(buffers: dict[str, Tensor], role: str) -> list[str]:
+    """The names of a role's scale and history, if the scale is zero, infinite or NaN, or the history is not finite."""
+    static, scale, history = (f"fp8_{kind}_{role}" for kind in ("static_scale", "scale", "amax_history"))
+    if static in buffers:
+        return [] if buffers[static].is_meta or is_usable(buffers[static]) else [static]
+    if scale not in buffers or history not in buffers or buffers[scale].is_meta:
+        return []
+    is_sound = is_usable(buffers[scale]) and (is_usable(buffers[history]) | (buffers[history] == 0)).all()
+    # A scale that has no history behind it is the initial one, unless the history was flushed to zero.
+    return [] if is_sound and (buffers[history].any() or buffers[scale] == 1) else [scale, history]
+
+
+def warn_of_unusable(name: str) -> None:
+    remedy = "the configured scale is used" if "static" in name else "it is measured again at the next step"
+    warnings.warn(
+        f"the float8 scale {name}, or its history, is zero, infinite or NaN, as a cast to float16 can leave it: {remedy}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
 class StoredScale:
     """The scale for one cast. If `step_amax` is given, the cast also leaves its amax there for the next sync."""
 
     def __init__(self, scale: Tensor, step_amax: Tensor | None = None, is_weight: bool = False) -> None:
-        self.scale = scale
+        self.scale = scale.float()
         self.step_amax = step_amax
         self.is_weight = is_weight
 
@@ -72,7 +95,7 @@ def _check_same_step(recorded: Tensor, amax: Tensor) -> None:
 
     Comparing the weight's amaxes tells accumulation from a forgotten sync with no counter for a compiler to guard.
     """
-    changed = (recorded > 0) & (recorded != amax)
+    changed = is_usable(recorded) & (recorded != amax.to(recorded.dtype))
     if torch.compiler.is_compiling() or type(changed) is not Tensor or changed.device.type != "cpu":
         assert_async(~changed, _FORGOTTEN_SYNC)
     elif changed:

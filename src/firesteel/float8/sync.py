@@ -1,6 +1,5 @@
 """The once-a-step update of delayed scales."""
 
-import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firesteel.float8.casts import Cast, reduce_amax
+from firesteel.float8.casts import Cast, is_usable, reduce_amax
 from firesteel.float8.config import DelayedScalingConfig
 from firesteel.float8.module import Float8Module
 from firesteel.float8.stored_scales import delayed_scale, world
@@ -42,6 +41,10 @@ def sync_float8_amax_and_scale_history(
             rule = (layer._plan.roles[role].first, layer.config.delayed_scaling_config, device)
             batches.setdefault(rule, []).append((layer, role))
 
+    if not torch.compiler.is_compiling():
+        for slots in batches.values():
+            _mend(slots)
+
     device = next(iter(batches))[2]
     amaxes = torch.cat([torch.cat(_buffers(slots, "amax")).to(device) for slots in batches.values()])
     amaxes = reduce_amax(amaxes, world() if group is None else (group.group_name,))
@@ -49,9 +52,39 @@ def sync_float8_amax_and_scale_history(
     for ((cast, config, device), slots), part in zip(batches.items(), parts):
         _update(slots, part.to(device).unsqueeze(1), cast, config)
 
+    if not torch.compiler.is_compiling():
+        _note_unmeasured([layer for layer in layers if not layer.amax_and_scale_synced])
     for layer in layers:
         layer.is_amax_initialized = layer.is_amax_initialized or not layer.amax_and_scale_synced
         layer.amax_and_scale_synced = True
+
+
+def _mend(slots: list[tuple[Float8Module, str]]) -> None:
+    """Finds buffers that were cast or overwritten. Values are read only on a CPU, where that waits for nothing."""
+    buffers = [*_buffers(slots, "scale"), *_buffers(slots, "amax_history")]
+    is_sound = all(buffer.dtype == torch.float32 for buffer in buffers)
+    if is_sound and buffers[0].is_cpu:
+        is_sound = bool(is_usable(torch.cat(buffers[: len(slots)])).all() & torch.cat(buffers).isfinite().all())
+    if not is_sound:
+        for layer in dict.fromkeys(layer for layer, _ in slots):
+            layer.mend_scales()
+
+
+def _note_unmeasured(layers: list[Float8Module]) -> None:
+    """A role goes on measuring its scale until a step gives it a usable amax. After that, nothing is read here."""
+    slots = [
+        (layer, role)
+        for layer in layers
+        for role in layer._plan.delayed_roles
+        if role in layer._unmeasured_roles or not layer.is_amax_initialized
+    ]
+    histories = _buffers(slots, "amax_history")
+    if not slots or histories[0].is_meta:
+        return
+    filled = torch.stack([history.any().to(histories[0].device) for history in histories]).tolist()
+    empty = {slot for slot, is_filled in zip(slots, filled) if not is_filled}
+    for layer, _ in slots:
+        layer._unmeasured_roles = tuple(role for role in layer._plan.delayed_roles if (layer, role) in empty)
 
 
 def _buffers(slots: list[tuple[Float8Module, str]], kind: str) -> list[Tensor]:
@@ -61,7 +94,7 @@ def _buffers(slots: list[tuple[Float8Module, str]], kind: str) -> list[Tensor]:
 def _update(slots: list[tuple[Float8Module, str]], amax: Tensor, cast: Cast, config: DelayedScalingConfig) -> None:
     histories, scales = _buffers(slots, "amax_history"), _buffers(slots, "scale")
     history = torch.stack(histories)
-    usable = (amax > 0) & (amax < math.inf)
+    history, usable = torch.where(is_usable(history), history, 0.0), is_usable(amax)
     # An empty history is first seeded with the amax that the first step measured and used.
     newest = torch.where(history[:, :1] > 0, history[:, :1], amax)
     shifted = torch.cat([amax, newest, history[:, 1:]], 1)[:, : config.history_len]
