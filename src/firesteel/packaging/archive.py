@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import json
 import os
 import struct
@@ -17,8 +18,18 @@ from firesteel import __version__
 FORMAT, VERSION = "firesteel package", 1
 _MANIFEST = "manifest.json"
 _CHUNK = 2**18
+_MOST_DEFLATION = 1032  # The best ratio of that method, for a package that was zipped again.
+_OBJECT_FILES = (b"\x7fELF", b"\xcf\xfa\xed\xfe")  # ELF and Mach-O
 _SYMBOLIC = (torch.dtype, torch.layout, torch.memory_format)
-_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, KeyError, ValueError, NotImplementedError, OSError)
+_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError)
+_BAD_MANIFEST = (LookupError, ValueError, TypeError, AttributeError, SyntaxError, OverflowError)
+
+
+class UnusablePackage(Exception):
+    """Carries, past the handler that reports damage, the error for a sound package that cannot be used here."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 class Writer:
@@ -57,6 +68,7 @@ class Writer:
         return {"tensor": name, "dtype": self.value(tensor.dtype), "layout": layout}
 
     def save(self, path: str, manifest: dict[str, Any]) -> None:
+        manifest = {**manifest, "checksums": {name: zlib.crc32(data) for name, data in self._members.items()}}
         text = json.dumps({"format": FORMAT, "version": VERSION, "firesteel": __version__, **manifest}, indent=1)
         partial = f"{path}.{os.urandom(6).hex()}.partial"
         try:
@@ -89,21 +101,38 @@ class Reader:
     def __init__(self, path: str, archive: zipfile.ZipFile) -> None:
         self.path, self._archive = path, archive
         self._storages: dict[str, torch.UntypedStorage] = {}
-        with _reporting_damage(path):
-            manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
+        self._checksums: dict[str, int] = {}
+        manifest = json.loads(archive.read(self._member(_MANIFEST))) if _MANIFEST in archive.namelist() else None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError(f"{path} is not a firesteel package, or is damaged: it has no manifest of one")
+            raise ValueError("it has no manifest of one")
         self.manifest: dict[str, Any] = manifest
         if self.manifest.get("version") != VERSION:
-            raise ValueError(
+            message = (
                 f"{path} has version {self.manifest.get('version')} of the package format, from firesteel "
                 f"{self.manifest.get('firesteel')}. This is firesteel {__version__}, which reads version {VERSION}: "
                 "upgrade firesteel, or package the program again."
             )
+            raise UnusablePackage(ValueError(message))
+        self._checksums = manifest.get("checksums", {})
 
     def code(self, name: str) -> bytes:
-        with _reporting_damage(self.path):
-            return self._archive.read(name)
+        """LLVM would end the process if it were given anything but an object file."""
+        data = self._archive.read(self._member(name))
+        if not data.startswith(_OBJECT_FILES):
+            raise ValueError(f"{name} is not an object file")
+        return data
+
+    def _member(self, name: str) -> zipfile.ZipInfo:
+        member = self._archive.getinfo(name)
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name} is marked with compression method {member.compress_type}")
+        is_stored = member.compress_type == zipfile.ZIP_STORED
+        longest = member.compress_size * (1 if is_stored else _MOST_DEFLATION)
+        if member.compress_size > os.path.getsize(self.path) or member.file_size > longest:
+            raise ValueError(f"the length recorded for {name} is wrong")
+        if member.CRC != self._checksums.get(name, member.CRC):
+            raise ValueError(f"{name} is not the member that the manifest was written with")
+        return member
 
     def value(self, stored: Any) -> Any:
         match stored:
@@ -117,16 +146,20 @@ class Reader:
                 return getattr(torch, name)
             case {"tensor": name, "dtype": dtype, "layout": [sizes, strides, offset]}:
                 empty = torch.empty(0, dtype=self.value(dtype), device="cpu")
-                return empty.set_(self._storage(name), offset, sizes, strides)
+                storage, last = self._storage(name), offset + sum((n - 1) * step for n, step in zip(sizes, strides))
+                if 0 not in sizes and (last + 1) * empty.itemsize > storage.nbytes():  # `set_` would grow it.
+                    raise ValueError(f"{name} is too short for its tensor")
+                return empty.set_(storage, offset, sizes, strides)
         return stored
 
     def _storage(self, name: str) -> torch.UntypedStorage:
         if name not in self._storages:
-            with _reporting_damage(self.path), self._archive.open(name) as member:
-                size = self._archive.getinfo(name).file_size
-                if size > os.path.getsize(self.path):
-                    raise ValueError(f"{name} is longer than the file")
+            size = self._member(name).file_size
+            try:
                 raw = torch.empty(size, dtype=torch.uint8, device="cpu")
+            except RuntimeError as error:  # Memory has run out, which is no damage.
+                raise UnusablePackage(error) from None
+            with self._archive.open(name) as member:
                 view = _view(raw)
                 for start in range(0, size, _CHUNK):
                     view[start : start + _CHUNK] = member.read(_CHUNK)
@@ -136,15 +169,14 @@ class Reader:
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Reader]:
+    """Whatever the file's contents make go wrong in the block becomes a `ValueError` that names the file."""
     with open(path, "rb") as file:
-        with _reporting_damage(path):
-            archive = zipfile.ZipFile(file)
-        yield Reader(path, archive)
-
-
-@contextlib.contextmanager
-def _reporting_damage(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (*_DAMAGE, RuntimeError) as error:
-        raise ValueError(f"{path} is not a firesteel package, or is damaged: {error}") from error
+        try:
+            yield Reader(path, zipfile.ZipFile(file))
+        except UnusablePackage as unusable:
+            raise unusable.error from None
+        except (*_BAD_ARCHIVE, *_BAD_MANIFEST, OSError) as error:
+            if isinstance(error, OSError) and error.errno != errno.EINVAL:  # A damaged offset makes a seek invalid.
+                raise
+            cause = f"a part is missing ({error})" if isinstance(error, KeyError) else str(error) or "it ends early"
+            raise ValueError(f"{path} is not a firesteel package, or is damaged: {cause}") from error

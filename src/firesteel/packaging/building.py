@@ -18,7 +18,7 @@ from firesteel.packaging.entry import Entry
 from firesteel.runtime.plan import make_plan
 from firesteel.runtime.source import write_source
 from firesteel.runtime.support import conform
-from firesteel.torch_private.programs import guards_of, is_functional
+from firesteel.torch_private.programs import guards_of, is_functional, saved_guards
 
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -33,7 +33,8 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
         )
     target = targets.host() if target_name is None else targets.for_this_system(target_name)
     in_tree, out_tree = trees.describe(program.call_spec.in_spec), trees.describe(program.call_spec.out_spec)
-    names = iter([*trees.leaf_names(in_tree[2][0], "args"), *trees.leaf_names(in_tree[2][1], "kwargs")])
+    leaves = [*trees.leaf_names(in_tree[2][0], "args"), *trees.leaf_names(in_tree[2][1], "kwargs")]
+    names = iter(leaves)
     module, written = _functional_form(program)
 
     entry, arguments = Entry(program.range_constraints), []
@@ -56,15 +57,16 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
             _replace_by_constant(node, spec.arg.value)
 
     values = [node.meta["val"] for node in placeholders]
-    known = len(guards_of(values))
+    conditions = [] if guards_of(values) else _saved_conditions(program, leaves)
     device, file = CpuDevice(target), archive.Writer()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         schedule = schedule_graph(passes.optimise(module), lambda place: device if place.type == "cpu" else None)
-    lines = entry.lines(guards_of(values)[known:], f"graph({', '.join(arguments)})")
+    lines = entry.lines(guards_of(values), conditions, f"graph({', '.join(arguments)})")
     graphs = _Graphs(device, file)
     manifest = {
         "torch": torch.__version__,
         "target": {"name": target_name, "triple": target.triple, "features": sorted(target.features)},
+        "default_dtype": file.value(torch.get_default_dtype()),
         "inputs": in_tree,
         "outputs": out_tree,
         "entry": [f"def entry({', '.join(entry.parameters)}):", *(f"    {line}" for line in lines)],
@@ -74,6 +76,29 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
         "operators": sorted(graphs.operators),
     }
     file.save(path, manifest)
+
+
+def _saved_conditions(program: ExportedProgram, leaves: list[str]) -> list[tuple[str, str]]:
+    """A program from `torch.export.load` has its guards only as text, in which `L` holds the arguments by name."""
+    guards = saved_guards(program)
+    if not guards:
+        return []
+    names = program.module_call_graph[0].signature.forward_arg_names or []
+    variables = {}
+    for place, leaf in enumerate(leaves):
+        kind, first, rest = leaf.replace("]", "[", 1).split("[", 2)
+        variables[f"L[{kind!r}][{first}]{rest}"] = f"x{place}"  # for `*args` and `**kwargs`
+        if kind == "kwargs" or int(first) < len(names):
+            variables[f"L[{first if kind == 'kwargs' else repr(names[int(first)])}]{rest}"] = f"x{place}"
+    conditions = []
+    for guard in guards:
+        text = guard
+        for path, variable in variables.items():
+            text = text.replace(path, variable)
+        if "L[" in text:
+            raise ValueError(f"the program assumes {guard}, which a package cannot check. Package it before saving it.")
+        conditions.append((text, guard))
+    return conditions
 
 
 def _functional_form(program: ExportedProgram) -> tuple[fx.GraphModule, list[fx.Node]]:

@@ -17,6 +17,7 @@ class Entry:
         self.written: dict[str, str] = {}  # The arguments that the program updates, and their names.
         self._ranges = ranges
         self._origins: dict[Any, str] = {}
+        self._integers: set[Any] = set()
         self._reads: list[str] = []
         self._checks: list[str] = []
         self._layouts: list[str] = []
@@ -35,6 +36,7 @@ class Entry:
         if isinstance(value, torch.SymInt):
             self._reads.append(f"expect_type({variable}, {name!r}, int)")
             self._size(expression(value), variable, name)
+            self._integers.add(expression(value))
         elif isinstance(value, torch.SymFloat | torch.SymBool):
             kind = "float" if isinstance(value, torch.SymFloat) else "bool"
             self._reads.append(f"expect_type({variable}, {name!r}, {kind})")
@@ -63,8 +65,11 @@ class Entry:
             self._size(stride, f"{variable}.stride({dim})", f"stride {dim} of {name}")
         self._layouts.append(f"{variable}_ = {variable}.resolve_conj().resolve_neg()")
 
-    def lines(self, guards: Iterable[Any], call: str) -> list[str]:
-        """The body of the entry, around the expression that calls the graph."""
+    def lines(self, guards: Iterable[Any], conditions: Iterable[tuple[str, str]], call: str) -> list[str]:
+        """The body of the entry, around the expression that calls the graph.
+
+        `guards` are about the symbols. Each of `conditions` is Python about the arguments, and the same in words.
+        """
         for size, text, _ in self._sizes:
             unknown = [symbol for symbol in size.free_symbols if symbol not in self._origins]
             if len(unknown) == 1 and (factor := size.coeff(unknown[0])).is_Integer and factor:
@@ -78,12 +83,14 @@ class Entry:
                 self._checks.append(
                     f"if {text} != {python_text(size)}: wrong({title!r}, {text}, {python_text(size)}, {rule!r})"
                 )
+        self._integers -= {size for size, text, _ in self._sizes if text not in self.parameters}
         for size, bounds in self._ranges.items():
             if size.free_symbols and size.free_symbols <= self._origins.keys():
                 self._bound(size, bounds)
         for guard in guards:
             if guard.free_symbols <= self._origins.keys():
                 self._checks.append(f"if not ({python_text(guard)}): unmet({self._in_words(guard)!r})")
+        self._checks += [f"if not ({text}): unmet({words!r})" for text, words in conditions]
         for variable, name in self.written.items():
             others = [other for other in self.parameters if other != variable]
             self._checks.append(f"expect_apart({variable}, {name!r}, [{', '.join(others)}])")
@@ -91,9 +98,9 @@ class Entry:
         return [*self._reads, *self._checks, *self._layouts, f"out = {call}", *updates, "return out"]
 
     def _bound(self, size: Any, bounds: Any) -> None:
-        """As in `torch.export`, a least size of 2 only says that 0 and 1 were not special in the trace."""
+        """The loader adds the bound of 2 that every size has. An integer argument may have a lower one."""
         text, title = python_text(size), self._origins.get(size) or self._in_words(size)
-        if bounds.lower.is_Integer and (bounds.lower > 2 or bounds.lower < 0):
+        if bounds.lower.is_Integer and (bounds.lower > 2 or size in self._integers):
             self._checks.append(f"if {text} < {bounds.lower}: wrong({title!r}, {text}, 'at least {bounds.lower}', '')")
         if bounds.upper.is_Integer:
             self._checks.append(f"if {text} > {bounds.upper}: wrong({title!r}, {text}, 'at most {bounds.upper}', '')")

@@ -10,8 +10,12 @@ import torch
 
 from firesteel.cpu import driver, jit, targets
 from firesteel.loops import ir
-from firesteel.packaging import archive, trees
+from firesteel.packaging import archive, assumptions, trees
 from firesteel.runtime import support
+from firesteel.torch_private.tensor_state import has_memory, unusual_keys
+
+_FLOAT32 = {"torch": "float32"}
+_CONSTANTS = (int, float, bool, str, type(None))
 
 
 class Package:
@@ -20,24 +24,33 @@ class Package:
     def __init__(self, path: str) -> None:
         with archive.reading(path) as file, torch.inference_mode(False):
             manifest = file.manifest
-            _require_processor(path, manifest["target"])
-            _require_operators(path, manifest["operators"])
+            if reason := _lacking_processor(manifest["target"]) or _lacking_operator(manifest["operators"]):
+                raise archive.UnusablePackage(RuntimeError(f"{path} {reason}"))
             libraries = [jit.Library(file.code(each["code"]), each["imports"]) for each in manifest["libraries"]]
             scope = {helper.__name__: helper for helper in _HELPERS}
             try:
                 graph = _graph(file, manifest["graph"], functools.cache(lambda n, name: libraries[n].routine(name)))
             except jit.MissingSymbol as error:
-                raise RuntimeError(f"{path} was built with torch {manifest['torch']}, and {error}") from error
-            self._entry = _define(
-                manifest["entry"], "entry", scope, graph=graph, weights=file.value(manifest["weights"])
-            )
+                message = f"{path} was built with torch {manifest['torch']}, and {error}"
+                raise archive.UnusablePackage(RuntimeError(message)) from error
+            entry = assumptions.with_least_sizes(manifest["entry"])
+            self._entry = _define(entry, "entry", scope, graph=graph, weights=list(file.value(manifest["weights"])))
+            (self._args, self._kwargs), self._outputs = manifest["inputs"][2], manifest["outputs"]
+            if len(trees.leaf_names(manifest["inputs"], "")) != self._entry.__code__.co_argcount:
+                raise ValueError("its description of the arguments does not fit its code")
+            trees.leaf_names(self._outputs, "")  # It fails here, and not in a call, if that is no description.
+            # Only PyTorch's own operators consult it.
+            self._default_dtype = manifest["operators"] and file.value(manifest.get("default_dtype", _FLOAT32))
         self._path = path
-        (self._args, self._kwargs), self._outputs = manifest["inputs"][2], manifest["outputs"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         trees.flatten(self._args, args, "args", leaves)
-        trees.flatten(self._kwargs, kwargs, "kwargs", leaves)
+        trees.flatten(self._kwargs, kwargs, "kwargs", leaves, any_order=True)
+        if self._default_dtype and torch.get_default_dtype() is not self._default_dtype:
+            raise RuntimeError(
+                f"{self._path} needs the default dtype {self._default_dtype}, but it is {torch.get_default_dtype()}"
+            )
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return self(*args, **kwargs)
@@ -48,26 +61,28 @@ class Package:
         return f"<firesteel package {self._path!r}>"
 
 
-def _require_processor(path: str, target: dict[str, Any]) -> None:
+def _lacking_processor(target: dict[str, Any]) -> str | None:
     here = targets.detected()
     name = target["name"] or "the processor that built it"
     remedy = "Package the program again with a target that this machine has: " + ", ".join(
         repr(each.name) for each in targets.runnable()
     )
     if targets.platform_of(target["triple"]) != targets.platform_of(here.triple):
-        raise RuntimeError(f"{path} holds code for {target['triple']}, and this machine is {here.triple}. {remedy}.")
+        return f"holds code for {target['triple']}, and this machine is {here.triple}. {remedy}."
     if missing := sorted(set(target["features"]) - here.features):
-        raise RuntimeError(f"{path} holds code for {name}, and this processor lacks {', '.join(missing)}. {remedy}.")
+        return f"holds code for {name}, and this processor lacks {', '.join(missing)}. {remedy}."
+    return None
 
 
-def _require_operators(path: str, names: list[str]) -> None:
+def _lacking_operator(names: list[str]) -> str | None:
     if any(name.startswith("firesteel.") for name in names):
         importlib.import_module("firesteel.float8")
     for name in names:
         try:
             functools.reduce(getattr, name.split("."), torch.ops)
         except AttributeError:
-            raise RuntimeError(f"{path} calls the operator {name}. Import the library that defines it first.") from None
+            return f"calls the operator {name}. Import the library that defines it first."
+    return None
 
 
 def _define(lines: list[str], name: str, scope: dict[str, Any], **names: Any) -> Callable[..., Any]:
@@ -90,9 +105,8 @@ def _graph(file: archive.Reader, graph: dict[str, Any], routine: Callable[..., j
     scope.update(linked=linked, observed=lambda: linked)
     subgraphs = [_graph(file, subgraph, routine) for subgraph in graph["subgraphs"]]
     functions = [_function(*file.value(each)) for each in graph["functions"]]
-    return _define(
-        graph["source"], "run", scope, constants=constants, subgraphs=subgraphs, functions=functions, spares=[]
-    )
+    source = assumptions.with_early_assertions(graph["source"])
+    return _define(source, "run", scope, constants=constants, subgraphs=subgraphs, functions=functions, spares=[])
 
 
 def _function(name: str, options: tuple[Any, ...], *layouts: tuple[Any, ...]) -> Callable[..., Any]:
@@ -119,17 +133,34 @@ def expect_tensor(value: Any, name: str, dtype: torch.dtype, rank: int) -> None:
         raise TypeError(f"{name} must have dtype {dtype}, but has {value.dtype}")
     if value.dim() != rank:
         raise ValueError(f"{name} must have {rank} dimensions, but has size {list(value.shape)}")
+    if keys := unusual_keys(value):
+        raise TypeError(f"{name} must have its elements in its memory, but is a {'/'.join(sorted(keys))} tensor")
+    if not has_memory(value):
+        raise ValueError(f"the storage of {name} was freed or shrunk, and is too small for size {list(value.shape)}")
 
 
 def expect_constant(value: Any, name: str, text: str) -> None:
-    if repr(value) != text:
+    if repr(value) != text or type(value) not in _CONSTANTS:
         raise ValueError(f"{name} must be {text}, as when the program was exported, but is {value!r}")
 
 
 def expect_apart(tensor: torch.Tensor, name: str, others: list[Any]) -> None:
-    storages = [other.untyped_storage().data_ptr() for other in others if isinstance(other, torch.Tensor)]
-    if tensor.numel() and tensor.untyped_storage().data_ptr() in storages:
-        raise ValueError(f"the program writes to {name}, so it must not share its storage with another argument")
+    """By address, since storages that come from NumPy or a buffer can overlap."""
+    own = tensor.untyped_storage()
+    for other in (each.untyped_storage() for each in others if isinstance(each, torch.Tensor) and each.numel()):
+        if tensor.numel() and -own.nbytes() < own.data_ptr() - other.data_ptr() < other.nbytes():
+            raise ValueError(f"the program writes to {name}, so it must not share its storage with another argument")
+    if tensor.numel() and any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride())):
+        raise ValueError(f"the program writes to {name}, so it must not be an expanded tensor")
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"the program writes to {name}, which is an inference tensor, outside inference mode")
+
+
+def too_small(title: str, found: int) -> NoReturn:
+    raise ValueError(
+        f"{title} must be at least 2, but is {found}: a varying size is traced as 2 or more. "
+        "For a smaller one, package an export that has that size in its example and does not let it vary."
+    )
 
 
 def wrong(title: str, found: int, expected: int | str, rule: str) -> NoReturn:
@@ -153,4 +184,4 @@ def write_back(given: torch.Tensor, used: torch.Tensor) -> None:
         given.copy_(used)
 
 
-_HELPERS = (expect_type, expect_tensor, expect_constant, expect_apart, wrong, unmet, arrange, write_back)
+_HELPERS = (expect_type, expect_tensor, expect_constant, expect_apart, too_small, wrong, unmet, arrange, write_back)

@@ -52,14 +52,19 @@ def leaf_names(tree: Tree, name: str) -> list[str]:
     return [leaf for key, child in zip(tree[1], tree[2]) for leaf in leaf_names(child, f"{name}[{key!r}]")]
 
 
-def flatten(tree: Tree, value: Any, name: str, leaves: list[Any]) -> None:
-    """Appends the value's leaves, or raises `TypeError` if it has another structure."""
+def flatten(tree: Tree, value: Any, name: str, leaves: list[Any], any_order: bool = False) -> None:
+    """Appends the value's leaves, or raises `TypeError` if it has another structure.
+
+    The program may have looped over a dictionary, so the order of its keys counts, unless `any_order`.
+    """
     if tree is None:
         leaves.append(value)
         return
     kind, keys, children = tree
     items: Sequence[Any]
     if isinstance(value, Mapping) and kind in ("dict", "record") and value.keys() == set(keys):
+        if kind == "dict" and not any_order and list(value) != keys:
+            raise TypeError(f"{name} must have its keys in the order {keys}, as when the program was exported")
         items = [value[key] for key in keys]
     elif isinstance(value, tuple | list) and kind not in ("dict", "record") and len(value) == len(keys):
         items = value

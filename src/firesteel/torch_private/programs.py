@@ -24,6 +24,11 @@ def guards_of(values: list[Any]) -> list[Any]:
     return [] if symbolic is None else [guard.expr for guard in symbolic.node.shape_env.guards]
 
 
+def saved_guards(program: torch.export.ExportedProgram) -> list[str]:
+    """What `torch.export`'s tracer assumed beyond the ranges of the sizes, as Python."""
+    return list(getattr(program, "_guards_code", ()))
+
+
 def tree_node(spec: Any) -> tuple[type | None, Any, list[Any]]:
     """The container type of a pytree's spec (None for a leaf), its context and its children."""
     return spec.type, spec.context, list(spec.children())
