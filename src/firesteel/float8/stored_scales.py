@@ -44,7 +44,7 @@ def unusable_buffers(buffers: dict[str, Tensor], role: str) -> list[str]:
 def warn_of_unusable(name: str) -> None:
     remedy = "the configured scale is used" if "static" in name else "it is measured again at the next step"
     warnings.warn(
-        f"the float8 scale {name}, or its history, is zero, infinite or NaN, as a cast to float16 can leave it: {remedy}",
+        f"the float8 scale {name}, or its history, is zero, infinite or NaN, as after a cast to float16: {remedy}",
         RuntimeWarning,
         stacklevel=2,
     )
