@@ -203,6 +203,26 @@ def test_draws_in_backward(backend):
     check(function, ones(30, requires_grad=True), exact=False, backend=backend)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_higher_derivatives_reuse_what_the_backward_drew(dynamic):
+    def function(x):
+        y = Noisy.apply(F.dropout(x) ** 4)
+        y.register_hook(lambda grad: torch.native_dropout(grad, 0.5, True)[0])
+        return y.sin()
+
+    def derivatives(function):
+        def run(x):
+            found = [function(x)]
+            for _ in range(3):
+                found += torch.autograd.grad(found[-1].sum(), x, create_graph=True)
+            return [each.detach() for each in found]
+
+        return outcome(run, ones(30, dtype=torch.float64, requires_grad=True))
+
+    compiled = firesteel.compile(function, fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close(derivatives(compiled), derivatives(function))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_draws_in_control_flow(backend):
     def step(i, x):

@@ -16,6 +16,7 @@ from firesteel.graphs import CompiledGraph
 from firesteel.recording.gradients import edge_of
 from firesteel.recording.inputs import TensorInput, overlaps
 from firesteel.recording.specs import Spec
+from firesteel.recording.tape import Node
 from firesteel.torch_private import autograd
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Plan:
         self._derivative, self._joint, self._trace = derivative, derivative.joint, trace
         self.holders = trace.holders
         self._variables = derivative.variables(trace.inputs)
+        self._drawn = _keep_draws(trace) if trace.results.roots else {}
         self._placeholders = trace.placeholders()
         self._recomputed: list[int] = []
         if graph is None:
@@ -125,6 +127,7 @@ class Plan:
             tracked = [tensor for tensor in trace.inputs.tensors if tensor.requires_grad]
             attach = self._next_level(tracked)
             outputs, edges = listed(data for _, data in results.roots), listed(tensor.path for tensor in tracked)
+            lines.append(f"bound = (*bound[:-1], (*bound[-1], {listed(self._drawn.values())}))")
             lines.append(f"d = attach(call, saved, bound, ({outputs}), ({edges}))")
         lines += [*results.after, f"return ({listed(trace.gradients)}), ({listed(trace.extras)})"]
         return code.define(
@@ -136,6 +139,9 @@ class Plan:
         derivative, trace = self._derivative, self._trace
         with self._joint.rec.recording():
             edges = [*derivative.edges, *(edge_of(tensor.fake) for tensor in tracked)]
+        with (tape := self._joint.rec.tape).inside(backward=True):
+            for position, node in enumerate(self._drawn, -len(self._drawn)):
+                node.same_as = tape.placeholder(node.result, f"bound[{len(derivative.earlier)}][{position}]")
         roots = [fake for fake, _ in trace.results.roots]
         following = type(derivative)(self._joint, roots, edges, (*derivative.earlier, trace.inputs))
 
@@ -146,6 +152,14 @@ class Plan:
             return following.attach(later, outputs, ())
 
         return attach
+
+
+def _keep_draws(trace: BackwardTrace) -> dict[Node, str]:
+    """Code for each random tensor of a backward pass. A pass that differentiates it must not draw them anew."""
+    rec = trace.rec
+    nodes = [node for effect in trace.effects for node in rec.tape.drawing.get(effect, ())]
+    with rec.recording():
+        return {node: trace.results.expression(rec.dispatcher.fakes_for(node)) for node in nodes}
 
 
 def _drop_unused_tensors(module: fx.GraphModule) -> list[bool]:

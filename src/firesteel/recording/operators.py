@@ -85,11 +85,6 @@ def draws(op: Any, args: Any, kwargs: Any) -> bool:
     return describe(op).random or argument(op, args, kwargs, "dropout_p") != 0
 
 
-def is_foreign(op: Any) -> bool:
-    """Whether the operator is a user's or a library's, and so might draw random numbers without saying so."""
-    return not describe(op).builtin and op.namespace not in ("firesteel", "_c10d_functional")
-
-
 def _signature(op: Any, ignoring: tuple[str, ...] = ()) -> list[tuple[str, str]]:
     arguments = [a for a in op._schema.arguments if not a.is_out and not (a.kwarg_only and a.name in ignoring)]
     return [(a.name if a.kwarg_only else "", str(a.type)) for a in arguments]

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel import effects
 from firesteel.recording.inference import Inference
-from firesteel.recording.operators import can_fail, describe, draws, is_foreign
+from firesteel.recording.operators import can_fail, describe, draws
 from firesteel.recording.specs import SYMBOLIC, Spec, leaves, mapped
 from firesteel.torch_private.fakes import LazyFakeMode
 
@@ -54,7 +55,7 @@ class Node:
         self.block, self.serial, self.source = tape.block, tape.count, tape.source
         self.recompute = tape.recomputing
         self.path = ""  # of a placeholder: a Python expression for its value, with the names of inputs in braces
-        self.same_as: Node | None = None  # set on a placeholder that turned out to be a known value
+        self.same_as: Node | None = None  # another node that stands for this one from now on
         tape.count += 1
 
     def __repr__(self) -> str:
@@ -80,7 +81,7 @@ class Tape:
         self.recomputing = 0  # in a checkpointed region, one more than the serial of its first node
         self.sealed = False  # whether the forward graph has been made, so that nothing can be added to it
         self.fallible: list[Node] = []  # operations that raise for some data, and so must run even if unused
-        self.drawing: list[Node] = []  # operations that may draw random numbers
+        self.drawing: dict[Node, list[Node]] = {}  # operations that may draw random numbers, with their tensors
         self._symbols: Symbols | None = None
         self._shared: dict[Any, Node] = {}
 
@@ -122,8 +123,8 @@ class Tape:
         result = self.inference.result(op, mapped(result_of, args), mapped(result_of, kwargs))
         random = draws(op, args, kwargs)
         node = self.append(op, args, kwargs, result, effect=random or describe(op).has_effect)
-        if random or is_foreign(op):
-            self.drawing.append(node)
+        if random or effects.is_opaque(op):
+            self.drawing[node] = [node] if type(result) is Spec else []
         if self._symbols is not None:
             self._symbols.bind_results(node)
         if self.block is self.top and can_fail(op, result):
@@ -142,7 +143,10 @@ class Tape:
         return self.symbols.node(arg) if isinstance(arg, SYMBOLIC) else arg
 
     def item(self, node: Node, index: int) -> Node:
-        return self.append(operator.getitem, (node, index), {}, node.result[index])
+        part = self.append(operator.getitem, (node, index), {}, node.result[index])
+        if node in self.drawing and type(part.result) is Spec:
+            self.drawing[node].append(part)
+        return part
 
     def unpack(self, node: Node) -> Any:
         """One node for each tensor or number among the results of `node`, in the same nesting."""
