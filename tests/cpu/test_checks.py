@@ -74,7 +74,7 @@ def test_native_guards_pass_exactly_when_python_does(conditions):
             expected = outcome(original, x, y)
             hit = isinstance(expected, tuple) and expected[0] == "hit"
             assert outcome(fast, x, y) == expected
-            assert len(fallbacks) == (not hit)
+            assert len(fallbacks) == (not hit and not isinstance(expected, type))  # an error is raised at once
             hits += hit
     assert 0 < hits < len(VALUES) ** 2
 
@@ -117,7 +117,7 @@ def test_remembered_metadata_never_hides_a_change(change):
     assert not fallbacks
     changed = change(x)
     assert outcome(fast, changed, None) == outcome(original, changed, None)
-    assert len(fallbacks) == 1
+    assert len(fallbacks) == isinstance(changed, torch.Tensor)
 
 
 def test_remembered_metadata_is_not_read_again():

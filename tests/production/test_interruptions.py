@@ -145,7 +145,7 @@ def test_a_signal_anywhere_in_a_compilation_reaches_the_caller(kind, samples):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("hot", [False])
+@pytest.mark.parametrize("hot", [False, True])
 def test_a_signal_anywhere_in_a_call_with_a_break_reaches_the_caller(hot, monkeypatch):
     def fn(steps, x):
         steps.add_(1)

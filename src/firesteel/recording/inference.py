@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from firesteel import effects
+from firesteel.core import faults
 from firesteel.recording import geometry, miniature
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.operators import argument, describe
@@ -150,6 +151,7 @@ class Inference:
                 except miniature.NoAnswer:
                     pass
                 except Exception as error:
+                    faults.reraise_unless_refusal(error)
                     refusal = None if symbolic else error
             if not symbolic and (shrinks or _takes_blanks(op, tensors)):
                 try:
@@ -157,6 +159,7 @@ class Inference:
                 except miniature.NoAnswer:
                     pass
                 except Exception as error:
+                    faults.reraise_unless_refusal(error)
                     if shrinks or _accepts_any_values(op, tensors):
                         raise
                     return self._second_opinion(op, args, kwargs, error)
@@ -172,7 +175,8 @@ class Inference:
         """The kernel may have refused the blank values alone: it stands only if the fake rule refuses too."""
         try:
             return self._by_pytorch(op, args, kwargs)
-        except Exception:
+        except Exception as second:
+            faults.reraise_unless_refusal(second)
             raise error from None
 
     def _by_meta_kernel(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -222,7 +226,8 @@ def _at_present_sizes(op: Any, args: Any, kwargs: Any) -> Any:
         return None
     try:
         return miniature.run_on_blanks(op, mapped(fixed, args), mapped(fixed, kwargs))
-    except Exception:
+    except Exception as error:
+        faults.reraise_unless_refusal(error)
         return None
 
 

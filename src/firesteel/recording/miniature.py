@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from firesteel.core import faults
 from firesteel.recording.specs import SYMBOLIC, Spec, estimate, identity, leaves, mapped, product
 from firesteel.torch_private.fakes import plain_kernels
 
@@ -98,6 +99,7 @@ def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...]
             try:
                 return mapped(describe, attempt(fill))
             except (RuntimeError, IndexError, ValueError) as error:
+                faults.reraise_interruption(error)
                 errors.append(error)
     raise errors[0]
 

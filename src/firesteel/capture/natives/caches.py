@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import itertools
@@ -13,6 +12,7 @@ from firesteel.capture.breaks import Break, title
 from firesteel.capture.natives.messages import later
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Kwargs, native, python
+from firesteel.core import faults
 from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
@@ -123,8 +123,9 @@ def _can_wait(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> bool:
     before, writes_seen, result = len(effects), tracer.heap.writes_seen, MISSING
     nodes, tensor_effects = recorder.node_count, len(recorder.tape.block.effects)
     try:
-        with contextlib.suppress(Exception):  # the function's own, which the real call raises again
-            result = tracer.run(tracer.read_attribute(wrapper, "__wrapped__"), args, kwargs)
+        result = tracer.run(tracer.read_attribute(wrapper, "__wrapped__"), args, kwargs)
+    except Exception as error:  # the function's own, which the real call raises again
+        faults.reraise_interruption(error)
     except Break as found:
         raise refusal(f"has no result for these arguments yet, and in it {found.reason}") from None
     made, effects[before:] = effects[before:], []

@@ -137,7 +137,7 @@ class _Interpreter:
 
 @functools.cache
 def entry() -> jit.Routine:
-    """For `driver.builtin`. It returns None if the program rejects, or if an operation raises an `Exception`."""
+    """For `driver.builtin`. It returns None if the program rejects, and raises whatever an operation raises."""
     module = Module(targets.host())
     with module.function("check", [PTR, PTR, I64], PTR) as builder:
         _, arguments, given = builder.arguments
@@ -169,10 +169,7 @@ def entry() -> jit.Routine:
 
         result = builder.variable(builder.select(place.get().eq(ACCEPT), machine.made.get(), driver.none(builder)))
         with builder.when(builder.call("PyErr_Occurred", PTR).ne(0)):
-            ordinary = builder.call("PyErr_ExceptionMatches", I32, builder.load(PTR, builder.symbol("PyExc_Exception")))
-            result.set(builder.select(ordinary.ne(0), driver.none(builder), 0))
-            with builder.when(ordinary.ne(0)):
-                builder.call("PyErr_Clear", VOID)
+            result.set(builder.const(PTR, 0))
         builder.call("Py_IncRef", VOID, result.get())
         with builder.loop(parameters, registers) as register:
             builder.call("Py_DecRef", VOID, builder.load(PTR, frame, register))
