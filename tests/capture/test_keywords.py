@@ -136,3 +136,7 @@ def test_no_handler_of_a_torch_function_has_keywords_of_its_own():
         assert all(
             each.kind is not each.POSITIONAL_OR_KEYWORD for each in inspect.signature(handler).parameters.values()
         )
+
+
+def test_is_nonzero_by_keyword():
+    compare(lambda compile: compile(lambda x: x + torch.is_nonzero(input=torch.ones(1)))(X))

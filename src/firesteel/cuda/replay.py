@@ -26,6 +26,11 @@ Run = Callable[..., Sequence[Any]]
 _GPU = "cuda"
 _MOST_SIGNATURES = 16
 _MOST_RECORDINGS = 24
+_ATTENTION_BACKWARDS = frozenset(
+    f"aten.{family}_{kernel}_attention_backward.default"
+    for family in ("", "_scaled_dot_product")
+    for kernel in ("flash", "efficient", "cudnn")
+)
 _SYNCHRONISING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _capture_lock = threading.Lock()
 
@@ -60,7 +65,7 @@ def _obstacle(graph: fx.Graph) -> str | None:
         tensors = _tensors(node.meta.get("val"))
         # Attention returns its generator's state beside its results, and only its backward reads that.
         if tensors and tensors[0].device.type != _GPU and tensors[0].numel() and node.target is not operator.getitem:
-            if node.op != "placeholder" or not all("attention" in str(user.target) for user in node.users):
+            if node.op != "placeholder" or not all(str(user.target) in _ATTENTION_BACKWARDS for user in node.users):
                 return f"{node.name} is on the CPU"
         if any(tensor.layout != torch.strided for tensor in tensors):
             return f"{node.name} is not a dense tensor"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel import effects
 from firesteel.core import faults
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.operators import (
@@ -16,7 +17,6 @@ from firesteel.passes.operators import (
     is_pointwise,
     is_view,
     packet,
-    packets,
     readers,
 )
 from firesteel.passes.values import count, layout, symbols, tensors, value
@@ -29,7 +29,6 @@ LIMIT = 1 << 22
 
 _FILLS = {aten.full: "fill_value", aten.full_like: "fill_value", aten.new_full: "fill_value", aten.scalar_tensor: "s"}
 _IMPLIED = {aten.zeros: 0, aten.zeros_like: 0, aten.new_zeros: 0, aten.ones: 1, aten.ones_like: 1, aten.new_ones: 1}
-_UNDEFINED = packets("empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as")
 _PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
 
 
@@ -106,7 +105,7 @@ class Constants:
         if node.op != "call_function" or not all(operand in self.nodes for operand in node.all_input_nodes):
             return False
         builtin = node.target is operator.getitem or getattr(node.target, "namespace", None) == "aten"
-        if not builtin or has_effect(node) or packet(node) in _UNDEFINED or symbols(value(node)):
+        if not builtin or has_effect(node) or packet(node) in effects.UNDEFINED or symbols(value(node)):
             return False
         results = list(tensors(value(node)))
         return bool(results) and all(count(layout(t).sizes) <= LIMIT and t.device.type != "meta" for t in results)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from firesteel import effects
 from firesteel.recording import data_dependent, preconditions, rewrites  # noqa: F401 (the first registers rules)
 from firesteel.recording.errors import Unsupported
 from firesteel.recording.memory import Memory, Storage, Value, check_overlap, set_value, value_of
@@ -235,7 +236,7 @@ class Dispatcher:
             if n.op == PLACEHOLDER or any(_too_large(part) for part in leaves(n.result)):
                 return True
             if isinstance(n.op, fakes.OpOverload):
-                return describe(n.op).has_effect or "empty" in n.op.__name__
+                return describe(n.op).has_effect or effects.is_opaque(n.op) or n.op.overloadpacket in effects.UNDEFINED
             return n.op != CONSTANT and getattr(n.op, "__name__", "") != "getitem"
 
         needed = ancestors([node], stop=unknown)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel import signatures
 from firesteel.capture import modes, twins
 from firesteel.capture.breaks import ASSERTED, Break, title
 from firesteel.capture.natives.messages import snapshot
@@ -94,7 +95,15 @@ def _operator_lookup(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
 
 @native(f"{_TENSOR}.__bool__", f"{_TENSOR}.is_nonzero", "_VariableFunctionsClass.is_nonzero")
 def _truth(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return overridden(tracer, function, args, kwargs) or tracer.truth(args[0])
+    return overridden(tracer, function, args, kwargs) or tracer.truth(*_by_position(function, args, kwargs, 1))
+
+
+def _by_position(function: Any, args: Args, kwargs: Kwargs, count: int) -> Args:
+    """The arguments of a native torch function that has `count` parameters."""
+    args, kwargs = signatures.bind_torch(function.__name__, args, kwargs)
+    if kwargs or len(args) != count:
+        raise Break("operator-error", f"{title(function)} is given the wrong arguments")
+    return args
 
 
 @python("torch._tensor", "Tensor.__repr__ Tensor.__format__")
@@ -109,13 +118,13 @@ def _hash(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @native(f"{_TENSOR}.as_subclass")
 def _as_subclass(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    tensor, cls = (*args, *kwargs.values())
+    tensor, cls = _by_position(function, args, kwargs, 2)
     return _new_instance(tracer, cls, tracer.tensors.call(private.alias, (tensor,), {}))
 
 
 @native("TensorBase._make_subclass")
 def _make_subclass(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    cls, tensor, *rest = args
+    (cls, tensor, *rest), kwargs = signatures.bind_torch(function.__name__, args, kwargs)
     if set(kwargs) - {"require_grad"} or len(rest) > 1:
         raise Break("unsupported-tensor", f"a {title(cls)} is made with dispatch options")
     detached = tracer.tensors.call(torch.Tensor.detach, (tensor,), {})
@@ -173,7 +182,7 @@ def _variable(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 @python("torch.utils._python_dispatch", "return_and_correct_aliasing")
 def _correct_aliasing(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """It reads nothing but the operator's schema, and changes nothing but the wrappers it is given."""
-    if kwargs or torch.Tag.inplace_view in args[0].tags:
+    if torch.Tag.inplace_view in args[0].tags:
         raise Break("unsupported-tensor", f"{args[0]} changes the shape of a wrapper subclass in place")
     return tracer.tensors.lift(tracer.real(function, *tracer.tensors.lower_result(args)))
 
@@ -287,7 +296,7 @@ def _equality(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @python("torch", "_check_with")
 def _check(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    condition = args[1] if len(args) > 1 else kwargs.get("cond")
+    condition = args[1]
     if condition is True:
         return None
     if type(condition) is not torch.SymBool:

@@ -9,6 +9,7 @@ import torch
 
 from firesteel.capture import modes, twins
 from firesteel.capture.breaks import TORCH_FOLDER, Break, title
+from firesteel.capture.heap import Effect
 from firesteel.capture.natives.distributed import bound_in_cpp
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Handler, Kwargs, members, native, python
@@ -116,17 +117,17 @@ def _function_mode_is_on(tracer: Tracer, function: Any, args: Args, kwargs: Kwar
 @native(*members("torch._C", "_push_on_torch_function_stack _pop_torch_function_stack"))
 def _function_mode_stack(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     stack, name = tracer.modes.function_modes, function.__name__
-    if name.startswith("_len"):
+    if name == "_len_torch_function_stack":
         return len(stack)
-    if name.startswith("_get"):
+    if name == "_get_function_stack_at":
         return tracer.real(stack.__getitem__, tracer.concrete(args[0]))
-    return stack.append(args[0]) if name.startswith("_push") else tracer.real(stack.pop)
+    return stack.append(args[0]) if name == "_push_on_torch_function_stack" else tracer.real(stack.pop)
 
 
 @native(*[f"torch._C.DisableTorchFunction{kind}.{how}" for kind in ("", "Subclass") for how in ("__call__", "__new__")])
 def _disable_overrides(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     cls = function if isinstance(function, type) else function.__self__
-    return Call(twins.OverridesOff, (cls.__name__.endswith("Subclass"),))
+    return Call(twins.OverridesOff, (cls.__name__ == "DisableTorchFunctionSubclass",))
 
 
 @native("torch.device.__enter__", "torch.device.__exit__")
@@ -182,7 +183,7 @@ def _disabled(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     wrapped = _free_variable(tracer, function, "fn")
     if (
         str(getattr(wrapped, "__module__", "")).startswith("torch.")
-        and "firesteel" not in function.__globals__["__name__"]
+        and function.__globals__["__name__"] != "firesteel.frontend.markers"
     ):
         return Call(wrapped, args, kwargs)
     raise Break("disabled-function", f"{title(wrapped)} is marked to run uncompiled")
@@ -208,6 +209,6 @@ def _free_variable(tracer: Tracer, function: Any, name: str) -> Any:
 @python("torch._dynamo.decorators", "mark_dynamic maybe_mark_dynamic mark_static mark_static_address")
 def _mark(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Marks matter on inputs, so they are set on the real tensor, if there is one to outlive the graph."""
-    if args and not tracer.is_placeholder(args[0]) and "static" not in function.__name__:
-        tracer.heap.effect(function, *args, *kwargs.values())
+    if args and not tracer.is_placeholder(args[0]) and function.__name__ in ("mark_dynamic", "maybe_mark_dynamic"):
+        tracer.heap.effects.append(Effect(Call(function, args, kwargs), writes=True, step=tracer.step()))
     return None
