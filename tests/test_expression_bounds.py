@@ -92,6 +92,15 @@ def test_named_sizes_follow_the_input(name):
     assert firesteel.stats(compiled).compilations == 1
 
 
+def test_named_sizes_export():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return chain(RESIZES["evens then odds"], 4)(x)
+
+    program = firesteel.export(Model(), (torch.randn(100),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert_as_eager(program.module(), Model(), torch.randn(77))
+
+
 def test_guards_on_computed_numbers_stay_small(monkeypatch):
     def fn(x):
         a, b = x.shape

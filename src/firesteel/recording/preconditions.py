@@ -50,7 +50,7 @@ def with_small_sizes(d: "Dispatcher", operand: Any) -> Any:
     if isinstance(operand, torch.Tensor) and (spec := value_of(operand).spec).symbolic:
         symbols = d.tape.symbols
         for dim, size in enumerate(spec.size):
-            if symbols.is_backed(size) and (small := symbols.bounded(size)) is not size:
+            if symbols.is_backed(size) and (small := symbols.bounded(size, is_size=True)) is not size:
                 sizes = (*spec.size[:dim], small, *spec.size[dim + 1 :])
                 strides = dense_strides(sizes, spec.order) if spec.is_dense() else spec.stride
                 spec = spec.viewed(sizes, strides, spec.offset)

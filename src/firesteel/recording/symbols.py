@@ -180,7 +180,7 @@ class Symbols:
             return args[0]
         return self.derive(op, *args)
 
-    def bounded(self, number: Any) -> Any:
+    def bounded(self, number: Any, *, is_size: bool = False) -> Any:
         """The same number, under a symbol of its own if its expression is large.
 
         A step such as `n + -n % 8` mentions `n` twice, so a chain of them would double the expression each time.
@@ -195,7 +195,9 @@ class Symbols:
             known = self._abbreviations[expr] = self.env.abbreviate(expr)
             if self.is_backed(known):
                 self._sources[known.node.expr] = functools.partial(self._print, expr)
-            self.bind(known, self.tape.append(operator.pos, (operand,), {}, known))
+            self.bind(known, self.tape.append(operator.add, (operand, 0), {}, known))
+        if is_size:
+            self.env.raise_lower_bound(known.node.expr, 0)
         return known
 
     def derive(self, op: Any, *args: Any, least: int | None = None) -> Any:

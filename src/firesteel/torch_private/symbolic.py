@@ -133,7 +133,7 @@ class Environment(ShapeEnv):
         return self.wrap(symbol, type(hint), hint)
 
     def abbreviate(self, expr: Any) -> Any:
-        """A new SymInt with the range of an integer expression, and with its value in this trace if it has one."""
+        """A new SymInt with the lower bound of an integer expression, and with its value in this trace if it has one."""
         known = self.bound_sympy(expr)
         if all(map(self.is_backed, expr.free_symbols)):
             number = self.backed(self.estimate(expr), is_size=False)
@@ -142,8 +142,12 @@ class Environment(ShapeEnv):
             number = self.unbacked(int)
         self.abbreviations.add(number.node.expr)
         if known.lower.is_Integer:
-            self._update_var_to_range(number.node.expr, ValueRanges(known.lower, int_oo))
+            self.raise_lower_bound(number.node.expr, int(known.lower))
         return number
+
+    def raise_lower_bound(self, symbol: Any, least: int) -> None:
+        """States what is true by construction, and so needs no guard."""
+        self._update_var_to_range(symbol, ValueRanges(least, int_oo))
 
     def unbacked(self, kind: type, least: int | None = None) -> Any:
         """A new symbolic number of which nothing is known, other than a lower bound."""
