@@ -133,7 +133,7 @@ class Environment(ShapeEnv):
         return self.wrap(symbol, type(hint), hint)
 
     def abbreviate(self, expr: Any) -> Any:
-        """A new SymInt with the lower bound of an integer expression, and with its value in this trace if it has one."""
+        """A new SymInt with the lower bound of an integer expression, and its value in this trace if it has one."""
         known = self.bound_sympy(expr)
         if all(map(self.is_backed, expr.free_symbols)):
             number = self.backed(self.estimate(expr), is_size=False)
