@@ -211,7 +211,7 @@ class Derivative:
         saved = _saved(ctx, plan)
         if last := not autograd.graph_is_retained() and not call.released:
             call.spent |= plan.holders
-            if not self._outlives(group, call):
+            if final := not self._outlives(group, call):
                 ctx.maybe_clear_saved_tensors()
             elif call.saved is None:
                 call.keep(saved or _unpacked(ctx))
@@ -220,7 +220,7 @@ class Derivative:
         finally:
             if last:
                 call.used = True
-                if not self._outlives(group, call):
+                if final or not self._outlives(group, call):
                     call.release()
         return [gradients[position] for position in group.edges] or [None]
 

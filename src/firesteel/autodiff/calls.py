@@ -51,7 +51,8 @@ class Call:
 
         The aliases of inputs and outputs stay, empty, for their version counters.
         """
-        saved, packed = list(saved), []
+        aliases = {id(self.args[position]) for position in positions}
+        saved, packed = [tensor.detach() if id(tensor) in aliases else tensor for tensor in saved], []
         places = {(tensor.data_ptr(), layout_of(tensor, True)): index for index, tensor in enumerate(saved)}
         for position in positions:
             tensor = self.args[position]

@@ -32,8 +32,10 @@ def _extent(shape: torch.Size, stride: tuple[int, ...]) -> int:
 def check_memory(*tensors: torch.Tensor) -> None:
     """Even a tensor that only we hold may share a storage that has been resized."""
     for tensor in tensors:
-        count = tensor.numel() if tensor.is_contiguous() else _extent(tensor.shape, tensor.stride())
-        if count and (has := tensor.untyped_storage().nbytes()) < (tensor.storage_offset() + count) * tensor.itemsize:
+        needs = tensor.nbytes if tensor.is_contiguous() else _extent(tensor.shape, tensor.stride()) * tensor.itemsize
+        if needs and (offset := tensor.storage_offset()):
+            needs += offset * tensor.itemsize
+        if (has := tensor.untyped_storage().nbytes()) < needs:
             raise RuntimeError(
                 f"a tensor of size {list(tensor.shape)} is needed for gradient computation, but its storage was "
                 f"resized to {has} bytes after the forward pass"

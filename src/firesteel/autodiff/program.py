@@ -201,13 +201,25 @@ class _Builder:
         watched = [place.path for place in joint.outside if place.storage.is_input] + results.anchors
         first = len(results.graph_outputs)
         end = first + joint.partition.saved_tensors
-        given = {i for i, node in enumerate(joint.saved_nodes()) if node.op == "placeholder"}
-        saved = listed(f"r[{first + i}]" + ".detach()" * (i in given) for i in range(end - first))
+        saved = self._saved_tensors(first, kept)
         self.attach = [
             f"call = {name(calls.Call)}(context, ({args}), ({originals}), dict([{listed(old)}]),",
             f"    ({listed(map(str, anchors))}), {name(support.versions)}({listed(watched)}), r[{end}:], ({edges}))",
             f"d = derivative.attach(call, ({listed(data for _, data in results.roots)}), ({saved}))",
         ]
+
+    def _saved_tensors(self, first: int, kept: Kept) -> str:
+        """Code for the saved tensors. An input is saved as an alias, whose data nobody can replace."""
+        joint, inputs = self.joint, self.rec.inputs
+        aliases = {f"{{{variable}}}": f"call.args[{i}]" for i, variable in enumerate(inputs.variables)}
+        held = {tensor.node for tensor in kept.read}
+        saved = {node: f"r[{first + i}]" for i, node in enumerate(joint.saved_nodes())}
+        given = zip(joint.partition.forward.graph.find_nodes(op="placeholder"), inputs.placeholders)
+        for position, (node, source) in enumerate(given):
+            if node in saved:
+                is_kept = source in held and source.path in aliases and position not in joint.copied
+                saved[node] = aliases[source.path] if is_kept else f"{saved[node]}.detach()"
+        return listed(saved[node] for node in joint.saved_nodes())
 
     def _write_inputs(self, kept: Kept, replaced: dict[str, str]) -> tuple[str, str]:
         """Code for `Call.args` and `Call.originals`."""
