@@ -51,7 +51,11 @@ def versions(*tensors: torch.Tensor) -> list[int]:
 
 
 def check_version(tensor: torch.Tensor, expected: int) -> None:
-    if (found := autograd.version(tensor)) != expected:
+    try:
+        found = tensor._version
+    except RuntimeError:  # an inference tensor has none
+        found = autograd.version(tensor)
+    if found != expected:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
             f"[{tensor.type()} {list(tensor.shape)}] is at version {found}; expected version {expected} instead."
