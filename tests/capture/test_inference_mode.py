@@ -55,7 +55,16 @@ def test_results_of_a_block_are_inference_tensors(options):
 def test_views_of_and_writes_to_an_input_under_an_outer_mode(make, options):
     def fn(x):
         x.reshape(-1)[:2].add_(1)
-        return x[1:], x.t() * 2, x.unbind(0), x.view(-1).sum(), x.is_inference(), x[0].is_inference()
+        return (
+            x[1:],
+            x.t() * 2,
+            x.unbind(0),
+            x.narrow(1, 1, 2),
+            x.chunk(2),
+            x.view(-1).sum(),
+            x.is_inference(),
+            x[0].is_inference(),
+        )
 
     def scenario(compile):
         x = make(3, 4)
@@ -125,7 +134,12 @@ def test_misuse_inside_the_graph_raises(fn, message):
 
 
 @pytest.mark.parametrize(
-    "fn, message", [(lambda x, w: x * w, "cannot be saved"), (lambda x, w: x.add_(1), "Inplace update to inference")]
+    "fn, message",
+    [
+        (lambda x, w: x * w, "cannot be saved"),
+        (lambda x, w: x.add_(1), "Inplace update to inference"),
+        (lambda x, w: x.divide_(2), "Inplace update to inference"),
+    ],
 )
 def test_misuse_of_an_input_raises_after_an_ordinary_call(fn, message):
     f, w = firesteel.compile(fn), torch.ones(3, requires_grad=True)

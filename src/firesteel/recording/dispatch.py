@@ -61,11 +61,7 @@ class Dispatcher:
         if op in rewrites.QUERIES:
             return rewrites.QUERIES[op](self, op, args, kwargs)
         if describe(op).composite:
-            # Inference mode skips autograd, above which a composite would have been taken apart.
-            with (
-                self.mode,
-                global_state.tracking_views() if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
-            ):
+            with self.mode, _tracking_parts(op, args):
                 return fakes.decompose(op, args, kwargs, self.tape.symbolic)
         if not self.recording:
             return self._infer(op, args, kwargs)
@@ -248,6 +244,12 @@ class Dispatcher:
                 args, kwargs = mapped(lambda a: values[a] if type(a) is Node else a, (n.args, n.kwargs))
                 values[n] = args[0] if n.op == CONSTANT else n.op(*args, **kwargs)
         return values[node]
+
+
+def _tracking_parts(op: Any, args: Any) -> contextlib.AbstractContextManager[object]:
+    """Inference skips autograd, which would have taken a composite apart where its views and writes still count."""
+    skipped = torch.is_inference_mode_enabled() or any(type(a) is FakeTensor and a.is_inference() for a in args[:1])
+    return global_state.tracking_views() if skipped and not fakes.tracks_itself(op) else contextlib.nullcontext()
 
 
 def _filler(dtype: torch.dtype) -> bool | int | float:

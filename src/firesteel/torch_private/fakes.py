@@ -171,6 +171,11 @@ def is_composite(op: Any) -> bool:
     return bool(has(name, _COMPOSITE) and not has(name, "CPU") and not has(name, "CompositeExplicitAutograd"))
 
 
+def tracks_itself(op: Any) -> bool:
+    """Whether a composite, such as `narrow`, marks its result as a view or counts its write without its parts."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView"))
+
+
 def decompose(op: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
     return op.decompose(*args, **kwargs) if symbolic else op._op_dk(_COMPOSITE, *args, **kwargs)
 
