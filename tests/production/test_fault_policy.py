@@ -38,6 +38,7 @@ BROAD_HANDLERS = {
     "capture/tracer.py:_hook": [CARRIES],
     "capture/tracer.py:observe": [PROGRAMS],
     "capture/tracer.py:real": [PROGRAMS],
+    "core/signals.py:__call__": ["around the user's signal handler, whose exception is raised a little later"],
     "frontend/compiled.py:compiled": [RERAISES],
     "frontend/dispatch.py:__call__": [POLICY],
     "frontend/dispatch.py:_compile": [POLICY],

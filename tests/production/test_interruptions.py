@@ -251,3 +251,26 @@ def test_custom_operators_never_run_twice_in_silence():
         compiled(x)
     assert_close(compiled(x), x * 4)
     assert_native(compiled)
+
+
+def test_a_signal_inside_pytorchs_own_python_waits_for_a_safe_place():
+    """The C++ that looks up the rule of a dispatch mode ends the process if that raises."""
+    rang = []
+
+    def ring_once(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "find_torch_dispatch_rule" and not rang:
+            rang.append(True)
+            signal.getsignal(signal.SIGUSR1)(signal.SIGUSR1, frame)
+
+    compiled, x = firesteel.compile(smooth), torch.ones(2)
+    with alarm_raises(KeyError):
+        handler = signal.getsignal(signal.SIGUSR1)
+        sys.setprofile(ring_once)
+        try:
+            with pytest.raises(KeyError, match="alarm"):
+                compiled(x)
+        finally:
+            sys.setprofile(None)
+        assert signal.getsignal(signal.SIGUSR1) is handler
+    assert_close(compiled(x), smooth(x))
+    assert_native(compiled)

@@ -10,6 +10,7 @@ import types
 import pytest
 import torch
 from production.production_support import assert_native, smooth
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import firesteel
@@ -69,7 +70,7 @@ def test_keys_that_are_written_twice_keep_their_order():
     assert_native(compiled)
 
 
-def paused_compilation():
+def paused_compilation(function=smooth):
     """Starts a thread that stops inside its back end. Returns a function that lets it finish."""
     entered, go = threading.Event(), threading.Event()
 
@@ -78,7 +79,7 @@ def paused_compilation():
         go.wait()
         return graph
 
-    thread = threading.Thread(target=firesteel.compile(smooth, backend=backend), args=(torch.ones(2),))
+    thread = threading.Thread(target=firesteel.compile(function, backend=backend), args=(torch.ones(1, 2, 2, 2),))
     thread.start()
     assert entered.wait(120)
     return lambda: (go.set(), thread.join())
@@ -105,3 +106,10 @@ def test_a_child_forked_during_a_compilation_has_the_users_collector_and_compile
         left = gc.isenabled()
         gc.enable()
     assert os.waitpid(child, 0)[1] == 0 and left == collecting
+
+
+def test_a_compilation_does_not_undo_another_threads_choice_of_attention_kernels():
+    with sdpa_kernel(SDPBackend.MATH):
+        finish = paused_compilation(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    finish()
+    assert torch.backends.cuda.flash_sdp_enabled()

@@ -17,6 +17,7 @@ from firesteel.autodiff.layers import Collected, Group, attach_layers, collect, 
 from firesteel.autodiff.plans import FREED, Plan
 from firesteel.autodiff.tracing import BackwardTrace, Request, tangent_order
 from firesteel.collection import without_collection
+from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.recording.gradients import edge_of, holders, reachable
 from firesteel.recording.inputs import Inputs, TensorInput, is_wrapper
 from firesteel.torch_private import autograd, global_state
@@ -235,7 +236,7 @@ class Derivative:
 
     def _trace(self, request: Request, call: Call, grads: Sequence[Any]) -> Plan:
         joint = self.joint
-        with joint.lock, without_collection():
+        with joint.lock, without_collection(), signals_kept_from_pytorch():
             if call.released and any(self._reached_from(i) != (set(), False) for i, k in enumerate(request.kinds) if k):
                 raise RuntimeError(FREED)
             trace = BackwardTrace(joint.rec, len(self.earlier), request, call.context)

@@ -12,6 +12,7 @@ from firesteel.autodiff.calls import Call
 from firesteel.autodiff.code import listed
 from firesteel.autodiff.tracing import BackwardTrace
 from firesteel.collection import without_collection
+from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.graphs import CompiledGraph
 from firesteel.recording.gradients import edge_of
 from firesteel.recording.inputs import TensorInput, overlaps
@@ -112,7 +113,7 @@ class Plan:
         exposed += [place.path for place, node in trace.live.items() if node in self._placeholders]
         if exposed:
             lines.append(f"{names.of(layouts.check_memory)}({listed(exposed)})")
-        with autograd.no_autocast(), torch.no_grad(), without_collection():
+        with autograd.no_autocast(), torch.no_grad(), without_collection(), signals_kept_from_pytorch():
             compiled = CompiledGraph(self._graph) if trace.request.batched else joint.compile("backward", self._graph)
         graph, arguments = compiled.run, [argument for argument, used in zip(arguments, self._used) if used]
         if compiled.consume is not None and not results.roots:

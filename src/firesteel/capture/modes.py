@@ -21,6 +21,7 @@ class Setting:
     name: str
     read: Callable[[], Any]
     write: Callable[[Any], Any]
+    shared: bool = False  # by all threads, so that a change during a trace need not be the trace's own
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Scope:
 GRAD = Setting("grad mode", torch.is_grad_enabled, private.set_grad_enabled)
 AUTOCAST = Setting("the state of autocast", private.autocast_state, private.set_autocast_state)
 OVERRIDES = Setting("the state of __torch_function__", private.torch_function_state, private.set_torch_function_state)
-ATTENTION = Setting("the choice of attention kernels", private.attention_state, private.set_attention_state)
+ATTENTION = Setting("the choice of attention kernels", private.attention_state, private.set_attention_state, True)
 
 _CONSULTED = {
     "the default dtype": torch.get_default_dtype,
@@ -70,6 +71,7 @@ class Modes:
     def __init__(self, guards: Guards) -> None:
         self._guards = guards
         self._initial: dict[Setting, Any] = {}
+        self._left: dict[Setting, Any] = {}  # shared settings, as the trace's last change left them
         self.function_modes: list[Any] = []
         self.modes_on_entry: list[Any] = []
         self.scopes: list[Scope] = []
@@ -81,6 +83,20 @@ class Modes:
             state = self._initial[setting] = setting.read()
             read = f"{source.name(setting.read)}()"
             self._guards.require(f"{read} == {source.constant(state)}", setting.name, show(state), read)
+
+    @contextlib.contextmanager
+    def using(self, setting: Setting) -> Iterator[None]:
+        """Around a call of the program's that reads or changes a setting."""
+        self.depend_on(setting)
+        before = setting.read()
+        try:
+            yield
+        finally:
+            if setting.shared and (after := setting.read()) != before:
+                self._left[setting] = after
+
+    def _now(self, setting: Setting) -> Any:
+        return self._left.get(setting, self._initial[setting]) if setting.shared else setting.read()
 
     def _require_same(self, read: Callable[[], Any], name: str) -> None:
         self._guards.require_same(f"{self._guards.source.name(read)}()", read(), name)
@@ -100,7 +116,7 @@ class Modes:
         """The calls that take the thread from its state on entry to its state now."""
         if self.scopes:
             raise Break("unsupported-mode", "a context outlives the graph", silent=True, step=self.scopes[0].step)
-        now = [(setting, setting.read()) for setting in self._initial]
+        now = [(setting, self._now(setting)) for setting in self._initial]
         calls = [Call(setting.write, (state,)) for setting, state in now if state != self._initial[setting]]
         if list(map(id, self.function_modes)) != list(map(id, self.modes_on_entry)):
             calls += [Call(private.pop_function_mode, ()) for _ in self.modes_on_entry]
@@ -110,8 +126,9 @@ class Modes:
     def restore(self) -> None:
         self.unwind()
         for setting, state in self._initial.items():
-            if setting.read() != state:
+            if self._now(setting) != state:
                 setting.write(state)
+        self._left.clear()
 
     @contextlib.contextmanager
     def traced(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from firesteel.capture.loops import LoopBudget
 from firesteel.capture.modes import Modes
 from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
-from firesteel.core import faults
+from firesteel.core import faults, signals
 from firesteel.interpreter import MISSING, Call, Deferred, Frame, Generator, Host, Machine
 from firesteel.recording import Recorder, Unsupported
 
@@ -277,6 +277,7 @@ class Tracer(Host):
         return self._hook(handler, self, function, args, kwargs)
 
     def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signals.raise_held()
         handler = natives.native_handler(function)
         if handler is None:
             raise breaks.unknown_native(function)

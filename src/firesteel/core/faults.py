@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from firesteel import logs
+from firesteel.core import signals
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -95,7 +96,8 @@ def is_interruption(error: BaseException) -> bool:
     entries = _entries(error)
     if not entries:
         return False
-    frames = [entry.tb_frame for entry in entries[1:] if not _is_own(entry.tb_frame)]
+    frames = [entry.tb_frame for entry in entries[1:]]
+    frames = [frame for frame in frames if not _is_own(frame) or frame.f_globals is vars(signals)]
     installed = _installed_handlers() if frames else []
     return any(frame.f_code in installed or _is_handler(frame) for frame in frames) or _was_sent(error, entries[-1])
 
@@ -113,7 +115,7 @@ def is_defect(error: BaseException) -> bool:
     if not _is_own(innermost.tb_frame) or isinstance(error, IndexError):  # a bad `dim` is an IndexError in eager too
         return False
     deliberate = _instruction(innermost).startswith((*_CALLS, "RAISE", "RERAISE"))
-    return not (deliberate and isinstance(error, OPERATOR_ERRORS))
+    return not (deliberate and (isinstance(error, OPERATOR_ERRORS) or type(error).__module__ != "builtins"))
 
 
 def reraise_unless_refusal(error: BaseException) -> None:

@@ -22,6 +22,7 @@ from firesteel.capture.trace import Entry, Found, Resume, Start, Uncompilable, t
 from firesteel.collection import without_collection
 from firesteel.core import faults
 from firesteel.core.forking import fork_safe_lock
+from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.frontend.options import Options
 from firesteel.frontend.tiering import speed_up_when_hot
 from firesteel.graphs import Backend, CompiledGraph
@@ -176,7 +177,7 @@ class Dispatcher:
             return None
         try:
             backend = _LateFallback(options.backend(), _place(start), record.tally, options.fullgraph)
-            with without_collection():
+            with without_collection(), signals_kept_from_pytorch():
                 segment = trace(start, point.history, self._cuts, backend, options.optimise, self._report)
             backend.enabled = True
         except Uncompilable as uncompilable:

@@ -11,7 +11,7 @@ from firesteel import logs
 from firesteel.core import faults
 from firesteel.passes.operators import STORAGE_READERS, base, has_effect, is_control_flow, packet
 from firesteel.passes.sizes import Sizes, UnknownNumber
-from firesteel.passes.templates import Slot, Template, Unsupported, record
+from firesteel.passes.templates import Slot, Template, record
 from firesteel.passes.values import FLOW, SYMBOLIC, count, key, layout, tensors, value
 from firesteel.torch_private.fx import graph_module
 from firesteel.torch_private.rewriting import expression, has_hint
@@ -196,8 +196,7 @@ class Rewriter:
             try:
                 self._templates[signature] = record(function, fake_args, fake_kwargs, wanted, self._mode)
             except Exception as error:  # PyTorch's tables raise all sorts on what they do not cover.
-                if not isinstance(error, Unsupported):
-                    faults.reraise_unless_refusal(error)
+                faults.reraise_unless_refusal(error)
                 log.debug("%s is left whole: %s: %s", name, type(error).__name__, error)
                 self._templates[signature] = None
         template = self._templates[signature]

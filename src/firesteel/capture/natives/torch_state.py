@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +23,8 @@ if TYPE_CHECKING:
 
 def _uses(setting: modes.Setting | None) -> Handler:
     def handler(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if setting is not None:
-            tracer.modes.depend_on(setting)
-        return tracer.heap.fresh(tracer.real(function, *tracer.plain(args), **kwargs))
+        with contextlib.nullcontext() if setting is None else tracer.modes.using(setting):
+            return tracer.heap.fresh(tracer.real(function, *tracer.plain(args), **kwargs))
 
     return handler
 
