@@ -225,7 +225,7 @@ def _read_state(tracer: Tracer, name: str, read: Any, tensor: torch.Tensor) -> A
 
 def _has_new_history(tracer: Tracer, fake: torch.Tensor | None) -> bool:
     """Whether the trace has written to an input, or detached it, so that the real tensor's `grad_fn` is out of date."""
-    return any(each.fake is fake and each.fake.grad_fn is not each.grad_fn for each in tracer.recorder.inputs.tensors)
+    return any(each.fake.grad_fn is not each.grad_fn and each.fake is fake for each in tracer.recorder.inputs.tensors)
 
 
 def _plain_attribute(tensor: torch.Tensor, name: str) -> Any:
