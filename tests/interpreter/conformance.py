@@ -13,7 +13,6 @@ import io
 import pathlib
 import signal
 import sys
-import traceback
 import types
 import unittest
 import warnings
@@ -82,9 +81,11 @@ def failure_of(case, interpreted, seconds=LONG_SECONDS):
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             unittest.TestSuite([case]).run(result)
     except Timeout:
-        return "timeout", traceback.format_exc()
+        pass  # Mostly unittest has caught it, so the timer is asked below.
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
+    if not left:
+        return "timeout", f"it takes more than {seconds} s"
     problems = [("fails", report) for _, report in result.errors + result.failures]
     return problems[0] if problems else ("skipped", "skipped") if result.skipped else None
 
