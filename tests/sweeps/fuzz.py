@@ -134,12 +134,16 @@ def difference(program, backend="native", fullgraph=True, options=None):
         if isinstance(want.results, NameError):
             return None
         try:
+            uncompiled_before = firesteel.stats(compiled).uncompiled_calls
             got = _observe(compiled, program, scope, call, number)
             if isinstance(got.results, firesteel.GraphBreakError) and not isinstance(want.results, Exception):
                 return difference(program, backend, False, options) or f"break: {str(got.results).splitlines()[0]}"
             _compare(got, want, program, call, scope)
-            ran = isinstance(want.results, Exception) or firesteel.stats(compiled).compilations
-            require(ran or not fullgraph, "uncompiled", "nothing was compiled")
+            stats = firesteel.stats(compiled)
+            require(not stats.faults, "fault", "the compiler failed, and fell back")
+            if fullgraph and not isinstance(want.results, Exception):
+                require(stats.compilations, "uncompiled", "nothing was compiled")
+                require(stats.uncompiled_calls == uncompiled_before, "uncompiled", "the call ran uncompiled")
         except Mismatch as mismatch:
             return f"{mismatch} (in call {number})"
         except Exception as error:

@@ -82,7 +82,8 @@ def _then(effect):
 def test_the_fuzzer_notices_state(monkeypatch, kind, statement, compiler):
     calls = Call((1, 2, 3)), Call((1, 2, 3), ("anomaly",))
     program = Program(("x0 = data(0, [b, c], torch.float32)",), ("x0",), (statement,), ("r0",), calls, "cpu")
-    monkeypatch.setattr(firesteel, "stats", lambda compiled: types.SimpleNamespace(compilations=1))
+    stats = types.SimpleNamespace(compilations=1, uncompiled_calls=0, faults=0)
+    monkeypatch.setattr(firesteel, "stats", lambda compiled: stats)
     monkeypatch.setattr(firesteel, "compile", lambda function, **_: function)
     assert fuzz.difference(program) is None
     monkeypatch.setattr(firesteel, "compile", compiler)
