@@ -256,6 +256,8 @@ class ForwardResults(Results):
             if isinstance(node, autograd.FunctionNode) or node in self.rec.hooked or len(node.next_functions) != 1:
                 return None
             node = node.next_functions[0][0]
+            if node is None:  # One of the views was taken under no_grad, so no gradient reaches the base.
+                return None
         if isinstance(node, autograd.AccumulateGrad) and node.variable is not base:
             return None
         return value_of(fake).steps_from(value_of(base))
