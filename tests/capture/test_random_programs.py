@@ -1,5 +1,7 @@
 """Random programs read and write outside state, which also changes between calls. Compiled must equal eager.
 
+The state is Python's objects, PyTorch's global modes, its random number generator, and what custom operators count.
+
 Set FIRESTEEL_TEST_PROGRAMS to run more seeds than the default.
 """
 
@@ -15,6 +17,7 @@ import types
 
 import pytest
 import torch
+from sweeps import custom_operators, modes
 
 import firesteel
 
@@ -57,6 +60,7 @@ number, log, items, others = 5, [], [1, 2], [3]
 table, ordered = {"p": 1, "q": 2}, collections.OrderedDict(p=1, q=2)
 tally, members, recent = collections.defaultdict(int), {1, 9}, collections.deque([1], 3)
 view, space, bump = types.MappingProxyType(table), types.SimpleNamespace(value=1), make_counter(0)
+DEVICE = "cpu"
 variable, buffer = contextvars.ContextVar("variable", default=1), torch.zeros(2)
 """
 RESET = """
@@ -69,7 +73,7 @@ a.field, b.field, Base.shared, number, slotted.slot, space.value, bump = 1, 2, 1
 STATE = """(
     vars(a), vars(b), a is b, Base.shared, Thing.shared, slotted.slot, number, log, items, others, items is others,
     list(table.items()), list(ordered.items()), list(tally.items()), sorted(members), recent, space, bump(0),
-    variable.get(), buffer.tolist(),
+    variable.get(), buffer.tolist(), custom_operators.CALLS, hash(tuple(torch.get_rng_state().tolist())),
 )"""
 
 PLACES = "a.field b.field argument.field Base.shared Thing.shared a.shared slotted.slot number space.value".split()
@@ -89,6 +93,12 @@ READS = [
     "int(isinstance(argument, Thing))",
     "{INT: 4}.get(INT, 5)",
     "len(f'{items}{a.field}')",
+    "helper(scale=INT, n=INT) + b.method(n=INT)",
+    "sum(others, start=INT) + max(tally.values(), default=INT)",
+    "sorted(items, reverse=True, key=abs)[0] + next(enumerate(start=INT, iterable=items))[0]",
+    "round(ndigits=-1, number=INT)",
+    *["int(QUERY)"] * 3,
+    "x.numel() + int(x.is_inference())",
 ]
 WRITES = [
     "PLACE = INT",
@@ -104,6 +114,14 @@ WRITES = [
     "table.update({KEY: INT})",
     "table.setdefault(KEY, INT)",
     "ordered.move_to_end(KEY)",
+    "ordered.move_to_end(last=False, key=KEY)",
+    "ordered.setdefault(default=INT, key=KEY)",
+    "table.update(q=INT, p=INT)",
+    "others.sort(reverse=True, key=abs)",
+    "b = Thing(field=INT)",
+    "bump(extra=INT, step=INT)",
+    "buffer.add_(alpha=2, other=INT)",
+    "torch.ops.fuzz.bump_(amount=INT, x=buffer)",
     "tally.clear()",
     "members.add(INT % 12)",
     "members.discard(INT % 12)",
@@ -135,14 +153,26 @@ OUTSIDE_WRITES = [
     "bump = make_counter(INT)",
     "bump.__kwdefaults__['extra'] = INT",
 ]
-STATEMENTS = ["x = x * 0.5 + INT", "x = x + buffer", "log.append(INT)", "print(INT, items)", "results.append(INT)"]
+STATEMENTS = ["x = x * 0.5 + INT", "x = x + buffer[:1]", "log.append(INT)", "print(INT, items)", "results.append(INT)"]
+STATEMENTS += [
+    "x = x + torch.randint_like(x, 9)",
+    "x = torch.nn.functional.dropout(p=0.5, input=x)",
+    "x = x + torch.ops.fuzz.noise(x) - torch.ops.fuzz.noise(x)",
+    "x = x + torch.ops.fuzz.count(buffer)[0]",
+    "torch.ops.fuzz.record(label=INT, x=buffer)",
+]
 BLOCKS = ["if INT % 2:", "for n in range(INT % 3):", "with raised(argument) as n:", "for n in watch():", "try:"]
+BLOCKS += ["with torch.inference_mode():"]
 DECLARATION = "global a, b, number, others, helper, bump"
+
+
+Call = collections.namedtuple("Call", "change argument restart modes size")
 
 
 class Writer:
     def __init__(self, seed, breaks):
         self.random, self.breaks = random.Random(seed), breaks
+        self.modes = self.random.sample(list(modes.MODES), 2)
 
     def fill(self, template, depth=0):
         choose = self.random.choice
@@ -154,7 +184,7 @@ class Writer:
             template = template.replace("INT", number, 1)
         while "KEY" in template:
             template = template.replace("KEY", repr(choose("pppqqqr")), 1)
-        return template
+        return template.replace("QUERY", modes.QUERIES[choose(self.modes)])
 
     def block(self, length, depth=0):
         return "\n".join(self.statement(depth) for _ in range(length))
@@ -183,21 +213,28 @@ class Writer:
                 break
         return f"with contextlib.suppress(KeyError, AttributeError): {line}"
 
+    def call(self, source):
+        choose = self.random.choice
+        active = [mode for mode in self.modes if self.random.random() < 0.15]
+        return Call(self.change(source), choose("aaab"), self.random.random() < 0.8, active, choose((2,) * 8 + (0, 1)))
 
-def observe(source, changes, compile):
+
+def observe(source, calls, compile):
     """All that can be seen after each call."""
     modules = collections, contextlib, contextvars, firesteel, torch, types
-    world = {module.__name__: module for module in modules} | {"n": 0}
+    world = {module.__name__: module for module in modules} | {"n": 0, "custom_operators": custom_operators}
+    torch.manual_seed(0)
+    custom_operators.CALLS.clear()
     exec(WORLD + source, world)
     function, seen = compile(world["program"]), []
-    world["argument"] = world["a"]
-    for change, argument, restart in changes:
-        if restart:  # most state goes back, so that old segments get a chance to be reused wrongly
+    world["argument"], world["x"] = world["a"], torch.ones(2)
+    for call in calls:
+        if call.restart:  # most state goes back, so that old segments get a chance to be reused wrongly
             exec(RESET, world)
-        exec(change, world)
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(call.change, world)
+        with contextlib.redirect_stdout(io.StringIO()) as printed, modes.entered(call.modes):
             try:
-                outcome = function(torch.ones(2), world[argument], 1)
+                outcome = function(torch.ones(call.size), world[call.argument], 1)
             except KeyError as error:
                 outcome = error
         seen.append((repr(outcome), printed.getvalue(), re.sub("0x[0-9a-f]+", "", repr(eval(STATE, world)))))
@@ -208,14 +245,14 @@ def observe(source, changes, compile):
 def test_no_stale_result_and_no_lost_effect(seed):
     writer = Writer(seed, breaks=seed % 3 == 0)
     source = writer.program()
-    changes = [
-        (writer.change(source), writer.random.choice("aaab"), writer.random.random() < 0.8) for _ in range(CALLS)
-    ]
-    want, _ = contextvars.copy_context().run(observe, source, changes, lambda function: function)
+    calls = [writer.call(source) for _ in range(CALLS)]
+    want, _ = contextvars.copy_context().run(observe, source, calls, lambda function: function)
     options = {"backend": "eager", "options": {"recompile_limit": 100}}
-    got, compiled = contextvars.copy_context().run(observe, source, changes, firesteel.compile(**options))
+    got, compiled = contextvars.copy_context().run(observe, source, calls, firesteel.compile(**options))
     assert got == want, source
     stats = firesteel.stats(compiled)
     assert stats.compilations or all(outcome.startswith("KeyError") for outcome, _, _ in want)
     written = {"explicit-break", "data-dependent-branch"} if writer.breaks else set()
+    if any("anomaly" in call.modes for call in calls):
+        written.add("unsupported-mode")  # Such a call runs uncompiled.
     assert {found.id for found in stats.graph_breaks} <= written, stats.graph_breaks

@@ -23,6 +23,9 @@ from sweeps.isolation import outcomes
 
 import firesteel
 
+EXPECTED_BREAK = "_InferenceMode is native code"
+"""Of `inference_mode(False)` when the caller is in inference mode. It alone is common enough to be left uncounted."""
+
 
 class Observation(NamedTuple):
     inputs: dict[str, torch.Tensor]
@@ -136,7 +139,7 @@ def difference(program, backend="native", fullgraph=True, options=None):
         try:
             uncompiled_before = firesteel.stats(compiled).uncompiled_calls
             got = _observe(compiled, program, scope, call, number)
-            if isinstance(got.results, firesteel.GraphBreakError) and not isinstance(want.results, Exception):
+            if isinstance(got.results, firesteel.GraphBreakError):
                 return difference(program, backend, False, options) or f"break: {str(got.results).splitlines()[0]}"
             _compare(got, want, program, call, scope)
             stats = firesteel.stats(compiled)
@@ -194,7 +197,7 @@ def main():
     failed = broken = 0
     for done, (seed, report) in enumerate(outcomes(functools.partial(check, **options), seeds, args.jobs), 1):
         if report and report.startswith("break:"):
-            broken += 1
+            broken += EXPECTED_BREAK not in report
             print(f"seed {seed} agrees, with a graph {report}", flush=True)
         elif report:
             failed += 1

@@ -33,6 +33,13 @@ def test_random_programs_agree_with_eager_as_sizes_change(seed):
     assert not report, report
 
 
+@pytest.mark.parametrize("first", range(0, 60, 10))
+def test_stateful_programs_agree_with_eager(first):
+    reports = [fuzz.check(seed, stateful=True) for seed in range(first, first + 10)]
+    reports = [report for report in reports if report and fuzz.EXPECTED_BREAK not in report]
+    assert not reports, "\n".join(reports)
+
+
 def test_programs_follow_from_their_seeds():
     assert generate(5) == generate(5) != generate(6)
     assert stateful_programs.generate(5) == stateful_programs.generate(5) != stateful_programs.generate(6)
