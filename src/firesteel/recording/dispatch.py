@@ -170,6 +170,10 @@ class Dispatcher:
     def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
         schema, twin = op._schema, functional_twin(op)
         targets = [argument(op, args, kwargs, name) for _, name in describe(op).written]
+        if not (describe(op).builtin or torch.is_inference_mode_enabled()) and any(
+            target is not None and target.is_inference() for target in leaves(targets)
+        ):  # Whether that raises depends on how the operator writes.
+            raise Unsupported("unsupported-operator", f"{op} writes to an inference tensor outside inference mode")
         outs = {a.name for a in schema.arguments if a.is_out}
         options = {name: value for name, value in kwargs.items() if name not in outs}
         if outs:

@@ -226,6 +226,8 @@ def _at_present_sizes(op: Any, args: Any, kwargs: Any) -> Any:
         return None
     try:
         return miniature.run_on_blanks(op, mapped(fixed, args), mapped(fixed, kwargs))
+    except miniature.NoAnswer:
+        return None
     except Exception as error:
         faults.reraise_unless_refusal(error)
         return None
