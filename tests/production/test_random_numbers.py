@@ -84,6 +84,7 @@ def test_draws_in_place_on_views(backend):
         lambda x: x.normal_(1, 2),
         lambda x: x.uniform_(-1, 3),
         lambda x: x.random_(3, 90),
+        lambda x: x.random_(3, None),
         lambda x: x.exponential_(),
         lambda x: x.log_normal_(),
         lambda x: x.cauchy_(),

@@ -81,9 +81,9 @@ def test_compiled_dropout_of_varying_size(native, monkeypatch):
 def test_a_package_draws_eagers_stream(tmp_path):
     class Dropouts(torch.nn.Module):
         def forward(self, x):
-            return dropouts(x)
+            return dropouts(x), x.clone().random_(3, 9)
 
     program = firesteel.export(Dropouts(), (torch.randn(70, 51),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     firesteel.package(program, str(tmp_path / "dropouts.firesteel"))
     run, x = firesteel.load(str(tmp_path / "dropouts.firesteel")), torch.randn(90, 51)
-    torch.testing.assert_close(seeded(run, x), seeded(dropouts, x), rtol=0, atol=0)
+    torch.testing.assert_close(seeded(run, x), seeded(Dropouts(), x), rtol=0, atol=0)

@@ -26,7 +26,7 @@ def _bernoulli(d: "Dispatcher", target: torch.Tensor, p: float = 0.5, *, generat
     spec = value_of(target).spec
     if generator is not None:
         return NotImplemented
-    if not spec.is_dense():
+    if spec.symbolic and not spec.is_dense():  # The order of its dimensions may vary from call to call.
         return d.store(target, d.tape.call(_with_same_strides(aten.bernoulli_.float), d.read(target), p))
     ordered = target if spec.is_contiguous else d.record(aten.permute.default, target, list(spec.order))
     d.store(ordered, d.tape.call(aten.bernoulli.p, d.read(ordered), p))
@@ -39,6 +39,14 @@ def _normal(d: "Dispatcher", target: torch.Tensor, mean: float = 0, std: float =
     if generator is not None or value_of(target).spec.is_dense():
         return NotImplemented
     return d.store(target, d.tape.call(_with_same_strides(aten.normal_.default), d.read(target), mean, std))
+
+
+@rewrites(getattr(aten.random_, "from"))
+def _integers(d: "Dispatcher", target: torch.Tensor, low: int, high: int | None, *, generator: Any = None) -> Any:
+    """The same values as its twin, whose name is a keyword and so cannot be written in an exported program."""
+    if generator is not None or high is None:
+        return NotImplemented
+    return d.store(target, d.tape.call(aten.randint_like.low_dtype, d.read(target), low, high))
 
 
 _FACTORIES = aten.rand, aten.randn, aten.randint, aten.randperm, aten.normal, aten.bernoulli, aten.multinomial
