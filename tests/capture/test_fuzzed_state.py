@@ -50,3 +50,9 @@ def test_random_integers_of_a_symbolic_size():
     want = torch.randint_like(x, 9)
     torch.manual_seed(0)
     assert torch.equal(compiled(x), want)
+
+
+def test_dropout_of_an_empty_tensor_is_that_tensor():
+    x = torch.ones(0, 5)
+    assert torch.dropout(x, 0.5, True) is x
+    assert firesteel.compile(lambda x: torch.dropout(x, 0.5, True), fullgraph=True, dynamic=True)(x) is x

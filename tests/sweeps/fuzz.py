@@ -12,6 +12,7 @@ with its graph breaks, and counted.
 import argparse
 import functools
 import linecache
+import re
 import sys
 import warnings
 from typing import Any, NamedTuple
@@ -23,8 +24,9 @@ from sweeps.isolation import outcomes
 
 import firesteel
 
-EXPECTED_BREAK = "_InferenceMode is native code"
-"""Of `inference_mode(False)` when the caller is in inference mode. It alone is common enough to be left uncounted."""
+EXPECTED_BREAK = re.compile("^break: .*(_InferenceMode is native code|writes to an inference tensor outside)")
+"""Breaks by design that stateful programs often meet, and that are not counted: `inference_mode(False)` when the
+caller is in inference mode, and a custom operator's write to an inference tensor."""
 
 
 class Observation(NamedTuple):
@@ -197,7 +199,7 @@ def main():
     failed = broken = 0
     for done, (seed, report) in enumerate(outcomes(functools.partial(check, **options), seeds, args.jobs), 1):
         if report and report.startswith("break:"):
-            broken += EXPECTED_BREAK not in report
+            broken += not EXPECTED_BREAK.match(report)
             print(f"seed {seed} agrees, with a graph {report}", flush=True)
         elif report:
             failed += 1

@@ -36,7 +36,7 @@ def test_random_programs_agree_with_eager_as_sizes_change(seed):
 @pytest.mark.parametrize("first", range(0, 60, 10))
 def test_stateful_programs_agree_with_eager(first):
     reports = [fuzz.check(seed, stateful=True) for seed in range(first, first + 10)]
-    reports = [report for report in reports if report and fuzz.EXPECTED_BREAK not in report]
+    reports = [report for report in reports if report and not fuzz.EXPECTED_BREAK.match(report)]
     assert not reports, "\n".join(reports)
 
 

@@ -23,7 +23,7 @@ def _dropout(rec: "Recorder", function: Callable[..., Any], x: torch.Tensor, p: 
     p = rec.decide(p.item() if isinstance(p, torch.Tensor) else p)
     if not 0 <= p <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
-    if p == 0 or not train:
+    if p == 0 or not train or any(type(size) is int and size == 0 for size in x.shape):
         return x
     if p == 1:
         return x * x.new_zeros(())
