@@ -11,16 +11,16 @@ ROUNDS = 1 << 23
 
 
 def fastest(*functions: Callable[[], object]) -> list[float]:
-    from firesteel.cpu.products import choice
+    from firesteel.devices.cpu.gemm import choice
 
     return [times[0] for times in choice.time_in_turns(functions, REPEATS)]
 
 
 def _product_row(name: str, function: Callable, operands: list[torch.Tensor], pairs: bool) -> list[str]:
     import firesteel
-    from firesteel.cpu import targets
-    from firesteel.cpu.products import choice
-    from firesteel.cpu.products.tiling import tiling_for
+    from firesteel.devices.cpu import targets
+    from firesteel.devices.cpu.gemm import choice
+    from firesteel.devices.cpu.gemm.tiling import tiling_for
 
     compiled = firesteel.compile(function, fullgraph=True)
     spin, multiply_adds = choice.arithmetic(tiling_for(targets.host(), pairs), ROUNDS, torch.get_num_threads())
@@ -54,8 +54,8 @@ def _pointwise_row() -> list[str]:
 
 
 def run() -> str:
-    from firesteel.cpu import targets
-    from firesteel.cpu.products import choice
+    from firesteel.devices.cpu import targets
+    from firesteel.devices.cpu.gemm import choice
 
     def scaled(left: torch.Tensor, right: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         return torch._scaled_mm(left, right, scale, scale, out_dtype=torch.float32)

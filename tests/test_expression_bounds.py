@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import firesteel
-from firesteel.loops import indexing
+from firesteel.core.loop_body import indexing
 from firesteel.passes import elements
-from firesteel.recording.symbols import Symbols
+from firesteel.tracing.recording.symbols import Symbols
 
 
 def chain(link, length):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from firesteel import float8
+    from firesteel.api.functions import compile, reset
+    from firesteel.api.markers import disable, graph_break, mark_dynamic
+    from firesteel.api.reports import explain, stats
     from firesteel.capture.breaks import GraphBreakError
     from firesteel.exporting import export
-    from firesteel.frontend.api import compile, reset
-    from firesteel.frontend.markers import disable, graph_break, mark_dynamic
-    from firesteel.frontend.reports import explain, stats
     from firesteel.packaging import load, package
     from firesteel.reporting import report
 
@@ -40,13 +40,13 @@ _HOMES = {
     "load": "packaging",
     "package": "packaging",
     "report": "reporting",
-    "compile": "frontend.api",
-    "reset": "frontend.api",
-    "disable": "frontend.markers",
-    "graph_break": "frontend.markers",
-    "mark_dynamic": "frontend.markers",
-    "explain": "frontend.reports",
-    "stats": "frontend.reports",
+    "compile": "api.functions",
+    "reset": "api.functions",
+    "disable": "api.markers",
+    "graph_break": "api.markers",
+    "mark_dynamic": "api.markers",
+    "explain": "api.reports",
+    "stats": "api.reports",
 }
 
 

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from capture.capture_support import compare
 
 import firesteel
-from firesteel import signatures
+from firesteel.core import signatures
 from firesteel.interpreter.registry import TWINS
-from firesteel.recording import natives
+from firesteel.tracing.recording import natives
 
 X, AT, LABELS = torch.arange(12.0).view(3, 4), torch.tensor(1), torch.tensor([0, 2])
 NORM = dict(weight=None, bias=None, running_mean=None, running_var=None, training=True, momentum=0.1, eps=1e-5)

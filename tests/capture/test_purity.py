@@ -13,8 +13,8 @@ from torch._subclasses import fake_impls
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.recording.inference import UNTAGGED_DATA_DEPENDENT
-from firesteel.recording.operators import describe
+from firesteel.tracing.recording.inference import UNTAGGED_DATA_DEPENDENT
+from firesteel.tracing.recording.operators import describe
 
 calls = []
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import _C
 
 import firesteel
-from firesteel.cpu import checks
+from firesteel.devices.cpu import checks
 from firesteel.torch_private import global_state, tensor_state
 from firesteel.torch_private.tensor_state import FACTS
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import firesteel
-from firesteel.cpu import targets
+from firesteel.devices.cpu import targets
 from firesteel.packaging import load, package
 
 HERE = Path(__file__).parent
@@ -87,7 +87,7 @@ def test_loading_needs_no_compiler_and_no_model(net_path, tmp_path):
     script = (
         "import sys, torch, firesteel\n"
         f"firesteel.load({str(net_path)!r})(torch.ones(2, 5).long(), mask=torch.ones(2, 5), scale=2)\n"
-        "heavy = 'sympy torch._dynamo firesteel.capture firesteel.passes firesteel.cpu.kernels'.split()\n"
+        "heavy = 'sympy torch._dynamo firesteel.capture firesteel.passes firesteel.devices.cpu.kernels'.split()\n"
         "assert not set(heavy) & set(sys.modules), set(heavy) & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)

@@ -13,10 +13,10 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.cpu import checks
-from firesteel.frontend import tiering
+from firesteel.api import tiering
+from firesteel.devices.cpu import checks
 from firesteel.passes import templates
-from firesteel.recording import natives
+from firesteel.tracing.recording import natives
 
 POLICY = "hands the error to handle_fault"
 CARRIES = "carries the error on to the policy, past the program's own handlers"
@@ -27,8 +27,8 @@ PYTHON = "a twin of CPython, which does the same"
 
 # For each function, the reason of each of its handlers.
 BROAD_HANDLERS = {
-    "autodiff/backward.py:_trace": ["words a break as an error, and raises the rest unchanged"],
-    "autodiff/program.py:<generated>": [RERAISES],
+    "tracing/autodiff/backward.py:_trace": ["words a break as an error, and raises the rest unchanged"],
+    "tracing/autodiff/program.py:<generated>": [RERAISES],
     "capture/natives/autograd.py:recorded": [REFUSAL],
     "capture/natives/autograd.py:_checkpoint": [PROGRAMS],
     "capture/natives/caches.py:_can_wait": [PROGRAMS],
@@ -39,10 +39,10 @@ BROAD_HANDLERS = {
     "capture/tracer.py:observe": [PROGRAMS],
     "capture/tracer.py:real": [PROGRAMS],
     "core/signals.py:__call__": ["around the user's signal handler, whose exception is raised a little later"],
-    "frontend/compiled.py:compiled": [RERAISES],
-    "frontend/dispatch.py:__call__": [POLICY],
-    "frontend/dispatch.py:_compile": [POLICY],
-    "frontend/tiering.py:counted": [POLICY],
+    "api/compiled.py:compiled": [RERAISES],
+    "api/dispatch.py:__call__": [POLICY],
+    "api/dispatch.py:_compile": [POLICY],
+    "api/tiering.py:counted": [POLICY],
     "interpreter/generators.py:resume_generator": [RERAISES],
     "interpreter/lookup.py:directly": [PROGRAMS],
     "interpreter/machine.py:_call_function": [PROGRAMS],
@@ -54,13 +54,13 @@ BROAD_HANDLERS = {
     "interpreter/twins/generator.py:finalise": [PYTHON],
     "interpreter/twins/generator.py:throw": [PYTHON],
     "interpreter/twins/statements.py:delegate_throw": [PYTHON],
-    "packaging/archive.py:save": [RERAISES],
+    "artifact/archive.py:save": [RERAISES],
     "passes/driver.py:expand": [REFUSAL],
-    "recording/control.py:cond": [REFUSAL],
-    "recording/inference.py:_at_present_sizes": [REFUSAL],
-    "recording/inference.py:_compute": [REFUSAL, REFUSAL],
-    "recording/inference.py:_second_opinion": [REFUSAL],
-    "runtime/cache.py:put": [RERAISES],
+    "tracing/recording/control.py:cond": [REFUSAL],
+    "tracing/recording/inference.py:_at_present_sizes": [REFUSAL],
+    "tracing/recording/inference.py:_compute": [REFUSAL, REFUSAL],
+    "tracing/recording/inference.py:_second_opinion": [REFUSAL],
+    "artifact/cache.py:put": [RERAISES],
 }
 BROAD = re.compile(r"\b(Base)?Exception\b")
 

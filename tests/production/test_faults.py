@@ -15,14 +15,14 @@ import firesteel
 STAGES = {
     "interpreter": "firesteel.interpreter.machine:new_frame",
     "capture": "firesteel.capture.heap:Heap.change",
-    "recording": "firesteel.recording:Recorder.add_tensor",
+    "recording": "firesteel.tracing.recording:Recorder.add_tensor",
     "rebuilding": "firesteel.capture.rebuild:Builder.commit",
-    "autodiff": "firesteel.autodiff.tracing:BackwardTrace.run",
+    "autodiff": "firesteel.tracing.autodiff.tracing:BackwardTrace.run",
     "passes": "firesteel.passes.driver:Rewriter.sweep",
     "partitioning": "firesteel.passes.partitioning:choose",
     "loops": "firesteel.loops.scheduler:schedule_graph",
     "runtime": "firesteel.runtime.program:make_plan",
-    "machine code": "firesteel.cpu.linking:CpuDevice.link",
+    "machine code": "firesteel.devices.cpu.linking:CpuDevice.link",
 }
 
 

@@ -15,7 +15,7 @@ from production.production_support import assert_native, smooth
 from torch.testing import assert_close
 
 import firesteel
-from firesteel.frontend import tiering
+from firesteel.api import tiering
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs POSIX signals")
 

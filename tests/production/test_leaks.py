@@ -11,7 +11,7 @@ from production.production_support import assert_native, small_model
 
 import firesteel
 from firesteel import graph_break
-from firesteel.recording import inference
+from firesteel.tracing.recording import inference
 
 SOAK = bool(os.environ.get("FIRESTEEL_TEST_SOAK"))
 CALLS, MODELS = (100_000, 200) if SOAK else (1_500, 4)

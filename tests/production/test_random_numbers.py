@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.recording.specs import leaves
+from firesteel.tracing.recording.specs import leaves
 
 BACKENDS = ["native", "aot_eager", "eager"]
 
@@ -270,7 +270,7 @@ def test_fused_random_draws_inside_kernels():
 
 
 def test_a_module_pickled_without_the_option_draws_eagers_stream():
-    from firesteel.frontend.options import Options
+    from firesteel.api.options import Options
 
     options = Options.checked(False, None, "native", None, None)
     del vars(options)["fused_random"]

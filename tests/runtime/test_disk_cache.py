@@ -9,9 +9,9 @@ import warnings
 
 import pytest
 
-from firesteel.cpu import jit, targets
-from firesteel.cpu.builder import Module
-from firesteel.runtime import cache
+from firesteel.artifact import cache
+from firesteel.devices.cpu import jit, targets
+from firesteel.devices.cpu.builder import Module
 
 KEY, OTHER = cache.key("test", "one"), cache.key("test", "two")
 

@@ -5,7 +5,7 @@ from torch import fx
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 
-from firesteel import events
+from firesteel.core import events
 from firesteel.runtime import compile_native
 
 

@@ -17,8 +17,8 @@ from firesteel.capture.history import History
 from firesteel.capture.rebuild import Builder
 from firesteel.capture.source import tuple_text
 from firesteel.capture.tracer import Tracer
-from firesteel.recording import Recorder
 from firesteel.torch_private import capture as private
+from firesteel.tracing.recording import Recorder
 
 
 class Callbacks:

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from firesteel import events
-from firesteel.autodiff import build
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
@@ -17,11 +15,13 @@ from firesteel.capture.guards import Check, Miss, show
 from firesteel.capture.rebuild import Builder
 from firesteel.capture.source import tuple_text
 from firesteel.capture.tracer import Tracer
-from firesteel.graphs import Backend
+from firesteel.core import events
+from firesteel.core.graphs import Backend
 from firesteel.interpreter import MISSING, Frame
-from firesteel.recording import Unsupported
 from firesteel.runtime import generators
 from firesteel.torch_private import capture as private
+from firesteel.tracing.autodiff import build
+from firesteel.tracing.recording import Unsupported
 
 
 @dataclass(slots=True)

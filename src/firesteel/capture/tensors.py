@@ -17,8 +17,8 @@ from firesteel.capture.modes import OVERRIDES
 from firesteel.capture.values import Number, Text, is_tensor
 from firesteel.core import faults
 from firesteel.interpreter import MISSING
-from firesteel.recording import Recorder
 from firesteel.torch_private import capture as private
+from firesteel.tracing.recording import Recorder
 
 if TYPE_CHECKING:
     from firesteel.capture.guards import Origin

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from firesteel import events
 from firesteel.capture import breaks
 from firesteel.capture.breaks import Break, Fault, GraphBreak, GraphBreakError
 from firesteel.capture.callbacks import Callbacks
@@ -17,7 +16,8 @@ from firesteel.capture.loops import LoopBudget, Site
 from firesteel.capture.segment import Paused, Segment, Stopped, assemble
 from firesteel.capture.tracer import Tracer
 from firesteel.capture.values import Local
-from firesteel.graphs import Backend
+from firesteel.core import events
+from firesteel.core.graphs import Backend
 from firesteel.interpreter import MISSING, Frame, Host, Machine, Suspend
 
 

@@ -22,7 +22,7 @@ from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
 from firesteel.core import faults, signals
 from firesteel.interpreter import MISSING, Call, Deferred, Frame, Generator, Host, Machine
-from firesteel.recording import Recorder, Unsupported
+from firesteel.tracing.recording import Recorder, Unsupported
 
 _ABSENCE = (AttributeError, LookupError, ValueError)
 

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from firesteel import logs
-from firesteel.core import signals
+from firesteel.core import logs, signals
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from firesteel.api.compiled import original_of
 from firesteel.exporting.program import assemble
 from firesteel.exporting.tracing import trace_for_export
-from firesteel.frontend.compiled import original_of
 
 __all__ = ["export"]
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from firesteel.recording import Recorder
 from firesteel.torch_private import exported as private
+from firesteel.tracing.recording import Recorder
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from firesteel.capture import values
 from firesteel.exporting.constants import lift_constants
 from firesteel.exporting.tracing import Place, Traced
-from firesteel.recording.emission import emit
-from firesteel.recording.memory import has_value
 from firesteel.torch_private import exported as private
+from firesteel.tracing.recording.emission import emit
+from firesteel.tracing.recording.memory import has_value
 
 aten = torch.ops.aten
 _SIZE = re.compile(r"(.+)\.(size|stride)\((\d+)\)")

@@ -16,8 +16,8 @@ from firesteel.capture.loops import LoopBudget
 from firesteel.capture.trace import Entry, Found, Uncompilable, run_trace
 from firesteel.capture.tracer import Tracer
 from firesteel.exporting import dims, effects
-from firesteel.recording import Unsupported
 from firesteel.torch_private import exported as private
+from firesteel.tracing.recording import Unsupported
 
 
 class Place(tuple[str, int]):

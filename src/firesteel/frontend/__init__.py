@@ -1,1 +1,1 @@
-"""The public functions, and the loop that finds, compiles and runs the segments of a call."""
+"""The module paths that pickles of compiled functions and modules name. The code is in `firesteel.api`."""

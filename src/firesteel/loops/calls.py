@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from firesteel.loops import ir
+from firesteel.core import ir
+from firesteel.core.loop_body.tensors import Buffer, View
+from firesteel.core.size import Dim
 from firesteel.loops.device import Claim
-from firesteel.loops.sizes import Dim
-from firesteel.loops.tensors import Buffer, View
 
 
 @dataclass(eq=False)

@@ -1,9 +1,9 @@
 """Gives a step that a device claimed its operands and results in the layouts that it asked for."""
 
+from firesteel.core.loop_body.tensors import View
+from firesteel.core.size import dense_strides, same_strides, stride_order
 from firesteel.loops.device import Claim, Operand
-from firesteel.loops.lowering.site import Site
-from firesteel.loops.sizes import dense_strides, same_strides, stride_order
-from firesteel.loops.tensors import View
+from firesteel.operators.site import Site
 
 
 def prepare_operand(site: Site, operand: Operand, view: View) -> View:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import fx
 
-from firesteel.loops.ir import Kernel, Routine
+from firesteel.core.ir import Kernel, Routine
 
 
 class Operand(NamedTuple):
@@ -94,7 +94,7 @@ def find_device(device: torch.device) -> Device | None:
     if device.type not in ("cpu", "cuda"):
         return None
     try:
-        return importlib.import_module(f"firesteel.{device.type}").device(device)
+        return importlib.import_module(f"firesteel.devices.{device.type}").device(device)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("llvmlite", "triton"):
             raise

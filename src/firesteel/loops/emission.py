@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from firesteel.loops import ir
+from firesteel.core import ir
+from firesteel.core.loop_body.indexing import Computed, Index, Quotient, Variable
+from firesteel.core.loop_body.program import EFFECTS, Place, index_of, inputs_of
+from firesteel.core.loop_body.tensors import Buffer
+from firesteel.core.size import Dim, is_nonnegative
 from firesteel.loops.calls import ScalarArguments
-from firesteel.loops.indexing import Computed, Index, Quotient, Variable
 from firesteel.loops.nests import Nest
-from firesteel.loops.program import EFFECTS, Place, index_of, inputs_of
-from firesteel.loops.sizes import Dim, is_nonnegative
-from firesteel.loops.tensors import Buffer
 
 
 class _Passes:

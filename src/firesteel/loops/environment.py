@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.loops import ir
+from firesteel.core import ir
+from firesteel.core.loop_body.program import Runtime
+from firesteel.core.loop_body.tensors import Buffer, Loop, View, dtype_name
+from firesteel.core.size import same_strides, symbol
 from firesteel.loops.calls import Claimed, Statement, literal_text, tuple_text
 from firesteel.loops.device import Device, DeviceFinder
-from firesteel.loops.lowering.site import Site
-from firesteel.loops.program import Runtime
 from firesteel.loops.schedule import Schedule
-from firesteel.loops.sizes import same_strides, symbol
 from firesteel.loops.symbols import Symbols, Undefined
-from firesteel.loops.tensors import Buffer, Loop, View, dtype_name
+from firesteel.operators.site import Site
 
 Item = Loop | Statement | Claimed
 

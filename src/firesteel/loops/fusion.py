@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from firesteel.core.loop_body.tensors import Buffer, Loop
 from firesteel.loops.calls import Claimed, Statement
 from firesteel.loops.environment import Item
 from firesteel.loops.groups import Group, Member, member, split_at_divisions
-from firesteel.loops.tensors import Buffer, Loop
 
 _NEARBY = 8  # steps; running a loop much earlier than the graph does would keep its result in memory for longer
 _RECENT_READERS = 3

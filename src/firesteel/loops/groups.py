@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from firesteel.loops.indexing import Index, Variable, split
-from firesteel.loops.program import Place, Program, index_of
-from firesteel.loops.sizes import Dim, dense_strides, divide_exactly, hint, is_nonnegative, product
-from firesteel.loops.tensors import Loop
+from firesteel.core.loop_body.indexing import Index, Variable, split
+from firesteel.core.loop_body.program import Place, Program, index_of
+from firesteel.core.loop_body.tensors import Loop
+from firesteel.core.size import Dim, dense_strides, divide_exactly, hint, is_nonnegative, product
 
 _MOST_INSTRUCTIONS = 500
 _MOST_BUFFERS = 24

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from firesteel.core.ir import ITEM_SIZES, MATH, Instruction
+from firesteel.core.loop_body.indexing import Index
+from firesteel.core.loop_body.program import Place, Program
+from firesteel.core.loop_body.tensors import Buffer, Loop, Read, bind
+from firesteel.core.size import hint, product
 from firesteel.loops.environment import Item
-from firesteel.loops.indexing import Index
-from firesteel.loops.ir import ITEM_SIZES, MATH, Instruction
-from firesteel.loops.program import Place, Program
-from firesteel.loops.sizes import hint, product
-from firesteel.loops.tensors import Buffer, Loop, Read, bind
 
 _COSTS = {**dict.fromkeys(MATH, 20), "div": 4, "sqrt": 4, "rem": 4, "const": 0, "scalar": 0, "load": 0, "store": 0}
 _CHEAP = 12  # instructions that may be repeated to save a trip through memory

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from firesteel.core.ir import ITEM_SIZES, Instruction
+from firesteel.core.loop_body.indexing import Index, Quotient, Variable, counters
+from firesteel.core.loop_body.program import Place, Program, Value, index_of
+from firesteel.core.loop_body.tensors import COMBINERS, Buffer, Loop, replace_at
+from firesteel.core.size import Dim, dense_strides, divide_exactly, hint, symbol
 from firesteel.loops.groups import Group, Member, Variables, coverage, member
-from firesteel.loops.indexing import Index, Quotient, Variable, counters
-from firesteel.loops.ir import ITEM_SIZES, Instruction
-from firesteel.loops.program import Place, Program, Value, index_of
-from firesteel.loops.sizes import Dim, dense_strides, divide_exactly, hint, symbol
-from firesteel.loops.tensors import COMBINERS, Buffer, Loop, replace_at
 
 
 class Level(NamedTuple):

@@ -5,11 +5,11 @@ from collections.abc import Container, Sequence
 
 from torch import fx
 
+from firesteel.core.loop_body.tensors import View
 from firesteel.loops.calls import Statement, tuple_text
 from firesteel.loops.environment import Environment
-from firesteel.loops.lowering.movement import paste
-from firesteel.loops.lowering.site import Site
-from firesteel.loops.tensors import View
+from firesteel.operators.movement import paste
+from firesteel.operators.site import Site
 
 
 def finish(state: Environment, output: fx.Node, writes: Sequence[fx.Node], private: Container[int]) -> None:

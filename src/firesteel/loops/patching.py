@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.loops.lowering import find_lowering
+from firesteel.operators import find_lowering
 from firesteel.torch_private.rewriting import size_hint
 
 aten = torch.ops.aten

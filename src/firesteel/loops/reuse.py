@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from firesteel.loops.indexing import Index, Variable
+from firesteel.core.loop_body.indexing import Index, Variable
+from firesteel.core.loop_body.program import EFFECTS, Place
+from firesteel.core.loop_body.tensors import Buffer
+from firesteel.core.size import is_dense, product
 from firesteel.loops.nests import Nest
-from firesteel.loops.program import EFFECTS, Place
-from firesteel.loops.sizes import is_dense, product
-from firesteel.loops.tensors import Buffer
 
 _SMALLEST = 1 << 15  # bytes; below this nothing is gained, and kernels that would be equal might come to differ
 

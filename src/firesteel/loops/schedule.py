@@ -6,7 +6,7 @@ may name earlier variables and the helpers of `runtime.support`.
 
 from typing import Any, NamedTuple
 
-from firesteel.loops.ir import Kernel, Routine
+from firesteel.core.ir import Kernel, Routine
 
 
 class Storage(NamedTuple):

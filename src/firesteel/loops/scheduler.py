@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from torch import fx
 
-from firesteel.loops import ir
+from firesteel.core import ir
+from firesteel.core.loop_body.tensors import Buffer
+from firesteel.core.size import hint, is_dense, span
 from firesteel.loops.calls import Claimed, ScalarArguments, Statement, conform_text
 from firesteel.loops.device import DeviceFinder, find_device
 from firesteel.loops.emission import emit_kernel
@@ -17,9 +19,7 @@ from firesteel.loops.inlining import inline
 from firesteel.loops.nests import Nest, build_nests
 from firesteel.loops.reuse import overwrite_dead_operands, rebase
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
-from firesteel.loops.sizes import hint, is_dense, span
 from firesteel.loops.symbols import Symbols
-from firesteel.loops.tensors import Buffer
 from firesteel.loops.translation import Translation
 
 _OPERATORS_IN_NAME = 4

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from firesteel.loops.sizes import Dim, Polynomial, hint, is_nonnegative, product, symbol
+from firesteel.core.size import Dim, Polynomial, hint, is_nonnegative, product, symbol
 from firesteel.torch_private.size_facts import expression_of, lower_bound, symbol_hint
 
 _UNKNOWN_SIZE_HINT = 256

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.loops import ir
+from firesteel.core import ir
+from firesteel.core.loop_body.indexing import ZERO
+from firesteel.core.loop_body.program import Runtime, Unsupported, Value
+from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
 from firesteel.loops.calls import (
     Claimed,
     ScalarArguments,
@@ -19,16 +22,13 @@ from firesteel.loops.calls import (
 from firesteel.loops.claims import allocate_results, prepare_operand
 from firesteel.loops.device import Claim, Device, DeviceFinder
 from firesteel.loops.environment import Environment, fill, leaves
-from firesteel.loops.indexing import ZERO
-from firesteel.loops.lowering import find_lowering
-from firesteel.loops.lowering.creation import SEEDED
-from firesteel.loops.lowering.site import Expected, Position, Site
 from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
-from firesteel.loops.program import Runtime, Unsupported, Value
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.symbols import Symbols, Undefined
-from firesteel.loops.tensors import Body, Buffer, View, dtype_name
+from firesteel.operators import find_lowering
+from firesteel.operators.creation import SEEDED
+from firesteel.operators.site import Expected, Position, Site
 from firesteel.torch_private.schemas import is_operator, makes_tensors, positional, returns_alias
 
 aten = torch.ops.aten

@@ -8,12 +8,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from firesteel import passes
-from firesteel.cpu import jit, targets
-from firesteel.cpu.linking import CpuDevice, releases_gil
+from firesteel.artifact import archive, trees
+from firesteel.devices.cpu import jit, targets
+from firesteel.devices.cpu.linking import CpuDevice, releases_gil
 from firesteel.loops.device import Run
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.scheduler import schedule_graph
-from firesteel.packaging import archive, trees
 from firesteel.packaging.entry import Entry
 from firesteel.runtime.plan import make_plan
 from firesteel.runtime.source import write_source

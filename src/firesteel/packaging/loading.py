@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from firesteel.cpu import driver, jit, targets
-from firesteel.loops import ir
-from firesteel.packaging import archive, assumptions, trees
+from firesteel.artifact import archive, trees
+from firesteel.core import ir
+from firesteel.devices.cpu import driver, jit, targets
+from firesteel.packaging import assumptions
 from firesteel.runtime import support
 from firesteel.torch_private.tensor_state import has_memory, unusual_keys
 
@@ -110,10 +111,10 @@ def _graph(file: archive.Reader, graph: dict[str, Any], routine: Callable[..., j
 
 
 def _function(name: str, options: tuple[Any, ...], *layouts: tuple[Any, ...]) -> Callable[..., Any]:
-    from firesteel.cpu import products
+    from firesteel.devices.cpu import gemm
 
     operands, results = (tuple(ir.Layout(*layout) for layout in group) for group in layouts)
-    return products.function(ir.Routine(name, options, operands, results))
+    return gemm.function(ir.Routine(name, options, operands, results))
 
 
 # What the generated entry calls.

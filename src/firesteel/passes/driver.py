@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import fx
 
-from firesteel import logs
-from firesteel.core import faults
+from firesteel.core import faults, logs
 from firesteel.passes.operators import STORAGE_READERS, base, has_effect, is_control_flow, packet
 from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.templates import Slot, Template, record

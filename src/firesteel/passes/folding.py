@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel import effects
-from firesteel.core import faults
+from firesteel.core import effects, faults
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.operators import (
     STORAGE_READERS,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel import effects
+from firesteel.core import effects
 from firesteel.loops import lowers
 from firesteel.torch_private.rewriting import Operator, schema
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel import events
+from firesteel.core import events
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.operators import SIZE_QUERIES, base, has_effect, packet, packets
 from firesteel.passes.pipeline import run_sweeps

@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from firesteel import events
+from firesteel.core import events
 from firesteel.passes.attention import fold_attention_mask, group_queries
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.folding import fold_constants, fold_uniform_operands

@@ -1,4 +1,4 @@
-"""Checks that a graph is in functional form (see `firesteel.graphs`). The tests run it after every rewrite."""
+"""Checks that a graph is in functional form (see `firesteel.core.graphs`). The tests run it after every rewrite."""
 
 import operator
 from typing import Any

@@ -6,7 +6,7 @@ import pathlib
 import tempfile
 from collections.abc import Iterator
 
-from firesteel import events
+from firesteel.core import events
 from firesteel.reporting.journal import Journal
 from firesteel.reporting.page import render
 

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from firesteel import events
 from firesteel.capture.trace import Found
+from firesteel.core import events
 from firesteel.reporting.float8_layers import Float8Layers
 from firesteel.reporting.listing import listing
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import fx
 
-    from firesteel import graphs
+    from firesteel.core import graphs
     from firesteel.loops.device import DeviceFinder
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.graphs import CompiledGraph
+from firesteel.core.graphs import CompiledGraph
 
 _COPY = torch.ops.aten.copy_.default
 _RANDOM_FROM = getattr(torch.ops.aten.random, "from")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from firesteel import events, graphs
+from firesteel.core import events, graphs
 
 
 def observed_run(launches: Sequence[tuple[Callable[..., int], graphs.Kernel]], device: str) -> Callable[..., int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from firesteel import graphs, logs
+from firesteel.core import graphs, logs
 from firesteel.loops.device import Device, DeviceFinder, Run, find_device
 from firesteel.loops.schedule import NativeStep, Schedule
 from firesteel.runtime import support

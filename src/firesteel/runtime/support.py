@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from firesteel import events
-from firesteel.loops.ir import ASSERTION, ERRORS
+from firesteel.core import events
+from firesteel.core.ir import ASSERTION, ERRORS
 from firesteel.runtime.arena import ARENA
 from firesteel.runtime.journal import Journal
 from firesteel.runtime.pool import POOL

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel import signatures
 from firesteel.capture import modes, twins
 from firesteel.capture.breaks import ASSERTED, Break, title
 from firesteel.capture.natives.messages import snapshot
 from firesteel.capture.natives.numbers import compute, pure
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
 from firesteel.capture.values import Text, is_tensor
+from firesteel.core import signatures
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 from firesteel.torch_private.tensor_state import FACTS, Fact

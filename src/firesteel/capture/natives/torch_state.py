@@ -168,7 +168,7 @@ def _initialise_lazy_module(tracer: Tracer, function: Any, args: Args, kwargs: K
     raise Break("unsupported-tensor", "a lazy module makes its parameters, once", silent=True)
 
 
-@python("firesteel.frontend.markers", "graph_break")
+@python("firesteel.api.markers", "graph_break")
 @python("torch._dynamo.decorators", "graph_break")
 def _graph_break(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if _called_from(tracer, TORCH_FOLDER):
@@ -176,20 +176,20 @@ def _graph_break(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     raise Break("explicit-break", "graph_break() is called")
 
 
-@python("firesteel.frontend.markers", "disable.<locals>.disabled")
+@python("firesteel.api.markers", "disable.<locals>.disabled")
 @python("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")
 @python("torch._compile", "_disable_dynamo.<locals>.inner")
 def _disabled(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     wrapped = _free_variable(tracer, function, "fn")
     if (
         str(getattr(wrapped, "__module__", "")).startswith("torch.")
-        and function.__globals__["__name__"] != "firesteel.frontend.markers"
+        and function.__globals__["__name__"] != "firesteel.api.markers"
     ):
         return Call(wrapped, args, kwargs)
     raise Break("disabled-function", f"{title(wrapped)} is marked to run uncompiled")
 
 
-@python("firesteel.frontend.compiled", "compile_function.<locals>.compiled")
+@python("firesteel.api.compiled", "compile_function.<locals>.compiled")
 def _compiled(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A compiled function that is called from compiled code becomes part of its caller's graph."""
     return Call(tracer.read_attribute(_free_variable(tracer, function, "dispatcher"), "function"), args, kwargs)
@@ -205,7 +205,7 @@ def _free_variable(tracer: Tracer, function: Any, name: str) -> Any:
     return tracer.read_cell(cells[function.__code__.co_freevars.index(name)])
 
 
-@python("firesteel.frontend.markers", "mark_dynamic")
+@python("firesteel.api.markers", "mark_dynamic")
 @python("torch._dynamo.decorators", "mark_dynamic maybe_mark_dynamic mark_static mark_static_address")
 def _mark(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Marks matter on inputs, so they are set on the real tensor, if there is one to outlive the graph."""

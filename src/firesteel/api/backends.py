@@ -1,0 +1,52 @@
+"""The back ends that `compile` takes by name, and the adapter for a user's own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel.core.graphs import Backend, CompiledGraph
+from firesteel.runtime import compile_native
+from firesteel.runtime.eager import run_in_pytorch, runnable
+
+NAMES = ("native", "inductor", "eager", "aot_eager")
+
+
+def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fused_random: bool) -> Backend:
+    if callable(backend):
+        return functools.partial(_through, backend)
+    if backend in ("eager", "aot_eager"):
+        return run_in_pytorch
+    native = functools.partial(compile_native, check_bounds=check_bounds, fused_random=fused_random)
+    if mode == "default":
+        return native
+    from firesteel.devices.cuda import in_mode
+
+    return in_mode(native, mode)
+
+
+def _through(backend: Callable[..., Any], graph: fx.GraphModule) -> CompiledGraph:
+    examples = [_example(node.meta["val"]) for node in graph.graph.find_nodes(op="placeholder")]
+    compiled = backend(runnable(graph), examples)
+    if not callable(compiled):
+        raise TypeError(f"the backend returned {compiled!r}, which is not callable")
+    return CompiledGraph(compiled)
+
+
+def _example(value: Any) -> Any:
+    """A real input of zeros, at the sizes that the trace saw. Real ones do not exist yet for a backward."""
+    if not isinstance(value, torch.Tensor):
+        return _hint(value)
+    sizes, strides = [_hint(size) for size in value.shape], [_hint(stride) for stride in value.stride()]
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides)) if all(sizes) else 0
+    return torch.zeros(span, dtype=value.dtype, device=value.device).as_strided(sizes, strides)
+
+
+def _hint(number: Any) -> Any:
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number.node.pytype(1) if number.node.hint is None else number.node.hint
+    return number

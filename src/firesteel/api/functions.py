@@ -1,0 +1,56 @@
+"""`compile` and `reset`."""
+
+import functools
+import platform
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from firesteel import interpreter
+from firesteel.api import dispatch
+from firesteel.api.compiled import compile_function, compile_module
+from firesteel.api.options import Options
+
+
+def compile(
+    fn_or_module: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str | Callable[..., Any] = "native",
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    disable: bool = False,
+) -> Any:
+    """Compile a function or module on its first call. With no function, return a decorator that does.
+
+    `fullgraph=True` makes a graph break an error. `dynamic=None` makes a size symbolic once it has changed, `True`
+    from the start, and `False` never. `backend` is "native", "eager", "aot_eager", or a callable that takes an
+    `fx.GraphModule` and example inputs and returns a callable. `disable=True` returns the argument as it is.
+    """
+    checked = Options.checked(fullgraph, dynamic, backend, mode, options)
+
+    def decorate(target: Any) -> Any:
+        if not callable(target):
+            raise TypeError(f"compile takes a function, a module or another callable, not a {type(target).__name__}")
+        if disable:
+            return target
+        if not interpreter.SUPPORTED:
+            _warn_of_version()
+            return target
+        return compile_module(target, checked) if isinstance(target, nn.Module) else compile_function(target, checked)
+
+    return decorate if fn_or_module is None else decorate(fn_or_module)
+
+
+def reset() -> None:
+    """Forget every compiled segment and all statistics. The disk cache stays."""
+    dispatch.reset()
+
+
+@functools.cache
+def _warn_of_version() -> None:
+    version = f"{platform.python_implementation()} {platform.python_version()}"
+    warnings.warn(f"firesteel does not know the bytecode of {version}, so programs run uncompiled", RuntimeWarning, 4)

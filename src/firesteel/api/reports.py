@@ -1,0 +1,99 @@
+"""`stats` and `explain`."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from firesteel.api.compiled import dispatcher_of, original_of
+from firesteel.api.dispatch import TOTALS, Dispatcher, live_dispatchers
+from firesteel.api.functions import compile
+from firesteel.capture.breaks import GraphBreak
+from firesteel.core import faults
+from firesteel.core.graphs import CompiledGraph
+
+_WHOLE_PROCESS = object()
+
+
+@dataclass(frozen=True)
+class Stats:
+    compilations: int
+    graph_breaks: list[GraphBreak]
+    kernels: int
+    library_ops: list[str]
+    uncompiled_calls: int = 0
+    faults: int = 0
+
+
+def stats(compiled: Any = _WHOLE_PROCESS) -> Stats:
+    """What has been compiled, and what has not, for a result of `compile` or else in the whole process.
+
+    `kernels` counts the newest segment at each resume point, with its backward once that has run. For the process,
+    `kernels` and `library_ops` cover the callables that are still alive.
+    """
+    if compiled is _WHOLE_PROCESS:
+        dispatchers, compilations, breaks, tally = (
+            live_dispatchers(),
+            TOTALS.compilations,
+            TOTALS.breaks,
+            faults.PROCESS,
+        )
+    else:
+        dispatchers = [dispatcher_of(compiled)]
+        record = dispatchers[0].record
+        compilations, breaks, tally = sum(not s.trivial for s in record.segments), record.breaks, record.tally
+    current = [graph for each in dispatchers for segment in each.newest_segments() for _, _, graph in _graphs(segment)]
+    every = [graph for each in dispatchers for segment in each.record.segments for _, _, graph in _graphs(segment)]
+    return Stats(
+        compilations=compilations,
+        graph_breaks=list(breaks),
+        kernels=sum(len(graph.kernels) for graph in current),
+        library_ops=sorted({name for graph in every for name in graph.library_ops}),
+        uncompiled_calls=tally.uncompiled_calls,
+        faults=tally.faults,
+    )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    graphs: list[fx.GraphModule]
+    breaks: list[GraphBreak]
+    guards: list[str]
+    kernels: list[str]
+
+    def __str__(self) -> str:
+        counts = {"graph": self.graphs, "break": self.breaks, "guard": self.guards, "kernel": self.kernels}
+        parts = [", ".join(f"{len(items)} {word}{'s' * (len(items) != 1)}" for word, items in counts.items())]
+        sections = {f"Break {index}": str(found) for index, found in enumerate(self.breaks, 1)}
+        sections |= {f"Graph {index}": graph.code.strip() for index, graph in enumerate(self.graphs, 1)}
+        sections |= {"Kernels": "\n".join(self.kernels), "Guards": "\n".join(self.guards)}
+        parts += [f"{heading}\n{textwrap.indent(text, '  ')}" for heading, text in sections.items() if text]
+        return "\n\n".join(parts)
+
+
+def explain(fn: Any) -> Callable[..., Explanation]:
+    """`explain(fn)(*args, **kwargs)` compiles `fn` afresh, calls it once, and describes what was compiled."""
+
+    def explained(*args: Any, **kwargs: Any) -> Explanation:
+        compiled = compile(original_of(fn))
+        compiled(*args, **kwargs)
+        return _explanation(dispatcher_of(compiled))
+
+    return explained
+
+
+def _explanation(dispatcher: Dispatcher) -> Explanation:
+    segments = dispatcher.record.segments
+    graphs = [graph for segment in segments for graph in _graphs(segment)]
+    return Explanation(
+        graphs=[module for _, module, _ in graphs],
+        breaks=list(dispatcher.record.breaks),
+        guards=[str(check) for segment in segments for check in segment.checks],
+        kernels=[f"{kernel.name}: {', '.join(kernel.operators)}" for _, _, graph in graphs for kernel in graph.kernels],
+    )
+
+
+def _graphs(segment: Any) -> list[tuple[str, fx.GraphModule, CompiledGraph]]:
+    return list(segment.program.graphs) if segment.program is not None else []

@@ -1,0 +1,1 @@
+"""What is stored on disk: the cache of compiled code, and packages."""

@@ -1,0 +1,1 @@
+"""Loops as lowerings write them, before fusion turns them into the kernels of `core.ir`."""

@@ -1,0 +1,358 @@
+"""Tiled attention, forward and backward, in float32 on the matrix product's packers and tiles.
+
+Scores exist only for a chunk of queries by a block of keys at a time. Forward keeps a running maximum and sum for each
+query; backward recomputes the probabilities from the logarithm of that sum. Keys that a causal chunk cannot see are
+skipped.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from firesteel.devices.cpu import maths, vectors
+from firesteel.devices.cpu.builder import Builder, Module
+from firesteel.devices.cpu.gemm import native, tiles
+from firesteel.devices.cpu.gemm.native import ENTRY, PAD, WORD, Field, at, ceil_div, even_share, invoke, round_up
+from firesteel.devices.cpu.gemm.packing import Matrix, Strided, load_floats, spans, store_floats
+from firesteel.devices.cpu.gemm.tiles import Block
+from firesteel.devices.cpu.gemm.tiling import Tiling
+from firesteel.devices.cpu.values import F32, F64, I32, I64, PTR, Index, Value
+
+_KEYS = 256
+_QUERIES = 480
+_NEGLIGIBLE = -80.0
+"""Below this, an exponential is taken as zero, so that no subnormal number slows the products down."""
+
+
+Heads = Strided
+"""A tensor whose lines are heads and whose depth is rows. A fourth dimension has unit stride."""
+
+
+class Packers(NamedTuple):
+    """For the left and right operands of a product, from a tensor's rows or from its columns."""
+
+    left: Field
+    right: Field
+    left_transposed: Field
+    right_transposed: Field
+    float_transposed: Field
+
+
+class Attention(NamedTuple):
+    batch: Field
+    heads: Field
+    key_heads: Field
+    queries: Field
+    keys: Field
+    width: Field
+    scale: Field  # the bits of a float64; NaN for one over the root of the width
+    causal: Field
+    block: Field
+    packers: Packers
+    query: Heads
+    key: Heads
+    value: Heads
+    output: Heads
+    logsumexp: Heads
+    mask: Heads = Heads()
+    grad_output: Heads = Heads()
+    grad_query: Heads = Heads()
+    grad_key: Heads = Heads()
+    grad_value: Heads = Heads()
+
+
+class Types(NamedTuple):
+    values: torch.dtype
+    mask: torch.dtype | None
+
+
+class _Rows(NamedTuple):
+    """Float32 rows in working memory."""
+
+    start: Value
+    stride: Index
+
+    def row(self, index: Index) -> Value:
+        return at(self.start, WORD, self.start.builder.value(index) * self.stride)
+
+
+def _exp(value: Value) -> Value:
+    return value.builder.select(value < _NEGLIGIBLE, 0.0, maths.exp(value.builder.max(_NEGLIGIBLE, value)))
+
+
+class _Pass:
+    """What forward and backward share. `head` is the query head in hand."""
+
+    head: Value
+
+    def __init__(self, builder: Builder, tiling: Tiling, types: Types) -> None:
+        self.builder, self.tiling, self.types, self.lanes = builder, tiling, types, tiling.lanes
+        self.problem = problem = native.read(builder, Attention, builder.arguments[0])
+        given = problem.scale.view(F64)
+        self.scale = builder.select(given.is_nan(), 1.0 / builder.intrinsic("sqrt", problem.width.to(F64)), given).to(
+            F32
+        )
+        self.group = problem.heads // problem.key_heads
+        self.block_keys = even_share(problem.keys, _KEYS, tiling.columns)
+        self.padded_width = self.padded(problem.width)
+        self.stride = round_up(problem.width, tiling.columns) + PAD
+        self.score_stride = self.block_keys + PAD
+        self.batch = builder.value(0)
+        # The pitches and sizes of a block of keys or values as a right operand, with width or with keys as its depth.
+        self.wide_pitch, self.long_pitch = (depth * tiling.columns + PAD for depth in (self.stride, self.block_keys))
+        self.wide_size = self.block_keys // tiling.columns * self.wide_pitch
+        self.long_size = ceil_div(problem.width, tiling.columns) * self.long_pitch
+
+    def padded(self, columns: Value) -> Value:
+        """As many columns as the tiles compute anyway."""
+        return round_up(columns, self.lanes)
+
+    def address(self, tensor: Heads, head: Value, row: Index, dtype: torch.dtype | None = None) -> Value:
+        return tensor.address((dtype or self.types.values).itemsize, self.batch, head, row)
+
+    def pack(
+        self, packer: str, packed: Value, pitch: Index, tensor: Heads, head: Value, first: Value, rows: Value
+    ) -> None:
+        start, width = self.address(tensor, head, first).to(I64), self.problem.width
+        if packer.endswith("transposed"):
+            source, lines, depth = Strided(start, line_stride=1, depth_stride=tensor.depth_stride), width, rows
+        else:
+            source, lines, depth = Strided(start, line_stride=tensor.depth_stride, depth_stride=1), rows, width
+        record = native.write(self.builder, Matrix(source))
+        invoke(self.builder, getattr(self.problem.packers, packer), record, packed, pitch, 0, 0, lines, 0, depth)
+
+    def multiply(
+        self, sizes: tuple[Value, ...], a: _Rows, b: tuple[Index, ...], c: _Rows, adds: Value | None = None
+    ) -> None:
+        """`sizes` are rows, columns and depth; `b` is an address, a stride and a pitch."""
+        addend = 0 if adds is None else self.builder.select(adds, c.start.to(I64), 0)
+        tiles.multiply(self.builder, self.problem.block, Block(*sizes, *a, *b, *c, addend, c.stride))  # type: ignore[call-arg]
+
+    def visible(self, query: Value, first_key: Value, keys: Value) -> Value:
+        """How many keys of a block the query sees; negative or zero for none."""
+        return self.builder.select(self.problem.causal.ne(0), self.builder.min(query + 1 - first_key, keys), keys)
+
+    def scores(
+        self, row: Value, query: Value, first_key: Value, keys: Value, columns: Value
+    ) -> Iterator[tuple[Value, Value]]:
+        """Loops over a row of products, giving each vector's position and its scaled and masked scores."""
+        builder, lanes, dtype = self.builder, self.lanes, self.types.mask
+        seen = self.visible(query, first_key, keys)
+        mask = (
+            at(self.address(self.problem.mask, self.head, query, dtype), dtype.itemsize, first_key) if dtype else None
+        )
+        with builder.loop(0, columns, lanes) as column:
+            score = builder.load(F32[lanes], row, column) * self.scale
+            if mask is not None and dtype:
+                count = builder.max(builder.min(keys - column, lanes), 0)
+                score += load_floats(at(mask, dtype.itemsize, column), dtype, lanes, count)
+            yield column, builder.select(vectors.first_lanes(builder, lanes, seen - column), score, -math.inf)
+
+    def store_row(self, source: Value, tensor: Heads, head: Value, row: Value, factor: Value | float) -> None:
+        dtype, start = self.types.values, self.address(tensor, head, row)
+        for column, count in spans(self.builder, self.problem.width, self.lanes):
+            value = self.builder.load(F32[self.lanes], source, column) * factor
+            store_floats(value, at(start, dtype.itemsize, column), dtype, count)
+
+
+class _Forward(_Pass):
+    """A task is a range of one head's queries."""
+
+    def emit(self) -> None:
+        builder, problem, tiling = self.builder, self.problem, self.tiling
+        _, share, task = builder.arguments
+        ranges, heads = ceil_div(problem.queries, share), problem.batch * problem.heads
+        # The last queries see the most keys, so they go first.
+        first = (ranges - 1 - task // heads) * share
+        self.batch, self.head = task % heads // problem.heads, task % problem.heads
+        count, key_head, chunk = builder.min(problem.queries - first, share), self.head // self.group, 4 * tiling.rows
+        sizes = [share * self.stride] * 2 + [chunk * self.score_stride, self.wide_size, self.long_size, share, share]
+        queries, sums, scores, keys, values, self.maxima, self.totals = native.scratch(builder, sizes)
+        packed, outputs, products = (
+            _Rows(queries, self.stride),
+            _Rows(sums, self.stride),
+            _Rows(scores, self.score_stride),
+        )
+        self.pack("left", queries, self.stride, problem.query, self.head, first, count)
+        with builder.loop(0, count) as row:
+            builder.store(builder.const(F32, -math.inf), self.maxima, row)
+            builder.store(builder.const(F32, 0.0), self.totals, row)
+
+        builder.clear(sums, builder.select(problem.keys.eq(0), count * self.stride * WORD, 0))
+        all_keys = self.visible(first + count - 1, builder.value(0), problem.keys)
+        with builder.loop(0, all_keys, self.block_keys) as first_key:
+            held = builder.min(all_keys - first_key, self.block_keys)
+            self.pack("right", keys, self.wide_pitch, problem.key, key_head, first_key, held)
+            self.pack("right_transposed", values, self.long_pitch, problem.value, key_head, first_key, held)
+            with builder.loop(0, count, chunk) as top:
+                rows = builder.min(count - top, chunk)
+                seen = self.visible(first + top + rows - 1, first_key, held)
+                with builder.when(seen > 0):
+                    left, result = _Rows(packed.row(top), self.stride), _Rows(outputs.row(top), self.stride)
+                    self.multiply(
+                        (rows, self.padded(seen), problem.width),
+                        left,
+                        (keys, tiling.columns, self.wide_pitch),
+                        products,
+                    )
+                    with builder.loop(0, rows) as row:
+                        self._soften(products.row(row), result.row(row), top + row, first + top + row, first_key, seen)
+                    right = values, tiling.columns, self.long_pitch
+                    self.multiply((rows, self.padded_width, seen), products, right, result, first_key.ne(0))
+
+        with builder.loop(0, count) as row:
+            # As in PyTorch, a query that is masked from every key gives zeros.
+            total, largest = builder.load(F32, self.totals, row), builder.load(F32, self.maxima, row)
+            total, largest = (
+                builder.select(total.eq(0.0), 1.0, total),
+                builder.select(largest.eq(-math.inf), 0.0, largest),
+            )
+            self.store_row(outputs.row(row), problem.output, self.head, first + row, 1.0 / total)
+            builder.store(
+                largest + maths.call("log", total),
+                self.address(problem.logsumexp, self.head, first + row, torch.float32),
+            )
+
+    def _soften(self, products: Value, output: Value, row: Value, query: Value, first_key: Value, keys: Value) -> None:
+        """Turns a row of products into unnormalised probabilities, and rescales what came before to match."""
+        builder, vector = self.builder, F32[self.lanes]
+        before = builder.load(F32, self.maxima, row)
+        running, total = builder.variable(before, vector), builder.variable(0.0, vector)
+        for column, score in self.scores(products, query, first_key, keys, keys):
+            builder.store(score, products, column)
+            running.set(builder.max(score, running.get()))
+        largest = vectors.fold(running.get(), builder.max)
+        builder.store(largest, self.maxima, row)
+        shift = builder.select(largest.eq(-math.inf), 0.0, largest)
+        with builder.loop(0, keys, self.lanes) as column:
+            weight = _exp(builder.load(vector, products, column) - shift)
+            builder.store(weight, products, column)
+            total.set(total.get() + weight)
+        earlier = builder.variable(0.0, F32)
+        with builder.when(first_key.ne(0)):
+            decay = _exp((before - shift).splat(self.lanes))
+            earlier.set(builder.load(F32, self.totals, row) * decay.lane(0))
+            with builder.loop(0, self.problem.width, self.lanes) as column:
+                builder.store(builder.load(vector, output, column) * decay, output, column)
+        builder.store(earlier.get() + vectors.fold(total.get(), Value.__add__), self.totals, row)
+
+
+class _Backward(_Pass):
+    """A task is one key head with all the query heads that share it, so that no two tasks add to one gradient."""
+
+    def emit(self) -> None:
+        builder, problem, tiling = self.builder, self.problem, self.tiling
+        task, chunk = builder.arguments[-1], 8 * tiling.rows
+        self.batch, key_head = task // problem.key_heads, task % problem.key_heads
+        self.turned_stride = round_up(chunk, PAD) + PAD
+        sizes = [self.wide_size, self.wide_size, self.long_size, self.group * problem.queries * self.stride]
+        sizes += [self.stride * self.score_stride] * 2 + [chunk * self.score_stride] * 2
+        sizes += [chunk * self.stride, self.stride * self.turned_stride]
+        memory = native.scratch(builder, [*sizes, self.block_keys * self.stride])
+        self.keys, self.values, self.keys_turned, grad_queries, *memory = memory
+        self.grad_keys, self.grad_values, self.weights, self.slopes = (_Rows(p, self.score_stride) for p in memory[:4])
+        self.packed, self.turned, unturned = (
+            _Rows(memory[4], self.stride),
+            _Rows(memory[5], self.turned_stride),
+            memory[6],
+        )
+
+        builder.clear(grad_queries, builder.select(problem.keys.eq(0), sizes[3] * WORD, 0))
+        with builder.loop(0, problem.keys, self.block_keys) as first_key:
+            held = builder.min(problem.keys - first_key, self.block_keys)
+            self.pack("right", self.keys, self.wide_pitch, problem.key, key_head, first_key, held)
+            self.pack("right", self.values, self.wide_pitch, problem.value, key_head, first_key, held)
+            self.pack("right_transposed", self.keys_turned, self.long_pitch, problem.key, key_head, first_key, held)
+            gradients = (self.grad_keys, problem.grad_key), (self.grad_values, problem.grad_value)
+            for sums, _ in gradients:
+                builder.clear(sums.start, problem.width * self.score_stride * WORD)
+            with builder.loop(0, self.group) as member, builder.loop(0, problem.queries, chunk) as top:
+                self.head, rows = key_head * self.group + member, builder.min(problem.queries - top, chunk)
+                seen = self.visible(top + rows - 1, first_key, held)
+                with builder.when(seen > 0):
+                    result = _Rows(at(grad_queries, WORD, (member * problem.queries + top) * self.stride), self.stride)
+                    self._chunk(top, rows, first_key, seen, result)
+            for sums, tensor in gradients:
+                source = native.write(
+                    builder, Matrix(Strided(sums.start.to(I64), line_stride=1, depth_stride=sums.stride))
+                )
+                invoke(
+                    builder,
+                    problem.packers.float_transposed,
+                    source,
+                    unturned,
+                    self.stride,
+                    0,
+                    0,
+                    held,
+                    0,
+                    problem.width,
+                )
+                with builder.loop(0, held) as row:
+                    self.store_row(at(unturned, WORD, row * self.stride), tensor, key_head, first_key + row, 1.0)
+        with builder.loop(0, self.group) as member, builder.loop(0, problem.queries) as row:
+            source = at(grad_queries, WORD, (member * problem.queries + row) * self.stride)
+            self.store_row(source, problem.grad_query, key_head * self.group + member, row, 1.0)
+
+    def _chunk(self, top: Value, rows: Value, first_key: Value, keys: Value, grad_query: _Rows) -> None:
+        builder, problem, panel = self.builder, self.problem, self.tiling.columns
+        columns = self.padded(keys)
+        for tensor, right, result in (
+            (problem.query, self.keys, self.weights),
+            (problem.grad_output, self.values, self.slopes),
+        ):
+            self.pack("left", *self.packed, tensor, self.head, top, rows)
+            self.multiply((rows, columns, problem.width), self.packed, (right, panel, self.wide_pitch), result)
+        with builder.loop(0, rows) as row:
+            self._differentiate(row, top + row, first_key, keys, columns)
+        turned = self.keys_turned, panel, self.long_pitch
+        self.multiply((rows, self.padded_width, keys), self.slopes, turned, grad_query, first_key.ne(0))
+        # These two gradients are summed transposed, so that weights and slopes serve as right operands as they lie.
+        for tensor, factors, sums in (
+            (problem.query, self.slopes, self.grad_keys),
+            (problem.grad_output, self.weights, self.grad_values),
+        ):
+            self.pack("left_transposed", *self.turned, tensor, self.head, top, rows)
+            self.multiply((problem.width, columns, rows), self.turned, (*factors, panel), sums, rows > 0)
+
+    def _differentiate(self, row: Value, query: Value, first_key: Value, keys: Value, columns: Value) -> None:
+        """Turns a query's products into probabilities, and the gradients of those into the products' gradients."""
+        builder, problem, dtype, vector = self.builder, self.problem, self.types.values, F32[self.lanes]
+        weights, slopes, grad_output = self.weights.row(row), self.slopes.row(row), self.packed.row(row)
+        output, total = self.address(problem.output, self.head, query), builder.variable(0.0, vector)
+        for column, count in spans(builder, problem.width, self.lanes):
+            value = load_floats(at(output, dtype.itemsize, column), dtype, self.lanes, count)
+            total.set(builder.muladd(value, builder.load(vector, grad_output, column), total.get()))
+        mean_slope = vectors.fold(total.get(), Value.__add__)
+        logsumexp = builder.load(F32, self.address(problem.logsumexp, self.head, query, torch.float32))
+        for column, score in self.scores(weights, query, first_key, keys, columns):
+            weight = _exp(score - logsumexp)
+            builder.store(weight, weights, column)
+            builder.store(weight * (builder.load(vector, slopes, column) - mean_slope) * self.scale, slopes, column)
+
+
+def emit_attention(module: Module, tiling: Tiling, types: Types, backward: bool) -> None:
+    """A routine whose slots are an `Attention`."""
+    with module.function("task", [PTR, I64, I64], I32, exported=False) as builder:
+        (_Backward if backward else _Forward)(builder, tiling, types).emit()
+    with module.function(ENTRY, [PTR], I32) as builder:
+        slots = builder.arguments[0]
+        problem = native.read(builder, Attention, slots)
+        heads = problem.batch * problem.heads
+        threads = native.threads_for(
+            builder, heads * builder.max(problem.queries, 8) * problem.keys * problem.width * 4
+        )
+        if backward:
+            builder.ret(native.run_tasks(builder, threads, problem.batch * problem.key_heads, "task", slots, 0))
+        else:
+            ranges = ceil_div(2 * threads - 1, builder.max(heads, 1))
+            share = even_share(
+                problem.queries,
+                builder.min(ceil_div(builder.max(problem.queries, 1), ranges), _QUERIES),
+                4 * tiling.rows,
+            )
+            builder.ret(
+                native.run_tasks(builder, threads, heads * ceil_div(problem.queries, share), "task", slots, share)
+            )

@@ -1,0 +1,82 @@
+"""Hands a large product to PyTorch's own kernel or to oneDNN where one of them is faster, as with AMX."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+
+from firesteel.core.ir import Layout, Routine
+from firesteel.devices.cpu import targets
+from firesteel.devices.cpu.gemm import choice, matmul, native
+from firesteel.devices.cpu.gemm.matmul import Options
+from firesteel.loops.device import Claim, Operand
+from firesteel.torch_private.global_state import reduces_float32
+from firesteel.torch_private.onednn import onednn_linear
+
+_TRIAL = 512, 768, 512
+_LEAST_WORK = 1 << 27
+_LEAST_WORK_WITH_AMX = 1 << 21
+_ASSUMED_SIZE = 256
+"""Stands in for a symbolic size."""
+
+
+def _trials(dtype: torch.dtype, options: Options) -> choice.Trials:
+    def ones(rows: int, columns: int, row_major: bool) -> torch.Tensor:
+        tensor = torch.ones(rows * columns, dtype=dtype, device="cpu")
+        return tensor.view(rows, columns) if row_major else tensor.view(columns, rows).t()
+
+    (rows, columns, depth), target = _TRIAL, targets.host()
+    left, right = ones(rows, depth, options.left_along_depth), ones(depth, columns, not options.right_along_depth)
+    tensors = left, right, ones(rows, columns, True)
+    layouts = tuple(Layout(str(dtype).removeprefix("torch."), tuple(each.shape), each.stride()) for each in tensors)
+    routine = Routine("matmul", options, layouts[:2], layouts[2:])
+    launch = native.launch(matmul.bind(routine, matmul.tiling_of(routine, target)), len(tensors), target)
+    trials = {"ours": choice.runner(launch, *tensors), "pytorch": lambda: torch.mm(left, right)}
+    if dtype == torch.float32 and all(options[:2]) and (linear := onednn_linear()):
+        trials["onednn"] = lambda: linear(left, right.t(), None)
+    return trials
+
+
+def claim(node: fx.Node, target: targets.Target) -> Claim | None:
+    """`matmul.claim_plain`, unless a library is faster for this type and layout."""
+    ours, result = matmul.claim_plain(node), node.meta["val"]
+    if ours is None or (result.dtype == torch.float32 and reduces_float32("matmul")):
+        return None
+    sizes = [
+        size if isinstance(size, int) else _ASSUMED_SIZE
+        for size in (*result.shape[-2:], node.args[-1].meta["val"].shape[-2])
+    ]
+    if result.dtype != torch.float32 and "amx-bf16" in target.features:
+        large = math.prod(sizes) >= _LEAST_WORK_WITH_AMX and min(sizes) >= 16
+    else:
+        # Without a matrix unit, the libraries have no fast float16 or bfloat16 path that is worth timing.
+        fast_in_libraries = result.dtype == torch.float32 or (
+            result.dtype == torch.bfloat16 and target.has_bfloat16_dot
+        )
+        large = fast_in_libraries and math.prod(sizes) >= _LEAST_WORK and min(sizes) > matmul.SWAPPED_ROWS
+    if not large:
+        return ours
+    options = Options(*ours.options)
+    layout = Options(*options[:2])  # type: ignore[arg-type]
+    winner = choice.fastest(
+        target, f"product {result.dtype} {layout[:2]} {_TRIAL}", lambda: _trials(result.dtype, layout)
+    )
+    if winner == "onednn" and _is_linear(node, options):
+        operands = Operand(node.args[-2], order=(0, 1)), Operand(node.args[-1], order=(1, 0)), *ours.operands[2:]
+        return dataclasses.replace(ours, name="linear", operands=operands, native=False, library=True)
+    return None if winner == "pytorch" else ours
+
+
+def _is_linear(node: fx.Node, options: Options) -> bool:
+    result = node.meta["val"]
+    if result.dim() != 2 or (options.alpha, options.beta) != (1, 1):
+        return False
+    return not options.extras or str(tuple(node.args[0].meta["val"].shape)) == str(tuple(result.shape[1:]))
+
+
+def function(routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:
+    linear, biased = onednn_linear(), len(routine.operands) > 2
+    assert linear is not None
+    return lambda left, right, *rest: (linear(left, right.t(), rest[0] if biased else None),)

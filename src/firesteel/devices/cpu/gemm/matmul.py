@@ -1,0 +1,240 @@
+"""Claims the matrix-product operators, and puts together the call for each from the generic parts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from firesteel.core.ir import Layout, Routine, Scalar, Size
+from firesteel.devices.cpu import jit
+from firesteel.devices.cpu.gemm import blocked, choice, native, packing, skinny, storing, tiles
+from firesteel.devices.cpu.gemm.blocked import Factor, Product
+from firesteel.devices.cpu.gemm.native import Buffer, Call, compiled
+from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, unit_dimension
+from firesteel.devices.cpu.gemm.packing import Matrix, Packing, Strided
+from firesteel.devices.cpu.gemm.storing import Output, Storing, Term
+from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
+from firesteel.devices.cpu.targets import Target
+from firesteel.loops.device import Claim, Operand
+
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+SWAPPED_ROWS = 64
+"""Up to this many rows, a product with a linear layer's weight is transposed so that the weight needs no packing."""
+
+
+Sizes = tuple[Size, Size, Size, Size]
+"""Batch, rows, columns and depth."""
+
+
+class Options(NamedTuple):
+    """The operands are left, right, and then those that `extras` names."""
+
+    left_along_depth: bool
+    right_along_depth: bool
+    extras: tuple[str, ...] = ()
+    alpha: float = 1.0
+    beta: float = 1.0
+    scale_block: int = 0  # if not 0, the third and fourth operands are scales for blocks of that depth
+
+
+class Side(NamedTuple):
+    """An operand of a product, seen as lines by depth."""
+
+    matrix: Matrix
+    dtype: torch.dtype
+    along_depth: bool
+    scale_block: int = 0
+
+
+def _claim(left: fx.Node, right: fx.Node, extras: dict[str, Operand], alpha: float = 1.0, beta: float = 1.0) -> Claim:
+    rank = left.meta["val"].dim()
+    left_unit, right_unit = unit_dimension(left, rank - 1, rank - 2), unit_dimension(right, rank - 2, rank - 1)
+    operands = Operand(left, unit=left_unit), Operand(right, unit=right_unit), *extras.values()
+    options = Options(left_unit == rank - 1, right_unit == rank - 2, tuple(extras), alpha, beta)
+    return Claim("matmul", operands, tuple(options), orders=(tuple(range(rank)),))
+
+
+def _broadcast(node: fx.Node) -> Operand:
+    value = node.meta["val"]
+    return Operand(node, unit=value.dim() - 1 if value.dim() and not is_one(value.shape[-1]) else None)
+
+
+def claim_plain(node: fx.Node) -> Claim | None:
+    """`mm`, `bmm`, `addmm` and `baddbmm`."""
+    *added, left, right = node.args
+    alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+    dtypes = {tensor.meta["val"].dtype for tensor in (node, *node.args)}
+    if len(dtypes) > 1 or dtypes.isdisjoint(FLOATS) or not all(map(is_plain, node.args)):
+        return None
+    if not (isinstance(alpha, int | float) and isinstance(beta, int | float)) or alpha == 0:
+        return None
+    extras = {"bias": _broadcast(added[0])} if added and beta != 0 else {}
+    return _claim(left, right, extras, alpha=float(alpha), beta=float(beta))
+
+
+def claim_scaled(node: fx.Node, target: Target) -> Claim | None:
+    """`_scaled_mm` with one scale for each operand, or for each of their rows and columns."""
+    left, right, left_scale, right_scale, bias, result_scale, *_ = arguments_of(node)
+    if result_scale is not None or node.meta["val"].dtype not in FLOATS:
+        return None
+    if any(operand.meta["val"].dtype not in FLOAT8 for operand in (left, right)):
+        return None
+    scales = [scale.meta["val"] for scale in (left_scale, right_scale)]
+    tensorwise = all(is_one(size) for scale in scales for size in scale.shape)
+    rowwise = scales[0].dim() == scales[1].dim() == 2 and is_one(scales[0].shape[1]) and is_one(scales[1].shape[0])
+    if any(scale.dtype != torch.float32 for scale in scales) or not (tensorwise or rowwise):
+        return None
+    extras = {"row_scales": _broadcast(left_scale), "column_scales": _broadcast(right_scale)}
+    if bias is not None:
+        if bias.meta["val"].dtype not in FLOATS or bias.meta["val"].dim() != 1:
+            return None
+        extras["bias"] = _broadcast(bias)
+    return _claim(left, right, extras)
+
+
+def claim_block_scaled(node: fx.Node, target: Target) -> Claim | None:
+    """`firesteel.block_scaled_mm`. The scales are multiplied in as the operands are packed."""
+    left, right, left_scales, right_scales, block, _ = arguments_of(node)
+    dtypes = [tensor.meta["val"].dtype for tensor in (left, right, left_scales, right_scales, node)]
+    if not all(dtype in allowed for dtype, allowed in zip(dtypes, (FLOAT8, FLOAT8, FLOATS[:1], FLOATS[:1], FLOATS))):
+        return None
+    if not isinstance(block, int) or block <= 0 or block % 32:
+        return None
+    # The operator also takes one scale for a block of columns, which the packers do not.
+    if str(right_scales.meta["val"].shape[1]) != str(right.meta["val"].shape[1]):
+        return None
+    plain = _claim(left, right, {})
+    options = Options(*plain.options)._replace(scale_block=block)
+    scales = (
+        Operand(left_scales, unit=None if options.left_along_depth else 0),
+        Operand(right_scales, unit=None if options.right_along_depth else 1),
+    )
+    return dataclasses.replace(plain, operands=plain.operands + scales, options=tuple(options))
+
+
+def dtype_of(layout: Layout) -> torch.dtype:
+    return getattr(torch, layout.dtype)
+
+
+def strided(position: int, layout: Layout) -> Strided:
+    """A tensor broadcast to three dimensions."""
+    strides = [0 if size == 1 else stride for size, stride in zip(layout.sizes, layout.strides)]
+    return Strided(Buffer(position), layout.offset, *[0, 0, 0, *strides][-3:])
+
+
+def _side(routine: Routine, right: bool) -> Side:
+    options = Options(*routine.options)
+    along_depth = options.right_along_depth if right else options.left_along_depth
+
+    def view(position: int) -> Strided:
+        tensor = strided(position, routine.operands[position])
+        return tensor._replace(line_stride=tensor.depth_stride, depth_stride=tensor.line_stride) if right else tensor
+
+    values = view(int(right))._replace(**{"depth_stride" if along_depth else "line_stride": 1})
+    matrix = Matrix(values, view(2 + right)) if options.scale_block else Matrix(values)
+    return Side(matrix, dtype_of(routine.operands[right]), along_depth, options.scale_block)
+
+
+def tiling_of(routine: Routine, target: Target) -> Tiling:
+    """Pairs need packed values that are exact in bfloat16. The scales of blocks of 32 are powers of two."""
+    exact = all(dtype_of(layout) in (torch.bfloat16, *FLOAT8) for layout in routine.operands[:2])
+    return tiling_for(target, exact and Options(*routine.options).scale_block in (0, 32) and choice.pairs_pay(target))
+
+
+def is_words(side: Side, tiling: Tiling) -> bool:
+    """Whether the tiles can read it as their left operand, as it lies."""
+    return (
+        side.along_depth and not side.scale_block and side.dtype == (torch.bfloat16 if tiling.pairs else torch.float32)
+    )
+
+
+def packer(tiling: Tiling, *options: Any) -> jit.Routine:
+    return compiled(packing.emit_pack, tiling.target, tiling, Packing(*options))
+
+
+def block_function(tiling: Tiling) -> jit.Routine:
+    return compiled(tiles.emit_block, tiling.target, tiling)
+
+
+def factor(side: Side, tiling: Tiling, right: bool, packed: bool = True) -> Factor:
+    pack = packer(tiling, side.dtype, right, side.along_depth, side.scale_block) if packed else 0
+    return Factor(side.matrix, pack, side.dtype.itemsize)
+
+
+def blocked_product(
+    tiling: Tiling,
+    sizes: Sizes,
+    left: Side,
+    right: Factor,
+    output: Output,
+    store: Storing,
+    swapped: bool = False,
+) -> Product:
+    """If `swapped`, `output` takes the transpose of the product."""
+    target, in_place = tiling.target, store.dtype == torch.float32 and not swapped
+    tiles_suffice = in_place and store._replace(bias=None) == Storing(store.dtype)
+    tiles_suffice &= store.bias in (None, Term(torch.float32, True))
+    as_it_lies = is_words(left, tiling)
+    return Product(
+        *sizes,
+        left=factor(left, tiling, False, packed=tiling.pairs or not as_it_lies),
+        right=right,
+        output=output,
+        block=block_function(tiling),
+        store=0 if tiles_suffice else compiled(storing.emit_store, target, store),
+        transpose=packer(tiling_for(target), torch.float32, False, False) if swapped else 0,
+        left_is_packed=int(as_it_lies),
+        sums_in_place=int(in_place),
+        block_depth=tiling.depth,
+        block_words=tiling.block_words,
+    )
+
+
+def product_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Output, store: Storing) -> Call:
+    """The best of our ways for the number of rows, chosen when the call runs if that is not known before."""
+    target, (batch, rows, columns, depth) = tiling.target, sizes
+
+    def few_rows() -> Call:
+        shape = skinny.Shape(left.dtype, right.dtype, 1 if rows == 1 else skinny.MOST_ROWS, right.along_depth)
+        function = compiled(storing.emit_store, target, store)
+        record = skinny.Skinny(batch, rows, columns, depth, left.matrix.values, right.matrix.values, output, function)
+        return Call(compiled(skinny.emit_skinny, target, shape), native.flatten(record))
+
+    def in_blocks(sizes: Sizes, first: Side, second: Side, swapped: bool) -> Call:
+        product = blocked_product(tiling, sizes, first, factor(second, tiling, True), output, store, swapped)
+        return Call(compiled(blocked.emit_product, target, tiling), native.flatten(product))
+
+    general = functools.partial(in_blocks, sizes, left, right, False)
+    swapped = functools.partial(in_blocks, (batch, columns, rows, depth), right, left, True)
+    ways: list[tuple[int, Callable[[], Call]]] = []
+    if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not left.scale_block:
+        ways.append((skinny.MOST_ROWS, few_rows))
+    if right.along_depth and (isinstance(columns, Scalar) or columns > SWAPPED_ROWS):
+        ways.append((SWAPPED_ROWS, swapped))
+    if not isinstance(rows, Scalar):
+        return next((way for limit, way in ways if rows <= limit), general)()
+    call = general()
+    for limit, way in reversed(ways):
+        call = native.either(rows, limit, way(), call, target)
+    return call
+
+
+def bind(routine: Routine, tiling: Tiling) -> Call:
+    options, (left, _, *extras), (result,) = Options(*routine.options), routine.operands, routine.results
+    batch, rows, columns = (1, *result.sizes)[-3:]
+    sizes = batch, rows, columns, left.sizes[-1]
+    tensors = {name: strided(2 + index, layout) for index, (name, layout) in enumerate(zip(options.extras, extras))}
+    terms = {name: Term(dtype_of(layout), tensors[name].depth_stride != 0) for name, layout in zip(tensors, extras)}
+    output = Output(strided(len(routine.operands), result), **tensors)
+    store = Storing(dtype_of(result), **terms, alpha=options.alpha, beta=options.beta)
+    sides = [_side(routine, False), _side(routine, True)]
+    if columns == 1 and not tensors:
+        # A matrix times a vector is, transposed, a product with one row.
+        sizes, output = (batch, 1, rows, left.sizes[-1]), Output(output.result._replace(depth_stride=1))
+        sides.reverse()
+    return product_call(tiling, sizes, sides[0], sides[1], output, store)

@@ -1,0 +1,230 @@
+"""What all the routines here share: argument records, compiled helper functions and working memory.
+
+Sizes, strides and even the addresses of helper functions are run-time arguments, so a routine compiles once for all
+shapes. A record is a `NamedTuple` that is filled with `Argument`s in Python and read back as `Value`s natively.
+"""
+
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from firesteel.core.ir import Scalar
+from firesteel.devices.cpu import bounds, driver, jit
+from firesteel.devices.cpu.builder import Builder, Module
+from firesteel.devices.cpu.targets import Target
+from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Index, Type, Value
+
+LINE = 64
+"""Bytes in a cache line."""
+
+WORD = 4
+"""Bytes in a float32, or in a pair of bfloat16."""
+
+PAD = LINE // WORD
+"""Added to strides, so that rows or panels do not compete for the same cache sets."""
+
+WORK_PER_THREAD = 1 << 17
+"""The multiply-adds, a few microseconds' worth, below which waking another thread does not pay."""
+
+ENTRY, STATUS = "entry", I32
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+
+
+class Buffer(NamedTuple):
+    """The address of a routine's buffer argument."""
+
+    position: int
+
+
+Argument = int | float | Scalar | Buffer | jit.Routine
+Field = Any
+"""An `Argument` in Python, and an int64 `Value` in generated code."""
+
+Record = TypeVar("Record", bound=tuple)
+
+
+class Call(NamedTuple):
+    routine: jit.Routine
+    arguments: list[Argument]
+
+
+def flatten(record: tuple) -> list[Argument]:
+    nested = [flatten(item) if _is_record(type(item)) else [item] for item in record]
+    return [argument for arguments in nested for argument in arguments]
+
+
+def _is_record(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, tuple) and kind not in (Scalar, Buffer)
+
+
+def _width(kind: Any) -> int:
+    return sum(map(_width, kind.__annotations__.values())) if _is_record(kind) else 1
+
+
+def _members(kind: Any) -> Iterator[tuple[str, Any, int]]:
+    position = 0
+    for name, member in kind.__annotations__.items():
+        yield name, member, position
+        position += _width(member)
+
+
+def read(builder: Builder, kind: type[Record], slots: Value, first: int = 0) -> Record:
+    """Loads a record. Fields that go unused cost nothing."""
+    fields = [
+        read(builder, member, slots, first + at) if _is_record(member) else builder.load(I64, slots, first + at)
+        for _, member, at in _members(kind)
+    ]
+    return kind(*fields)  # type: ignore[arg-type]
+
+
+def position(kind: Any, *path: str) -> int:
+    """How many slots of a record come before a member, or before a member of a member."""
+    total = 0
+    for name in path:
+        kind, total = next((member, total + at) for other, member, at in _members(kind) if other == name)
+    return total
+
+
+def locate(builder: Builder, kind: type[tuple], slots: Value, name: str) -> Value:
+    """The address of a record inside another."""
+    return builder.offset(slots, I64, position(kind, name))
+
+
+def write(builder: Builder, record: tuple) -> Value:
+    """Puts a record of values on the stack, and returns its address."""
+    fields: list[Any] = flatten(record)
+    slots = builder.allocate(I64, len(fields))
+    for index, field in enumerate(fields):
+        builder.store(builder.value(field), slots, index)
+    return slots
+
+
+def generate(emit: Callable[..., None], target: Target, *options: Any) -> Module:
+    """The module that `emit(module, *options)` writes. It exports the function `ENTRY`."""
+    # The launcher reads only the driver's tables.
+    module = (bounds.CheckedModule if target.checked and emit is not _emit_launcher else Module)(target)
+    emit(module, *options)
+    return module
+
+
+@functools.cache
+def compiled(emit: Callable[..., None], target: Target, *options: Any) -> jit.Routine:
+    """Kept for good: there are a few dozen variants in all."""
+    return jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
+
+
+def invoke(builder: Builder, function: Value, *arguments: Index, returns: Type = VOID) -> Value:
+    return builder.call_address(function.to(PTR), returns, *map(builder.value, arguments))
+
+
+def at(base: Value, size: Index, index: Index) -> Value:
+    """The address `index` elements of `size` bytes past `base`, which is an address or an integer."""
+    return base.builder.offset(base.to(PTR), I8, base.builder.value(index) * size)
+
+
+def ceil_div(number: Any, divisor: Any) -> Any:
+    return (number + divisor - 1) // divisor
+
+
+def round_up(number: Any, multiple: Any) -> Any:
+    return ceil_div(number, multiple) * multiple
+
+
+def even_share(total: Value, limit: Index, multiple: Index) -> Value:
+    """The size, a positive multiple, that cuts `total` into the fewest equal parts of about `limit` at most."""
+    total = total.builder.max(total, 1)
+    return round_up(ceil_div(total, ceil_div(total, limit)), multiple)
+
+
+def threads_for(builder: Builder, work: Value) -> Value:
+    threads = builder.variable(1)
+    with builder.when(work >= 2 * WORK_PER_THREAD):
+        threads.set(builder.min(builder.thread_count(), work // WORK_PER_THREAD))
+    return threads.get()
+
+
+def run_tasks(builder: Builder, threads: Value, count: Value, function: str, *arguments: Index) -> Value:
+    """Calls `i32 function(*arguments, task)` for each task, on whichever thread is free. Returns an error code."""
+    shared = write(builder, (0, 0))
+    status = builder.offset(shared, I64, 1)
+    with builder.when(builder.min(threads, count) <= 1), builder.loop(0, count) as task:
+        builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
+    with builder.when(builder.min(threads, count) > 1), builder.parallel(builder.min(threads, count)):
+        with builder.loop(0, count):
+            task = builder.atomic("add", shared, builder.value(1))
+            with builder.when(task >= count):
+                builder.ret()
+            builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
+    return builder.load(I64, status).to(I32)
+
+
+def either(size: Scalar, limit: int, small: Call, large: Call, target: Target) -> Call:
+    """Makes one call if `size` turns out to be at most `limit`, and otherwise the other."""
+    head: list[Argument] = [size, limit, small.routine, large.routine, len(small.arguments)]
+    return Call(compiled(_emit_either, target), head + small.arguments + large.arguments)
+
+
+def _emit_either(module: Module) -> None:
+    with module.function(ENTRY, [PTR], I32) as builder:
+        size, limit, small, large, skipped = (builder.slot(position) for position in range(5))
+        slots = builder.offset(builder.arguments[0], I64, builder.select(size <= limit, 0, skipped) + 5)
+        builder.ret(invoke(builder, builder.select(size <= limit, small, large), slots, returns=I32))
+
+
+def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
+    """Aligned areas of these sizes for this thread alone, valid until it asks again, or returns the error code.
+
+    The memory stays with the thread, so a steady state has no page faults. Huge pages keep packed blocks contiguous
+    in the physically indexed caches.
+    """
+    *starts, size = itertools.accumulate(
+        (round_up(area, PAD) * WORD for area in words), initial=builder.value(bounds.SCRATCH_HEADER)
+    )
+    key = builder.load(I64, builder.symbol("firesteel_scratch_key"))
+    held = builder.variable(builder.call("pthread_getspecific", PTR, key))
+    capacity = builder.variable(0)
+    with builder.when(held.get().ne(0)):
+        capacity.set(builder.load(I64, held.get()))
+    with builder.when(capacity.get() < size):
+        grown = round_up(size, _HUGE_PAGE)
+        builder.call("free", VOID, held.get())
+        held.set(builder.call("aligned_alloc", PTR, _HUGE_PAGE, grown))
+        builder.call("pthread_setspecific", I32, key, held.get())
+        with builder.when(held.get().eq(0)):
+            builder.ret(builder.const(I32, driver.OUT_OF_MEMORY))
+        if "linux" in builder.target.triple:
+            builder.call("madvise", I32, held.get(), grown, builder.const(I32, _MADV_HUGEPAGE))
+        builder.store(grown, held.get())
+    builder.store(size, held.get(), 1)
+    return [at(held.get(), 1, start) for start in starts]
+
+
+def launch(call: Call, buffers: int, target: Target) -> driver.Launch:
+    """The call, for a driver that passes `buffers` addresses and then the scalars."""
+    table: list[int | jit.Routine] = [call.routine, len(call.arguments)]
+    for argument in call.arguments:
+        if isinstance(argument, Buffer | Scalar):
+            table += [argument.position + (buffers if isinstance(argument, Scalar) else 0), 0]
+        elif isinstance(argument, float):
+            table += [-1, *struct.unpack("q", struct.pack("d", argument))]
+        else:
+            table += [-1, argument]
+    return driver.Launch(compiled(_emit_launcher, target), table=table)
+
+
+def _emit_launcher(module: Module) -> None:
+    with module.function(ENTRY, [PTR, PTR], I32) as builder:
+        given, table = builder.arguments
+        if module.target.checked:
+            bounds.share_stack(builder)
+        count = builder.load(I64, table, 1)
+        slots = builder.effect(PTR, f"alloca i64, {count}")
+        with builder.loop(0, count) as position:
+            source = builder.load(I64, table, 2 * position + 2)
+            constant = builder.offset(table, I64, 2 * position + 3)
+            builder.store(
+                builder.load(I64, builder.select(source < 0, constant, at(given, 8, source))), slots, position
+            )
+        builder.ret(invoke(builder, builder.load(I64, table), slots, returns=I32))

@@ -1,0 +1,227 @@
+"""Writes one outer iteration of a kernel: its instructions, and the passes over its row."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from firesteel.core import ir
+from firesteel.devices.cpu import vectors
+from firesteel.devices.cpu.kernels import operations, reductions
+from firesteel.devices.cpu.kernels.memory import Frame, Place
+from firesteel.devices.cpu.kernels.plan import WRITES, Plan, estimate, own_loops
+from firesteel.devices.cpu.values import I64, Value
+
+_FIXED = (*WRITES, "check", "reduce")
+
+
+class Body:
+    """A value that is the same in every lane stays a scalar. The counter of the vector loop is its first lane's.
+
+    With a `window`, outer loop 0 numbers consecutive ranges of that length of the first inner loop.
+    """
+
+    def __init__(self, frame: Frame, kernel: ir.Kernel, plan: Plan, window: Value | None = None) -> None:
+        self.frame, self.builder, self.kernel, self.plan, self.window = frame, frame.builder, kernel, plan, window
+        self.extents = kernel.outer + kernel.inner
+        self.counters: dict[int, Value] = {}
+        self.values: dict[int, Value] = {}
+        self.count: Value | None = None  # In the last, partial vector: how many lanes are in use.
+        self.staged: dict[int, Callable[[], Value]] = {}  # For accesses that go through a tile: the address there.
+        self.streaming: Value | None = None  # Whether the plan's streamed stores do bypass the caches in this call.
+        self._accumulators: dict[int, reductions.Accumulator] = {}
+        self._written = {each.attr.buffer for each in kernel.instructions if each.op in WRITES}
+        self._blocks: list[tuple[bool, range]] = []
+        for block in kernel.blocks:
+            first = self._blocks[-1][1].stop if self._blocks else 0
+            self._blocks.append((block.inner, range(first, first + len(block.body))))
+
+    # Loops
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Afterwards forgets the counters set and the values computed meanwhile."""
+        saved = self.counters, self.values, self.count
+        self.counters, self.values = dict(self.counters), dict(self.values)
+        yield
+        self.counters, self.values, self.count = saved
+
+    @contextmanager
+    def at(self, loop: int, counter: Value, count: Value | None = None) -> Iterator[None]:
+        with self.scope():
+            self.counters[loop] = counter
+            if count is not None:
+                self.count = count
+            yield
+
+    def sweep(self, loop: int, start: Value, stop: Value, emit: Callable[[], None]) -> None:
+        """Calls `emit` for the body of a loop, and again for a partial vector at its end if there may be one.
+
+        Both ends are multiples of the vector's lanes, except where the loop itself ends.
+        """
+        builder, extent = self.builder, self.extents[loop]
+        lanes = self.plan.lanes if loop == self.plan.vector else 1
+        leftover = extent % lanes if isinstance(extent, int) else None
+        if lanes == 1 or leftover == 0:
+            with builder.loop(start, stop, lanes) as counter, self.at(loop, counter):
+                emit()
+        elif leftover == extent:
+            with self.at(loop, start, builder.value(leftover)):
+                emit()
+        else:
+            whole = stop - (stop - start) % lanes
+            with builder.loop(start, whole, lanes) as counter, self.at(loop, counter):
+                emit()
+            with builder.when(whole < stop), self.at(loop, whole, builder.value(leftover or stop - whole)):
+                emit()
+
+    def iteration(self) -> None:
+        for inner, numbers in self._blocks:
+            if inner:
+                self._pass(numbers)
+            else:
+                self._run(numbers)
+
+    def _range(self, loop: int) -> tuple[Value, Value]:
+        extent = self.frame.size(self.extents[loop])
+        if self.window is None or loop != len(self.kernel.outer):
+            return self.builder.value(0), extent
+        start = self.counters[0] * self.window
+        return start, self.builder.min(start + self.window, extent)
+
+    def _pass(self, numbers: range) -> None:
+        builder, kernel, plan = self.builder, self.kernel, self.plan
+        loops = sorted(range(len(kernel.outer), len(self.extents)), key=lambda loop: loop == plan.vector)
+        along_row = plan.vector in loops
+        step = plan.lanes if along_row else 1
+        reduces = {
+            number: kernel.instructions[number] for number in numbers if kernel.instructions[number].op == "reduce"
+        }
+        short = (
+            all(isinstance(n, int) for n in kernel.inner)
+            and estimate(kernel.inner) <= 2 * reductions.BLOCK_STEPS * step
+        )
+        blocked = not short and any(map(reductions.is_float_sum, reduces.values()))
+        self._accumulators = {
+            n: reductions.Accumulator(builder, each, plan.lanes, blocked) for n, each in reduces.items()
+        }
+        if not loops:
+            self._run(numbers)
+        elif 0 not in kernel.inner:
+            with ExitStack() as nest:
+                for loop in loops[:-1]:
+                    nest.enter_context(self.at(loop, nest.enter_context(builder.loop(*self._range(loop)))))
+                start, stop = self._range(loops[-1])
+                if not isinstance(self.extents[loops[-1]], int):
+                    nest.enter_context(builder.when(start < stop))
+                nest.enter_context(self.scope())
+                self._hoist(numbers)
+                if blocked:
+                    length = reductions.BLOCK_STEPS * step
+                    start = nest.enter_context(builder.loop(start, stop, length))
+                    stop = builder.min(start + length, stop)
+                self.sweep(loops[-1], start, stop, lambda: self._run(numbers))
+                for accumulator in self._accumulators.values():
+                    accumulator.end_block()
+        for number, accumulator in self._accumulators.items():
+            self.values[number] = accumulator.result(across_lanes=along_row)
+
+    # Instructions
+
+    def hoist(self) -> None:
+        """Computes what it can of the outer blocks from the counters set so far. No outer loop may be empty."""
+        for inner, numbers in self._blocks:
+            if not inner:
+                self._hoist(numbers)
+
+    def _hoist(self, numbers: range) -> None:
+        for number in numbers:
+            instruction = self.kernel.instructions[number]
+            if (
+                number not in self.values
+                and instruction.op not in _FIXED
+                and not (instruction.op == "load" and instruction.attr.buffer in self._written)
+                and all(each in self.values for each in instruction.inputs)
+                and own_loops(instruction) <= self.counters.keys()
+            ):
+                self._execute(number, instruction)
+
+    def _run(self, numbers: range) -> None:
+        for number in numbers:
+            if number not in self.values:
+                self._execute(number, self.kernel.instructions[number])
+
+    def _live(self) -> Value | None:
+        return None if self.count is None else vectors.first_lanes(self.builder, self.plan.lanes, self.count)
+
+    def _execute(self, number: int, instruction: ir.Instruction) -> None:
+        op, dtype, args, attr = instruction
+        builder, operands = self.builder, [self.values[arg] for arg in args]
+        match op:
+            case "const":
+                self.values[number] = builder.const(operations.register_type(dtype), ir.constant(instruction))
+            case "scalar":
+                self.values[number] = self.frame.scalars[attr]
+            case "index":
+                self.values[number] = self.first_index(attr) + self._lane_offsets(attr)
+            case "load":
+                place = self._place(number, attr, 1)
+                if number in self.plan.prefetched and self.count is None:
+                    place.prefetch()
+                loaded = place.load()
+                self.values[number] = loaded.ne(0) if dtype == "bool" else loaded
+            case "store" | "accumulate":
+                place = self._place(number, attr, operands[0].type.lanes)
+                value = operands[0].to(place.type)
+                if op == "accumulate":
+                    value = place.load() | value if dtype == "bool" else place.load() + value
+                if self.streaming is not None and number in self.plan.streamed and self.count is None:
+                    place.stream(value, self.streaming)
+                else:
+                    place.store(value)
+            case "check":
+                live = self._live() if operands[0].type.lanes > 1 else None
+                self.frame.fail(~operands[0] if live is None else live & ~operands[0], attr)
+            case "reduce":
+                along_row = self.plan.vector is not None and self.plan.vector >= len(self.kernel.outer)
+                self._accumulators[number].add(operands[0], self._live() if along_row else None)
+            case _:
+                self.values[number] = operations.apply(op, dtype, operands, self.kernel.instructions[args[-1]].dtype)
+
+    # Addresses
+
+    def first_index(self, index: ir.Affine) -> Value:
+        """Terms are added from the outermost inwards, so that partial sums move out of loops."""
+        total = self.frame.size(index.offset)
+        for loop, counter in self.counters.items():
+            if loop < len(index.strides):
+                total = total + counter * self.frame.size(index.strides[loop])
+        return total
+
+    def _vector_stride(self, index: ir.Affine) -> ir.Size:
+        loop = self.plan.vector
+        return index.strides[loop] if loop is not None and loop in self.counters and self.plan.lanes > 1 else 0
+
+    def _lane_offsets(self, index: ir.Affine) -> Value:
+        stride, lanes = self._vector_stride(index), self.plan.lanes
+        if isinstance(stride, ir.Scalar):
+            return vectors.iota(self.builder, I64[lanes]) * self.frame.size(stride)
+        return (
+            self.builder.const(I64[lanes], [lane * stride for lane in range(lanes)]) if stride else self.frame.size(0)
+        )
+
+    def _place(self, number: int, access: ir.Access, value_lanes: int) -> Place:
+        builder, lanes = self.builder, self.plan.lanes
+        element = operations.storage_type(self.kernel.buffers[access.buffer])
+        if number in self.staged:
+            return Place(self.staged[number](), element[lanes])
+        shift = builder.value(0 if access.shift is None else self.values[access.shift])
+        mask = None if access.mask is None else self.values[access.mask]
+        stride = self._vector_stride(access.index)
+        address = builder.offset(self.frame.buffers[access.buffer], element, self.first_index(access.index))
+        if stride == 0 and shift.type.lanes == value_lanes == 1 and (mask is None or mask.type.lanes == 1):
+            place = Place(builder.offset(address, element, shift), element, None, mask)
+        elif stride == 1 and shift.type.lanes == 1:
+            place = Place(builder.offset(address, element, shift), element[lanes], self.count, mask)
+        else:
+            offsets = (shift + self._lane_offsets(access.index)).splat(lanes)
+            place = Place(builder.offset(address, element, offsets), element[lanes], self.count, mask)
+        return place if self.frame.bounds is None else place.checked(self.frame, access.buffer)

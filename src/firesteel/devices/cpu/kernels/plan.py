@@ -1,0 +1,204 @@
+"""Chooses how a kernel is vectorised, by a rough count of instructions."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from firesteel.core import ir
+from firesteel.devices.cpu.targets import Target
+from firesteel.devices.cpu.values import Index
+
+ASSUMED_EXTENT = 1024
+"""What a symbolic extent counts as."""
+
+WRITES = ("store", "accumulate")
+_WEIGHTS = {"const": 0, "scalar": 0, "div": 4, "rem": 4, "sqrt": 4, **dict.fromkeys(ir.MATH, 20)}
+_MOST_STAGED = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Loops are numbered as in `ir.Affine`. The accesses in `staged` are contiguous along `across`, not `vector`.
+
+    The stores in `streamed` may bypass the caches, and the loads in `prefetched` ask for their data ahead.
+    """
+
+    vector: int | None
+    lanes: int
+    across: int | None = None
+    staged: tuple[int, ...] = ()
+    streamed: tuple[int, ...] = ()
+    prefetched: tuple[int, ...] = ()
+
+
+def estimate(extents: tuple[ir.Size, ...]) -> int:
+    return math.prod(extent if isinstance(extent, int) else ASSUMED_EXTENT for extent in extents)
+
+
+def weight(kernel: ir.Kernel, *, inner: bool) -> int:
+    """About how many machine instructions the inner or the outer blocks hold."""
+    return sum(_weight(each) for block in kernel.blocks if block.inner == inner for each in block.body)
+
+
+def work(kernel: ir.Kernel) -> int:
+    return estimate(kernel.outer) * (weight(kernel, inner=False) + estimate(kernel.inner) * weight(kernel, inner=True))
+
+
+def _weight(instruction: ir.Instruction) -> int:
+    if instruction.op == "cast" and instruction.dtype in ir.NARROW_FLOATS:
+        return 6
+    return _WEIGHTS.get(instruction.op, 1)
+
+
+def affine_of(instruction: ir.Instruction) -> ir.Affine | None:
+    attr = instruction.attr
+    return attr.index if isinstance(attr, ir.Access) else attr if isinstance(attr, ir.Affine) else None
+
+
+def own_loops(instruction: ir.Instruction) -> set[int]:
+    """The loops whose counters the instruction itself reads."""
+    index = affine_of(instruction)
+    return {loop for loop, stride in enumerate(index.strides) if stride != 0} if index else set()
+
+
+def _variation(kernel: ir.Kernel) -> list[set[int]]:
+    """For each value, the loops along which it changes."""
+    varies: list[set[int]] = []
+    for instruction in kernel.instructions:
+        loops = own_loops(instruction).union(*(varies[number] for number in instruction.inputs))
+        varies.append({loop for loop in loops if loop < len(kernel.outer)} if instruction.op == "reduce" else loops)
+    return varies
+
+
+def choose(kernel: ir.Kernel, target: Target) -> Plan:
+    varies = _variation(kernel)
+    extents = kernel.outer + kernel.inner
+    plans = [Plan(None, 1)]
+    for loop in reversed(range(len(extents))):
+        if loop not in kernel.ordered and estimate((extents[loop],)) > 1:
+            plans.append(Plan(loop, lanes_for(kernel, loop, target), *_transposed(kernel, loop)))
+    best = min(plans, key=lambda plan: _cost(kernel, plan, varies, target))
+    return dataclasses.replace(best, streamed=_streamed(kernel, best, target), prefetched=_prefetched(kernel, best))
+
+
+def cache_bytes(threads: Index) -> Index:
+    """Data beyond which little stays cached from one kernel to the next: AMD has 32 MiB for each 8 cores."""
+    return (threads + 7) // 8 * 48 * 2**20
+
+
+def footprint(kernel: ir.Kernel) -> int:
+    """About how many bytes the kernel touches."""
+    extents, sizes = kernel.outer + kernel.inner, {}
+    for instruction in kernel.instructions:
+        if isinstance(instruction.attr, ir.Access):
+            count = estimate(tuple(extents[loop] for loop in own_loops(instruction)))
+            sizes[instruction.attr.buffer] = count * ir.ITEM_SIZES[instruction.dtype]
+    return sum(sizes.values())
+
+
+def _sweeps_memory(kernel: ir.Kernel, plan: Plan, instruction: ir.Instruction) -> bool:
+    """Whether an access moves on with every loop, in long contiguous runs."""
+    extents = kernel.outer + kernel.inner
+    return (
+        plan.vector is not None
+        and instruction.attr.shift is None
+        and instruction.attr.mask is None
+        and instruction.attr.index.strides[plan.vector] == 1
+        and estimate((extents[plan.vector],)) >= 256
+        and len(own_loops(instruction)) == len(extents)
+    )
+
+
+def _prefetched(kernel: ir.Kernel, plan: Plan) -> tuple[int, ...]:
+    """The first load of each large buffer; later passes find their row in the cache."""
+    if footprint(kernel) < 2**21 or plan.staged:
+        return ()
+    first: dict[int, int] = {}
+    for number, each in enumerate(kernel.instructions):
+        if isinstance(each.attr, ir.Access):
+            first.setdefault(each.attr.buffer, number)
+    loads = [number for number in first.values() if kernel.instructions[number].op == "load"]
+    return tuple(number for number in loads if _sweeps_memory(kernel, plan, kernel.instructions[number]))
+
+
+def _streamed(kernel: ir.Kernel, plan: Plan, target: Target) -> tuple[int, ...]:
+    """A store that bypasses the caches saves reading the line first."""
+    extents = kernel.outer + kernel.inner
+    if not target.streams_stores or not all(isinstance(n, int) for n in extents):
+        return ()
+    if footprint(kernel) <= cache_bytes(1) or plan.staged:
+        return ()
+    read = {each.attr.buffer for each in kernel.instructions if each.op in ("load", "accumulate")}
+    return tuple(
+        number
+        for number, each in enumerate(kernel.instructions)
+        if each.op == "store"
+        and each.attr.buffer not in read
+        and _sweeps_memory(kernel, plan, each)
+        and plan.lanes * ir.ITEM_SIZES[each.dtype] * 8 >= target.vector_bits
+    )
+
+
+def lanes_for(kernel: ir.Kernel, loop: int, target: Target) -> int:
+    """Several registers at a time hide the latency of reductions and polynomials, and pack narrow results well."""
+    extent = (kernel.outer + kernel.inner)[loop]
+    lanes = target.lanes
+    if work(kernel) >= 2**16:
+        heaviest = max(sum(map(_weight, block.body)) for block in kernel.blocks)
+        reductions = max(sum(each.op == "reduce" for each in block.body) for block in kernel.blocks)
+        narrowest = min((ir.ITEM_SIZES[dtype] for dtype in kernel.buffers), default=4)
+        if reductions or narrowest < 4 or any(each.op in ir.MATH for each in kernel.instructions):
+            lanes *= 4 if heaviest <= 16 and reductions <= 1 else 2 if heaviest <= 64 else 1
+    if isinstance(extent, int):
+        while lanes > target.lanes and extent % lanes and extent < 8 * lanes:
+            lanes //= 2
+        while lanes >= 2 * extent and lanes > 1:
+            lanes //= 2
+    return lanes
+
+
+def _transposed(kernel: ir.Kernel, loop: int) -> tuple[int | None, tuple[int, ...]]:
+    """The second loop of a tile, and the accesses that are worth transposing a tile at a time."""
+    if kernel.inner or kernel.ordered or estimate((kernel.outer[loop],)) < 8:
+        return None, ()
+    accesses = [(number, each) for number, each in enumerate(kernel.instructions) if isinstance(each.attr, ir.Access)]
+    read = {each.attr.buffer for _, each in accesses if each.op != "store"}
+    written = {each.attr.buffer for _, each in accesses if each.op != "load"}
+    candidates: dict[int, list[int]] = {}
+    for number, instruction in accesses:
+        buffer, index, shift, mask = instruction.attr
+        if shift is None and mask is None and index.strides[loop] not in (0, 1) and buffer not in read & written:
+            for across, extent in enumerate(kernel.outer):
+                if index.strides[across] == 1 and estimate((extent,)) >= 8:
+                    candidates.setdefault(across, []).append(number)
+    if not candidates or estimate(kernel.outer) < 1024:
+        return None, ()
+    across = max(candidates, key=lambda across: len(candidates[across]))
+    return across, tuple(candidates[across][:_MOST_STAGED])
+
+
+def _cost(kernel: ir.Kernel, plan: Plan, varies: list[set[int]], target: Target) -> float:
+    """Instructions for each outer iteration."""
+    loop, width = plan.vector, min(plan.lanes, target.lanes)
+    extent = 1 if loop is None else estimate(((kernel.outer + kernel.inner)[loop],))
+    filled = extent / -(-extent // width)
+    along_row = loop is not None and loop >= len(kernel.outer)
+    total, number = 0.0, 0
+    for block in kernel.blocks:
+        share = (estimate(kernel.inner) if block.inner else 1) / (filled if block.inner or not along_row else 1)
+        for instruction in block.body:
+            cost: float = _weight(instruction)
+            access = instruction.attr
+            if number in plan.staged:
+                cost = 4 if instruction.op == "load" else 5
+            elif isinstance(access, ir.Access) and loop is not None and loop in varies[number]:
+                indirect = access.shift is not None and loop in varies[access.shift]
+                if indirect or access.index.strides[loop] not in (0, 1):
+                    cost = width * (2 if instruction.op == "load" else 3)
+            elif instruction.op in ("div", "rem") and instruction.dtype in ir.INTEGERS and loop in varies[number]:
+                cost *= width
+            elif instruction.op == "reduce" and along_row:
+                total += 6
+            total += share * cost
+            number += 1
+    return total

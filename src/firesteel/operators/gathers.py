@@ -1,0 +1,152 @@
+"""Reads and writes at indices that are data. Every index is checked, and a bad one is replaced by 0."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from firesteel.core.ir import BOUNDS_ERROR, INDEX_ERROR, NARROW_FLOATS
+from firesteel.core.loop_body.indexing import Index
+from firesteel.core.loop_body.program import Unsupported, Value
+from firesteel.core.loop_body.tensors import Body, View, replace_at
+from firesteel.core.size import Dim, is_nonnegative
+from firesteel.operators.pointwise import fetch
+from firesteel.operators.site import Position, Site, lowering, wrap
+
+Locator = Callable[[Body, Position], Position]
+
+
+def checked(value: Value, size: Dim, code: int, from_end: bool = False) -> Index:
+    if value.dtype not in ("int32", "int64") or not is_nonnegative(size - 1):
+        raise Unsupported
+    value = value.to("int64")
+    if from_end:
+        value = (value < 0).where(value + size, value)
+    ok = (value >= 0) & (value < size)
+    value.program.check(ok, code)
+    return ok.where(value, 0).as_index(size)
+
+
+def _along(x: View, dim: int, index: View, code: int) -> tuple[Locator, int]:
+    """For gather and scatter, whose index has every dimension, and index_select, whose index has only `dim`."""
+    if not x.sizes or 0 in index.sizes:
+        raise Unsupported
+    dim = wrap(dim, len(x.sizes))
+
+    def locate(body: Body, at: Position) -> Position:
+        if len(at) != len(x.sizes):
+            raise Unsupported
+        own = at if len(index.sizes) == len(at) else at[dim : dim + 1]
+        return replace_at(at, dim, checked(body.read(index, own), x.sizes[dim], code))
+
+    return locate, dim
+
+
+def _advanced(x: View, indices: Sequence[View | None]) -> tuple[Locator, list[Dim], range]:
+    """For `x[indices]`: the map from its positions to those of `x`, its sizes, and the dimensions the indices span."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or 0 in x.sizes or any(index.dtype in ("bool", "uint8") for index in given.values()):
+        raise Unsupported
+    rank = max(len(index.sizes) for index in given.values())
+    spanned: list[Dim] = [1] * rank
+    for index in given.values():
+        for back, size in enumerate(reversed(index.sizes), start=1):
+            spanned[-back] = spanned[-back] if size == 1 else size
+    for index in given.values():
+        _require_fit(index, spanned)
+    first = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    others = [size for dim, size in enumerate(x.sizes) if dim not in given]
+
+    def locate(body: Body, at: Position) -> Position:
+        own, rest = at[first : first + rank], iter([*at[:first], *at[first + rank :]])
+        return [
+            checked(body.read(given[dim], own), size, INDEX_ERROR, from_end=True) if dim in given else next(rest)
+            for dim, size in enumerate(x.sizes)
+        ]
+
+    return locate, [*others[:first], *spanned, *others[first:]], range(first, first + rank)
+
+
+def _gather(site: Site, x: View, locate: Locator) -> View:
+    if 0 in site.sizes:
+        raise Unsupported
+    return site.compute(lambda body, at: body.read(x, locate(body, at)))
+
+
+@lowering("gather.default")
+def _gather_elements(site: Site, x: View, dim: int, index: View, sparse_grad: bool = False) -> View:
+    return _gather(site, x, _along(x, dim, index, BOUNDS_ERROR)[0])
+
+
+@lowering("index_select.default")
+def _index_select(site: Site, x: View, dim: int, index: View) -> View:
+    return _gather(site, x, _along(x, dim, index, INDEX_ERROR)[0])
+
+
+@lowering("embedding")
+def _embedding(site: Site, table: View, index: View, *options: Any) -> View:
+    return _gather(
+        site, table, lambda body, at: [checked(body.read(index, at[:-1]), table.sizes[0], INDEX_ERROR), at[-1]]
+    )
+
+
+@lowering("index.Tensor", "_unsafe_index.Tensor")
+def _index(site: Site, x: View, indices: Sequence[View | None]) -> View:
+    return _gather(site, x, _advanced(x, indices)[0])
+
+
+def scatter(
+    site: Site,
+    start: View | int,
+    sizes: Sequence[Dim],
+    locate: Locator,
+    colliding: Sequence[int],
+    source: Any,
+    accumulate: bool,
+) -> View:
+    """A copy of `start`, then a write of `source` for each position of `sizes`."""
+    if 0 in site.sizes or (accumulate and site.dtype in (*NARROW_FLOATS, "bool")):
+        raise Unsupported
+    result = site.output()
+    site.write(result, lambda body, at: fetch(body, at, start, site.dtype))
+
+    def write(body: Body, at: Position) -> None:
+        value = fetch(body, at, source, site.dtype)
+        body.write(result, locate(body, at), value, "accumulate" if accumulate else "store")
+
+    site.loop(sizes, result.buffer, write, ordered=colliding)
+    return result
+
+
+@lowering("index_put.default", "_unsafe_index_put")
+def _index_put(site: Site, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False) -> View:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is not None and mask.dtype == "bool" and not accumulate and all(size == 1 for size in values.sizes):
+        rank = len(mask.sizes)
+        only = View(values.buffer, (), (), values.offset)
+        return site.compute(
+            lambda body, at: body.read(mask, at[:rank]).where(fetch(body, at, only, x.dtype), body.read(x, at))
+        )
+    locate, sizes, colliding = _advanced(x, indices)
+    extra = max(len(values.sizes) - len(sizes), 0)
+    values = View(values.buffer, values.sizes[extra:], values.strides[extra:], values.offset)
+    _require_fit(values, sizes)
+    return scatter(site, x, sizes, locate, colliding, values, accumulate)
+
+
+def _require_fit(source: View, sizes: Sequence[Dim]) -> None:
+    """Tracing does not check every shape that eager does, and a loop must never leave its tensors."""
+    if any(own not in (1, size) for own, size in zip(reversed(source.sizes), reversed(sizes))):
+        raise Unsupported
+
+
+@lowering("scatter.src", "scatter.value", "scatter_add.default")
+def _scatter_elements(site: Site, x: View, dim: int, index: View, source: Any) -> View:
+    locate, dim = _along(x, dim, index, BOUNDS_ERROR)
+    return scatter(site, x, index.sizes, locate, [dim], source, site.operator == "aten.scatter_add.default")
+
+
+@lowering("index_add.default", "index_copy.default")
+def _scatter_slices(site: Site, x: View, dim: int, index: View, source: View, alpha: Any = 1) -> View:
+    locate, dim = _along(x, dim, index, INDEX_ERROR)
+    if alpha != 1 or source.sizes != replace_at(x.sizes, dim, index.sizes[0] if index.sizes else 1):
+        raise Unsupported
+    return scatter(site, x, source.sizes, locate, [dim], source, site.operator == "aten.index_add.default")

@@ -1,0 +1,124 @@
+"""Operators that put tensors side by side or into one another, at places known from sizes alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from firesteel.core.loop_body.indexing import ZERO, Index
+from firesteel.core.loop_body.program import Unsupported, Value
+from firesteel.core.loop_body.tensors import Body, View, replace_at
+from firesteel.core.size import Dim, hint, is_nonnegative
+from firesteel.operators.pointwise import fetch
+from firesteel.operators.site import Position, Site, lowering, wrap
+from firesteel.operators.views import selected, slice_start
+
+
+def within(body: Body, index: Index, extent: Dim, mask: Value | None = None) -> Value | None:
+    """`mask` and `0 <= index < extent`, without the tests that cannot fail; None if none is left."""
+    low, high = index.bounds() or (-1, extent)
+    if not is_nonnegative(low):
+        test = body.index(index) >= 0
+        mask = test if mask is None else mask & test
+    if not is_nonnegative(extent - 1 - high):
+        test = body.index(index) < extent
+        mask = test if mask is None else mask & test
+    return mask
+
+
+def _overlay(body: Body, at: Position, part: View, dim: int, start: Dim, total: Dim, rest: Value) -> Value:
+    """`part`, placed along `dim` from `start`, and `rest` elsewhere."""
+    length = part.sizes[dim]
+    if total == 2 * length and start in (0, length):
+        # Dividing makes the loop split in two, so that the choice is the same in all lanes and needs no masked load.
+        inside = body.index(at[dim] // length).compare("eq", int(start != 0))
+        return inside.where(body.read(part, replace_at(at, dim, at[dim] % length)).to(rest.dtype), rest)
+    mask = within(body, at[dim] - start, length)
+    value = body.read(part, replace_at(at, dim, at[dim] - start), mask).to(rest.dtype)
+    return value if mask is None else mask.where(value, rest)
+
+
+@lowering("cat.default")
+def _cat(site: Site, tensors: Sequence[View], dim: int = 0) -> View:
+    parts = [part for part in tensors if 0 not in part.sizes]
+    dim = wrap(dim, len(site.sizes))
+    if len(parts) == 1:
+        return site.copy(parts[0])
+    if len(parts) == 2 and parts[0].sizes[dim] == parts[1].sizes[dim]:
+        half = parts[0].sizes[dim]
+
+        def element(body: Body, at: Position) -> Value:
+            first = body.read(parts[0], replace_at(at, dim, at[dim] % half)).to(site.dtype)
+            return _overlay(body, at, parts[1], dim, half, 2 * half, first)
+
+        return site.compute(element)
+    result = site.output()
+    start: Dim = 0
+    for part in parts:
+        paste(site, result.narrow(dim, start, part.sizes[dim]), part)
+        start = start + part.sizes[dim]
+    return result
+
+
+def paste(site: Site, into: View, source: View) -> None:
+    site.write(into, lambda body, at: body.read(source, at))
+
+
+@lowering("slice_scatter")
+def _slice_scatter(
+    site: Site, x: View, part: View, dim: int = 0, start: Dim | None = None, end: Any = None, step: Dim = 1
+) -> View:
+    dim = wrap(dim, len(x.sizes))
+    first = slice_start(start, x.sizes[dim])
+    if 0 in part.sizes:
+        return site.copy(x)
+    if step == 2 and first in (0, 1) and x.sizes[dim] == 2 * part.sizes[dim]:
+
+        def interleaved(body: Body, at: Position) -> Value:
+            inside = body.index(at[dim] % 2).compare("eq", first)
+            return inside.where(body.read(part, replace_at(at, dim, at[dim] // 2)).to(x.dtype), body.read(x, at))
+
+        return site.compute(interleaved)
+    # A small part is written into a copy, which costs nothing if the original is dead.
+    if step == 1 and 4 * hint(part.sizes[dim]) >= hint(x.sizes[dim]):
+        return site.compute(lambda body, at: _overlay(body, at, part, dim, first, x.sizes[dim], body.read(x, at)))
+    result = site.output()
+    paste(site, result, x)
+    paste(site, result.narrow(dim, first, part.sizes[dim], step), part)
+    return result
+
+
+@lowering("select_scatter")
+def _select_scatter(site: Site, x: View, part: View, dim: int, index: Dim) -> View:
+    dim = wrap(dim, len(x.sizes))
+    sizes, strides = ((*values[:dim], 1, *values[dim:]) for values in (part.sizes, part.strides))
+    return _slice_scatter(site, x, View(part.buffer, sizes, strides, part.offset), dim, selected(index, x.sizes[dim]))
+
+
+@lowering("constant_pad_nd")
+def _pad(site: Site, x: View, padding: Sequence[Dim], value: Any = 0) -> View:
+    def element(body: Body, at: Position) -> Value:
+        source, mask = list(at), None
+        for back, before in enumerate(padding[::2], start=1):
+            source[-back] = at[-back] - before
+            mask = within(body, source[-back], x.sizes[-back], mask)
+        inside = body.read(x, source, mask)
+        return inside if mask is None else mask.where(inside, fetch(body, at, value, x.dtype))
+
+    return site.compute(element)
+
+
+@lowering("flip")
+def _flip(site: Site, x: View, dims: Sequence[int]) -> View:
+    flipped = {wrap(dim, len(x.sizes)) for dim in dims}
+
+    def element(body: Body, at: Position) -> Value:
+        return body.read(x, [ZERO + (x.sizes[dim] - 1) - own if dim in flipped else own for dim, own in enumerate(at)])
+
+    return site.compute(element)
+
+
+@lowering("repeat")
+def _repeat(site: Site, x: View, repeats: Any) -> View:
+    if 0 in x.sizes:
+        raise Unsupported
+    added = len(site.sizes) - len(x.sizes)
+    return site.compute(lambda body, at: body.read(x, [own % size for own, size in zip(at[added:], x.sizes)]))

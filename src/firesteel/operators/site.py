@@ -1,0 +1,166 @@
+"""What a lowering works with: one call of an operator, and ways to describe its results as loops."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from firesteel.core.loop_body.indexing import ZERO, Index, counters
+from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type
+from firesteel.core.loop_body.tensors import COMBINERS, Body, Buffer, Loop, View
+from firesteel.core.size import Dim, dense_strides, hint, is_dense, product, same_strides, stride_order
+
+Position = Sequence[Index]
+Element = Callable[[Body, Position], Value]
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+"""By name, as in "aten.sum.dim_IntList", or "aten.sum" for all its overloads."""
+
+_LONGEST_UNROLLED_REDUCTION = 4
+
+
+def lowering(*names: str) -> Callable[[Lowering], Lowering]:
+    """Registers `function(site, *args, **kwargs)`, which gets tensors as `View`s and sizes as `Dim`s.
+
+    It returns a view for each result, or raises `Unsupported`, which discards all that it made.
+    """
+
+    def register(function: Lowering) -> Lowering:
+        for name in names:
+            LOWERINGS[f"aten.{name}"] = function
+        return function
+
+    return register
+
+
+class Expected(NamedTuple):
+    """A result as eager makes it."""
+
+    dtype: str
+    sizes: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+
+
+class Site:
+    """`pinned` says that the results' strides and aliasing can be seen from outside, so that they must be eager's."""
+
+    def __init__(
+        self,
+        operator: str,
+        device: torch.device,
+        results: Sequence[Expected],
+        names: Iterator[str],
+        pinned: bool = False,
+        operands: Sequence[View] = (),
+        seed: View | None = None,
+    ) -> None:
+        self.operator = operator
+        self.device = device
+        self.results = results
+        self.pinned = pinned
+        self.seed = seed
+        self.loops: list[Loop] = []
+        self._names = names
+        self._operands = operands
+
+    @property
+    def dtype(self) -> str:
+        return self.results[0].dtype
+
+    @property
+    def sizes(self) -> tuple[Dim, ...]:
+        return self.results[0].sizes
+
+    def allocate(self, dtype: str, sizes: Sequence[Dim], strides: Sequence[Dim] | None = None) -> View:
+        strides = dense_strides(sizes) if strides is None else strides
+        return Buffer(next(self._names), dtype, self.device, tuple(sizes), tuple(strides)).whole
+
+    def output(self, which: int = 0) -> View:
+        """Room for a result, in eager's layout unless a device has put an operand in one that suits it better."""
+        dtype, sizes, strides = self.results[which]
+        if self.pinned:
+            return self.allocate(dtype, sizes, strides)
+        for operand in self._operands:
+            if operand.buffer.relaid and len(operand.sizes) == len(sizes) and 0 not in operand.strides:
+                if all((own == 1) <= (size == 1) for own, size in zip(operand.sizes, sizes)):
+                    result = self.allocate(dtype, sizes, dense_strides(sizes, stride_order(operand.strides)))
+                    result.buffer.relaid = not same_strides(sizes, result.strides, strides)
+                    return result
+        return self.allocate(dtype, sizes, dense_strides(sizes, stride_order(strides)))
+
+    def loop(
+        self,
+        sizes: Sequence[Dim],
+        target: Buffer,
+        run: Callable[[Body, Position], None],
+        reduced: Sequence[int] = (),
+        ordered: Sequence[int] = (),
+    ) -> Position:
+        variables, position = counters(sizes)
+        if 0 not in sizes:
+            body = Body()
+            run(body, position)
+            loop = Loop(variables, body.instructions, target, self.device, (self.operator,))
+            by_dim = dict(zip([dim for dim, size in enumerate(sizes) if size != 1], variables))
+            loop.reduced = tuple(by_dim[dim] for dim in reduced if dim in by_dim)
+            loop.ordered = tuple(by_dim[dim] for dim in ordered if dim in by_dim)
+            self.loops.append(loop)
+            target.writers.append(loop)
+        return position
+
+    def write(self, view: View, element: Element) -> Position:
+        """Fills part of a buffer that several loops write."""
+        return self.loop(view.sizes, view.buffer, lambda body, at: body.write(view, at, element(body, at)))
+
+    def compute(self, element: Element, into: View | None = None) -> View:
+        """The tensor of `element(body, position)`, cast to the dtype of `into`, by default the first result."""
+        into = into or self.output()
+        into.buffer.position = self.write(into, element)
+        into.buffer.simple = 0 not in into.sizes and is_dense(into.sizes, into.strides)
+        return into
+
+    def copy(self, source: View, into: View | None = None) -> View:
+        return self.compute(lambda body, at: body.read(source, at), into)
+
+    def reduce(self, kind: str, sizes: Sequence[Dim], dims: Sequence[int], element: Element, into: View) -> View:
+        """Reduces `element` over `dims` of `sizes`. `into` may have those dimensions with size 1, or lack them."""
+        kept = [dim for dim in range(len(sizes)) if dim not in dims]
+        slots = range(len(sizes)) if len(into.sizes) == len(sizes) else kept
+        count = product(sizes[dim] for dim in dims)
+        if count == 0:
+            raise Unsupported
+
+        def widened(body: Body, at: Position) -> Value:
+            value = element(body, at)
+            return value.to(arithmetic_type(value.dtype))
+
+        def unrolled(body: Body, at: Position) -> Value:
+            position = dict(zip(slots, at))
+            total = None
+            for steps in itertools.product(*[range(hint(sizes[dim])) for dim in dims]):
+                position.update({dim: ZERO + step for dim, step in zip(dims, steps)})
+                value = widened(body, [position[dim] for dim in range(len(sizes))])
+                if total is None:
+                    total = value + 0 if kind == "sum" else value  # A sum of -0.0 is 0.0.
+                else:
+                    total = total.apply(COMBINERS[kind], value)
+            assert total is not None
+            return total
+
+        def looped(body: Body, at: Position) -> None:
+            value = widened(body, at)
+            how = {"sum": "max", "prod": "min"}.get(kind, kind) if value.dtype == "bool" else kind
+            total = body.emit("reduce", value.dtype, value, attr=how)
+            body.write(into, [ZERO if dim in dims else at[dim] for dim in slots], total)
+
+        if isinstance(count, int) and count <= _LONGEST_UNROLLED_REDUCTION:
+            return self.compute(unrolled, into)
+        self.loop(sizes, into.buffer, looped, reduced=dims)
+        into.buffer.simple = is_dense(into.sizes, into.strides)
+        return into
+
+
+def wrap(dim: int, rank: int) -> int:
+    return dim % max(rank, 1)

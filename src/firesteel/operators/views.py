@@ -1,0 +1,124 @@
+"""Views, which are arithmetic on strides and run nothing."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from firesteel.core.ir import ITEM_SIZES
+from firesteel.core.loop_body.program import Unsupported
+from firesteel.core.loop_body.tensors import View, replace_at
+from firesteel.core.size import Dim, dense_strides, is_dense, is_nonnegative, maximum, reshape_strides, span
+from firesteel.operators.site import Site, lowering, wrap
+
+
+@lowering("alias", "detach", "lift_fresh")
+def _alias(site: Site, x: View) -> View:
+    return x
+
+
+@lowering("view.default", "_unsafe_view", "squeeze", "unsqueeze")
+def _reshape(site: Site, x: View, *shape: Any) -> View:
+    strides = reshape_strides(x.sizes, x.strides, site.sizes)
+    if strides is not None:
+        return View(x.buffer, site.sizes, strides, x.offset)
+    if site.pinned:
+        raise Unsupported
+    return View(site.copy(x, site.allocate(x.dtype, x.sizes)).buffer, site.sizes, dense_strides(site.sizes), 0)
+
+
+@lowering("view.dtype")
+def _reinterpret(site: Site, x: View, dtype: Any) -> View:
+    if site.pinned or ITEM_SIZES.get(x.dtype) != ITEM_SIZES[site.dtype] or "bool" in (x.dtype, site.dtype):
+        raise Unsupported
+    return site.compute(lambda body, at: body.read(x, at).bits(site.dtype))
+
+
+@lowering("permute")
+def _permute(site: Site, x: View, dims: Sequence[int]) -> View:
+    return x.permute(dims)
+
+
+@lowering("t", "transpose.int")
+def _transpose(site: Site, x: View, first: int = 0, second: int = -1) -> View:
+    dims = list(range(len(x.sizes)))
+    if dims:
+        dims[first], dims[second] = dims[second], dims[first]
+    return x.permute(dims)
+
+
+@lowering("expand")
+def _expand(site: Site, x: View, sizes: Any, implicit: bool = False) -> View:
+    added = len(site.sizes) - len(x.sizes)
+    strides = [0 if own == 1 else stride for own, stride in zip(x.sizes, x.strides)]
+    return View(x.buffer, site.sizes, (0,) * added + tuple(strides), x.offset)
+
+
+def slice_start(start: Dim | None, size: Dim) -> Dim:
+    """Where a slice begins. Past the end it is empty, and then the answer does not matter."""
+    if start is None:
+        return 0
+    if is_nonnegative(start):
+        return size if isinstance(start, int) and isinstance(size, int) and start > size else start
+    if is_nonnegative(-start - 1):
+        return maximum(start + size, 0)
+    raise Unsupported
+
+
+def selected(index: Dim, size: Dim) -> Dim:
+    place = index + size if is_nonnegative(-index - 1) else index
+    if not (is_nonnegative(place) and is_nonnegative(size - 1 - place)):
+        raise Unsupported
+    return place
+
+
+@lowering("slice.Tensor")
+def _slice(site: Site, x: View, dim: int = 0, start: Dim | None = None, end: Any = None, step: Dim = 1) -> View:
+    dim = wrap(dim, len(x.sizes))
+    return x.narrow(dim, slice_start(start, x.sizes[dim]), site.sizes[dim], step)
+
+
+@lowering("select.int")
+def _select(site: Site, x: View, dim: int, index: Dim) -> View:
+    dim = wrap(dim, len(x.sizes))
+    offset = x.offset + selected(index, x.sizes[dim]) * x.strides[dim]
+    return View(x.buffer, replace_at(x.sizes, dim), replace_at(x.strides, dim), offset)
+
+
+@lowering("unbind.int")
+def _unbind(site: Site, x: View, dim: int = 0) -> list[View]:
+    return [_select(site, x, dim, index) for index in range(len(site.results))]
+
+
+@lowering("split.Tensor", "split_with_sizes")
+def _split(site: Site, x: View, lengths: Any, dim: int = 0) -> list[View]:
+    dim = wrap(dim, len(x.sizes))
+    lengths = [result.sizes[dim] for result in site.results]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [x.narrow(dim, start, length) for start, length in zip(starts, lengths)]
+
+
+@lowering("diagonal.default")
+def _diagonal(site: Site, x: View, offset: int = 0, first: int = 0, second: int = 1) -> View:
+    first, second = wrap(first, len(x.sizes)), wrap(second, len(x.sizes))
+    others = [stride for dim, stride in enumerate(x.strides) if dim not in (first, second)]
+    start = offset * x.strides[second] if offset >= 0 else -offset * x.strides[first]
+    return View(x.buffer, site.sizes, (*others, x.strides[first] + x.strides[second]), x.offset + start)
+
+
+@lowering("unfold")
+def _unfold(site: Site, x: View, dim: int, size: Dim, step: Dim) -> View:
+    if not x.sizes:
+        return View(x.buffer, site.sizes, (1,), x.offset)
+    dim = wrap(dim, len(x.sizes))
+    return View(x.buffer, site.sizes, (*replace_at(x.strides, dim, x.strides[dim] * step), x.strides[dim]), x.offset)
+
+
+@lowering("as_strided")
+def _as_strided(site: Site, x: View, sizes: Any, strides: Sequence[Dim], offset: Dim | None = None) -> View:
+    """The buffer is pinned to eager's layout. Where an input starts in its storage is not known here."""
+    buffer = x.buffer
+    start = x.offset if offset is None else offset
+    fits = is_nonnegative(span(buffer.sizes, buffer.strides) - start - span(site.sizes, strides))
+    if not fits or not (offset is None if buffer.external else is_dense(buffer.sizes, buffer.strides)):
+        raise Unsupported
+    return View(buffer, site.sizes, tuple(strides), start)

@@ -1,6 +1,0 @@
-"""Runs torch functions on fake tensors and records them as functional ATen operations."""
-
-from firesteel.recording.errors import Unsupported, is_wrong_guess
-from firesteel.recording.recorder import Recorder
-
-__all__ = ["Recorder", "Unsupported", "is_wrong_guess"]

@@ -1,0 +1,95 @@
+"""What the generated code of a program calls when it runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from firesteel.torch_private import autograd
+from firesteel.tracing.recording.inputs import is_wrapper, plain
+
+
+def quietly(graph: Callable[..., Any], *inputs: Any) -> Any:
+    """Runs a back end's graph with grad mode and autocast off."""
+    enabled = torch.is_grad_enabled()
+    autograd.set_grad_enabled(False)
+    try:
+        if not autograd.any_autocast():
+            return graph(*inputs)
+        with autograd.no_autocast():
+            return graph(*inputs)
+    finally:
+        autograd.set_grad_enabled(enabled)
+
+
+def _unexpanded(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    for dim, step in enumerate(like.stride()):
+        if step == 0 and like.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def overwrite(target: torch.Tensor, contents: torch.Tensor) -> None:
+    """A write that neither autograd nor the version counter sees."""
+    _unexpanded(target.data, target).copy_(_unexpanded(contents, target))
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A differentiable copy with the same strides."""
+    copy = tensor.clone()
+    if copy.stride() != tensor.stride():
+        copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
+        _unexpanded(copy, tensor).copy_(_unexpanded(tensor, tensor))
+    return copy
+
+
+def versions(*tensors: torch.Tensor) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [*map(autograd.version, tensors)]
+
+
+def check_version(tensor: torch.Tensor, expected: int) -> None:
+    try:
+        found = tensor._version
+    except RuntimeError:  # an inference tensor has none
+        found = autograd.version(tensor)
+    if found != expected:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"[{tensor.type()} {list(tensor.shape)}] is at version {found}; expected version {expected} instead."
+        )
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a plain tensor that has memory."""
+    if type(tensor) is not torch.Tensor:
+        tensor = plain(tensor)
+    return tensor.clone() if tensor._is_zerotensor() else tensor
+
+
+def conform(grad: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """A gradient as a plain dense tensor, its dimensions nested in `order`; None means contiguous."""
+    if type(grad) is not torch.Tensor:
+        grad = plain(grad)
+    if grad.layout is not torch.strided:
+        grad = grad.to_dense()
+    if grad.is_conj() or grad.is_neg() or grad._is_zerotensor():
+        grad = grad.clone()
+    if order is None:
+        return grad.contiguous()
+    return grad.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def kind_of(grad: Any) -> Any:
+    """What a backward graph is specialised on: whether a gradient exists, and its class if it is a wrapper."""
+    if grad is None:
+        return None
+    return torch.Tensor if type(grad) is torch.Tensor or not is_wrapper(grad) else type(grad)
+
+
+def autocast_state() -> Any:
+    if not autograd.any_autocast():
+        return None
+    return tuple(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda"))

@@ -1,0 +1,6 @@
+"""Runs torch functions on fake tensors and records them as functional ATen operations."""
+
+from firesteel.tracing.recording.errors import Unsupported, is_wrong_guess
+from firesteel.tracing.recording.recorder import Recorder
+
+__all__ = ["Recorder", "Unsupported", "is_wrong_guess"]

@@ -1,0 +1,293 @@
+"""Records the ATen operators that reach the fake mode, below autograd, autocast and tensor subclasses."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firesteel.core import effects
+from firesteel.torch_private import autograd, fakes, global_state
+from firesteel.torch_private.distributed import is_dtensor
+from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
+from firesteel.tracing.recording import data_dependent, preconditions, rewrites  # noqa: F401 (the first registers rules)
+from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.memory import Memory, Storage, Value, check_overlap, set_value, value_of
+from firesteel.tracing.recording.operators import argument, describe, functional_twin
+from firesteel.tracing.recording.specs import Spec, identity, leaves, mapped
+from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
+
+aten = torch.ops.aten
+
+_SAME_ELEMENTS = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
+_VIEWS_IN_PLACE = {
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.as_strided_.default: aten.as_strided.default,
+}
+_UNINITIALISED = {
+    aten.empty.memory_format,
+    aten.empty_like.default,
+    aten.empty_permuted.default,
+    aten.empty_strided.default,
+    aten.new_empty.default,
+    aten.new_empty_strided.default,
+}
+_FOLDED_ELEMENTS = 1 << 16
+
+
+class Dispatcher:
+    """Owns the fake mode. While `recording` is false, operators on its fakes only give new fakes."""
+
+    def __init__(self, callback: Callable[..., Any]) -> None:
+        self.mode = LazyFakeMode(self._handle)
+        self.tape = Tape(self.mode)
+        self.memory = Memory(self.tape)
+        self.recording = False
+        self._callback = callback
+
+    def _handle(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        for kind in types:
+            if kind is not FakeTensor and kind.__torch_dispatch__ is not fakes.dispatch_of_plain_tensors:
+                return self._by_subclasses(op, types, args, kwargs)
+        if not isinstance(op, fakes.OpOverload):
+            raise Unsupported("unsupported-operator", f"the higher-order operator {op} cannot be captured")
+        if op in rewrites.QUERIES:
+            return rewrites.QUERIES[op](self, op, args, kwargs)
+        if describe(op).composite:
+            with self.mode, _tracking_parts(op, args):
+                return fakes.decompose(op, args, kwargs, self.tape.symbolic)
+        if not self.recording:
+            return self._infer(op, args, kwargs)
+        result = self.record(op, *args, **kwargs)
+        if op in _UNINITIALISED and torch.are_deterministic_algorithms_enabled() and global_state.fills_empty_tensors():
+            self.record(aten.fill_.Scalar, result, _filler(result.dtype))
+        return result
+
+    def _by_subclasses(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        wrappers = tuple(kind for kind in types if kind is not FakeTensor)
+        if is_dtensor(wrappers[0]):
+            return NotImplemented  # PyTorch's own dispatch then hands us the operators on its shards
+        for kind in wrappers:
+            result = self._callback(kind.__torch_dispatch__, (op, wrappers, args, kwargs), {})
+            if result is not NotImplemented:
+                return result
+        raise TypeError(f"Multiple dispatch failed for '{op}'; all __torch_dispatch__ handlers returned NotImplemented")
+
+    def _infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op._schema.is_mutable or any(type(a) is torch.Tensor for a in leaves(args)):
+            return self.mode.by_pytorch(op, args, kwargs)
+        inference = self.tape.inference
+        return mapped(inference.fake, inference.result(op, mapped(_spec, args), mapped(_spec, kwargs)))
+
+    def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """Records one operator on fakes, and returns what it returns."""
+        info = describe(op)
+        if self.tape.symbolic and op not in _SAME_ELEMENTS:
+            kept = {position for position, _ in info.written}
+            for restate in (preconditions.with_plain_ones, preconditions.with_small_sizes):
+                plain = functools.partial(restate, self)
+                args = tuple([arg if position in kept else mapped(plain, arg) for position, arg in enumerate(args)])
+        preconditions.require(self, op, args)
+        if (rewrite := rewrites.REWRITES.get(op)) and (result := rewrite(self, *args, **kwargs)) is not NotImplemented:
+            return result
+        if info.view and not isinstance(args[0], torch.Tensor):  # a Python number that autograd saved as a tensor
+            dtype = torch.complex128 if type(args[0]) is complex else torch.float64
+            args = (self.record(aten.scalar_tensor.default, args[0], dtype=dtype), *args[1:])
+        if op in _SAME_ELEMENTS:
+            value = value_of(args[0])
+            return self.fake(value.view(value.spec))
+        if info.view:
+            return self.view(op, *args, **kwargs)
+        if op in _VIEWS_IN_PLACE:
+            if value_of(args[0]).storage.is_input and args[0].requires_grad and not args[0]._is_view():
+                raise Unsupported("unsupported-operator", f"{op} changes the shape of an input that requires grad")
+            return self.rebind(args[0], value_of(self.record(_VIEWS_IN_PLACE[op], *args, **kwargs)))
+        if torch.Tag.inplace_view in op.tags:
+            raise Unsupported("unsupported-operator", f"{op} gives a tensor other memory")
+        if info.written:
+            return self._write(op, args, kwargs)
+        if any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values())):
+            raise Unsupported("unsupported-operator", f"{op} draws from a generator of its own")
+        return self.fakes_for(self.tape.call(op, *mapped(self.read, args), **mapped(self.read, kwargs)))
+
+    def read(self, arg: Any) -> Any:
+        """The node for a tensor's present contents; anything else stays as it is."""
+        if not isinstance(arg, torch.Tensor):
+            return arg
+        value = value_of(arg)
+        if value.storage.block.branch and not value.storage.block.open and not self.tape.block.backward:
+            raise Unsupported("unsupported-operator", "a tensor made in a branch or loop body is used outside it")
+        return self.memory.read(value)
+
+    def fake(self, value: Value) -> torch.Tensor:
+        if value.storage.is_inference == torch.is_inference_mode_enabled():
+            made = self.tape.inference.fake(value.spec)
+        else:
+            with torch.inference_mode(value.storage.is_inference), fakes.no_fake_mode():
+                made = self.tape.inference.fake(value.spec)
+        set_value(made, value)
+        return made
+
+    def fakes_for(self, node: Node) -> Any:
+        """The results of `node`, each tensor in memory of its own."""
+
+        def wrap(part: Node | None) -> Any:
+            result = part and part.result
+            return self.fake(Storage(part).root) if part and type(result) is Spec else result
+
+        return mapped(wrap, self.tape.unpack(node))
+
+    def view(self, op: Any, tensor: torch.Tensor, *args: Any, spec: Spec | None = None, **kwargs: Any) -> Any:
+        """Views cost nothing until they are read. `spec` is the result, where the caller knows better than PyTorch."""
+        value = value_of(tensor)
+        if any(isinstance(a, torch.Tensor) for a in leaves(args)) or not describe(op).builtin:
+            raise Unsupported("unsupported-operator", f"the view {op} cannot be captured")
+        if op in (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int):
+            args = (*args, 0)[: len(op._schema.arguments) - 1]
+        result: Any = spec or self.tape.inference.result(op, (value.spec, *args), kwargs)
+        if op is aten.as_strided.default:
+            _check_inside(value.storage, result)
+            value.storage.offset_matters |= len(args) > 2 and args[2] is not None
+        if type(result) is Spec:
+            return self.fake(value.view(result, op, args, kwargs))
+        return [self.fake(value.view(part, op, args, kwargs, index)) for index, part in enumerate(result)]
+
+    def rebind(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+        """Makes an existing tensor stand for other elements."""
+        if self.tape.block is not self.tape.top and value_of(tensor).storage.block is not self.tape.block:
+            raise Unsupported("unsupported-operator", "a tensor's shape is changed in a backward pass or a branch")
+        self.mode.reshape_in_place(tensor, self.tape.inference.meta(value.spec))
+        set_value(tensor, value)
+        return tensor
+
+    def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
+        schema, twin = op._schema, functional_twin(op)
+        targets = [argument(op, args, kwargs, name) for _, name in describe(op).written]
+        if not (describe(op).builtin or torch.is_inference_mode_enabled()) and any(
+            target is not None and target.is_inference() for target in leaves(targets)
+        ):  # Whether that raises depends on how the operator writes.
+            raise Unsupported("unsupported-operator", f"{op} writes to an inference tensor outside inference mode")
+        outs = {a.name for a in schema.arguments if a.is_out}
+        options = {name: value for name, value in kwargs.items() if name not in outs}
+        if outs:
+            options = _options_from_out(twin, options, targets[0]) | options
+        elif torch.Tag.pointwise in op.tags:
+            for source in args[1:]:
+                check_overlap(args[0], source)
+        if any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values())):
+            raise Unsupported("unsupported-operator", f"{op} draws from a generator of its own")
+        parts = self.tape.unpack(self.tape.call(twin, *mapped(self.read, args), **mapped(self.read, options)))
+        parts = [parts] if len(twin._schema.returns) == 1 else list(parts)
+        fresh = parts[: len(parts) - len(targets)]
+        for target, new in zip(leaves(targets), leaves(parts[len(fresh) :])):
+            if target is not None:
+                self.store(target, new, resizable=bool(outs))
+        by_alias = {
+            next(iter(schema.arguments[position].alias_info.before_set), None): target
+            for (position, _), target in zip(describe(op).written, targets)
+        }
+        results = [
+            by_alias[next(iter(r.alias_info.before_set), None)] if r.alias_info else self.fakes_for(fresh.pop(0))
+            for r in schema.returns
+        ]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def store(self, target: torch.Tensor, new: Node, *, resizable: bool = False) -> torch.Tensor:
+        """Writes the contents `new` to `target`, with eager's checks."""
+        value, spec = value_of(target), new.result
+        if not torch.can_cast(spec.dtype, value.spec.dtype):
+            raise RuntimeError(f"result type {spec.dtype} can't be cast to the desired output type {value.spec.dtype}")
+        if [*map(identity, spec.size)] != [*map(identity, value.spec.size)]:
+            same_rank = len(spec.size) == len(value.spec.size)
+            if resizable and (value.spec.is_empty or not same_rank or spec.size != value.spec.size):
+                if not value.spec.is_empty:
+                    raise Unsupported("unsupported-operator", "out= resizes a tensor that has elements")
+                if spec.dtype != value.spec.dtype:
+                    new = self.tape.call(aten._to_copy.default, new, dtype=value.spec.dtype)
+                return self.rebind(target, Storage(new).root)
+            message = f"output with shape {list(value.spec.size)} doesn't match the broadcast shape {list(spec.size)}"
+            torch._check(same_rank, lambda: message)
+            for ours, theirs in zip(value.spec.size, spec.size):
+                torch._check(ours == theirs, lambda: message)
+        if value.spec.is_expanded and not value.spec.is_empty:
+            raise RuntimeError(
+                "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+                "location. Please clone() the tensor before performing the operation."
+            )
+        block = self.tape.block
+        if block.backward and value.storage.block is not block and not target.is_inference():
+            version = target._version
+            block.undo.append(lambda: autograd.set_version(target, version))
+        if not value.spec.is_empty:
+            self.memory.write(value, new)
+        return target
+
+    def evaluate(self, node: Node) -> Any:
+        """The real value of a small node that depends on no input and no random number, or None."""
+
+        def unknown(n: Node) -> bool:
+            if n.op == PLACEHOLDER or any(_too_large(part) for part in leaves(n.result)):
+                return True
+            if isinstance(n.op, fakes.OpOverload):
+                return describe(n.op).has_effect or effects.is_opaque(n.op) or n.op.overloadpacket in effects.UNDEFINED
+            return n.op != CONSTANT and getattr(n.op, "__name__", "") != "getitem"
+
+        needed = ancestors([node], stop=unknown)
+        if any(map(unknown, needed)):
+            return None
+        values: dict[Node, Any] = {}
+        with fakes.plain_kernels():
+            for n in needed:
+                args, kwargs = mapped(lambda a: values[a] if type(a) is Node else a, (n.args, n.kwargs))
+                values[n] = args[0] if n.op == CONSTANT else n.op(*args, **kwargs)
+        return values[node]
+
+
+def _tracking_parts(op: Any, args: Any) -> contextlib.AbstractContextManager[object]:
+    """Inference skips autograd, which would have taken a composite apart where its views and writes still count."""
+    skipped = torch.is_inference_mode_enabled() or any(type(a) is FakeTensor and a.is_inference() for a in args[:1])
+    return global_state.tracking_views() if skipped and not fakes.tracks_itself(op) else contextlib.nullcontext()
+
+
+def _filler(dtype: torch.dtype) -> bool | int | float:
+    """What deterministic mode puts in memory that would be uninitialised."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+def _too_large(result: Any) -> bool:
+    if type(result) is not Spec:
+        return False
+    return result.symbolic or math.prod(result.size) > _FOLDED_ELEMENTS or result.device.type != "cpu"
+
+
+def _spec(arg: Any) -> Any:
+    return Spec.of(arg) if isinstance(arg, torch.Tensor) else arg
+
+
+def _options_from_out(twin: Any, options: dict[str, Any], out: Any) -> dict[str, Any]:
+    """`out=` also tells factories and reductions which dtype and device to work in."""
+    accepted = {a.name for a in twin._schema.arguments if a.kwarg_only and options.get(a.name) is None}
+    if not isinstance(out, torch.Tensor) or "dtype" in options:
+        return {}
+    return {name: getattr(out, name) for name in ("dtype", "device") if name in accepted}
+
+
+def _check_inside(storage: Storage, spec: Spec) -> None:
+    root = storage.root.spec
+    if spec.is_empty or spec.symbolic or root.symbolic:
+        return
+    size, root_size = spec.dtype.itemsize, root.dtype.itemsize
+    start, end = spec.offset * size, (spec.offset + spec.extent) * size
+    if any(n < 0 for n in (*spec.size, *spec.stride, spec.offset)) or len(spec.size) != len(spec.stride):
+        raise RuntimeError("as_strided: sizes, strides and the offset must match and not be negative")
+    if start < root.offset * root_size or end > (root.offset + root.extent) * root_size:
+        raise Unsupported("unsupported-operator", "as_strided reaches memory outside its tensor")

@@ -1,0 +1,290 @@
+"""From the Specs of an operator's arguments to the Specs of its results."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firesteel.core import effects, faults
+from firesteel.torch_private import fakes
+from firesteel.torch_private.fakes import LazyFakeMode
+from firesteel.tracing.recording import geometry, miniature
+from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.operators import argument, describe
+from firesteel.tracing.recording.specs import SYMBOLIC, Spec, estimate, identity, leaves, mapped
+
+aten = torch.ops.aten
+
+_MISSING = object()
+_STATIC_RESULTS: dict[Any, Any] = {}
+_STATIC_LIMIT = 50_000
+_LIKE_FIRST = {
+    aten.copy.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+}
+# Their integer arguments are indices, for which zeros are harmless. Other kernels may trust theirs blindly.
+_SAFE_WITH_INTEGERS = frozenset(
+    f"aten::{name}"
+    for name in """
+    index _unsafe_index _unsafe_masked_index index_select gather take embedding_dense_backward cat _chunk_cat
+    index_add index_copy index_fill index_put index_reduce _index_put_impl _unsafe_index_put
+    _unsafe_masked_index_put_accumulate scatter scatter_add scatter_reduce masked_scatter masked_scatter_backward
+    as_strided_scatter diagonal_scatter select_scatter slice_scatter
+    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
+    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d _adaptive_avg_pool3d
+    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d adaptive_max_pool3d
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward fractional_max_pool2d fractional_max_pool3d
+    fractional_max_pool2d_backward fractional_max_pool3d_backward max_pool2d_with_indices max_pool3d_with_indices
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward max_pool2d_backward max_unpool2d max_unpool3d
+    """.split()
+)
+_EMBEDDING_BAGS = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+_UNIQUE = frozenset(
+    f"aten::{name}" for name in "_unique _unique2 unique_consecutive unique_dim unique_dim_consecutive".split()
+)
+UNTAGGED_DATA_DEPENDENT = frozenset(
+    f"aten::{name}"
+    for name in "_pack_padded_sequence _padded_dense_to_jagged_forward _nested_tensor_from_mask_left_aligned".split()
+)
+"""The data decides a size or a Python result of these, though no tag says so. Blanks would give a wrong answer."""
+
+
+class Inference:
+    """Memoised rules for one trace, and the fakes that go with Specs."""
+
+    def __init__(self, mode: LazyFakeMode, need_symbols: Callable[[], Any]) -> None:
+        self._mode = mode
+        self._need_symbols = need_symbols
+        self._symbolic_results: dict[Any, Any] = {}
+        self._metas: dict[Any, torch.Tensor] = {}
+        self.facts = 0  # counts runtime asserts, which a remembered result would not repeat
+
+    def meta(self, spec: Spec) -> torch.Tensor:
+        key = spec.key, torch.is_inference_mode_enabled()
+        if (made := self._metas.get(key)) is None:
+            env = self._mode.shape_env
+            with fakes.plain_kernels(), env.suppress_guards() if spec.symbolic else contextlib.nullcontext():
+                made = torch.empty_strided(spec.size, spec.stride, dtype=spec.dtype, device="meta")
+                if identity(spec.offset) != 0:
+                    made.set_(made.untyped_storage(), spec.offset, spec.size, spec.stride)
+                fakes.set_lazy_bits(made, spec.conj, spec.neg)
+            self._metas[key] = made
+        return made
+
+    def fake(self, spec: Any) -> Any:
+        """A new fake tensor for a Spec; anything else stays as it is. Its storage says nothing about aliasing."""
+        return self._mode.make(self.meta(spec), spec.device) if type(spec) is Spec else spec
+
+    def result(self, op: Any, args: Any, kwargs: Any) -> Any:
+        symbolic = False
+
+        def freeze(arg: Any) -> Any:
+            nonlocal symbolic
+            kind = type(arg)
+            if kind is Spec:
+                symbolic = symbolic or arg.symbolic
+                return arg.key
+            if kind is int or arg is None:
+                return arg
+            if isinstance(arg, (list, tuple)):
+                return tuple([freeze(item) for item in arg])
+            if kind in SYMBOLIC:
+                symbolic = True
+                return kind, identity(arg)
+            return kind, arg
+
+        key = (op, freeze(args), tuple(kwargs), freeze([*kwargs.values()]), torch.get_default_dtype())
+        if not describe(op).builtin:
+            return self._compute(op, args, kwargs, symbolic)
+        table = self._symbolic_results if symbolic else _STATIC_RESULTS
+        if (known := table.get(key, _MISSING)) is not _MISSING:
+            return known
+        before = self._progress()
+        result = self._compute(op, args, kwargs, symbolic)
+        if self._progress() == before and (symbolic or not any(map(_is_symbolic, leaves(result)))):
+            if len(table) > _STATIC_LIMIT:
+                table.clear()
+            table[key] = result
+        return result
+
+    def _progress(self) -> tuple[int, int]:
+        env = self._mode.shape_env
+        return self.facts, len(env.var_to_range) if env else 0
+
+    def _compute(self, op: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
+        flat = leaves((args, kwargs))
+        tensors = [a for a in flat if type(a) is Spec]
+        if op is aten.as_strided.default:
+            offset = args[3] if len(args) > 3 and args[3] is not None else args[0].offset
+            return args[0].viewed(args[1], args[2], offset)
+        if op in _LIKE_FIRST and not args[0].is_expanded:
+            return args[0]
+        if symbolic and op in geometry.RULES:
+            if (result := geometry.RULES[op](self._mode.shape_env, *args, **kwargs)) is not None:
+                return result
+        if op._schema.name in UNTAGGED_DATA_DEPENDENT:
+            raise Unsupported("unsupported-operator", f"the result of {op} depends on data")
+        info = describe(op)
+        masked = op is aten.index.Tensor and any(i and i.dtype in (torch.bool, torch.uint8) for i in args[1])
+        if not info.builtin or masked or (info.data_dependent and op is not aten.index.Tensor):
+            if info.builtin:
+                self._need_symbols()
+            result = self._by_pytorch(op, args, kwargs)
+            return _as_unique_kernel(op, args, kwargs, result) if op._schema.name in _UNIQUE else result
+        devices = {t.device for t in tensors} | {a for a in flat if isinstance(a, torch.device)}
+        if any(device.type != "cpu" for device in devices):
+            return self._by_pytorch(op, args, kwargs)
+        refusal = None
+        if not info.view and not any(t.conj or t.neg for t in tensors):
+            shrinks = miniature.has_miniature(op)
+            if shrinks:
+                try:
+                    return miniature.run_in_miniature(op, args, kwargs)
+                except miniature.NoAnswer:
+                    pass
+                except Exception as error:
+                    faults.reraise_unless_refusal(error)
+                    refusal = None if symbolic else error
+            if not symbolic and (shrinks or _takes_blanks(op, tensors)):
+                try:
+                    return miniature.run_on_blanks(op, args, kwargs)
+                except miniature.NoAnswer:
+                    pass
+                except Exception as error:
+                    faults.reraise_unless_refusal(error)
+                    if shrinks or _accepts_any_values(op, tensors):
+                        raise
+                    return self._second_opinion(op, args, kwargs, error)
+        by_meta = not symbolic and tensors and (info.view or not (fakes.has_fake_rule(op) or "device" in kwargs))
+        result = self._by_meta_kernel(op, args, kwargs) if by_meta else self._by_pytorch(op, args, kwargs)
+        if refusal is not None:
+            raise refusal
+        if symbolic and not info.view and _takes_blanks(op, tensors):
+            return _corrected(op, args, kwargs, result)
+        return result
+
+    def _second_opinion(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+        """The kernel may have refused the blank values alone: it stands only if the fake rule refuses too."""
+        try:
+            return self._by_pytorch(op, args, kwargs)
+        except Exception as second:
+            faults.reraise_unless_refusal(second)
+            raise error from None
+
+    def _by_meta_kernel(self, op: Any, args: Any, kwargs: Any) -> Any:
+        cpu = torch.device("cpu")
+        try:
+            result = self._mode.by_meta_kernel(op, mapped(self.fake, args), mapped(self.fake, kwargs))
+        except NotImplementedError:
+            return self._by_pytorch(op, args, kwargs)
+        return mapped(lambda t: _spec_of(op, t, cpu), result)
+
+    def _by_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            result = self._mode.by_pytorch(op, mapped(self.fake, args), mapped(self.fake, kwargs))
+        except fakes.DataDependent:
+            if self._mode.shape_env is None:
+                self._need_symbols()
+                return self._by_pytorch(op, args, kwargs)
+            raise Unsupported("unsupported-operator", f"the result of {op} depends on data") from None
+        except (*fakes.NoFakeKernel, NotImplementedError):
+            env = self._mode.shape_env
+            varies = env is not None and env.backed_var_to_val and any(map(_is_symbolic, leaves(args)))
+            kind = "needs-static-sizes" if varies else "unsupported-operator"
+            raise Unsupported(kind, f"{op} has no rule for the sizes of its results") from None
+        except RuntimeError as error:
+            if "no fake impl" not in str(error):
+                raise
+            reason = f"{op} has no fake implementation: give it one with torch.library.register_fake"
+            raise Unsupported("unsupported-operator", reason) from None
+        finally:
+            if self._mode.shape_env is not None:
+                self._mode.shape_env.pending_fresh_unbacked_symbols.clear()
+        return mapped(lambda t: _spec_of(op, t, None), result)
+
+
+def _at_present_sizes(op: Any, args: Any, kwargs: Any) -> Any:
+    """What the real kernel gives at the sizes of this trace, or None if it cannot say."""
+
+    def fixed(arg: Any) -> Any:
+        if type(arg) is Spec:
+            return arg.viewed([*map(estimate, arg.size)], [*map(estimate, arg.stride)], 0)
+        return estimate(arg) if type(arg) is torch.SymInt else arg
+
+    flat = leaves((args, kwargs))
+    if any(
+        isinstance(a, (torch.SymFloat, torch.SymBool)) or (type(a) is Spec and a.device.type != "cpu") for a in flat
+    ):
+        return None
+    try:
+        return miniature.run_on_blanks(op, mapped(fixed, args), mapped(fixed, kwargs))
+    except miniature.NoAnswer:
+        return None
+    except Exception as error:
+        faults.reraise_unless_refusal(error)
+        return None
+
+
+def _corrected(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """Fake rules get some layouts and auxiliary results wrong, where the kernel is the judge."""
+    real = _at_present_sizes(op, args, kwargs)
+    if real is None or len(leaves(real)) != len(leaves(result)):
+        return result
+    facts = iter(leaves(real))
+
+    def correct(ours: Any) -> Any:
+        fact = next(facts)
+        if type(ours) is not Spec or type(fact) is not Spec:
+            return None if fact is None else ours
+        if tuple(map(estimate, ours.size)) != fact.size:
+            if fact.size != (0,):
+                mapped(lambda a: a.specialised() if type(a) is Spec else int(a) if type(a) is torch.SymInt else a, args)
+            return fact
+        if ours.dtype != fact.dtype or (tuple(map(estimate, ours.stride)) != fact.stride and fact.is_dense()):
+            return fact.viewed(ours.size, ours.stride, 0).dense(fact.order)
+        return ours
+
+    return mapped(correct, result)
+
+
+def _as_unique_kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """The kernels put `dim` outermost in memory, and leave empty some results that were not asked for."""
+    values, *others = result
+    if any(a.name == "dim" for a in op._schema.arguments) and (dim := argument(op, args, kwargs, "dim")) is not None:
+        values = values.dense(sorted(range(len(values.size)), key=lambda d: d != dim % len(values.size)))
+    if not args[0].is_empty and (real := _at_present_sizes(op, args, kwargs)):
+        others = [fact if fact.size == (0,) else ours for ours, fact in zip(others, real[1:])]
+    return values, *others
+
+
+def _is_symbolic(result: Any) -> bool:
+    return result.symbolic if type(result) is Spec else isinstance(result, SYMBOLIC)
+
+
+def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
+    name = op._schema.name
+    if not op._schema.returns or op.overloadpacket in effects.UNDEFINED or effects.is_opaque(op):
+        return False
+    floats = all(t.dtype.is_floating_point or t.dtype.is_complex or t.dtype == torch.bool for t in tensors)
+    return floats or len(tensors) == 1 or name in _SAFE_WITH_INTEGERS or name in _EMBEDDING_BAGS
+
+
+def _accepts_any_values(op: Any, tensors: list[Spec]) -> bool:
+    """Whether a kernel that refuses blanks would refuse other values too. A mask's values decide a size."""
+    masks = any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
+    return not masks and op._schema.name in _SAFE_WITH_INTEGERS
+
+
+def _spec_of(op: Any, result: Any, device: torch.device | None) -> Any:
+    if not isinstance(result, torch.Tensor):
+        return result
+    if result.layout != torch.strided or result.is_quantized or result.is_nested:
+        raise Unsupported("unsupported-tensor", f"{op} makes a sparse, nested or quantised tensor")
+    return Spec.of(result, device)

@@ -1,0 +1,325 @@
+"""The real values that a graph is given: their fakes, their placeholders and the conditions that they must meet."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from firesteel.torch_private import fakes, tensor_state
+from firesteel.torch_private.distributed import is_mesh
+from firesteel.tracing.recording.dispatch import Dispatcher
+from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.memory import Storage, Value
+from firesteel.tracing.recording.names import Condition, Names
+from firesteel.tracing.recording.specs import Spec
+from firesteel.tracing.recording.tape import Node
+
+
+@dataclass(eq=False)
+class TensorInput:
+    """A plain tensor or, if it has no `value`, a wrapper. `path` is a template for the real tensor."""
+
+    path: str
+    fake: torch.Tensor
+    value: Value | None = None
+    node: Node | None = None
+    span: tuple[int, int] = (0, 0)  # the addresses that it covered when it was traced
+    requires_grad: bool = False
+    grad_fn: Any = None
+    original: str = ""  # a template for the user's own object, of which `path` may be a plain alias
+    inner: "dict[str, TensorInput]" = field(default_factory=dict)
+
+    @property
+    def storage(self) -> Storage:
+        assert self.value is not None
+        return self.value.storage
+
+
+def is_wrapper(tensor: Any) -> bool:
+    kind = type(tensor)
+    return kind is not fakes.FakeTensor and kind.__torch_dispatch__ is not fakes.dispatch_of_plain_tensors
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A differentiable alias of a subclass's tensor, on which no `__torch_function__` runs."""
+    with fakes.no_torch_function(), torch.enable_grad():
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    with fakes.no_torch_function():
+        return tensor.is_leaf
+
+
+def grad_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    with fakes.no_torch_function():
+        return tensor.grad_dtype
+
+
+def flattens_to(wrapper: Any, attributes: list[str], metadata: Any) -> bool:
+    try:
+        found = wrapper.__tensor_flatten__()
+        return list(found[0]) == attributes and bool(found[1] == metadata)
+    except (RuntimeError, ValueError):  # metadata that holds tensors or arrays cannot be compared
+        return False
+
+
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def overlaps(written: int, *tensors: torch.Tensor) -> list[tuple[int, int, int]]:
+    """(i, j, bytes between their starts) for each two tensors that overlap, if one is among the first `written`."""
+    return overlaps_of_spans(written, [*map(span_of, tensors)])
+
+
+def overlaps_of_spans(written: int, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, int]]:
+    reach = 0
+    for start, end in sorted(spans):
+        if start < reach and start < end:
+            break
+        reach = max(reach, end)
+    else:
+        return []
+    return [
+        (i, j, c - a)
+        for i, (a, b) in enumerate(spans[:written])
+        for j, (c, d) in enumerate(spans)
+        if j > i and max(a, c) < min(b, d)
+    ]
+
+
+class Inputs:
+    """The arguments of one generated function, which are called `prefix` and a number in templates."""
+
+    def __init__(self, dispatcher: Dispatcher, names: Names, prefix: str) -> None:
+        self._dispatcher, self._tape, self._names, self._prefix = dispatcher, dispatcher.tape, names, prefix
+        self.in_inference_mode = torch.is_inference_mode_enabled()  # as the function will be when it is called
+        self.variables: list[str] = []
+        self.tensors: list[TensorInput] = []  # wrappers come after the tensors inside them
+        self.placeholders: list[Node] = []
+        self.conditions: list[tuple[int | None, Condition]] = []
+        self.by_identity: dict[int, tuple[Any, TensorInput]] = {}  # holds the real tensors until `release`
+        self._by_allocation: dict[Any, list[TensorInput]] = {}
+        self._nested: set[TensorInput] = set()
+
+    def release(self) -> None:
+        self.by_identity.clear()
+
+    def plain_tensors(self) -> Iterator[TensorInput]:
+        return (tensor for tensor in self.tensors if tensor.value is not None)
+
+    def _next(self) -> str:
+        self.variables.append(f"{self._prefix}{len(self.variables)}")
+        return f"{{{self.variables[-1]}}}"
+
+    def _require(self, template: str, description: str) -> None:
+        self.conditions.append((len(self.variables) - 1, Condition(template, description)))
+
+    def add_number(self, value: int | float) -> Any:
+        path = self._next()
+        self._require(f"type({path}) is {type(value).__name__}", f"it is a {type(value).__name__}")
+        number, node = self._tape.symbols.add_input(value, path, is_size=False)
+        self.placeholders.append(node)
+        return number
+
+    def add_tensor(self, real: torch.Tensor, dynamic_dims: frozenset[int] = frozenset()) -> torch.Tensor:
+        counts = [len(kept) for kept in (self.variables, self.tensors, self.placeholders, self.conditions)]
+        try:
+            with fakes.no_fake_mode(), fakes.no_torch_function(), torch.inference_mode(False):
+                return self._add(real, self._next(), dynamic_dims, nested=False).fake
+        except Unsupported:
+            for kept, count in zip((self.variables, self.tensors, self.placeholders, self.conditions), counts):
+                del kept[count:]  # type: ignore[attr-defined]
+            self.by_identity = {key: pair for key, pair in self.by_identity.items() if pair[1] in self.tensors}
+            raise
+
+    def pinned(self, fake: torch.Tensor) -> Any:
+        """The number in a one-element input, which becomes a condition; None if `fake` is no unwritten input."""
+        for real, tensor in self.by_identity.values():
+            if tensor.fake is fake and tensor.value is not None and tensor.value.storage.node is tensor.node:
+                with fakes.plain_kernels():
+                    value = real.item()
+                self.conditions.append((None, Condition(f"{tensor.path}.item() == {value}", f"a tensor holds {value}")))
+                return value
+        return None
+
+    def add_like(self, spec: Spec, requires_grad: bool) -> torch.Tensor:
+        """A tensor that the caller promises to give the metadata `spec`, so that it needs no conditions."""
+        with torch.inference_mode(False):
+            made = self._plain(self._next(), spec)
+            return self._finish(made, requires_grad, leaf=True).fake
+
+    def _add(self, real: torch.Tensor, path: str, dynamic_dims: frozenset[int], nested: bool) -> TensorInput:
+        name = self._names.of
+        if known := self.by_identity.get(id(real)):
+            if nested or known[1] in self._nested or known[1] not in self.tensors:
+                self._require(f"{path} is {known[1].path}", "two inputs are the same tensor")
+            return known[1]
+        if real.layout != torch.strided or real.is_nested or real.is_quantized or real.is_meta:
+            raise Unsupported("unsupported-tensor", "sparse, nested, quantised and meta tensors cannot be captured")
+        if isinstance(real, fakes.FakeTensor):
+            raise Unsupported("unsupported-tensor", "a tensor is fake")
+        if keys := tensor_state.unusual_keys(real):
+            raise Unsupported("unsupported-tensor", f"a tensor has no ordinary memory: it is {', '.join(sorted(keys))}")
+        wrapper = is_wrapper(real)
+        if not wrapper and not tensor_state.has_memory(real):
+            raise Unsupported("unsupported-tensor", "a tensor's storage has been freed or shrunk")
+        if nested:
+            self._require(f"type({path}) is {name(type(real))}", f"it holds a {type(real).__name__}")
+        ordinary = wrapper or type(real) in (torch.Tensor, torch.nn.Parameter)
+        seen = path if ordinary else f"{name(plain)}({path})"
+        device = f"{seen}.is_cpu" if real.device.type == "cpu" else f"{seen}.device == {name(real.device)}"
+        self._require(f"{seen}.dtype is {name(real.dtype)}", f"its dtype is {real.dtype}")
+        self._require(f"{device} and {seen}.layout is {name(torch.strided)}", f"it is a dense tensor on {real.device}")
+        kind = f"it is {'an inference' if real.is_inference() else 'an ordinary'} tensor with the same dispatch keys"
+        self._require(f"{name(tensor_state.key_bits)}({path}) == {tensor_state.key_bits(real)}", kind)
+        spec = self._geometry(real, seen, dynamic_dims)
+        if not wrapper:
+            self._require(f"{name(tensor_state.has_memory)}({seen})", "its storage holds all its elements")
+        self._require(
+            f"{'' if real.requires_grad else 'not '}{seen}.requires_grad", f"requires_grad={real.requires_grad}"
+        )
+        if real.requires_grad:
+            leaf = f"{path}.is_leaf" if ordinary else f"{name(is_leaf)}({path})"
+            self._require(leaf if real.is_leaf else f"not {leaf}", f"is_leaf={real.is_leaf}")
+        with torch.inference_mode(real.is_inference()):
+            if wrapper:
+                made = self._wrapper(real, path, spec, dynamic_dims)
+            else:
+                made = self._plain(seen, spec)
+                made.span = span_of(real)
+                self._find_peers(made, real)
+            self._finish(made, real.requires_grad, real.is_leaf).original = path
+        if real.requires_grad and real.is_leaf:
+            made.fake.grad_dtype = wanted = real.grad_dtype
+            read = f"{path}.grad_dtype" if ordinary else f"{name(grad_dtype)}({path})"
+            self._require(f"{read} is {name(wanted)}", f"its grad_dtype is {wanted}")
+        self.by_identity[id(real)] = real, made
+        if nested:
+            self._nested.add(made)
+        return made
+
+    def _geometry(self, real: torch.Tensor, path: str, dynamic_dims: frozenset[int]) -> Spec:
+        spec = Spec.of(real)
+        varying = [dim for dim in range(real.dim()) if dim in dynamic_dims and spec.size[dim] > 1]
+        if not varying:
+            self._require(f"{path}.shape == {spec.size}", f"its size is {list(spec.size)}")
+            self._require(f"{path}.stride() == {spec.stride}", f"its strides are {list(spec.stride)}")
+            return spec
+
+        def symbol(value: int, source: str) -> Any:
+            number, node = self._tape.symbols.add_input(value, source, is_size=True)
+            self.placeholders.append(node)
+            return number
+
+        size: list[Any] = [symbol(n, f"{path}.size({d})") if d in varying else n for d, n in enumerate(spec.size)]
+        fixed = [f"{path}.size({d}) == {n}" for d, n in enumerate(spec.size) if d not in varying]
+        shown = ", ".join("*" if d in varying else str(n) for d, n in enumerate(spec.size))
+        self._require(" and ".join([f"{path}.dim() == {real.dim()}", *fixed]), f"its size is [{shown}]")
+        stride: list[Any] = list(spec.stride)
+        reached: dict[int, Any] = {0: 0, 1: 1}
+        for dim in reversed(spec.order):
+            step = spec.stride[dim]
+            if step not in reached:
+                inner_is_fixed = all(type(n) is int for n in reached.values()) and dim == spec.order[-1]
+                reached[step] = step if inner_is_fixed else symbol(step, f"{path}.stride({dim})")
+            stride[dim] = reached[step]
+            reached.setdefault(step * spec.size[dim], stride[dim] * size[dim])
+        texts = "".join(f"{self._tape.symbols.text(step, self._names)}, " for step in stride)
+        self._require(f"{path}.stride() == ({texts})", "its strides follow from its sizes as they did")
+        return spec.viewed(size, stride, spec.offset)
+
+    def _plain(self, path: str, spec: Spec) -> TensorInput:
+        node = self._tape.placeholder(spec, path)
+        self.placeholders.append(node)
+        storage = Storage(node)
+        storage.is_input = True
+        return TensorInput(path, self._dispatcher.fake(storage.root), storage.root, node)
+
+    def _wrapper(self, real: Any, path: str, spec: Spec, dynamic_dims: frozenset[int]) -> TensorInput:
+        if not hasattr(real, "__tensor_flatten__"):
+            reason = f"the tensor subclass {type(real).__name__} has __torch_dispatch__ but no __tensor_flatten__"
+            raise Unsupported("unsupported-tensor", reason)
+        attributes, metadata = real.__tensor_flatten__()
+        name = self._names.of
+        self._require(f"{name(flattens_to)}({path}, {name(list(attributes))}, {name(metadata)})", "its metadata")
+        inner, others = {}, {}
+        for attribute in attributes:
+            part = getattr(real, attribute)
+            if attribute.isidentifier() and is_mesh(type(part)):
+                self._require(f"{path}.{attribute} == {name(part)}", "its device mesh")
+                others[attribute] = part
+                continue
+            if not attribute.isidentifier() or not isinstance(part, torch.Tensor):
+                raise Unsupported("unsupported-tensor", f"{type(real).__name__}.{attribute} is not a tensor")
+            dims = dynamic_dims if part.shape == real.shape else frozenset()
+            inner[attribute] = self._add(part, f"{path}.{attribute}", dims, nested=True)
+        with self._dispatcher.mode:
+            parts = {attribute: part.fake for attribute, part in inner.items()}
+            fake = type(real).__tensor_unflatten__(parts | others, metadata, spec.size, spec.stride)
+        for mine, theirs in zip(fake.shape, spec.size):
+            torch._check(mine == theirs) if spec.symbolic else None
+        return TensorInput(path, fake, inner=inner)
+
+    def _finish(self, made: TensorInput, requires_grad: bool, leaf: bool) -> TensorInput:
+        made.requires_grad, made.original = requires_grad, made.path
+        if requires_grad and not leaf:
+            with torch.enable_grad(), self._dispatcher.mode:
+                _History.apply(torch.empty(0, requires_grad=True), [made.fake])
+        elif made.fake.requires_grad != requires_grad:
+            made.fake.requires_grad_(requires_grad)
+        made.grad_fn = made.fake.grad_fn
+        self.tensors.append(made)
+        return made
+
+    def _find_peers(self, made: TensorInput, real: torch.Tensor) -> None:
+        memory = real.untyped_storage()
+        group = self._by_allocation.setdefault(real.device if not memory.resizable() else memory.data_ptr(), [])
+        for other in group:
+            if max(made.span[0], other.span[0]) < min(made.span[1], other.span[1]):
+                distance = made.span[0] - other.span[0]
+                other.storage.peers.append((made.storage, distance))
+                made.storage.peers.append((other.storage, -distance))
+                if other.storage.writes:
+                    self._dispatcher.memory.propagate(other.storage, made.storage, distance)
+        group.append(made)
+
+    def final_conditions(self) -> Iterator[tuple[int | None, Condition]]:
+        """The conditions so far, and those that only what the trace did has made necessary."""
+        yield from self.conditions
+        for tensor in self.plain_tensors():
+            if tensor.storage.offset_matters and tensor.span != (0, 0):
+                offset = tensor.storage.root.spec.offset
+                yield None, Condition(f"{tensor.path}.storage_offset() == {offset}", f"its offset is {offset}")
+
+
+class _History(torch.autograd.Function):
+    """Stands for whatever made an input that is not a leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, box: list[torch.Tensor]) -> torch.Tensor:
+        return box[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def is_history(node: Any) -> bool:
+    return type(node) is _History._backward_cls
+
+
+def overlap_condition(written: Sequence[TensorInput], others: Sequence[TensorInput], names: Names) -> Condition:
+    tensors = [*written, *others]
+    expected = overlaps_of_spans(len(written), [t.span for t in tensors])
+    for i, j, _ in expected:
+        if tensors[j].storage not in dict(tensors[i].storage.peers):
+            raise Unsupported("unsupported-tensor", "a written tensor overlaps another in a way that was not traced")
+    call = f"{names.of(overlaps)}({len(written)}, {', '.join(t.path for t in tensors)})"
+    return Condition(f"{call} == {expected}", "written inputs overlap other inputs as they did")

@@ -1,0 +1,321 @@
+"""Functionalisation: turns writes and views into operations on values, as they are recorded.
+
+A `Storage` has the node that holds its present contents. A `Value` says where a tensor lies in a storage, by the
+chain of views that led to it. Reading replays the chain on the present contents; writing runs it backwards.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.operators import registrar
+from firesteel.tracing.recording.specs import Spec, identity
+from firesteel.tracing.recording.tape import Node, Tape, ancestors
+
+aten = torch.ops.aten
+
+
+class Storage:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.block, self.root_serial = node.block, node.serial
+        self.root = Value(self, node.result)
+        self.writes = 0
+        self.peers: list[tuple[Storage, int]] = []  # inputs that overlap this one, and how many bytes later they start
+        self.is_input = False
+        self.is_inference = torch.is_inference_mode_enabled()  # which its views are too, wherever they are made
+        self.offset_matters = False
+
+
+class Value:
+    __slots__ = ("storage", "spec", "parent", "op", "args", "kwargs", "index", "node", "read_from")
+
+    def __init__(self, storage: Storage, spec: Spec) -> None:
+        self.storage, self.spec = storage, spec
+        self.parent: Value | None = None
+        self.op: Any = None  # None below the root means the same elements again, as after detach
+        self.args: Any = ()
+        self.kwargs: Any = {}
+        self.index: int | None = None  # which result, of an operator that makes several views
+        self.node: Node | None = None
+        self.read_from: Node | None = None
+
+    def view(self, spec: Spec, op: Any = None, args: Any = (), kwargs: Any = None, index: int | None = None) -> "Value":
+        made = Value(self.storage, spec)
+        made.parent, made.op, made.args, made.kwargs, made.index = self, op, args, kwargs or {}, index
+        return made
+
+    def steps_from(self, ancestor: "Value") -> "list[Value] | None":
+        """The views that lead from `ancestor` to this value, or None if it is no ancestor."""
+        steps, value = [], self
+        while value is not ancestor:
+            if value.parent is None:
+                return None
+            steps.append(value)
+            value = value.parent
+        return steps[::-1]
+
+
+def value_of(tensor: torch.Tensor) -> Value:
+    try:
+        return tensor.__dict__["_firesteel_value"]
+    except KeyError:
+        raise Unsupported("unsupported-tensor", "an operator was given a tensor that the trace did not see") from None
+
+
+def has_value(tensor: Any) -> bool:
+    return "_firesteel_value" in getattr(tensor, "__dict__", ())
+
+
+def set_value(tensor: torch.Tensor, value: Value) -> None:
+    tensor.__dict__["_firesteel_value"] = value
+
+
+def check_overlap(target: torch.Tensor, source: Any) -> None:
+    """Eager refuses an elementwise write whose dense source partly overlaps its dense target."""
+    if not isinstance(source, torch.Tensor):
+        return
+    mine, theirs = value_of(target), value_of(source)
+    distances = {mine.storage: 0, **dict(mine.storage.peers)}
+    if theirs.storage not in distances or mine.spec.symbolic or theirs.spec.symbolic:
+        return
+    if mine.spec.is_empty or theirs.spec.is_empty or not (mine.spec.is_dense() and theirs.spec.is_dense()):
+        return
+
+    def span(value: Value) -> tuple[int, int]:
+        root, size = value.storage.root.spec, value.spec.dtype.itemsize
+        start = distances[value.storage] + value.spec.offset * size - root.offset * root.dtype.itemsize
+        return start, start + value.spec.extent * size
+
+    (a, b), (c, d) = span(mine), span(theirs)
+    if (mine.spec.stride != theirs.spec.stride) if (a, b) == (c, d) else (a < d and c < b):
+        raise RuntimeError(
+            "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
+            "memory location. Please clone() the tensor before performing the operation."
+        )
+
+
+class Memory:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.journal: list[tuple[Storage, Node, int]] = []  # the storages written, with what they held before
+        self._splits: dict[tuple[Node, int], tuple[Node, Any]] = {}
+
+    def read(self, value: Value) -> Node:
+        contents = value.storage.node
+        stale = []
+        while value.parent is not None and not (value.read_from is contents and value.node.block.open):  # type: ignore
+            stale.append(value)
+            value = value.parent
+        node: Any = contents if value.parent is None else value.node
+        for step in reversed(stale):
+            node = step.node = self._replay(step, node)
+            step.read_from = contents
+        return node
+
+    def _replay(self, step: Value, parent: Node) -> Node:
+        tape = self.tape
+        if step.op is None:
+            return parent
+        assert step.parent is not None
+        if step.op is aten.as_strided.default:
+            shift = step.spec.offset - step.parent.spec.offset
+            if identity(shift) == 0:
+                return tape.call(step.op, parent, step.spec.size, step.spec.stride)
+            step.storage.offset_matters = True
+            return tape.call(step.op, parent, step.spec.size, step.spec.stride, parent.result.offset + shift)
+        if step.index is None:
+            if tape.symbolic and parent.result.key == step.parent.spec.key:
+                return tape.append(step.op, (parent, *map(self._operands, step.args)), step.kwargs, step.spec)
+            return tape.call(step.op, parent, *step.args, **step.kwargs)
+        known = self._splits.get((parent, id(step.args)))
+        if known is None or not known[0].block.open:
+            known = self._splits[parent, id(step.args)] = tape.call(step.op, parent, *step.args), step.args
+        return tape.item(known[0], step.index)
+
+    def _operands(self, arg: Any) -> Any:
+        return [*map(self.tape.operand, arg)] if isinstance(arg, (list, tuple)) else self.tape.operand(arg)
+
+    def write(self, value: Value, new: Node) -> None:
+        """Makes `new`, which has the sizes of `value` and is nobody else's, its contents."""
+        tape, storage = self.tape, value.storage
+        if tape.block.branch and storage.block is not tape.block:
+            raise Unsupported("unsupported-operator", "a branch or loop body writes to a tensor made outside it")
+        outside = storage.root_serial < tape.recomputing - 1 or (tape.recomputing and storage.is_input)
+        if outside and not self._is_running_maximum(storage, new):
+            reason = "a checkpointed region writes to a tensor from outside it, which eager would do again in backward"
+            raise Unsupported("repeated-side-effect", reason)
+        if new.result.dtype != value.spec.dtype or new.result.device != value.spec.device:
+            new = tape.call(aten._to_copy.default, new, dtype=value.spec.dtype, device=value.spec.device)
+        steps = value.steps_from(storage.root) or []
+        # Past a view that has no inverse, or in which elements coincide, only addresses say what was written.
+        by_address = storage.root.spec.may_overlap or any(map(_is_irreversible, steps))
+        for step in reversed(steps):
+            if by_address and (_same_elements(step.spec, storage.root.spec) or _is_irreversible(step)):
+                new = self._scatter(storage, step.spec, new)
+                break
+            if step.op is not None and step.parent is not None:
+                new = _INVERSES[step.op](tape, step, functools.partial(self.read, step.parent), new)
+        self.replace(storage, self._laid_out(new, storage))
+        for peer, distance in storage.peers:
+            self.propagate(storage, peer, distance)
+
+    def _is_running_maximum(self, storage: Storage, new: Node) -> bool:
+        """Whether `new` raises the contents to a value that does not depend on them: a write that may be repeated."""
+        if new.op is not aten.maximum.default or new.args[0] is not storage.node:
+            return False
+        versions = [storage.node]
+        while versions[-1].op is aten.maximum.default:
+            versions.append(versions[-1].args[0])
+        return set(versions).isdisjoint(ancestors([new.args[1]], stop=lambda node: not node.recompute))
+
+    def replace(self, storage: Storage, node: Node, *, counts: bool = True) -> None:
+        before = storage.node, storage.writes
+        self.journal.append((storage, *before))
+        if storage.block is not self.tape.block:
+            self.tape.block.undo.append(lambda: vars(storage).update(node=before[0], writes=before[1]))
+        storage.node = node
+        storage.writes += counts
+
+    def roll_back(self, length: int) -> None:
+        while len(self.journal) > length:
+            storage, node, writes = self.journal.pop()
+            storage.node, storage.writes = node, writes
+
+    def _laid_out(self, new: Node, storage: Storage) -> Node:
+        if new.result.same_layout(storage.root.spec):
+            return new
+        if storage.root.spec.is_expanded:
+            return self._scatter(storage, storage.root.spec, new)
+        return self.tape.call(aten.copy.default, storage.node, new)
+
+    def _scatter(self, storage: Storage, spec: Spec, new: Node) -> Node:
+        """The contents of `storage` with `new` at the addresses of `spec`."""
+        root = storage.root.spec
+        if not _same_elements(spec, root):
+            raise Unsupported("unsupported-operator", "a write goes through a strided view of another dtype")
+        shift = spec.offset - root.offset
+        if root.is_dense() and identity(storage.node.result.offset) == 0 and not storage.is_input:
+            new, spec = self._unexpanded(new, spec)
+            return self.tape.call(aten.as_strided_scatter.default, storage.node, new, spec.size, spec.stride, shift)
+        return self._overlay([(storage.node, root, 0), (new, spec, shift)])
+
+    def propagate(self, source: Storage, peer: Storage, distance: int) -> None:
+        """Shows `peer`, an input that overlaps `source` and starts `distance` bytes later, what was written."""
+        mine, theirs = source.root.spec, peer.root.spec
+        if mine.dtype != theirs.dtype or distance % mine.dtype.itemsize or mine.conj != theirs.conj:
+            raise Unsupported("unsupported-tensor", "a written input overlaps an input of another dtype")
+        shift = distance // mine.dtype.itemsize
+        layers = [(peer.node, theirs, max(shift, 0)), (source.node, mine, max(-shift, 0))]
+        self.replace(peer, self._overlay(layers), counts=False)
+
+    def _overlay(self, layers: list[tuple[Node, Spec, Any]]) -> Node:
+        """Lays tensors over each other in flat memory, each at its start, and reads the first one back."""
+        tape, (_, first, origin) = self.tape, layers[0]
+        length = torch.sym_max(*[start + spec.extent for _, spec, start in layers])
+        flat = tape.call(aten.zeros.default, [length], dtype=first.dtype, device=first.device)
+        for node, spec, start in layers:
+            node, spec = self._unexpanded(node, spec)
+            flat = tape.call(aten.as_strided_scatter.default, flat, node, spec.size, spec.stride, start)
+        return tape.call(aten.as_strided.default, flat, first.size, first.stride, origin)
+
+    def _unexpanded(self, node: Node, spec: Spec) -> tuple[Node, Spec]:
+        size = list(spec.size)
+        for dim, step in enumerate(spec.stride):
+            if identity(step) == 0 and identity(size[dim]) not in (0, 1):
+                node, size[dim] = self.tape.call(aten.slice.Tensor, node, dim, 0, 1), 1
+        return node, spec.viewed(size, spec.stride, spec.offset)
+
+
+def _same_elements(a: Spec, b: Spec) -> bool:
+    return (a.dtype, a.conj, a.neg) == (b.dtype, b.conj, b.neg)
+
+
+def _is_irreversible(view: Value) -> bool:
+    if view.op is aten.expand.default:
+        return view.spec.is_expanded
+    return view.op is not None and view.op not in _INVERSES
+
+
+Inverse = Callable[[Tape, Value, Callable[[], Node], Node], Node]
+_INVERSES: dict[Any, Inverse] = {}
+
+
+# How to get a view's parent from its old contents and the view's new ones.
+_inverts = registrar(_INVERSES)
+
+
+def _parent(view: Value) -> Spec:
+    assert view.parent is not None
+    return view.parent.spec
+
+
+def _contiguous(tape: Tape, node: Node) -> Node:
+    if node.result.is_contiguous:
+        return node
+    return tape.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+
+@_inverts(aten.view.default, aten.expand.default, aten.unsqueeze.default)
+@_inverts(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _reshape_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    return tape.call(
+        aten.view.default, _contiguous(tape, new) if view.op is aten.view.default else new, _parent(view).size
+    )
+
+
+@_inverts(aten.t.default, aten.transpose.int, aten._conj.default, aten._neg_view.default)
+def _repeat(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    if view.op is aten._conj.default:
+        return tape.call(aten._conj_physical.default, new)
+    if view.op is aten._neg_view.default:
+        return tape.call(aten.neg.default, new)
+    return tape.call(view.op, new, *view.args)
+
+
+@_inverts(aten.permute.default)
+def _permute_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    dims = [dim % len(view.spec.size) for dim in view.args[0]]
+    return tape.call(view.op, new, [dims.index(dim) for dim in range(len(dims))])
+
+
+@_inverts(aten.slice.Tensor)
+def _into_slice(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    whole = [*map(identity, view.spec.size)] == [*map(identity, _parent(view).size)]
+    return new if whole else tape.call(aten.slice_scatter.default, old(), new, *view.args)
+
+
+@_inverts(aten.select.int)
+def _into_selection(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    return tape.call(aten.select_scatter.default, old(), new, *view.args)
+
+
+@_inverts(aten.diagonal.default)
+def _into_diagonal(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    return tape.call(aten.diagonal_scatter.default, old(), new, *view.args)
+
+
+@_inverts(aten.unbind.int)
+def _into_row(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    return tape.call(aten.select_scatter.default, old(), new, view.args[0], view.index)
+
+
+@_inverts(aten.split.Tensor, aten.split_with_sizes.default)
+def _into_piece(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    sizes, dim = view.args
+    start = sum(sizes[: view.index]) if isinstance(sizes, (list, tuple)) else sizes * view.index
+    return tape.call(aten.slice_scatter.default, old(), new, dim, start, start + view.spec.size[dim])
+
+
+@_inverts(aten.view.dtype)
+def _reinterpret_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    return tape.call(view.op, _contiguous(tape, new), _parent(view).dtype)
+
+
+@_inverts(aten.view_as_real.default, aten.view_as_complex.default)
+def _pair_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+    back = aten.view_as_complex.default if view.op is aten.view_as_real.default else aten.view_as_real.default
+    return tape.call(back, tape.call(aten.clone.default, new, memory_format=torch.contiguous_format))

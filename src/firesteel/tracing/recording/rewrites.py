@@ -1,0 +1,205 @@
+"""Operators that are not recorded as they come: a rule returns the result, or NotImplemented for the usual way."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.torch_private import fakes
+from firesteel.tracing.recording import miniature
+from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.memory import Storage, check_overlap, has_value, value_of
+from firesteel.tracing.recording.operators import in_grad_mode, registrar
+from firesteel.tracing.recording.specs import SYMBOLIC, Spec, dense_strides, identity, mapped
+
+if TYPE_CHECKING:
+    from firesteel.tracing.recording.dispatch import Dispatcher
+
+aten = torch.ops.aten
+
+Rule = Callable[..., Any]
+REWRITES: dict[Any, Rule] = {}
+
+
+rewrites = registrar(REWRITES)
+
+
+def _ask_meta(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+    return dispatcher.mode.by_meta_kernel(op, args, kwargs)
+
+
+def _ask_pytorch(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+    return dispatcher.mode.by_pytorch(op, args, kwargs)
+
+
+def _answer(question: Callable[..., Any]) -> Rule:
+    return lambda dispatcher, op, args, kwargs: question(*args)
+
+
+def _run(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+    with fakes.plain_kernels():
+        return op(*args, **kwargs)
+
+
+# Operators that compute nothing, and so are answered without being recorded.
+QUERIES: dict[Any, Rule] = {
+    torch.ops.prim.device.default: _answer(lambda tensor: tensor.device),
+    torch.ops.prim.layout.default: lambda *_: torch.strided,
+    aten.is_pinned.default: lambda *_: False,
+    aten.is_same_size.default: _answer(lambda a, b: a.shape == b.shape),
+    aten.sym_size.int: _answer(torch.Tensor.size),
+    aten.sym_stride.int: _answer(torch.Tensor.stride),
+    aten._has_same_storage_numel.default: _ask_meta,
+    aten._fused_sdp_choice.default: _ask_pytorch,
+    torch.ops.profiler._record_function_enter_new.default: _run,
+    torch.ops.profiler._record_function_exit._RecordFunction: _run,
+}
+
+
+@rewrites(aten.lift_fresh.default, aten.lift_fresh_copy.default)
+def _constant(d: "Dispatcher", tensor: torch.Tensor) -> Any:
+    if has_value(tensor):
+        return NotImplemented
+    with fakes.plain_kernels():
+        data = tensor.clone()
+    return d.fakes_for(d.tape.call(aten.clone.default, d.tape.constant(data, Spec.of(data))))
+
+
+@rewrites(aten._unsafe_view.default, aten._reshape_alias.default)
+def _plain_view(d: "Dispatcher", tensor: torch.Tensor, size: Any, stride: Any = None) -> Any:
+    return d.record(aten.view.default, tensor, size)
+
+
+@rewrites(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+def _plain_split(d: "Dispatcher", tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
+    return d.record(aten.split_with_sizes.default if isinstance(sizes, list) else aten.split.Tensor, tensor, sizes, dim)
+
+
+@rewrites(aten._efficientzerotensor.default)
+def _plain_zeros(d: "Dispatcher", *args: Any, **kwargs: Any) -> Any:
+    return d.record(aten.zeros.default, *args, **kwargs)
+
+
+@rewrites(aten.detach_.default)
+def _no_data(d: "Dispatcher", tensor: torch.Tensor) -> Any:
+    return tensor
+
+
+@rewrites(aten.copy_.default)
+def _copy(d: "Dispatcher", target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
+    spec = value_of(target).spec
+    if not isinstance(source, torch.Tensor):
+        return _fill(d, target, source)
+    check_overlap(target, source)
+    new = d.read(source)
+    if [*map(identity, new.result.size)] != [*map(identity, spec.size)]:
+        new = d.tape.call(aten.expand.default, new, spec.size)
+    if new.result.dtype != spec.dtype or new.result.device != spec.device:
+        return d.store(target, d.tape.call(aten._to_copy.default, new, dtype=spec.dtype, device=spec.device))
+    return d.store(target, d.tape.call(aten.clone.default, new))
+
+
+@rewrites(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+def _fill(d: "Dispatcher", target: torch.Tensor, value: Any = 0) -> Any:
+    """Unlike other writes, eager lets these go to an expanded tensor."""
+    whole = target
+    for dim, step in enumerate(value_of(target).spec.stride):
+        if identity(step) == 0:
+            target = d.record(aten.slice.Tensor, target, dim, 0, 1)
+    spec = value_of(target).spec
+    if not isinstance(value, torch.Tensor):
+        d.store(target, d.tape.call(aten.full.default, spec.size, value, dtype=spec.dtype, device=spec.device))
+    elif value.dim() == 0:
+        _copy(d, target, d.record(aten.clone.default, value))
+    else:
+        raise RuntimeError(
+            f"fill_ only supports 0-dimension value tensor but got tensor with {value.dim()} dimensions."
+        )
+    return whole
+
+
+@rewrites(aten.polygamma_.default)
+def _polygamma(d: "Dispatcher", target: torch.Tensor, n: int) -> Any:
+    return d.store(target, d.tape.call(aten.polygamma.default, n, d.read(target)))
+
+
+@rewrites(aten.resize_.default)
+def _resize(d: "Dispatcher", tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
+    value = value_of(tensor)
+    if [*map(identity, size)] == [*map(identity, value.spec.size)] and memory_format is None:
+        return tensor
+    if value.spec.is_empty and value.storage.root.spec.is_empty:
+        options = {"dtype": tensor.dtype, "device": tensor.device, "memory_format": memory_format}
+        return d.rebind(tensor, Storage(d.tape.call(aten.empty.memory_format, size, **options)).root)
+    if memory_format not in (None, torch.contiguous_format):
+        return NotImplemented
+    return d.rebind(tensor, value_of(d.record(aten.as_strided.default, tensor, size, dense_strides(size))))
+
+
+@rewrites(aten.resize_as_.default)
+def _resize_as(d: "Dispatcher", tensor: torch.Tensor, other: torch.Tensor, *, memory_format: Any = None) -> Any:
+    return _resize(d, tensor, other.shape, memory_format=memory_format)
+
+
+@rewrites(aten.set_.source_Tensor)
+def _set(d: "Dispatcher", tensor: torch.Tensor, source: torch.Tensor) -> Any:
+    value = value_of(source)
+    return d.rebind(tensor, value.view(value.spec))
+
+
+@rewrites(aten.native_batch_norm.default)
+def _batch_norm(
+    d: "Dispatcher", x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
+) -> Any:
+    """Its schema hides that it writes the running statistics."""
+    if not training or mean is None:
+        return NotImplemented
+    return d.record(aten._native_batch_norm_legit.default, x, weight, bias, mean, var, training, *rest)
+
+
+@rewrites(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+def _library_batch_norm(d: "Dispatcher", x: Any, *args: Any) -> Any:
+    results = d.record(aten.native_batch_norm.default, x, *args)
+    return (*results, d.record(aten.empty.memory_format, [0], dtype=torch.uint8, device=x.device))
+
+
+@rewrites(aten.cudnn_batch_norm_backward.default)
+def _library_batch_norm_backward(d: "Dispatcher", x: Any, grad: Any, *args: Any) -> Any:
+    *statistics, eps, _ = args
+    return d.record(aten.native_batch_norm_backward.default, grad, x, *statistics, True, eps, [True, True, True])
+
+
+@rewrites(aten.mkldnn_rnn_layer.default)
+def _rnn_layer(d: "Dispatcher", *args: Any) -> Any:
+    """Only in grad mode does it make a workspace for backward, of a size that only the kernel knows."""
+    if not torch.is_grad_enabled():
+        return NotImplemented
+    op, nodes = in_grad_mode(aten.mkldnn_rnn_layer.default), mapped(d.read, args)
+    fixed = mapped(lambda a: value_of(a).spec.specialised() if isinstance(a, torch.Tensor) else a, args)
+    try:
+        return d.fakes_for(d.tape.append(op, nodes, {}, miniature.run_on_blanks(op, fixed, {})))
+    except miniature.NoAnswer:
+        raise Unsupported("unsupported-operator", "an LSTM layer is too large to size its workspace") from None
+
+
+@rewrites(aten._assert_scalar.default)
+def _assert_scalar(d: "Dispatcher", condition: Any, message: str) -> Any:
+    if isinstance(condition, SYMBOLIC):
+        d.tape.symbols.check(d.tape.symbols.arithmetic(bool, condition), message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+@rewrites(aten._assert_tensor_metadata.default)
+def _assert_metadata(d: "Dispatcher", *args: Any, **kwargs: Any) -> Any:
+    d.mode.by_pytorch(aten._assert_tensor_metadata.default, args, kwargs)
+
+
+@rewrites(aten._assert_async.default, aten._assert_async.msg)
+def _assert_tensor(d: "Dispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> Any:
+    d.tape.append(aten._assert_async.msg, (d.read(tensor), message), {}, None, effect=True)
+
+
+@rewrites(aten._linalg_check_errors.default)
+def _check_linalg(d: "Dispatcher", *args: Any, **kwargs: Any) -> Any:
+    d.tape.append(aten._linalg_check_errors.default, mapped(d.read, args), kwargs, None, effect=True)

@@ -1,0 +1,385 @@
+"""Symbolic numbers: where each comes from, how the graph computes it, and what has been assumed about it.
+
+Integer arithmetic is sympy's, so that sizes can be compared. Anything else is a node with a symbol of its own, because
+algebra would change the rounding of floats. An integer whose expression grows large gets a symbol of its own too.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from firesteel.torch_private import symbolic
+from firesteel.tracing.recording.errors import GUESS, Unsupported
+from firesteel.tracing.recording.names import Condition, Names
+from firesteel.tracing.recording.specs import SYMBOLIC, Spec, leaves
+from firesteel.tracing.recording.tape import Node, Tape
+
+aten = torch.ops.aten
+
+_EXACT_ON_INTEGERS = {
+    **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.index)},
+    **{op: op for op in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)},
+    **{op: lambda n: n for op in (torch.sym_int, math.floor, math.ceil, math.trunc, operator.index)},
+    torch.sym_min: torch.sym_min,
+    torch.sym_max: torch.sym_max,
+}
+_IN_GRAPH: dict[Any, Any] = {
+    min: torch.sym_min,
+    max: torch.sym_max,
+    int: torch.sym_int,
+    float: torch.sym_float,
+    abs: operator.abs,
+    pow: operator.pow,
+    operator.not_: torch.sym_not,
+    **{
+        getattr(operator, f"i{name}"): getattr(operator, f"__{name}__")
+        for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+    },
+}
+_INFIX = {
+    **dict(zip("add sub mul truediv floordiv mod and_ or_".split(), "+ - * / // % & |".split())),
+    **dict(zip("eq ne lt le gt ge".split(), "== != < <= > >=".split())),
+}
+
+
+Source = Callable[[Names, set[Any]], str]
+"""Writes a symbol's value. The set holds the computed symbols that the text so far has assigned to variables."""
+
+_COMPLAINTS = ("with symbolic sizes", "only concrete integers", "but got SymInt", "Expected Int but got", "isIntList")
+
+
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """For conditions, which must not raise: NaN stands for an error."""
+    try:
+        return function(*args)
+    except (ArithmeticError, ValueError, TypeError):
+        return math.nan
+
+
+class Symbols:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.env = symbolic.Environment(self._assume, self._guess)
+        self.bindings: dict[Any, Node] = {}
+        self._sources: dict[Any, Source] = {}  # for the symbols that the inputs alone determine
+        self._nodes: dict[Any, Node] = {}
+        self._derived: dict[Any, tuple[Node, Any]] = {}
+        self._abbreviations: dict[Any, Any] = {}
+        self._branch_facts: list[Any] = []
+        self._pinned: list[tuple[Source, float]] = []
+        self._symbols_seen = 0
+        self._message: str | None = None
+        self._deciding = False
+
+    def add_input(self, value: int | float, path: str, *, is_size: bool) -> tuple[Any, Node]:
+        """A symbol, and its placeholder, for the number at `path`."""
+        number = self._backed(value, lambda names, assigned: path, is_size)
+        node = self.tape.placeholder(number, path)
+        if isinstance(number, SYMBOLIC):
+            self.bindings[number.node.expr] = node
+        return number, node
+
+    def _backed(self, value: int | float, source: Source, is_size: bool = False) -> Any:
+        if not -(2**63) < value < 2**63 and (type(value) is int or not math.isfinite(value)):
+            self._pinned.append((source, value))
+            return value
+        number = self.env.backed(value, is_size)
+        self._sources[number.node.expr] = source
+        return number
+
+    def node(self, number: Any) -> Any:
+        """The node that computes a symbolic number, or its value if it has only one."""
+        known = self._node(number.node.expr)
+        return known if type(known) is Node else number.node.pytype(known)
+
+    def _node(self, expr: Any) -> Any:
+        if (constant := symbolic.constant_of(expr)) is not None:
+            return constant
+        known = self.bindings.get(expr) or self._nodes.get(expr)
+        if known is not None and (known.block.open or expr.is_Symbol):
+            return known
+        function, parts = symbolic.operands_of(expr)
+        if function is None:
+            raise Unsupported("unsupported-operator", f"the size {expr} cannot be computed in the graph")
+        kind = symbolic.kind_of(expr)
+        if len(parts) > 2 and function is not torch.sym_ite:
+            parts = (expr.func(*parts[:-1]), parts[-1])
+        node = self.tape.append(function, tuple(map(self._node, parts)), {}, self.env.wrap(expr, kind))
+        self._nodes[expr] = node
+        return node
+
+    def bind_results(self, node: Node, *, always: bool = False) -> None:
+        """Notes where the graph finds each symbol that first appears in the results of `node`."""
+        if len(self.env.var_to_range) == self._symbols_seen and not always:
+            return
+        self._symbols_seen = len(self.env.var_to_range)
+        if not self.unbound(node.result):
+            return
+        for part in leaves(self.tape.unpack(node)):
+            result = part and part.result
+            if isinstance(result, SYMBOLIC):
+                self.bind(result, part)
+            elif type(result) is Spec:
+                for op, numbers in ((aten.sym_size.int, result.size), (aten.sym_stride.int, result.stride)):
+                    for dim, number in enumerate(numbers):
+                        if type(number) is not int and number.node.expr in self.unbound(number):
+                            self.bind(number, self.tape.append(op, (part, dim), {}, number))
+
+    def bind(self, number: Any, node: Node) -> None:
+        expr = number.node.expr
+        if isinstance(number, torch.SymBool) and expr.free_symbols:
+            (symbol,) = expr.free_symbols
+            self._nodes[expr] = node
+            self.bindings[symbol] = self.tape.append(torch.sym_ite, (node, 1, 0), {}, self.env.wrap(symbol, int))
+        elif expr.is_Symbol:
+            self.bindings.setdefault(expr, node)
+
+    def unbound(self, result: Any) -> set[Any]:
+        return symbols_in(result) - self.bindings.keys()
+
+    def is_backed(self, number: Any) -> bool:
+        return not isinstance(number, SYMBOLIC) or all(map(self.env.is_backed, number.node.expr.free_symbols))
+
+    def known(self, condition: Any) -> bool:
+        """Whether a condition certainly holds. It adds no guard."""
+        return condition if type(condition) is bool else symbolic.known_true(condition)
+
+    def arithmetic(self, op: Any, *given: Any) -> Any:
+        args = tuple(map(_plain_if_known, given))
+        if not any(isinstance(a, SYMBOLIC) for a in args):
+            return op(*args)
+        if op is divmod:
+            return self.arithmetic(operator.floordiv, *args), self.arithmetic(operator.mod, *args)
+        if op in (min, max) and len(args) > 2:
+            return functools.reduce(functools.partial(self.arithmetic, op), args)
+        kinds = {_kind(a) for a in args}
+        if op in (bool, operator.truth):
+            return args[0] if kinds == {bool} else self.arithmetic(operator.ne, args[0], 0)
+        if op is operator.not_ and kinds != {bool}:
+            return self.arithmetic(operator.eq, args[0], 0)
+        if op in (min, max) and len(kinds) > 1 and all(map(self.is_backed, args)):
+            beats = self.arithmetic(operator.lt if op is min else operator.gt, args[1], args[0])
+            return args[1] if self.decide(beats) else args[0]
+        op = _IN_GRAPH.get(op, op)
+        if kinds == {int}:
+            if op in _EXACT_ON_INTEGERS:
+                return self.bounded(_EXACT_ON_INTEGERS[op](*args))
+            if op in (operator.floordiv, operator.mod) and self.known(args[0] >= 0) and self.known(args[1] > 0):
+                return self.bounded(op(*args))
+            if op is operator.pow and self.is_backed(args[1]):
+                self.decide(args[1] >= 0)  # which decides between an int and a float
+                if type(args[1]) is int and 0 <= args[1] <= 4:
+                    return self.bounded(math.prod([args[0]] * args[1]))
+        if kinds == {bool} and op in (operator.and_, operator.or_, torch.sym_not):
+            return op(*args)
+        if op is torch.sym_float and kinds == {float}:
+            return args[0]
+        return self.derive(op, *args)
+
+    def bounded(self, number: Any, *, is_size: bool = False) -> Any:
+        """The same number, under a symbol of its own if its expression is large.
+
+        A step such as `n + -n % 8` mentions `n` twice, so a chain of them would double the expression each time.
+        """
+        if type(number) is not torch.SymInt or not symbolic.is_large(expr := number.node.expr):
+            return number
+        known = self._abbreviations.get(expr)
+        if known is None or not self.bindings[known.node.expr].block.open:
+            if self.tape.block.branch:  # The sizes of a branch's results must mean something outside it.
+                return number
+            operand = self._node(expr)
+            known = self._abbreviations[expr] = self.env.abbreviate(expr)
+            if self.is_backed(known):
+                self._sources[known.node.expr] = functools.partial(self._print, expr)
+            self.bind(known, self.tape.append(operator.add, (operand, 0), {}, known))
+        if is_size:
+            self.env.raise_lower_bound(known.node.expr, 0)
+        return known
+
+    def derive(self, op: Any, *args: Any, least: int | None = None) -> Any:
+        """A new symbol for `op` on numbers, which the graph computes as Python would."""
+        operands = tuple(map(self.tape.operand, args))
+        key = op, tuple((type(a), a if type(a) is Node else repr(a)) for a in operands)
+        if (known := self._derived.get(key)) and known[0].block.open:
+            return known[1]
+        backed = all(map(self.is_backed, args))
+        if backed:
+            value = op(*[a.node.hint if isinstance(a, SYMBOLIC) else a for a in args])
+        else:
+            samples = ([_kind(a)(sample) if isinstance(a, SYMBOLIC) else a for a in args] for sample in (1, 2.5, 0.5))
+            value = next((v for sample in samples if (v := attempt(op, *sample)) is not math.nan), math.nan)
+        kind = type(value)
+        if kind not in (bool, int, float):
+            raise Unsupported("unsupported-operator", f"{op.__name__} of a varying number gives a {kind.__name__}")
+        if backed:
+            exprs = [a.node.expr if isinstance(a, SYMBOLIC) else a for a in args]
+
+            def source(names: Names, assigned: set[Any]) -> str:
+                texts = [self._print(expr, names, assigned) for expr in exprs]
+                return f"{names.of(attempt)}({names.of(op)}, {', '.join(texts)})"
+
+            number = self._backed(int(value) if kind is bool else value, source)
+            if not isinstance(number, SYMBOLIC):
+                return number
+            self.env.computed.add(number.node.expr)
+            number = number == 1 if kind is bool else number
+        else:
+            number = self.env.unbacked(kind, least)
+        node = self.tape.append(op, operands, {}, number)
+        self.bind(number, node)
+        self._derived[key] = node, number
+        return number
+
+    def decide(self, number: Any) -> Any:
+        if not isinstance(number, SYMBOLIC):
+            return number
+        if isinstance(number, torch.SymBool):
+            for fact in self._branch_facts:
+                if number.node.expr in (fact, ~fact):
+                    return number.node.expr == fact
+        self._deciding = True
+        try:
+            return number.node.pytype(number)
+        except symbolic.GuardOnData:
+            raise self.depends_on_data(number.node.expr) from None
+        finally:
+            self._deciding = False
+
+    def _guess(self, expr: Any) -> bool | None:
+        """PyTorch has shortcuts for sizes 0 and 1. The graph takes the general way, and asserts that it may.
+
+        The assert goes in the forward if it can, since a forward that fails is run again uncompiled.
+        """
+        tape, symbols = self.tape, expr.free_symbols
+        if self._deciding or not symbols <= self.bindings.keys():
+            return None
+        if (answer := self.env.for_all_larger_sizes(expr)) is None:
+            return None
+        block = tape.block
+        if not tape.sealed and not block.branch and all(self.bindings[s].block is tape.top for s in symbols):
+            tape.block, known, self._nodes = tape.top, self._nodes, {}
+        else:
+            known = self._nodes
+        try:
+            self._state(expr if answer else ~expr, GUESS)
+        finally:
+            tape.block, self._nodes = block, known
+        return answer
+
+    def explain(self, error: Exception) -> None:
+        """Raises Unsupported in place of PyTorch's complaint that it needs a symbol's value."""
+        if isinstance(error, symbolic.GuardOnData):
+            raise self.depends_on_data(error.cond) from None
+        if any(complaint in str(error) for complaint in _COMPLAINTS):
+            reason = f"an operator cannot take sizes or numbers that vary: {str(error).splitlines()[0]}"
+            raise Unsupported("needs-static-sizes" if self._sources else "unsupported-operator", reason) from None
+
+    def depends_on_data(self, expr: Any) -> Unsupported:
+        unbacked = [s for s in getattr(expr, "free_symbols", ()) if not self.env.is_backed(s) and s in self.bindings]
+        origins = sorted({_origin(self.bindings[s]) for s in unbacked})
+        return Unsupported(
+            "data-dependent-branch",
+            f"this needs a value that depends on the data in a tensor{''.join(f', from {o}' for o in origins)}",
+        )
+
+    def check(self, condition: Any, message: str) -> None:
+        if self.is_backed(condition) and not self.tape.block.branch:
+            if not self.decide(condition):
+                raise RuntimeError(message)
+        else:
+            self._state(condition.node.expr, message)
+
+    def _state(self, expr: Any, message: str) -> None:
+        self._message = message
+        try:
+            if not self.env.guard_or_defer_runtime_assert(expr, message):
+                self.tape.append(aten._assert_scalar.default, (False, message), {}, None, effect=True)
+        finally:
+            self._message = None
+
+    def _assume(self, expr: Any) -> bool:
+        block, symbols = self.tape.block, expr.free_symbols
+        if not symbols <= self.bindings.keys() or (all(map(self.env.is_backed, symbols)) and not block.branch):
+            return True
+        message = self._message or f"expected {expr}, for sizes that depend on data: {GUESS}"
+        self.tape.append(aten._assert_scalar.default, (self._node(expr), message), {}, None, effect=True)
+        self.tape.inference.facts += 1
+        if block.branch and any(self.bindings[s].block is not block or self.env.is_backed(s) for s in symbols):
+            self._branch_facts.append(expr)
+            block.undo.append(self._branch_facts.pop)
+            return False
+        return True
+
+    def conditions(self, names: Names) -> Iterator[Condition]:
+        """Everything assumed so far about the numbers that come from inputs."""
+        for source, value in self._pinned:
+            yield Condition(f"repr({source(names, set())}) == {repr(value)!r}", f"a number is {value}")
+        for symbol, source in self._sources.items():
+            if symbol.is_integer:
+                for bound, relation in zip(self.env.bounds(symbol), (">=", "<=")):
+                    if bound is not None:
+                        test = f"{relation} {bound}"
+                        yield Condition(f"{source(names, set())} {test}", f"a size or number {test}")
+        for guard in self.env.guards:
+            if guard.expr.free_symbols:
+                yield Condition(self._print(guard.expr, names, set()), f"sizes and numbers satisfy {guard.expr}")
+
+    def text(self, number: Any, names: Names) -> str:
+        """A template for a number that the inputs determine."""
+        return self._print(number.node.expr if isinstance(number, SYMBOLIC) else number, names, set())
+
+    def _print(self, expr: Any, names: Names, assigned: set[Any]) -> str:
+        """A computed symbol is written out once, where Python first evaluates it, and is a variable from then on."""
+        constant = symbolic.constant_of(expr) if hasattr(expr, "free_symbols") else expr
+        if constant is not None or expr is None:
+            return repr(constant) if type(constant) is not float or math.isfinite(constant) else f"float('{constant}')"
+        if expr in assigned:
+            return f"number_{expr}"
+        if expr in self.env.computed:
+            assigned.add(expr)
+            return f"(number_{expr} := {self._sources[expr](names, assigned)})"
+        if expr.is_Symbol:
+            return self._sources[expr](names, assigned)
+        function, parts = symbolic.operands_of(expr)
+        if function is None:
+            raise Unsupported("unsupported-operator", f"no guard can be written for {expr}")
+        texts = [self._print(part, names, assigned) for part in parts]
+        if function.__name__ in _INFIX:
+            return "(" + f" {_INFIX[function.__name__]} ".join(texts) + ")"
+        call = {torch.sym_max: "max", torch.sym_min: "min"}.get(function) or names.of(function)
+        return f"{call}({', '.join(texts)})"
+
+
+def symbols_in(result: Any) -> set[Any]:
+    found: set[Any] = set()
+    for part in leaves(result):
+        numbers = part.numbers() if type(part) is Spec else [part] if isinstance(part, SYMBOLIC) else ()
+        for number in numbers:
+            found |= number.node.expr.free_symbols
+    return found
+
+
+def _kind(number: Any) -> type:
+    return number.node.pytype if isinstance(number, SYMBOLIC) else type(number)
+
+
+def _plain_if_known(number: Any) -> Any:
+    if isinstance(number, SYMBOLIC) and (constant := symbolic.constant_of(number.node.expr)) is not None:
+        return number.node.pytype(constant)
+    return number
+
+
+def _origin(node: Node) -> str:
+    """The operator that a data-dependent number comes from, and the user's line."""
+    while not hasattr(node.op, "overloadpacket") or node.op in (aten.sym_size.int, aten.sym_stride.int):
+        sources = [n for n in node.inputs if not isinstance(n.result, SYMBOLIC) or n.result.node.hint is None]
+        if not sources:
+            break
+        node = sources[0]
+    name = "item" if node.op is aten._local_scalar_dense.default else getattr(node.op, "__name__", str(node.op))
+    where = f" at {node.source[0]}:{node.source[1]}" if node.source else ""
+    return f"`{name.split('.')[0]}`{where}"

@@ -1,0 +1,149 @@
+"""Checks the CUDA back end with no GPU, and ends on a line of counts.
+
+PYTHONPATH=tests python -m devices.cuda.check_without_gpu [--programs N] [--jobs N]
+"""
+
+import argparse
+import collections
+import functools
+import glob
+import os
+import sys
+import tempfile
+import traceback
+from unittest import mock
+
+import pytest
+import torch
+from devices.cuda.simulator import Simulator
+from sweeps import fuzz
+from sweeps.isolation import outcomes
+
+import firesteel
+from benchmarks import cuda_models
+from firesteel import float8
+from firesteel.devices.cuda.linking import CudaDevice
+from firesteel.loops.device import Claim, Operand
+
+_COSTLY = ("mm", "attention")
+LOWERING_TESTS = "tests/loops/test_loop_lowerings.py"
+
+
+class IdleDevice(CudaDevice):
+    """Leaves the results of PyTorch's own products unwritten too, so that a model of any size costs nothing to run."""
+
+    def claim(self, node):
+        own = super().claim(node)
+        if own or not any(word in str(node.target) for word in _COSTLY):
+            return own
+        return Claim("idle", tuple(map(Operand, node.all_input_nodes)), native=False)
+
+    def link(self, runs):
+        return [functools.partial(_vouch, launch) for launch in super().link(runs)]
+
+    def function(self, routine):
+        if routine.name != "idle":
+            return super().function(routine)
+        return lambda *_: [
+            torch.empty_strided(result.sizes, result.strides, dtype=getattr(torch, result.dtype))
+            for result in routine.results
+        ]
+
+
+def _vouch(launch, *arguments):
+    """No kernel really runs, so the flags that the graph asserts are set here."""
+    for argument in arguments:
+        if torch.is_tensor(argument) and argument.dtype == torch.bool and argument.numel() == 1:
+            argument.fill_(True)
+    return launch(*arguments)
+
+
+def dry_run(name, recipe):
+    """Compiles and launches a benchmark model at full size, forward and backward, on memory that nothing touches."""
+    model, x, gradient = cuda_models.build(name, "meta")
+    model.to_empty(device="cpu")
+    x, gradient = (torch.empty_like(tensor, device="cpu") for tensor in (x, gradient))
+    if recipe != "bfloat16":
+        float8.convert_to_float8_training(model, config=float8.Float8LinearConfig.from_recipe_name(recipe))
+    machine = Simulator(run=False)
+    with machine.installed(), mock.patch("firesteel.devices.cpu.device", lambda _: IdleDevice(machine)):
+        compiled = firesteel.compile(model, fullgraph=True)
+        for _ in range(2):
+            torch.autograd.grad(compiled(x.requires_grad_()), [x, *model.parameters()], gradient)
+            if recipe == "delayed":
+                float8.sync_float8_amax_and_scale_history(model)
+    return machine
+
+
+def build_model(case):
+    """How many kernels were built and how many products checked."""
+    machine = dry_run(*case)
+    binaries = machine.build()
+    assert machine.launches and all(binary.cubin.startswith(b"\x7fELF") for binary in binaries.values())
+    assert machine.products or case[1] in ("bfloat16", "mxfp8"), "no product reached the float8 unit"
+    return {"cubins": len(binaries), "float8 products": len(machine.products)}
+
+
+def run_program(seed):
+    """Every tenth program's kernels are built too."""
+    with Simulator().installed() as machine:
+        report = fuzz.check(seed, shrink=False)
+    broke = bool(report) and report.startswith("break:")  # It was compared with its graph breaks, and agreed.
+    assert report is None or broke, report
+    return {
+        "fuzzed programs": 1,
+        "of them with a graph break": int(broke),
+        "interpreted launches": machine.launches,
+        "cubins": 0 if seed % 10 else len(machine.build()),
+    }
+
+
+class _Tally:
+    def __init__(self):
+        self.passed = 0
+
+    def pytest_runtest_logreport(self, report):
+        self.passed += report.when == "call" and report.passed
+
+
+def run_tests(arguments):
+    tally = _Tally()
+    assert pytest.main(arguments.split(), [tally]) == 0, "tests failed"
+    return {"tests": tally.passed}
+
+
+def _attempt(task):
+    try:
+        return task[0](task[1])
+    except Exception:
+        return traceback.format_exc()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--programs", type=int, default=300)
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+    os.environ.update(CUDA_VISIBLE_DEVICES="", FIRESTEEL_CUDA_TESTS="all")
+    suites = [*sorted(glob.glob("tests/devices/cuda/test_*.py")), f"-p devices.cuda.as_cuda {LOWERING_TESTS}"]
+    models = [(name, recipe) for recipe in ("bfloat16", *cuda_models.RECIPES) for name in ("linears", "llama")]
+    stages = [
+        *([(run_tests, suite)] for suite in suites),  # Each in a process of its own.
+        [(build_model, model) for model in models],
+        [(run_program, seed) for seed in range(arguments.programs)],
+    ]
+    counts, failures = collections.Counter(), 0
+    with tempfile.TemporaryDirectory() as os.environ["FIRESTEEL_CACHE_DIR"]:
+        for tasks in stages:
+            for (function, subject), outcome in outcomes(_attempt, tasks, arguments.jobs):
+                if isinstance(outcome, str):
+                    failures += 1
+                    print(f"FAIL {function.__name__} {subject}: {outcome}", flush=True)
+                else:
+                    counts.update(outcome)
+    print(", ".join(f"{count} {name}" for name, count in (*counts.items(), ("failures", failures))))
+    return bool(failures) or counts["of them with a graph break"] > arguments.programs / 100
+
+
+if __name__ == "__main__":
+    sys.exit(main())
