@@ -26,7 +26,7 @@ from firesteel.devices.cuda.linking import CudaDevice
 from firesteel.loops.device import Claim, Operand
 
 _COSTLY = ("mm", "attention")
-LOWERING_TESTS = "tests/loops/test_loop_lowerings.py"
+LOWERING_TESTS = "tests/operators/test_lowerings.py"
 
 
 class IdleDevice(CudaDevice):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from production.production_support import assert_native, small_model, smooth, with_reference
+from api.api_support import assert_native, small_model, smooth, with_reference
 from torch.testing import assert_close
 
 import firesteel

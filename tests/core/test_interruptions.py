@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 import torch
-from production.production_support import assert_native, smooth
+from api.api_support import assert_native, smooth
 from torch.testing import assert_close
 
 import firesteel

@@ -9,7 +9,7 @@ import types
 
 import pytest
 import torch
-from production.production_support import assert_native, smooth
+from api.api_support import assert_native, smooth
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 

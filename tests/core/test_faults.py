@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from production.production_support import assert_native, smooth
+from api.api_support import assert_native, smooth
 from torch import nn
 from torch.testing import assert_close
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from production.production_support import smooth
+from api.api_support import smooth
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from production.production_support import assert_native
+from api.api_support import assert_native
 from torch import nn
 from torch.testing import assert_close
 

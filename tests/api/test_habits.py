@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from production.production_support import smooth
+from api.api_support import smooth
 from torch import nn
 from torch.testing import assert_close
 

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from production.production_support import assert_native, small_model
+from api.api_support import assert_native, small_model
 
 import firesteel
 from firesteel import graph_break
