@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from firesteel.api.functions import compile, reset
     from firesteel.api.markers import disable, graph_break, mark_dynamic
     from firesteel.api.reports import explain, stats
-    from firesteel.capture.breaks import GraphBreakError
+    from firesteel.core.breaks import GraphBreakError
     from firesteel.exporting import export
     from firesteel.packaging import load, package
     from firesteel.reporting import report
@@ -35,7 +35,7 @@ __all__ = [
 
 # Names load on first use, so that the interpreter imports without torch and float8 without the compiler.
 _HOMES = {
-    "GraphBreakError": "capture.breaks",
+    "GraphBreakError": "core.breaks",
     "export": "exporting",
     "load": "packaging",
     "package": "packaging",

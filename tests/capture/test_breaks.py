@@ -9,7 +9,7 @@ import torch
 from capture.capture_support import agrees
 
 import firesteel
-from firesteel.capture.breaks import REMEDIES
+from firesteel.core.breaks import REMEDIES
 
 BRANCH = ["data-dependent-branch"]
 

@@ -10,7 +10,7 @@ from capture.capture_support import agrees, compare
 from torch import nn
 
 import firesteel
-from firesteel.api import tiering
+from firesteel.runtime import tiering
 
 SCALE = 2
 

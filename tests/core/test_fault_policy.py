@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.api import tiering
 from firesteel.devices.cpu import checks
 from firesteel.passes import templates
+from firesteel.runtime import tiering
 from firesteel.tracing.recording import natives
 
 POLICY = "hands the error to handle_fault"
@@ -40,9 +40,9 @@ BROAD_HANDLERS = {
     "capture/tracer.py:real": [PROGRAMS],
     "core/signals.py:__call__": ["around the user's signal handler, whose exception is raised a little later"],
     "api/compiled.py:compiled": [RERAISES],
-    "api/dispatch.py:__call__": [POLICY],
-    "api/dispatch.py:_compile": [POLICY],
-    "api/tiering.py:counted": [POLICY],
+    "pipeline.py:__call__": [POLICY],
+    "runtime/dispatch.py:_compile": [POLICY],
+    "runtime/tiering.py:counted": [POLICY],
     "interpreter/generators.py:resume_generator": [RERAISES],
     "interpreter/lookup.py:directly": [PROGRAMS],
     "interpreter/machine.py:_call_function": [PROGRAMS],

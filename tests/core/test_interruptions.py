@@ -15,7 +15,7 @@ from api.api_support import assert_native, smooth
 from torch.testing import assert_close
 
 import firesteel
-from firesteel.api import tiering
+from firesteel.runtime import tiering
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs POSIX signals")
 

@@ -14,16 +14,20 @@ from typing import Any
 
 from torch import nn
 
-from firesteel.api.dispatch import Dispatcher
 from firesteel.api.options import Options
 from firesteel.capture.guards import Miss
-from firesteel.capture.segment import SIGNALS
+from firesteel.capture.replay import RealInterpreter
+from firesteel.pipeline import Pipeline
+from firesteel.runtime.dispatch import Dispatcher
+from firesteel.runtime.segment import SIGNALS
 
-_DISPATCHER = "_firesteel_dispatcher"
+_DISPATCHER, _OPTIONS = "_firesteel_dispatcher", "_firesteel_options"
+_DISPATCHING = ("firesteel.api", "firesteel.interpreter", "firesteel.runtime.dispatch", "firesteel.capture.replay")
 
 
 def compile_function(function: Any, options: Options) -> Callable[..., Any]:
-    dispatcher = Dispatcher(function, options)
+    pipeline = Pipeline(options.backend, options.optimise, options.dynamic, options.fullgraph)
+    dispatcher = Dispatcher(function, pipeline, RealInterpreter(), options.fullgraph, options.recompile_limit)
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
         for segment in dispatcher.entry.segments:
@@ -46,7 +50,7 @@ def compile_function(function: Any, options: Options) -> Callable[..., Any]:
     else:
         name = getattr(function, "__name__", type(function).__name__)
         vars(wrapper).update(__wrapped__=function, __doc__=type(function).__doc__, __name__=name, __qualname__=name)
-    setattr(wrapper, _DISPATCHER, dispatcher)
+    vars(wrapper).update({_DISPATCHER: dispatcher, _OPTIONS: options})
     return wrapper
 
 
@@ -57,16 +61,15 @@ class CompiledFunction(functools.partial):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        dispatcher, name = dispatcher_of(self), vars(self).get("__qualname__", "")
-        found = sys.modules.get(self.__module__)
+        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (compile_function, (dispatcher.function, dispatcher.options))
+        return name if found is self else (compile_function, _recipe(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        dispatcher = dispatcher_of(self)
-        function = copy.deepcopy(dispatcher.function, memo)
-        return self if function is dispatcher.function else compile_function(function, dispatcher.options)
+        original, options = _recipe(self)
+        function = copy.deepcopy(original, memo)
+        return self if function is original else compile_function(function, options)
 
     def __repr__(self) -> str:
         return f"<compiled function {vars(self).get('__qualname__')}>"
@@ -79,6 +82,11 @@ def dispatcher_of(compiled: Any) -> Dispatcher:
     if not isinstance(found, Dispatcher):
         raise TypeError(f"expected a result of firesteel.compile, and got a {type(compiled).__name__}")
     return found
+
+
+def _recipe(compiled: CompiledFunction) -> tuple[Any, Options]:
+    """The arguments that it was compiled with."""
+    return dispatcher_of(compiled).function, vars(compiled)[_OPTIONS]
 
 
 def original_of(value: Any) -> Any:
@@ -94,9 +102,7 @@ def _without_dispatch(traceback: types.TracebackType | None) -> types.TracebackT
     """A traceback less the frames through which firesteel reached the user's code."""
     kept: list[types.TracebackType] = []
     while traceback is not None:
-        package = traceback.tb_frame.f_globals.get("__package__") or ""
-        own = package.startswith(("firesteel.api", "firesteel.interpreter"))
-        if not own or not kept:
+        if not kept or not str(traceback.tb_frame.f_globals.get("__name__")).startswith(_DISPATCHING):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry, following in zip(kept, [*kept[1:], None]):
@@ -109,7 +115,7 @@ class CompiledModule:
     hooks, flags and attributes are the same objects under the same names."""
 
     __slots__ = ()
-    _firesteel_call: Callable[..., Any]
+    _firesteel_call: CompiledFunction
     _firesteel_forward: Callable[..., Any]
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -120,10 +126,10 @@ class CompiledModule:
 
     @property
     def forward(self) -> Callable[..., Any]:
-        dispatcher = dispatcher_of(self)
-        forward, known = dispatcher.function.forward, getattr(self, "_firesteel_forward", None)
+        module, options = _recipe(self._firesteel_call)
+        forward, known = module.forward, getattr(self, "_firesteel_forward", None)
         if known is None or dispatcher_of(known).function != forward:
-            known = compile_function(forward, dispatcher.options)
+            known = compile_function(forward, options)
             object.__setattr__(self, "_firesteel_forward", known)
         return known
 
@@ -132,16 +138,15 @@ class CompiledModule:
         vars(self)["forward"] = function
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        dispatcher = dispatcher_of(self)
-        return compile_module, (dispatcher.function, dispatcher.options)
+        return compile_module, _recipe(self._firesteel_call)
 
     def __copy__(self) -> nn.Module:
-        dispatcher = dispatcher_of(self)
-        return compile_module(copy.copy(dispatcher.function), dispatcher.options)
+        module, options = _recipe(self._firesteel_call)
+        return compile_module(copy.copy(module), options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        dispatcher = dispatcher_of(self)
-        return compile_module(copy.deepcopy(dispatcher.function, memo), dispatcher.options)
+        module, options = _recipe(self._firesteel_call)
+        return compile_module(copy.deepcopy(module, memo), options)
 
 
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from firesteel import interpreter
-from firesteel.api import dispatch
 from firesteel.api.compiled import compile_function, compile_module
 from firesteel.api.options import Options
+from firesteel.runtime import dispatch
 
 
 def compile(

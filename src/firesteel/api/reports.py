@@ -8,11 +8,11 @@ from typing import Any
 from torch import fx
 
 from firesteel.api.compiled import dispatcher_of, original_of
-from firesteel.api.dispatch import TOTALS, Dispatcher, live_dispatchers
 from firesteel.api.functions import compile
-from firesteel.capture.breaks import GraphBreak
 from firesteel.core import faults
+from firesteel.core.breaks import GraphBreak
 from firesteel.core.graphs import CompiledGraph
+from firesteel.runtime.dispatch import TOTALS, Dispatcher, live_dispatchers
 
 _WHOLE_PROCESS = object()
 

@@ -1,58 +1,14 @@
-"""Why a trace ends early, and how that is told to the user."""
+"""How a trace is ended early, and at which of the program's lines."""
 
 import os
-import sysconfig
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from firesteel.capture.classes import module_of
+from firesteel.core.breaks import OWN_FOLDER, REMEDIES, STANDARD_LIBRARY, TORCH_FOLDER, is_library
 from firesteel.interpreter import Frame, Suspend
 
-# Each id has an entry in docs/graph-breaks.md.
-REMEDIES = {
-    "data-dependent-branch": "Use torch.where or torch.cond, or state what you know with torch._check.",
-    "explicit-break": "Remove the call of graph_break.",
-    "disabled-function": "Call the function outside the compiled code, or stop disabling it.",
-    "native-call": "Make the call outside the compiled code, or wrap it as a torch.library operator.",
-    "outside-iterator": "Pass a list or tuple in place of the iterator.",
-    "unsupported-argument": "Convert the value to a tensor or a Python number first.",
-    "unsupported-tensor": "Use a dense tensor, or a wrapper subclass that defines __tensor_flatten__.",
-    "unsupported-operator": "Run the operator outside the compiled code, or give it a fake implementation.",
-    "unsupported-mode": "Call the compiled code outside that mode.",
-    "operator-error": "If the error is not expected, fix the arguments of the operator.",
-    "autograd-state": "Use the autograd graph, or register the hook, outside the compiled code.",
-    "repeated-side-effect": "Move the side effect out of the checkpointed function or the branch.",
-    "escaping-object": "Do not return or store the object, or make it outside the compiled code.",
-    "distributed-hook": "This is expected between sharded blocks. For whole graphs, compile each block.",
-    "recompile-limit": "Keep that value steady, pass it as a tensor, or raise the option recompile_limit.",
-    "export-side-effect": "Move the effect out of the model. If only the first call has it, call the model once first.",
-    "too-large": "Compile the body of the loop in place of the whole loop.",
-}
-
-
 ASSERTED = "a condition on which the program raises an exception has come true"
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    """One place where the graph ends."""
-
-    id: str
-    file: str
-    line: int
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.reason}\n{REMEDIES[self.id]} [{self.id}]"
-
-
-class GraphBreakError(RuntimeError):
-    """Under `fullgraph=True`, the program cannot be captured whole."""
-
-    __module__ = "firesteel"
 
 
 class Break(Suspend):
@@ -82,24 +38,14 @@ class Raised(BaseException):
         self.error = error
 
 
-TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Library code that mostly calls the user's, and is therefore worth compiling on both sides of a break.
 _SCAFFOLDING = (
     *(TORCH_FOLDER + os.path.join(*part.split("/")) for part in ("nn/modules", "nn/parallel", "optim")),
     TORCH_FOLDER + os.path.join("distributed", "fsdp", "fully_sharded_data_parallel.py"),
     TORCH_FOLDER + os.path.join("utils", "_contextlib.py"),
-    _STANDARD_LIBRARY + "contextlib.py",
-    _OWN_FOLDER,
+    STANDARD_LIBRARY + "contextlib.py",
+    OWN_FOLDER,
 )
-
-
-def is_library(filename: str) -> bool:
-    """Whether a file belongs to Python, PyTorch or firesteel."""
-    if filename.startswith((TORCH_FOLDER, _OWN_FOLDER, "<frozen ")):
-        return True
-    return filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
 
 
 def user_stack(frames: Sequence[Frame]) -> list[tuple[str, int, str]]:

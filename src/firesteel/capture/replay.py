@@ -1,19 +1,17 @@
-"""Running a call on real values in the interpreter, after its graph has raised or could not be built."""
+"""Running a call on real values in the interpreter: across a graph break, or in place of a graph that failed."""
 
-import contextlib
 import inspect
 import types
 from typing import Any
 
-from torch import fx
-
-from firesteel.capture import twins
-from firesteel.capture.segment import Segment
+from firesteel.capture import breaks, twins
+from firesteel.capture.modes import unsupported_mode
 from firesteel.core import faults
-from firesteel.interpreter import MISSING, Call, Host, NativeCalls
-from firesteel.torch_private.rewriting import Interceptor
+from firesteel.core.breaks import calling_frame
+from firesteel.core.starts import Entry, Paused, Start
+from firesteel.interpreter import MISSING, Call, Frame, Host, Machine, NativeCalls
+from firesteel.tracing.recording import is_wrong_guess
 
-_PYTORCH_NAMESPACES = ("aten", "prim", "prims", "higher_order", "profiler")
 _CONTROL_FLOW = (StopIteration, AttributeError, KeyError)
 
 
@@ -51,24 +49,42 @@ class Replay(Host):
         self._in_native_call = False
 
 
-def custom_calls(segment: Segment | None) -> list[str]:
-    """The operator of each call in a segment's forward that is not one of PyTorch's own, and so may have effects."""
-    forwards = [module for kind, module, _ in segment.program.graphs if kind == "forward"] if segment else []
-    graphs = [part.graph for module in forwards for part in module.modules() if isinstance(part, fx.GraphModule)]
-    return [str(node.target) for graph in graphs for node in graph.nodes if _is_custom(node.target)]
+_NATIVE = Uncompiled()
 
 
-def failing_again(error: Exception) -> contextlib.AbstractContextManager[object]:
-    """Within this, the first call of a custom operator does not run, and raises what it raised in the graph."""
-    pending = [error]
-
-    def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if pending and _is_custom(op):
-            raise pending.pop()
-        return op(*args, **kwargs)
-
-    return Interceptor(handle)
+def frames_of(paused: Paused) -> list[Frame]:
+    return [Frame.from_values(shape, list(held)) for shape, held in zip(paused.shapes, paused.values)]
 
 
-def _is_custom(target: object) -> bool:
-    return getattr(target, "namespace", "aten") not in _PYTORCH_NAMESPACES
+class RealInterpreter:
+    """The `Interpreter` of `runtime.dispatch`, which describes each method."""
+
+    unsupported_mode = staticmethod(unsupported_mode)
+
+    def step(self, paused: Paused) -> object:
+        machine = Machine(_NATIVE, frames_of(paused))
+        result = machine.step()
+        frames = machine.frames
+        return result if machine.finished else Paused(tuple([f.shape for f in frames]), [f.values() for f in frames])
+
+    def finish(self, paused: Paused) -> object:
+        return Machine(_NATIVE, frames_of(paused)).run()
+
+    def replay(self, start: Start, error: Exception | None = None) -> tuple[object, bool]:
+        host = Replay()
+        if isinstance(start, Entry):
+            result = Machine.calling(host, start.function, start.args, start.kwargs).run()
+        else:
+            result = Machine(host, frames_of(start)).run()
+        return result, host.saw_error or error is not None and (is_wrong_guess(error) or breaks.ASSERTED in str(error))
+
+    def line(self, start: Start) -> tuple[str, int]:
+        if isinstance(start, Paused):
+            return breaks.user_line(frames_of(start))
+        frame = calling_frame()
+        return frame.f_code.co_filename, frame.f_lineno
+
+    def title(self, start: Start) -> str:
+        if isinstance(start, Entry):
+            return breaks.title(start.function)
+        return "the code after {}:{}".format(*self.line(start))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,57 +11,18 @@ import torch
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
-from firesteel.capture.guards import Check, Miss, show
 from firesteel.capture.rebuild import Builder
 from firesteel.capture.source import tuple_text
 from firesteel.capture.tracer import Tracer
 from firesteel.core import events
 from firesteel.core.graphs import Backend
+from firesteel.core.starts import Paused
 from firesteel.interpreter import MISSING, Frame
 from firesteel.runtime import generators
+from firesteel.runtime.segment import Failed, Segment
 from firesteel.torch_private import capture as private
 from firesteel.tracing.autodiff import build
 from firesteel.tracing.recording import Unsupported
-
-
-@dataclass(slots=True)
-class Paused:
-    """The frames of a call that is not finished, as their shapes and values."""
-
-    shapes: tuple[Any, ...]
-    values: Sequence[Sequence[Any]]
-
-    @classmethod
-    def of(cls, frames: Sequence[Frame]) -> Paused:
-        return cls(tuple([frame.shape for frame in frames]), [frame.values() for frame in frames])
-
-    def frames(self) -> list[Frame]:
-        return [Frame.from_values(shape, list(held)) for shape, held in zip(self.shapes, self.values)]
-
-
-@dataclass(slots=True)
-class Failed:
-    """The graph raised, and so has written nothing."""
-
-    error: Exception
-
-
-SIGNALS = frozenset({Miss, Paused, Failed})
-
-
-@dataclass(eq=False)
-class Segment:
-    """`run` returns the call's result, or one of the `SIGNALS`."""
-
-    run: Callable[..., Any]
-    text: str
-    checks: list[Check]
-    program: Any
-    trivial: bool
-
-    def explain(self, miss: Miss) -> str:
-        check = self.checks[miss.index]
-        return f"{check.subject} was {check.expected}, and is now {show(miss.found)}"
 
 
 def assemble(

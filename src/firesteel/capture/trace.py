@@ -3,111 +3,71 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from firesteel.capture import breaks
-from firesteel.capture.breaks import Break, Fault, GraphBreak, GraphBreakError
+from firesteel.capture.breaks import Break, Fault
 from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History
 from firesteel.capture.loops import LoopBudget, Site
-from firesteel.capture.segment import Paused, Segment, Stopped, assemble
+from firesteel.capture.replay import frames_of
+from firesteel.capture.segment import Stopped, assemble
 from firesteel.capture.tracer import Tracer
 from firesteel.capture.values import Local
 from firesteel.core import events
+from firesteel.core.breaks import BreakSite, GraphBreak, Uncompilable
 from firesteel.core.graphs import Backend
-from firesteel.interpreter import MISSING, Frame, Host, Machine, Suspend
+from firesteel.core.starts import Entry, Paused, Start
+from firesteel.interpreter import MISSING, Frame, Machine, Suspend
+from firesteel.runtime.segment import Segment
 
 
-@dataclass(slots=True)
-class Entry:
-    """The start of a call."""
-
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    parameters: ClassVar = ("args", "kwargs")
-
-    def arguments(self) -> tuple[Any, ...]:
-        return self.args, self.kwargs
-
-    def machine(self, host: Host) -> Machine:
-        return Machine.calling(host, self.function, self.args, self.kwargs)
-
-    def traced(self, tracer: Tracer) -> Machine:
-        guards = tracer.guards
-        guards.pin(self.function, "self" if not inspect.isroutine(self.function) else "")
-        guards.require(f"len(args) == {len(self.args)}", "the number of arguments", str(len(self.args)), "len(args)")
-        keys = tuple(self.kwargs)
-        condition = f"tuple(kwargs) == {guards.source.name(keys)}" if keys else "not kwargs"
-        guards.require(condition, "the keyword arguments", str(keys), "tuple(kwargs)")
-        names = _parameter_names(self.function)
-        args = [
-            guards.adopt(arg, f"args[{index}]", names[index] if index < len(names) else f"argument_{index}")
-            for index, arg in enumerate(self.args)
-        ]
-        kwargs = {
-            key: guards.adopt(arg, f"kwargs[{guards.source.constant(key)}]", key) for key, arg in self.kwargs.items()
-        }
-        return Machine.calling(tracer, self.function, tuple(args), kwargs)
+def start_tracing(start: Start, tracer: Tracer) -> Machine:
+    """The interpreter at `start`, with guards on the values that it starts from."""
+    machine = _enter(start, tracer) if isinstance(start, Entry) else _resume(start, tracer)
+    tracer.machines.append(machine)
+    return machine
 
 
-@dataclass(slots=True)
-class Resume:
-    """The rest of a call, after a break."""
-
-    paused: Paused
-    parameters: ClassVar = ("frames",)
-
-    def arguments(self) -> tuple[Any, ...]:
-        return (self.paused.values,)
-
-    def machine(self, host: Host) -> Machine:
-        return Machine(host, self.paused.frames())
-
-    def traced(self, tracer: Tracer) -> Machine:
-        guards, frames = tracer.guards, []
-        tracer.resumed = True
-        for depth, frame in enumerate(self.paused.frames()):
-            held, names = frame.values(), frame.code.co_varnames
-            for index, value in enumerate(held):
-                name = f"frames[{depth}][{index}]"
-                if index < frame.local_count and value is not MISSING:
-                    guards.require(f"{name} is not MISSING", "a local", "bound", name)
-                    held[index] = Local(value, name, names[index] if index < len(names) else name)
-                elif value is frame.globals and value is not None:
-                    guards.adopt(value, name, f"vars({dict.get(value, '__name__', 'globals')})")
-                else:
-                    held[index] = guards.adopt(value, name, f"a value on the stack of {frame.code.co_name}")
-            frames.append(Frame.from_values(frame.shape, held))
-        return Machine(tracer, frames)
+def _enter(entry: Entry, tracer: Tracer) -> Machine:
+    guards = tracer.guards
+    guards.pin(entry.function, "self" if not inspect.isroutine(entry.function) else "")
+    guards.require(f"len(args) == {len(entry.args)}", "the number of arguments", str(len(entry.args)), "len(args)")
+    keys = tuple(entry.kwargs)
+    condition = f"tuple(kwargs) == {guards.source.name(keys)}" if keys else "not kwargs"
+    guards.require(condition, "the keyword arguments", str(keys), "tuple(kwargs)")
+    names = _parameter_names(entry.function)
+    args = [
+        guards.adopt(arg, f"args[{index}]", names[index] if index < len(names) else f"argument_{index}")
+        for index, arg in enumerate(entry.args)
+    ]
+    kwargs = {
+        key: guards.adopt(arg, f"kwargs[{guards.source.constant(key)}]", key) for key, arg in entry.kwargs.items()
+    }
+    return Machine.calling(tracer, entry.function, tuple(args), kwargs)
 
 
-Start = Entry | Resume
+def _resume(paused: Paused, tracer: Tracer) -> Machine:
+    guards, frames = tracer.guards, []
+    tracer.resumed = True
+    for depth, frame in enumerate(frames_of(paused)):
+        held, names = frame.values(), frame.code.co_varnames
+        for index, value in enumerate(held):
+            name = f"frames[{depth}][{index}]"
+            if index < frame.local_count and value is not MISSING:
+                guards.require(f"{name} is not MISSING", "a local", "bound", name)
+                held[index] = Local(value, name, names[index] if index < len(names) else name)
+            elif value is frame.globals and value is not None:
+                guards.adopt(value, name, f"vars({dict.get(value, '__name__', 'globals')})")
+            else:
+                held[index] = guards.adopt(value, name, f"a value on the stack of {frame.code.co_name}")
+        frames.append(Frame.from_values(frame.shape, held))
+    return Machine(tracer, frames)
 
 
-@dataclass(frozen=True)
-class Found:
-    """A break that a trace met. `stack` is the (file, line, function) of each frame, outermost first."""
-
-    record: GraphBreak
-    stack: list[tuple[str, int, str]]
-    uncompiled: bool
-
-    @classmethod
-    def at(cls, found: Break, frames: list[Frame]) -> Found:
-        record = GraphBreak(found.id, *breaks.user_line(frames), found.reason)
-        return cls(record, breaks.user_stack(frames), found.uncompiled)
-
-    def error(self) -> GraphBreakError:
-        stack = "".join(traceback.StackSummary.from_list([(*frame, None) for frame in self.stack]).format())
-        return GraphBreakError(f"{self.record}\n\nThe graph was traced through:\n{stack.rstrip()}")
-
-
-class Uncompilable(Exception):
-    """This call has to run uncompiled: it ends in the exception `__cause__`, or its break says so."""
+def site_of(found: Break, frames: list[Frame]) -> BreakSite:
+    return BreakSite(GraphBreak(found.id, *breaks.user_line(frames), found.reason), breaks.user_stack(frames))
 
 
 @events.stage("capture")
@@ -117,7 +77,7 @@ def trace(
     cuts: set[Site],
     backend: Backend,
     optimise: bool,
-    report: Callable[[Found], None],
+    report: Callable[[BreakSite], None],
 ) -> Segment:
     """Compile from `start` to the end of the call or to its next break.
 
@@ -131,8 +91,7 @@ def trace(
         assert tracer is not None
         tracer.loops = LoopBudget(cuts)
         with tracer.modes.traced():
-            machine = start.traced(tracer)
-            tracer.machines.append(machine)
+            machine = start_tracing(start, tracer)
             try:
                 outcome = run_trace(machine, stop)
                 if unreported is not None:
@@ -152,7 +111,7 @@ def trace(
                     stop, unreported = found.step, None if found.silent else found
                     continue
                 if not found.silent:
-                    report(Found.at(found, found.stack or machine.frames))
+                    report(site_of(found, found.stack or machine.frames))
                 if found.uncompiled:
                     raise Uncompilable from None
                 outer = None if found.silent else breaks.outermost_library_call(machine.frames)

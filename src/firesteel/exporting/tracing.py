@@ -13,8 +13,10 @@ from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History
 from firesteel.capture.loops import LoopBudget
-from firesteel.capture.trace import Entry, Found, Uncompilable, run_trace
+from firesteel.capture.trace import run_trace, site_of, start_tracing
 from firesteel.capture.tracer import Tracer
+from firesteel.core.breaks import Uncompilable
+from firesteel.core.starts import Entry
 from firesteel.exporting import dims, effects
 from firesteel.torch_private import exported as private
 from firesteel.tracing.recording import Unsupported
@@ -82,20 +84,19 @@ def trace_for_export(
         assert isinstance(tracer, ExportTracer)
         tracer.sizes, tracer.fixed_at, tracer.loops = [], {}, LoopBudget(set(), unroll=True)
         with tracer.modes.traced():
-            machine = Entry(function, args, kwargs).traced(tracer)
-            tracer.machines.append(machine)
+            machine = start_tracing(Entry(function, args, kwargs), tracer)
             try:
                 _add_inputs(tracer, (args, kwargs), declared)
                 result = run_trace(machine, stop)
                 if refused is not None:
-                    raise Found.at(refused, machine.frames).error()
+                    raise site_of(refused, machine.frames).error()
                 dims.require_still_varying(tracer.sizes, tracer.fixed_at)
                 rebound = effects.rebound_buffers(tracer, root)
             except Uncompilable as raised:
                 raise raised.__cause__ or raised from None
             except Break as found:
                 if found.step is None or refused is not None:
-                    raise Found.at(found, found.stack or machine.frames).error() from found.__cause__
+                    raise site_of(found, found.stack or machine.frames).error() from found.__cause__
                 stop, refused = found.step, found  # once more, to find its line
                 continue
         positional = [name for name in named if name not in kwargs]

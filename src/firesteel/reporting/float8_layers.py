@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from firesteel.capture.replay import Replay
-from firesteel.capture.trace import Entry
+from firesteel.capture.replay import RealInterpreter
+from firesteel.core.starts import Entry
 
 ROLES = ("input", "weight", "grad_output")
 _SAMPLE_EVERY = 16
@@ -72,7 +72,7 @@ class Float8Layers:
             with float8.diagnose(nn.ModuleList(layer.module for layer in layers)) as diagnosis:
                 for index, layer in enumerate(layers):
                     layer.samples.append(diagnosis.layers[str(index)])
-                return Entry(function, args, kwargs).machine(Replay()).run()
+                return RealInterpreter().replay(Entry(function, args, kwargs))[0]
 
         segment.run = sampled
         self._wrapped.append((segment, run))

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from firesteel.capture.trace import Found
 from firesteel.core import events
+from firesteel.core.breaks import BreakSite
 from firesteel.reporting.float8_layers import Float8Layers
 from firesteel.reporting.listing import listing
 
@@ -32,7 +32,7 @@ class Journal:
     ended: float = 0.0
     stages: list[tuple[str, float, float]] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
-    breaks: list[Found] = field(default_factory=list)
+    breaks: list[BreakSite] = field(default_factory=list)
     recompilations: list[events.Recompiled] = field(default_factory=list)
     timings: dict[int, Timing] = field(default_factory=dict)  # by the id of a kernel
     float8: Float8Layers = field(default_factory=Float8Layers)
@@ -55,7 +55,7 @@ class Journal:
             self.float8.sample_calls(event.start, event.segment)
         elif isinstance(event, events.Recompiled):
             self.recompilations.append(event)
-        elif isinstance(event, Found):
+        elif isinstance(event, BreakSite):
             self.breaks.append(event)
 
     def close(self) -> None:

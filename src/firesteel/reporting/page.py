@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.breaks import REMEDIES
+from firesteel.core.breaks import REMEDIES
 from firesteel.reporting.float8_layers import ROLES
 from firesteel.reporting.html import Markup, folded, table, tag
 from firesteel.reporting.journal import Compilation, Journal, Timing

@@ -1,17 +1,19 @@
 """Moving the guards of a hot segment into machine code."""
 
-import importlib.util
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from firesteel.capture.segment import Segment
 from firesteel.core import faults
+from firesteel.runtime.segment import Segment
 
 # Compiling a guard takes about as long as some thousands of its runs in Python.
 HOT_CALLS = 1000
 
 
-def speed_up_when_hot(segment: Segment, place: str, tally: faults.Tally, fullgraph: bool) -> None:
+def speed_up_when_hot(
+    segment: Segment, accelerate: Callable[..., Any], place: str, tally: faults.Tally, fullgraph: bool
+) -> None:
     run: Any = segment.run
     text, owner, calls = segment.text, weakref.ref(segment), 0
 
@@ -20,13 +22,10 @@ def speed_up_when_hot(segment: Segment, place: str, tally: faults.Tally, fullgra
         calls += 1
         if calls >= HOT_CALLS and (hot := owner()) is not None and hot.run is not run:
             hot.run = run
-            if importlib.util.find_spec("llvmlite") is not None:
-                try:
-                    from firesteel.devices.cpu.checks import accelerate
-
-                    hot.run = accelerate(run, text)
-                except Exception as error:
-                    faults.handle_fault(error, f"the guards of {place}", "they stay in Python", tally, fullgraph)
+            try:
+                hot.run = accelerate(run, text)
+            except Exception as error:
+                faults.handle_fault(error, f"the guards of {place}", "they stay in Python", tally, fullgraph)
         return run(*arguments)
 
     segment.run = counted

@@ -1,0 +1,34 @@
+"""Keeping a custom operator from running twice when a graph has raised and its call is run again uncompiled."""
+
+import contextlib
+from typing import Any
+
+from torch import fx
+
+from firesteel.runtime.segment import Segment
+from firesteel.torch_private.rewriting import Interceptor
+
+_PYTORCH_NAMESPACES = ("aten", "prim", "prims", "higher_order", "profiler")
+
+
+def custom_calls(segment: Segment | None) -> list[str]:
+    """The operator of each call in a segment's forward that is not one of PyTorch's own, and so may have effects."""
+    forwards = [module for kind, module, _ in segment.program.graphs if kind == "forward"] if segment else []
+    graphs = [part.graph for module in forwards for part in module.modules() if isinstance(part, fx.GraphModule)]
+    return [str(node.target) for graph in graphs for node in graph.nodes if _is_custom(node.target)]
+
+
+def failing_again(error: Exception) -> contextlib.AbstractContextManager[object]:
+    """Within this, the first call of a custom operator does not run, and raises what it raised in the graph."""
+    pending = [error]
+
+    def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if pending and _is_custom(op):
+            raise pending.pop()
+        return op(*args, **kwargs)
+
+    return Interceptor(handle)
+
+
+def _is_custom(target: object) -> bool:
+    return getattr(target, "namespace", "aten") not in _PYTORCH_NAMESPACES
