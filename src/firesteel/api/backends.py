@@ -13,7 +13,7 @@ from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.runtime import compile_native
 from firesteel.runtime.eager import run_in_pytorch, runnable
 
-NAMES = ("native", "inductor", "eager", "aot_eager")
+NAMES = ("native", "inductor", "eager", "aot_eager", "debug")
 
 
 def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fused_random: bool) -> Backend:
@@ -21,6 +21,10 @@ def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fu
         return functools.partial(_through, backend)
     if backend in ("eager", "aot_eager"):
         return run_in_pytorch
+    if backend == "debug":
+        from firesteel.debugging import compare_with_eager
+
+        return compare_with_eager
     native = functools.partial(compile_native, check_bounds=check_bounds, fused_random=fused_random)
     if mode == "default":
         return native

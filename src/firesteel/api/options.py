@@ -47,7 +47,7 @@ class Options:
 
     @property
     def optimise(self) -> bool:
-        return self.backend_name != "eager"
+        return self.backend_name not in ("eager", "debug")
 
     def backend(self) -> Backend:
         backend = backends.resolve(self.backend_name, self.mode, self.check_bounds, self.fused_random)
