@@ -89,14 +89,14 @@ class Scalar(NamedTuple):
     position: int
 
 
-Size = int | Scalar
+KernelSize = int | Scalar
 
 
 class Affine(NamedTuple):
     """`offset + sum(strides[k] * counter[k])`, with one stride for each outer loop, then one for each inner loop."""
 
-    strides: tuple[Size, ...]
-    offset: Size = 0
+    strides: tuple[KernelSize, ...]
+    offset: KernelSize = 0
 
 
 class Access(NamedTuple):
@@ -141,8 +141,8 @@ class Kernel:
     order on one thread, or else `accumulate` is atomic.
     """
 
-    outer: tuple[Size, ...]
-    inner: tuple[Size, ...]
+    outer: tuple[KernelSize, ...]
+    inner: tuple[KernelSize, ...]
     buffers: tuple[str, ...]
     scalars: tuple[str, ...]
     blocks: tuple[Block, ...]
@@ -174,9 +174,9 @@ class Layout(NamedTuple):
     """A strided tensor, `offset` elements into its buffer argument."""
 
     dtype: str
-    sizes: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    offset: Size = 0
+    sizes: tuple[KernelSize, ...]
+    strides: tuple[KernelSize, ...]
+    offset: KernelSize = 0
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ def constant(instruction: Instruction) -> bool | int | float:
     return float.fromhex(value) if isinstance(value, str) else value
 
 
-def _size_text(size: Size) -> str:
+def _size_text(size: KernelSize) -> str:
     return f"s{size.position}" if isinstance(size, Scalar) else str(size)
 
 
@@ -215,7 +215,7 @@ def _layout_text(layout: Layout) -> str:
     return f"{layout.dtype}[{sizes}] strides [{strides}] offset {_size_text(layout.offset)}"
 
 
-def _loops_text(extents: tuple[Size, ...], first: int) -> str:
+def _loops_text(extents: tuple[KernelSize, ...], first: int) -> str:
     loops = ", ".join(f"i{first + k} < {_size_text(extent)}" for k, extent in enumerate(extents))
     return f"for {loops}:" if loops else "once:"
 

@@ -1,8 +1,18 @@
-"""Sizes, strides and offsets: ints, or polynomials over values known only at run time."""
+"""Sizes, strides and offsets: ints, or polynomials over values known only at run time.
+
+PyTorch's shape rules need its own `SymInt`, so that is what a size is while tracing, and in the graph's fake tensors.
+It becomes a `Size` when the graph is lowered, and an `ir.KernelSize` inside a kernel.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from firesteel.torch_private.sizes import expression_of, traced_hint, traced_size
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Symbol(NamedTuple):
@@ -31,7 +41,7 @@ class Polynomial:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
-    def __add__(self, other: "Dim") -> "Dim":
+    def __add__(self, other: "Size") -> "Size":
         if other == 0:
             return self
         terms = dict(self.terms)
@@ -39,7 +49,7 @@ class Polynomial:
             terms[monomial] = terms.get(monomial, 0) + factor
         return _from_terms(terms)
 
-    def __mul__(self, other: "Dim") -> "Dim":
+    def __mul__(self, other: "Size") -> "Size":
         if other == 1:
             return self
         terms: dict[Monomial, int] = {}
@@ -52,13 +62,13 @@ class Polynomial:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __neg__(self) -> "Dim":
+    def __neg__(self) -> "Size":
         return self * -1
 
-    def __sub__(self, other: "Dim") -> "Dim":
+    def __sub__(self, other: "Size") -> "Size":
         return self + -other
 
-    def __rsub__(self, other: "Dim") -> "Dim":
+    def __rsub__(self, other: "Size") -> "Size":
         return -self + other
 
     def __repr__(self) -> str:
@@ -70,7 +80,8 @@ class Polynomial:
         return products[0] if len(products) == 1 else f"({' + '.join(products)})"
 
 
-Dim: TypeAlias = int | Polynomial
+Size: TypeAlias = int | Polynomial
+TracedSize: TypeAlias = int | torch.SymInt
 
 
 def _symbol_text(symbol: Symbol) -> str:
@@ -81,13 +92,13 @@ def _grade(monomial: Monomial) -> tuple[int, list[str]]:
     return len(monomial), [symbol.text for symbol in monomial]
 
 
-def _terms(size: Dim) -> dict[Monomial, int]:
+def _terms(size: Size) -> dict[Monomial, int]:
     if isinstance(size, Polynomial):
         return size.terms
     return {(): size} if size else {}
 
 
-def _from_terms(terms: dict[Monomial, int]) -> Dim:
+def _from_terms(terms: dict[Monomial, int]) -> Size:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     return Polynomial(terms) if any(terms) else terms.get((), 0)
 
@@ -96,21 +107,42 @@ def symbol(text: str, hint: int, low: int | None = None) -> Polynomial:
     return Polynomial({(Symbol(text, hint, low),): 1})
 
 
-def hint(size: Dim) -> int:
-    """A likely value, for heuristics only."""
+def identity(number: Any) -> Any:
+    """A hashable that is equal for numbers that are certainly equal. Comparing `SymInt`s would add a guard."""
+    if type(number) is int or not isinstance(number, SYMBOLIC):
+        return number
+    expr = expression_of(number)
+    return int(expr) if expr.is_Integer else expr
+
+
+def simplest(size: TracedSize) -> TracedSize:
+    """An int, if that is all that a `SymInt` has turned out to be."""
+    return known if type(known := identity(size)) is int else size
+
+
+def times(a: Any, b: Any) -> Any:
+    """`a * b` for sizes of any kind, at a fraction of the cost of `SymInt`'s own."""
+    owner = a if type(a) is torch.SymInt else b
+    return traced_size(owner, identity(a) * identity(b)) if type(owner) is torch.SymInt else a * b
+
+
+def hint(size: Size | TracedSize) -> int:
+    """A likely value. It adds no guard, so it may steer layouts and heuristics, but never values."""
     if isinstance(size, int):
         return size
+    if isinstance(size, torch.SymInt):
+        return traced_hint(size)
     return sum(factor * math.prod(part.hint for part in monomial) for monomial, factor in size.terms.items())
 
 
-def product(sizes: Iterable[Dim]) -> Dim:
-    result: Dim = 1
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
     for size in sizes:
         result = result * size
     return result
 
 
-def is_nonnegative(size: Dim) -> bool:
+def is_nonnegative(size: Size) -> bool:
     """True only if that can be proved."""
     if isinstance(size, int):
         return size >= 0
@@ -118,13 +150,13 @@ def is_nonnegative(size: Dim) -> bool:
         return False
     if all(factor > 0 for factor in size.terms.values()):
         return True
-    shifted: Dim = 0
+    shifted: Size = 0
     for monomial, factor in size.terms.items():
         shifted = shifted + factor * product(symbol(part.text, 0, 0) + (part.low or 0) for part in monomial)
     return all(factor > 0 for factor in _terms(shifted).values())
 
 
-def maximum(left: Dim, right: Dim) -> Dim:
+def maximum(left: Size, right: Size) -> Size:
     if is_nonnegative(left - right):
         return left
     if is_nonnegative(right - left):
@@ -133,7 +165,7 @@ def maximum(left: Dim, right: Dim) -> Dim:
     return symbol(f"max({left}, {right})", max(hint(left), hint(right)), low)
 
 
-def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
+def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
     """The quotient, if it is known that nothing remains."""
     if divisor == 0:
         return None
@@ -142,8 +174,8 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
             return None if dividend % divisor else dividend // divisor
         return None if dividend else 0
     leading = max(_terms(divisor), key=_grade)
-    quotient: Dim = 0
-    remainder: Dim = dividend
+    quotient: Size = 0
+    remainder: Size = dividend
     while remainder != 0:
         monomial = max(_terms(remainder), key=_grade)
         factor, left_over = divmod(_terms(remainder)[monomial], _terms(divisor)[leading])
@@ -157,63 +189,3 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
         term = _from_terms({tuple(parts): factor})
         quotient, remainder = quotient + term, remainder - term * divisor
     return quotient
-
-
-def dense_strides(sizes: Sequence[Dim], order: Iterable[int] | None = None) -> tuple[Dim, ...]:
-    """Strides without gaps, with the dimensions of `order` from outermost to innermost."""
-    strides: list[Dim] = [1] * len(sizes)
-    step: Dim = 1
-    for dim in reversed(range(len(sizes)) if order is None else list(order)):
-        strides[dim] = step
-        step = step * (sizes[dim] if sizes[dim] != 0 else 1)
-    return tuple(strides)
-
-
-def stride_order(strides: Sequence[Dim]) -> list[int]:
-    """Dimensions from outermost to innermost."""
-    return sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
-
-
-def same_strides(sizes: Sequence[Dim], left: Sequence[Dim], right: Sequence[Dim]) -> bool:
-    """Whether both address the same elements."""
-    return left == right or 0 in sizes or all(size == 1 or a == b for size, a, b in zip(sizes, left, right))
-
-
-def is_dense(sizes: Sequence[Dim], strides: Sequence[Dim]) -> bool:
-    return same_strides(sizes, strides, dense_strides(sizes, stride_order(strides)))
-
-
-def span(sizes: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
-    """How many elements of storage a tensor needs, unless a symbolic size turns out to be 0."""
-    if 0 in sizes:
-        return 0
-    result: Dim = 1
-    for size, stride in zip(sizes, strides):
-        result = result + (size - 1) * stride
-    return result
-
-
-def reshape_strides(sizes: Sequence[Dim], strides: Sequence[Dim], new_sizes: Sequence[Dim]) -> tuple[Dim, ...] | None:
-    """The strides that show the same elements under `new_sizes`, or None if none are known."""
-    runs: list[tuple[Dim, Dim]] = []  # (length, stride) of evenly spaced elements, the innermost last
-    for size, stride in zip(sizes, strides):
-        if size == 1:
-            continue
-        if runs and runs[-1][1] == size * stride:
-            runs[-1] = (runs[-1][0] * size, stride)
-        else:
-            runs.append((size, stride))
-    if len(runs) <= 1 or 0 in sizes:
-        step = runs[0][1] if runs and 0 not in sizes else 1
-        return tuple(stride * step for stride in dense_strides(new_sizes))
-    result: list[Dim] = []
-    length, step = runs.pop()
-    for size in reversed(new_sizes):
-        if length == 1 and size != 1 and runs:
-            length, step = runs.pop()
-        left = divide_exactly(length, size)
-        if left is None:
-            return None
-        result.append(step)
-        length, step = left, step * size
-    return tuple(reversed(result))

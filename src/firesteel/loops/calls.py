@@ -10,7 +10,7 @@ import torch
 
 from firesteel.core import ir
 from firesteel.core.loop_body.tensors import Buffer, View
-from firesteel.core.size import Dim
+from firesteel.core.size import Size
 from firesteel.loops.device import Claim
 
 
@@ -58,7 +58,7 @@ class ScalarArguments:
     def position(self, text: str, dtype: str) -> int:
         return self._positions.setdefault((text, dtype), len(self._positions))
 
-    def size(self, size: Dim) -> ir.Size:
+    def size(self, size: Size) -> ir.KernelSize:
         return size if isinstance(size, int) else ir.Scalar(self.position(repr(size), "int64"))
 
     def layout(self, view: View) -> ir.Layout:

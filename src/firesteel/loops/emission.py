@@ -7,7 +7,7 @@ from firesteel.core import ir
 from firesteel.core.loop_body.indexing import Computed, Index, Quotient, Variable
 from firesteel.core.loop_body.program import EFFECTS, Place, index_of, inputs_of
 from firesteel.core.loop_body.tensors import Buffer
-from firesteel.core.size import Dim, is_nonnegative
+from firesteel.core.size import Size, is_nonnegative
 from firesteel.loops.calls import ScalarArguments
 from firesteel.loops.nests import Nest
 
@@ -162,7 +162,7 @@ class _Emitter:
         strides = tuple([self._scalars.size(index.terms.get(variable, 0)) for variable in self._variables])
         return ir.Affine(strides, self._scalars.size(index.offset))
 
-    def _size(self, size: Dim) -> int:
+    def _size(self, size: Size) -> int:
         if isinstance(size, int):
             return self._add("const", "int64", attr=size)
         return self._add("scalar", "int64", attr=self._scalars.position(repr(size), "int64"))

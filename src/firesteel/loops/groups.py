@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import Index, Variable, split
 from firesteel.core.loop_body.program import Place, Program, index_of
 from firesteel.core.loop_body.tensors import Loop
-from firesteel.core.size import Dim, dense_strides, divide_exactly, hint, is_nonnegative, product
+from firesteel.core.size import Size, divide_exactly, hint, is_nonnegative, product
 
 _MOST_INSTRUCTIONS = 500
 _MOST_BUFFERS = 24
@@ -237,7 +238,7 @@ def _feeds(writer: Member, reader: Member) -> bool:
     return True
 
 
-_Digit = tuple[Variable, Dim]
+_Digit = tuple[Variable, Size]
 
 
 def _digits(index: Index) -> list[_Digit]:
@@ -257,7 +258,7 @@ def _match(
     mapping = {}
     for variable, step in reversed(own):
         index = Index({})
-        covered: Dim = 1
+        covered: Size = 1
         left = variable.extent
         while left != 1:
             if not theirs or theirs[-1][1] != step * covered:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from firesteel.core.ir import ITEM_SIZES, Instruction
+from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import Index, Quotient, Variable, counters
 from firesteel.core.loop_body.program import Place, Program, Value, index_of
 from firesteel.core.loop_body.tensors import COMBINERS, Buffer, Loop, replace_at
-from firesteel.core.size import Dim, dense_strides, divide_exactly, hint, symbol
+from firesteel.core.size import Size, divide_exactly, hint, symbol
 from firesteel.loops.groups import Group, Member, Variables, coverage, member
 
 
@@ -16,7 +17,7 @@ class Level(NamedTuple):
     """One loop of a kernel. It stands for `variable` and for those merged into it, which indices then ignore."""
 
     variable: Variable
-    extent: Dim
+    extent: Size
 
 
 class Nest(NamedTuple):

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from firesteel.core.layout import is_dense
 from firesteel.core.loop_body.indexing import Index, Variable
 from firesteel.core.loop_body.program import EFFECTS, Place
 from firesteel.core.loop_body.tensors import Buffer
-from firesteel.core.size import is_dense, product
+from firesteel.core.size import product
 from firesteel.loops.nests import Nest
 
 _SMALLEST = 1 << 15  # bytes; below this nothing is gained, and kernels that would be equal might come to differ

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from torch import fx
 
 from firesteel.core import ir
+from firesteel.core.layout import is_dense, span
 from firesteel.core.loop_body.tensors import Buffer
-from firesteel.core.size import hint, is_dense, span
+from firesteel.core.size import hint
 from firesteel.loops.calls import Claimed, ScalarArguments, Statement, conform_text
 from firesteel.loops.device import DeviceFinder, find_device
 from firesteel.loops.emission import emit_kernel

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from firesteel.core.size import Dim, Polynomial, hint, is_nonnegative, product, symbol
-from firesteel.torch_private.size_facts import expression_of, lower_bound, symbol_hint
+from firesteel.core.size import Polynomial, Size, hint, is_nonnegative, product, symbol
+from firesteel.torch_private.sizes import expression_of, lower_bound, symbol_hint
 
 _UNKNOWN_SIZE_HINT = 256
 
@@ -37,17 +37,17 @@ class Symbols:
     def __init__(self, outer: "Symbols | None" = None) -> None:
         self._outer = outer
         self._defined: set[str] = set()
-        self._dims: dict[Any, Dim] = {}
+        self._dims: dict[Any, Size] = {}
         self._from_inputs: set[str] = set()
         self.borrowed: list[str] = []
 
-    def dim(self, size: int | torch.SymInt) -> Dim:
+    def dim(self, size: int | torch.SymInt) -> Size:
         return size if isinstance(size, int) else self._convert(expression_of(size), size)
 
-    def sizes(self, tensor: torch.Tensor) -> tuple[Dim, ...]:
+    def sizes(self, tensor: torch.Tensor) -> tuple[Size, ...]:
         return tuple([self.dim(size) for size in tensor.shape])
 
-    def strides(self, tensor: torch.Tensor) -> tuple[Dim, ...]:
+    def strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
         """PyTorch multiplies up `max(1, size)`. That differs from `size` only if there is nothing to address."""
         return tuple(
             [
@@ -102,12 +102,12 @@ class Symbols:
             self.borrowed.append(_variable(name))
         return name in self._defined
 
-    def _convert(self, expression: Any, owner: torch.SymInt) -> Dim:
+    def _convert(self, expression: Any, owner: torch.SymInt) -> Size:
         if expression not in self._dims:
             self._dims[expression] = self._polynomial(expression, owner)
         return self._dims[expression]
 
-    def _polynomial(self, expression: Any, owner: torch.SymInt) -> Dim:
+    def _polynomial(self, expression: Any, owner: torch.SymInt) -> Size:
         if expression.is_Integer:
             return int(expression)
         kind, args = type(expression).__name__, expression.args

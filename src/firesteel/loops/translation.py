@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from firesteel.core import ir
+from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
 from firesteel.core.loop_body.program import Runtime, Unsupported, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
@@ -28,7 +29,7 @@ from firesteel.loops.schedule import Schedule
 from firesteel.loops.symbols import Symbols, Undefined
 from firesteel.operators import find_lowering
 from firesteel.operators.creation import SEEDED
-from firesteel.operators.site import Expected, Position, Site
+from firesteel.operators.site import Position, Site
 from firesteel.torch_private.schemas import is_operator, makes_tensors, positional, returns_alias
 
 aten = torch.ops.aten
@@ -90,7 +91,7 @@ class Translation(Environment):
                 self._call(node)
 
     def _site(self, node: fx.Node, tensors: Sequence[torch.Tensor], operands: Sequence[View] = ()) -> Site:
-        results = [Expected(dtype_name(t.dtype), self.symbols.sizes(t), self.symbols.strides(t)) for t in tensors]
+        results = [Layout(dtype_name(t.dtype), self.symbols.sizes(t), self.symbols.strides(t)) for t in tensors]
         return Site(str(node.target), tensors[0].device, results, self.names, node in self._pinned, operands)
 
     def _private(self, node: fx.Node, view: View) -> View:

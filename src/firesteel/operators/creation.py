@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import ZERO, combine
 from firesteel.core.loop_body.program import Unsupported, Value, is_float
 from firesteel.core.loop_body.tensors import Body, View
-from firesteel.core.size import dense_strides, product
+from firesteel.core.size import product
 from firesteel.operators.pointwise import elementwise, fetch
 from firesteel.operators.site import Position, Site, lowering
 

@@ -7,14 +7,14 @@ from firesteel.core.ir import BOUNDS_ERROR, INDEX_ERROR, NARROW_FLOATS
 from firesteel.core.loop_body.indexing import Index
 from firesteel.core.loop_body.program import Unsupported, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
-from firesteel.core.size import Dim, is_nonnegative
+from firesteel.core.size import Size, is_nonnegative
 from firesteel.operators.pointwise import fetch
 from firesteel.operators.site import Position, Site, lowering, wrap
 
 Locator = Callable[[Body, Position], Position]
 
 
-def checked(value: Value, size: Dim, code: int, from_end: bool = False) -> Index:
+def checked(value: Value, size: Size, code: int, from_end: bool = False) -> Index:
     if value.dtype not in ("int32", "int64") or not is_nonnegative(size - 1):
         raise Unsupported
     value = value.to("int64")
@@ -40,13 +40,13 @@ def _along(x: View, dim: int, index: View, code: int) -> tuple[Locator, int]:
     return locate, dim
 
 
-def _advanced(x: View, indices: Sequence[View | None]) -> tuple[Locator, list[Dim], range]:
+def _advanced(x: View, indices: Sequence[View | None]) -> tuple[Locator, list[Size], range]:
     """For `x[indices]`: the map from its positions to those of `x`, its sizes, and the dimensions the indices span."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or 0 in x.sizes or any(index.dtype in ("bool", "uint8") for index in given.values()):
         raise Unsupported
     rank = max(len(index.sizes) for index in given.values())
-    spanned: list[Dim] = [1] * rank
+    spanned: list[Size] = [1] * rank
     for index in given.values():
         for back, size in enumerate(reversed(index.sizes), start=1):
             spanned[-back] = spanned[-back] if size == 1 else size
@@ -96,7 +96,7 @@ def _index(site: Site, x: View, indices: Sequence[View | None]) -> View:
 def scatter(
     site: Site,
     start: View | int,
-    sizes: Sequence[Dim],
+    sizes: Sequence[Size],
     locate: Locator,
     colliding: Sequence[int],
     source: Any,
@@ -132,7 +132,7 @@ def _index_put(site: Site, x: View, indices: Sequence[View | None], values: View
     return scatter(site, x, sizes, locate, colliding, values, accumulate)
 
 
-def _require_fit(source: View, sizes: Sequence[Dim]) -> None:
+def _require_fit(source: View, sizes: Sequence[Size]) -> None:
     """Tracing does not check every shape that eager does, and a loop must never leave its tensors."""
     if any(own not in (1, size) for own, size in zip(reversed(source.sizes), reversed(sizes))):
         raise Unsupported

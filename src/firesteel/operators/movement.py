@@ -6,13 +6,13 @@ from typing import Any
 from firesteel.core.loop_body.indexing import ZERO, Index
 from firesteel.core.loop_body.program import Unsupported, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
-from firesteel.core.size import Dim, hint, is_nonnegative
+from firesteel.core.size import Size, hint, is_nonnegative
 from firesteel.operators.pointwise import fetch
 from firesteel.operators.site import Position, Site, lowering, wrap
 from firesteel.operators.views import selected, slice_start
 
 
-def within(body: Body, index: Index, extent: Dim, mask: Value | None = None) -> Value | None:
+def within(body: Body, index: Index, extent: Size, mask: Value | None = None) -> Value | None:
     """`mask` and `0 <= index < extent`, without the tests that cannot fail; None if none is left."""
     low, high = index.bounds() or (-1, extent)
     if not is_nonnegative(low):
@@ -24,7 +24,7 @@ def within(body: Body, index: Index, extent: Dim, mask: Value | None = None) -> 
     return mask
 
 
-def _overlay(body: Body, at: Position, part: View, dim: int, start: Dim, total: Dim, rest: Value) -> Value:
+def _overlay(body: Body, at: Position, part: View, dim: int, start: Size, total: Size, rest: Value) -> Value:
     """`part`, placed along `dim` from `start`, and `rest` elsewhere."""
     length = part.sizes[dim]
     if total == 2 * length and start in (0, length):
@@ -51,7 +51,7 @@ def _cat(site: Site, tensors: Sequence[View], dim: int = 0) -> View:
 
         return site.compute(element)
     result = site.output()
-    start: Dim = 0
+    start: Size = 0
     for part in parts:
         paste(site, result.narrow(dim, start, part.sizes[dim]), part)
         start = start + part.sizes[dim]
@@ -64,7 +64,7 @@ def paste(site: Site, into: View, source: View) -> None:
 
 @lowering("slice_scatter")
 def _slice_scatter(
-    site: Site, x: View, part: View, dim: int = 0, start: Dim | None = None, end: Any = None, step: Dim = 1
+    site: Site, x: View, part: View, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1
 ) -> View:
     dim = wrap(dim, len(x.sizes))
     first = slice_start(start, x.sizes[dim])
@@ -87,14 +87,14 @@ def _slice_scatter(
 
 
 @lowering("select_scatter")
-def _select_scatter(site: Site, x: View, part: View, dim: int, index: Dim) -> View:
+def _select_scatter(site: Site, x: View, part: View, dim: int, index: Size) -> View:
     dim = wrap(dim, len(x.sizes))
     sizes, strides = ((*values[:dim], 1, *values[dim:]) for values in (part.sizes, part.strides))
     return _slice_scatter(site, x, View(part.buffer, sizes, strides, part.offset), dim, selected(index, x.sizes[dim]))
 
 
 @lowering("constant_pad_nd")
-def _pad(site: Site, x: View, padding: Sequence[Dim], value: Any = 0) -> View:
+def _pad(site: Site, x: View, padding: Sequence[Size], value: Any = 0) -> View:
     def element(body: Body, at: Position) -> Value:
         source, mask = list(at), None
         for back, before in enumerate(padding[::2], start=1):

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from firesteel.core.ir import BOUNDS_ERROR
+from firesteel.core.layout import dense_strides, stride_order
 from firesteel.core.loop_body.indexing import Index
 from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type, is_float
 from firesteel.core.loop_body.tensors import Body, View
-from firesteel.core.size import Dim, dense_strides, divide_exactly, stride_order
+from firesteel.core.size import Size, divide_exactly
 from firesteel.operators.gathers import checked, scatter
 from firesteel.operators.movement import within
 from firesteel.operators.reductions import mean
@@ -27,7 +28,7 @@ class _Window(NamedTuple):
     def corner(self, at: Position, axis: int) -> Index:
         return at[axis - 2] * self.stride[axis] - self.padding[axis]
 
-    def taps(self, body: Body, x: View, at: Position, outside: float) -> Iterator[tuple[Dim, Value]]:
+    def taps(self, body: Body, x: View, at: Position, outside: float) -> Iterator[tuple[Size, Value]]:
         """For each element of the window, how far into the plane it is from the corner, and its value."""
         for steps in itertools.product(*map(range, self.size)):
             down, across = (step * dilation for step, dilation in zip(steps, self.dilation))
@@ -149,14 +150,14 @@ def _average_pool_backward(
     return site.compute(element)
 
 
-def _tile(fine: Sequence[Dim], coarse: Sequence[Dim]) -> tuple[Dim, Dim]:
+def _tile(fine: Sequence[Size], coarse: Sequence[Size]) -> tuple[Size, Size]:
     height, width = (divide_exactly(fine[dim], coarse[dim]) for dim in (-2, -1))
     if not height or not width:
         raise Unsupported
     return height, width
 
 
-def _tiles(x: View, coarse: Sequence[Dim]) -> View:
+def _tiles(x: View, coarse: Sequence[Size]) -> View:
     """With two more dimensions, which run over the tile of each element of `coarse`."""
     height, width = _tile(x.sizes, coarse)
     *leading, down, across = x.strides
@@ -168,7 +169,7 @@ def _adaptive_pool(site: Site, x: View, output_size: Any) -> View:
     return mean(site, _tiles(x, site.sizes), [-2, -1])
 
 
-def _exact_factors(fine: Sequence[Dim], coarse: Sequence[Dim], scales: Sequence[Any]) -> tuple[Dim, Dim]:
+def _exact_factors(fine: Sequence[Size], coarse: Sequence[Size], scales: Sequence[Any]) -> tuple[Size, Size]:
     """Eager multiplies by the reciprocal in floating point, which equals dividing only for a power of two."""
     factors = _tile(fine, coarse)
     if any(factor not in (1, 2, 4, 8) for factor in factors) or any(

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import ZERO, combine
 from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type
 from firesteel.core.loop_body.tensors import Body, View
-from firesteel.core.size import dense_strides, is_nonnegative, product
+from firesteel.core.size import is_nonnegative, product
 from firesteel.operators.site import Position, Site, lowering, wrap
 
 

@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from firesteel.core.layout import Layout, dense_strides, is_dense, same_strides, stride_order
 from firesteel.core.loop_body.indexing import ZERO, Index, counters
 from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type
 from firesteel.core.loop_body.tensors import COMBINERS, Body, Buffer, Loop, View
-from firesteel.core.size import Dim, dense_strides, hint, is_dense, product, same_strides, stride_order
+from firesteel.core.size import Size, hint, product
 
 Position = Sequence[Index]
 Element = Callable[[Body, Position], Value]
@@ -22,7 +23,7 @@ _LONGEST_UNROLLED_REDUCTION = 4
 
 
 def lowering(*names: str) -> Callable[[Lowering], Lowering]:
-    """Registers `function(site, *args, **kwargs)`, which gets tensors as `View`s and sizes as `Dim`s.
+    """Registers `function(site, *args, **kwargs)`, which gets tensors as `View`s and sizes as `Size`s.
 
     It returns a view for each result, or raises `Unsupported`, which discards all that it made.
     """
@@ -35,22 +36,14 @@ def lowering(*names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-class Expected(NamedTuple):
-    """A result as eager makes it."""
-
-    dtype: str
-    sizes: tuple[Dim, ...]
-    strides: tuple[Dim, ...]
-
-
 class Site:
-    """`pinned` says that the results' strides and aliasing can be seen from outside, so that they must be eager's."""
+    """`results` are as eager makes them. If `pinned`, their strides and aliasing can be seen, and must be eager's."""
 
     def __init__(
         self,
         operator: str,
         device: torch.device,
-        results: Sequence[Expected],
+        results: Sequence[Layout[Size, str]],
         names: Iterator[str],
         pinned: bool = False,
         operands: Sequence[View] = (),
@@ -70,16 +63,17 @@ class Site:
         return self.results[0].dtype
 
     @property
-    def sizes(self) -> tuple[Dim, ...]:
+    def sizes(self) -> tuple[Size, ...]:
         return self.results[0].sizes
 
-    def allocate(self, dtype: str, sizes: Sequence[Dim], strides: Sequence[Dim] | None = None) -> View:
+    def allocate(self, dtype: str, sizes: Sequence[Size], strides: Sequence[Size] | None = None) -> View:
         strides = dense_strides(sizes) if strides is None else strides
         return Buffer(next(self._names), dtype, self.device, tuple(sizes), tuple(strides)).whole
 
     def output(self, which: int = 0) -> View:
         """Room for a result, in eager's layout unless a device has put an operand in one that suits it better."""
-        dtype, sizes, strides = self.results[which]
+        eager = self.results[which]
+        dtype, sizes, strides = eager.dtype, eager.sizes, eager.strides
         if self.pinned:
             return self.allocate(dtype, sizes, strides)
         for operand in self._operands:
@@ -92,7 +86,7 @@ class Site:
 
     def loop(
         self,
-        sizes: Sequence[Dim],
+        sizes: Sequence[Size],
         target: Buffer,
         run: Callable[[Body, Position], None],
         reduced: Sequence[int] = (),
@@ -124,7 +118,7 @@ class Site:
     def copy(self, source: View, into: View | None = None) -> View:
         return self.compute(lambda body, at: body.read(source, at), into)
 
-    def reduce(self, kind: str, sizes: Sequence[Dim], dims: Sequence[int], element: Element, into: View) -> View:
+    def reduce(self, kind: str, sizes: Sequence[Size], dims: Sequence[int], element: Element, into: View) -> View:
         """Reduces `element` over `dims` of `sizes`. `into` may have those dimensions with size 1, or lack them."""
         kept = [dim for dim in range(len(sizes)) if dim not in dims]
         slots = range(len(sizes)) if len(into.sizes) == len(sizes) else kept

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from firesteel.core.ir import ITEM_SIZES
+from firesteel.core.layout import dense_strides, is_dense, reshape_strides, span
 from firesteel.core.loop_body.program import Unsupported
 from firesteel.core.loop_body.tensors import View, replace_at
-from firesteel.core.size import Dim, dense_strides, is_dense, is_nonnegative, maximum, reshape_strides, span
+from firesteel.core.size import Size, is_nonnegative, maximum
 from firesteel.operators.site import Site, lowering, wrap
 
 
@@ -53,7 +54,7 @@ def _expand(site: Site, x: View, sizes: Any, implicit: bool = False) -> View:
     return View(x.buffer, site.sizes, (0,) * added + tuple(strides), x.offset)
 
 
-def slice_start(start: Dim | None, size: Dim) -> Dim:
+def slice_start(start: Size | None, size: Size) -> Size:
     """Where a slice begins. Past the end it is empty, and then the answer does not matter."""
     if start is None:
         return 0
@@ -64,7 +65,7 @@ def slice_start(start: Dim | None, size: Dim) -> Dim:
     raise Unsupported
 
 
-def selected(index: Dim, size: Dim) -> Dim:
+def selected(index: Size, size: Size) -> Size:
     place = index + size if is_nonnegative(-index - 1) else index
     if not (is_nonnegative(place) and is_nonnegative(size - 1 - place)):
         raise Unsupported
@@ -72,13 +73,13 @@ def selected(index: Dim, size: Dim) -> Dim:
 
 
 @lowering("slice.Tensor")
-def _slice(site: Site, x: View, dim: int = 0, start: Dim | None = None, end: Any = None, step: Dim = 1) -> View:
+def _slice(site: Site, x: View, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1) -> View:
     dim = wrap(dim, len(x.sizes))
     return x.narrow(dim, slice_start(start, x.sizes[dim]), site.sizes[dim], step)
 
 
 @lowering("select.int")
-def _select(site: Site, x: View, dim: int, index: Dim) -> View:
+def _select(site: Site, x: View, dim: int, index: Size) -> View:
     dim = wrap(dim, len(x.sizes))
     offset = x.offset + selected(index, x.sizes[dim]) * x.strides[dim]
     return View(x.buffer, replace_at(x.sizes, dim), replace_at(x.strides, dim), offset)
@@ -106,7 +107,7 @@ def _diagonal(site: Site, x: View, offset: int = 0, first: int = 0, second: int 
 
 
 @lowering("unfold")
-def _unfold(site: Site, x: View, dim: int, size: Dim, step: Dim) -> View:
+def _unfold(site: Site, x: View, dim: int, size: Size, step: Size) -> View:
     if not x.sizes:
         return View(x.buffer, site.sizes, (1,), x.offset)
     dim = wrap(dim, len(x.sizes))
@@ -114,7 +115,7 @@ def _unfold(site: Site, x: View, dim: int, size: Dim, step: Dim) -> View:
 
 
 @lowering("as_strided")
-def _as_strided(site: Site, x: View, sizes: Any, strides: Sequence[Dim], offset: Dim | None = None) -> View:
+def _as_strided(site: Site, x: View, sizes: Any, strides: Sequence[Size], offset: Size | None = None) -> View:
     """The buffer is pinned to eager's layout. Where an input starts in its storage is not known here."""
     buffer = x.buffer
     start = x.offset if offset is None else offset

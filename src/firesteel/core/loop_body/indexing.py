@@ -6,7 +6,8 @@ There is no remainder: `x % d` is `x - d * (x // d)`, so that digits which are p
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from firesteel.core.size import Dim, divide_exactly, hint, is_nonnegative, stride_order
+from firesteel.core.layout import stride_order
+from firesteel.core.size import Size, divide_exactly, hint, is_nonnegative
 
 
 class Variable:
@@ -14,7 +15,7 @@ class Variable:
 
     __slots__ = ("extent",)
 
-    def __init__(self, extent: Dim) -> None:
+    def __init__(self, extent: Size) -> None:
         self.extent = extent
 
 
@@ -22,14 +23,14 @@ class Quotient(NamedTuple):
     """`dividend // divisor`, where the dividend is not negative."""
 
     dividend: "Index"
-    divisor: Dim
+    divisor: Size
 
 
 class Computed(NamedTuple):
     """The int64 value with this number in the program, from 0 up to `extent`."""
 
     value: int
-    extent: Dim
+    extent: Size
 
 
 Atom: TypeAlias = Variable | Quotient | Computed
@@ -38,7 +39,7 @@ Atom: TypeAlias = Variable | Quotient | Computed
 class Index:
     __slots__ = ("terms", "offset", "_hash")
 
-    def __init__(self, terms: dict[Atom, Dim], offset: Dim = 0) -> None:
+    def __init__(self, terms: dict[Atom, Size], offset: Size = 0) -> None:
         self.terms = terms
         self.offset = offset
         self._hash: int | None = None
@@ -51,18 +52,18 @@ class Index:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.offset == other.offset and self.terms == other.terms
 
-    def __add__(self, other: "Index | Dim") -> "Index":
+    def __add__(self, other: "Index | Size") -> "Index":
         if isinstance(other, Index):
             return combine((self, other), (1, 1))
         return Index(self.terms, self.offset + other)
 
-    def __sub__(self, other: "Index | Dim") -> "Index":
+    def __sub__(self, other: "Index | Size") -> "Index":
         return self + other * -1
 
-    def __mul__(self, factor: Dim) -> "Index":
+    def __mul__(self, factor: Size) -> "Index":
         return combine((self,), (factor,))
 
-    def __floordiv__(self, divisor: Dim) -> "Index":
+    def __floordiv__(self, divisor: Size) -> "Index":
         if divisor == 1:
             return self
         whole, rest = self._separate(divisor)
@@ -83,13 +84,13 @@ class Index:
                 return whole + atom.dividend // (atom.divisor * divisor)
         return whole + Index({Quotient(rest, divisor): 1})
 
-    def __mod__(self, divisor: Dim) -> "Index":
+    def __mod__(self, divisor: Size) -> "Index":
         return self - self // divisor * divisor
 
-    def _separate(self, divisor: Dim) -> tuple["Index", "Index"]:
+    def _separate(self, divisor: Size) -> tuple["Index", "Index"]:
         """`whole` and `rest` such that `self == whole * divisor + rest`."""
-        whole: dict[Atom, Dim] = {}
-        rest: dict[Atom, Dim] = {}
+        whole: dict[Atom, Size] = {}
+        rest: dict[Atom, Size] = {}
         for atom, factor in self.terms.items():
             quotient = divide_exactly(factor, divisor)
             if quotient is None:
@@ -97,12 +98,12 @@ class Index:
             else:
                 whole[atom] = quotient
         if isinstance(self.offset, int) and isinstance(divisor, int) and divisor > 0:
-            times: Dim = self.offset // divisor
+            times: Size = self.offset // divisor
         else:
             times = divide_exactly(self.offset, divisor) or 0
         return Index(whole, times), Index(rest, self.offset - times * divisor)
 
-    def bounds(self) -> tuple[Dim, Dim] | None:
+    def bounds(self) -> tuple[Size, Size] | None:
         """A least and a greatest value, where no loop is empty; None if a factor's sign is unknown."""
         low = high = self.offset
         for atom, factor in self.terms.items():
@@ -117,7 +118,7 @@ class Index:
                 return None
         return low, high
 
-    def is_within(self, extent: Dim) -> bool:
+    def is_within(self, extent: Size) -> bool:
         bounds = self.bounds()
         return bounds is not None and is_nonnegative(bounds[0]) and is_nonnegative(extent - 1 - bounds[1])
 
@@ -147,7 +148,7 @@ class Index:
                 parts.append(Index({atom if numbers is None else Computed(numbers[atom.value], atom.extent): 1}))
         return combine(parts, list(self.terms.values()), self.offset)
 
-    def find_split(self) -> tuple[Variable, Dim] | None:
+    def find_split(self) -> tuple[Variable, Size] | None:
         """A variable that a division cuts through, and the extent of its lower part."""
         for quotient in self.atoms():
             if isinstance(quotient, Quotient):
@@ -162,7 +163,7 @@ class Index:
 ZERO = Index({})
 
 
-def _greatest(atom: Atom) -> Dim | None:
+def _greatest(atom: Atom) -> Size | None:
     if not isinstance(atom, Quotient):
         return atom.extent - 1
     bounds = atom.dividend.bounds()
@@ -174,9 +175,9 @@ def _greatest(atom: Atom) -> Dim | None:
     return bounds[1] if count is None else count - 1
 
 
-def combine(indices: Sequence[Index], factors: Sequence[Dim], offset: Dim = 0) -> Index:
+def combine(indices: Sequence[Index], factors: Sequence[Size], offset: Size = 0) -> Index:
     """`offset + sum(index * factor)`."""
-    terms: dict[Atom, Dim] = {}
+    terms: dict[Atom, Size] = {}
     for index, factor in zip(indices, factors):
         if factor == 0:
             continue
@@ -191,7 +192,7 @@ def combine(indices: Sequence[Index], factors: Sequence[Dim], offset: Dim = 0) -
     return Index(terms, offset)
 
 
-def counters(sizes: Sequence[Dim]) -> tuple[list[Variable], list[Index]]:
+def counters(sizes: Sequence[Size]) -> tuple[list[Variable], list[Index]]:
     """New loop variables over `sizes`, and the index of each dimension. A dimension of size 1 needs no loop."""
     variables, indices = [], []
     for size in sizes:
@@ -203,7 +204,7 @@ def counters(sizes: Sequence[Dim]) -> tuple[list[Variable], list[Index]]:
     return variables, indices
 
 
-def unflatten(flat: Index, sizes: Sequence[Dim], strides: Sequence[Dim]) -> list[Index]:
+def unflatten(flat: Index, sizes: Sequence[Size], strides: Sequence[Size]) -> list[Index]:
     """The position of element `flat` of a dense tensor."""
     position = [ZERO] * len(sizes)
     above = ZERO
@@ -215,7 +216,7 @@ def unflatten(flat: Index, sizes: Sequence[Dim], strides: Sequence[Dim]) -> list
     return position
 
 
-def split(variable: Variable, lower_extent: Dim) -> tuple[Variable, Variable, Index]:
+def split(variable: Variable, lower_extent: Size) -> tuple[Variable, Variable, Index]:
     """An upper and a lower variable, and the index that stands for `variable`."""
     upper_extent = divide_exactly(variable.extent, lower_extent)
     assert upper_extent is not None

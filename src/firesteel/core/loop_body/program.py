@@ -13,7 +13,7 @@ import torch
 
 from firesteel.core.ir import FLOATS, NARROW_FLOATS, Instruction
 from firesteel.core.loop_body.indexing import Computed, Index, Variable
-from firesteel.core.size import Dim, Polynomial
+from firesteel.core.size import Polynomial, Size
 
 Number: TypeAlias = bool | int | float
 
@@ -108,7 +108,7 @@ class Program:
             numbers.append(self.add(op, dtype, tuple([numbers[arg] for arg in args]), attr))
         return numbers
 
-    def index(self, index: Index | Dim) -> "Value":
+    def index(self, index: Index | Size) -> "Value":
         if not isinstance(index, Index):
             index = Index({}, index)
         if not index.terms and isinstance(index.offset, int):
@@ -184,7 +184,7 @@ class Value:
     def is_nan(self) -> "Value":
         return self.compare("ne", self)
 
-    def as_index(self, extent: Dim) -> Index:
+    def as_index(self, extent: Size) -> Index:
         """This int64 value, which the caller has kept from 0 up to `extent`."""
         return Index({Computed(self.number, extent): 1})
 

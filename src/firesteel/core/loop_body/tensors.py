@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.core.ir import ITEM_SIZES, Instruction
+from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.indexing import ZERO, Index, Variable, combine, counters, unflatten
 from firesteel.core.loop_body.program import Place, Program, Unsupported, Value
-from firesteel.core.size import Dim, hint, product, same_strides
+from firesteel.core.size import Size, hint, product
 
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 """The operation that each kind of reduction repeats."""
@@ -30,8 +31,8 @@ class Buffer:
     name: str
     dtype: str
     device: torch.device
-    sizes: tuple[Dim, ...]
-    strides: tuple[Dim, ...]
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
     external: bool = False
     opaque: bool = False
     simple: bool = False
@@ -50,9 +51,9 @@ class Buffer:
 
 class View(NamedTuple):
     buffer: Buffer
-    sizes: tuple[Dim, ...]
-    strides: tuple[Dim, ...]
-    offset: Dim
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
 
     @property
     def dtype(self) -> str:
@@ -83,7 +84,7 @@ class View(NamedTuple):
         found = unflatten(self.address(own), self.buffer.sizes, self.buffer.strides)
         return [index.substitute(actual) for index in found]
 
-    def narrow(self, dim: int, start: Dim, length: Dim, step: Dim = 1) -> "View":
+    def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> "View":
         sizes = replace_at(self.sizes, dim, length)
         strides = replace_at(self.strides, dim, self.strides[dim] * step)
         return View(self.buffer, sizes, strides, self.offset + start * self.strides[dim])

@@ -342,7 +342,7 @@ class _Writer:
         return may_alias and math.prod(self._shape(loaded.axes)) < WARP * self._tiling.warps
 
 
-def _size_text(size: ir.Size) -> str:
+def _size_text(size: ir.KernelSize) -> str:
     return f"s{size.position}" if isinstance(size, ir.Scalar) else str(size)
 
 

@@ -26,7 +26,7 @@ def split(kernel: ir.Kernel) -> Split:
     partials = tuple(step.dtype for step in reductions.values())
     shares, rank = ir.Scalar(len(kernel.scalars)), len(kernel.outer)
     buffers, scalars = kernel.buffers + partials, kernel.scalars + ("int64",) * (1 + rank)
-    spans: list[ir.Size] = [*(ir.Scalar(shares.position + 1 + loop) for loop in range(rank)), 1]
+    spans: list[ir.KernelSize] = [*(ir.Scalar(shares.position + 1 + loop) for loop in range(rank)), 1]
     strides = (*spans[1:], spans[0])
 
     def partial(which: int, padding: int) -> ir.Access:
@@ -54,7 +54,7 @@ def split(kernel: ir.Kernel) -> Split:
     return Split(first, ir.Kernel(kernel.outer, (shares,), buffers, scalars, blocks), partials)
 
 
-def _reindexed(block: ir.Block, change: Callable[[tuple[ir.Size, ...]], tuple[ir.Size, ...]]) -> ir.Block:
+def _reindexed(block: ir.Block, change: Callable[[tuple[ir.KernelSize, ...]], tuple[ir.KernelSize, ...]]) -> ir.Block:
     def moved(attr: object) -> object:
         if isinstance(attr, ir.Access):
             return attr._replace(index=moved(attr.index))  # type: ignore[arg-type]

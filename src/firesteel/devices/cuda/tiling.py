@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     serial: tuple[int, ...] = ()
 
 
-def value_of(size: ir.Size, scalars: Sequence[float]) -> int:
+def value_of(size: ir.KernelSize, scalars: Sequence[float]) -> int:
     return int(scalars[size.position]) if isinstance(size, ir.Scalar) else size
 
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core import faults
+from firesteel.core.layout import Spec
+from firesteel.core.size import SYMBOLIC, identity
 from firesteel.torch_private import autograd, fakes
 from firesteel.torch_private.fakes import pytree
 from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import Storage, has_value, value_of
 from firesteel.tracing.recording.operators import draws
-from firesteel.tracing.recording.specs import SYMBOLIC, Spec, identity
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Block, Node, Subgraph
 
 if TYPE_CHECKING:
@@ -123,9 +124,9 @@ def _merged(rec: "Recorder", bodies: Sequence[Body], a: Any, b: Any) -> Any:
         return rec.tape.symbols.env.unbacked(int, least)
 
     if type(a) is Spec and type(b) is Spec:
-        if (len(a.size), a.dtype, a.device) != (len(b.size), b.dtype, b.device):
+        if (len(a.sizes), a.dtype, a.device) != (len(b.sizes), b.dtype, b.device):
             raise Unsupported("unsupported-operator", f"the branches of torch.cond return unlike tensors: {a}, {b}")
-        return a.viewed([*map(size, a.size, b.size)], a.stride, 0).dense()
+        return a.viewed([*map(size, a.sizes, b.sizes)], a.strides, 0).dense()
     if type(a) in _INTEGERS and type(b) in _INTEGERS:
         symbols = rec.tape.symbols
         return size(a, b, 0 if symbols.known(a >= 0) and symbols.known(b >= 0) else None)
@@ -233,7 +234,7 @@ def _branch_gradients(body: Body, grads: Sequence[Any]) -> dict[torch.Tensor, An
 def _resized(grad: torch.Tensor, root: torch.Tensor) -> torch.Tensor:
     """In its own branch, a merged size is the size that the branch made."""
     spec = value_of(root).spec.dense()
-    return aten.as_strided.default(grad.contiguous(), spec.size, spec.stride)
+    return aten.as_strided.default(grad.contiguous(), spec.sizes, spec.strides)
 
 
 def while_loop(rec: "Recorder", cond_fn: Any, body_fn: Any, carried: Sequence[Any]) -> Any:

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.core.size import SYMBOLIC, identity
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.memory import value_of
 from firesteel.tracing.recording.rewrites import rewrites
-from firesteel.tracing.recording.specs import SYMBOLIC, identity, mapped
+from firesteel.tracing.recording.specs import mapped
 from firesteel.tracing.recording.tape import Node
 
 if TYPE_CHECKING:
@@ -65,8 +66,8 @@ def _least_squares(d: "Dispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any
     except miniature.NoAnswer:
         return NotImplemented
     node = d.tape.append(op, mapped(d.tape.operand, (d.read(a), d.read(b), *args)), kwargs, result)
-    if kwargs.get("driver") in ("gelsd", "gelss") and specs[0].size[-2] > specs[0].size[-1]:
-        full = d.tape.call(aten.eq.Scalar, d.tape.item(node, 2), specs[0].size[-1])
+    if kwargs.get("driver") in ("gelsd", "gelss") and specs[0].sizes[-2] > specs[0].sizes[-1]:
+        full = d.tape.call(aten.eq.Scalar, d.tape.item(node, 2), specs[0].sizes[-1])
         _assert_guess(d, d.tape.call(aten.all.default, full))
     return d.fakes_for(node)
 
@@ -84,7 +85,7 @@ def _unique_consecutive(
 @rewrites(aten._ctc_loss.default, aten._ctc_loss.Tensor)
 def _ctc_loss(d: "Dispatcher", log_probs: torch.Tensor, *args: Any) -> Any:
     spec = value_of(log_probs).spec
-    steps, batch, _ = spec.size
+    steps, batch, _ = spec.sizes
     states = d.tape.symbols.env.unbacked(int, least=1)
     result = tuple(spec.viewed(size, size, 0).dense() for size in ([batch], [batch, steps, states]))
     op = aten._ctc_loss.Tensor if isinstance(args[1], torch.Tensor) else aten._ctc_loss.default
@@ -175,9 +176,9 @@ def _slice(
     d: "Dispatcher", tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Any:
     spec = value_of(tensor).spec
-    if not spec.size or not _depends_on_data(d, start, end, step, tensor.size(dim)):
+    if not spec.sizes or not _depends_on_data(d, start, end, step, tensor.size(dim)):
         return NotImplemented
-    size, stride = list(spec.size), list(spec.stride)
+    size, stride = list(spec.sizes), list(spec.strides)
     start, end, size[dim] = _bounds(d, size[dim], start, end, step)
     offset, stride[dim] = spec.offset + start * stride[dim], stride[dim] * step
     return d.view(aten.slice.Tensor, tensor, dim, start, end, step, spec=spec.viewed(size, stride, offset))
@@ -204,9 +205,9 @@ def _position(d: "Dispatcher", index: Any, length: Any) -> Any:
 @rewrites(aten.select.int)
 def _select(d: "Dispatcher", tensor: torch.Tensor, dim: int, index: Any) -> Any:
     spec = value_of(tensor).spec
-    if not spec.size or not _depends_on_data(d, index, tensor.size(dim)):
+    if not spec.sizes or not _depends_on_data(d, index, tensor.size(dim)):
         return NotImplemented
-    size, stride = list(spec.size), list(spec.stride)
+    size, stride = list(spec.sizes), list(spec.strides)
     index = _position(d, index, size.pop(dim))
     offset = spec.offset + index * stride.pop(dim)
     return d.view(aten.select.int, tensor, dim, index, spec=spec.viewed(size, stride, offset))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from firesteel.core import effects
+from firesteel.core.layout import Spec
+from firesteel.core.size import identity
 from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
@@ -16,7 +18,7 @@ from firesteel.tracing.recording import data_dependent, preconditions, rewrites 
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import Memory, Storage, Value, check_overlap, set_value, value_of
 from firesteel.tracing.recording.operators import argument, describe, functional_twin
-from firesteel.tracing.recording.specs import Spec, identity, leaves, mapped
+from firesteel.tracing.recording.specs import leaves, mapped
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
 
 aten = torch.ops.aten
@@ -204,17 +206,17 @@ class Dispatcher:
         value, spec = value_of(target), new.result
         if not torch.can_cast(spec.dtype, value.spec.dtype):
             raise RuntimeError(f"result type {spec.dtype} can't be cast to the desired output type {value.spec.dtype}")
-        if [*map(identity, spec.size)] != [*map(identity, value.spec.size)]:
-            same_rank = len(spec.size) == len(value.spec.size)
-            if resizable and (value.spec.is_empty or not same_rank or spec.size != value.spec.size):
+        if [*map(identity, spec.sizes)] != [*map(identity, value.spec.sizes)]:
+            same_rank = len(spec.sizes) == len(value.spec.sizes)
+            if resizable and (value.spec.is_empty or not same_rank or spec.sizes != value.spec.sizes):
                 if not value.spec.is_empty:
                     raise Unsupported("unsupported-operator", "out= resizes a tensor that has elements")
                 if spec.dtype != value.spec.dtype:
                     new = self.tape.call(aten._to_copy.default, new, dtype=value.spec.dtype)
                 return self.rebind(target, Storage(new).root)
-            message = f"output with shape {list(value.spec.size)} doesn't match the broadcast shape {list(spec.size)}"
+            message = f"output with shape {list(value.spec.sizes)} doesn't match the broadcast shape {list(spec.sizes)}"
             torch._check(same_rank, lambda: message)
-            for ours, theirs in zip(value.spec.size, spec.size):
+            for ours, theirs in zip(value.spec.sizes, spec.sizes):
                 torch._check(ours == theirs, lambda: message)
         if value.spec.is_expanded and not value.spec.is_empty:
             raise RuntimeError(
@@ -266,7 +268,7 @@ def _filler(dtype: torch.dtype) -> bool | int | float:
 def _too_large(result: Any) -> bool:
     if type(result) is not Spec:
         return False
-    return result.symbolic or math.prod(result.size) > _FOLDED_ELEMENTS or result.device.type != "cpu"
+    return result.symbolic or math.prod(result.sizes) > _FOLDED_ELEMENTS or result.device.type != "cpu"
 
 
 def _spec(arg: Any) -> Any:
@@ -286,8 +288,8 @@ def _check_inside(storage: Storage, spec: Spec) -> None:
     if spec.is_empty or spec.symbolic or root.symbolic:
         return
     size, root_size = spec.dtype.itemsize, root.dtype.itemsize
-    start, end = spec.offset * size, (spec.offset + spec.extent) * size
-    if any(n < 0 for n in (*spec.size, *spec.stride, spec.offset)) or len(spec.size) != len(spec.stride):
+    start, end = spec.offset * size, (spec.offset + spec.span) * size
+    if any(n < 0 for n in (*spec.sizes, *spec.strides, spec.offset)) or len(spec.sizes) != len(spec.strides):
         raise RuntimeError("as_strided: sizes, strides and the offset must match and not be negative")
-    if start < root.offset * root_size or end > (root.offset + root.extent) * root_size:
+    if start < root.offset * root_size or end > (root.offset + root.span) * root_size:
         raise Unsupported("unsupported-operator", "as_strided reaches memory outside its tensor")

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from firesteel.core.layout import Spec
+from firesteel.core.size import identity
 from firesteel.tracing.recording.operators import registrar
-from firesteel.tracing.recording.specs import Spec, identity
 
 aten = torch.ops.aten
 
@@ -24,33 +25,33 @@ _rule = registrar(RULES)
 
 
 def _valid(spec: Spec, *dims: int) -> bool:
-    return all(-len(spec.size) <= dim < len(spec.size) for dim in dims)
+    return all(-len(spec.sizes) <= dim < len(spec.sizes) for dim in dims)
 
 
 @_rule(aten.permute.default)
 def _permute(env: Any, spec: Spec, dims: list[int]) -> Spec | None:
-    if not _valid(spec, *dims) or sorted(dim % len(spec.size) for dim in dims) != list(range(len(spec.size))):
+    if not _valid(spec, *dims) or sorted(dim % len(spec.sizes) for dim in dims) != list(range(len(spec.sizes))):
         return None
-    return spec.viewed([spec.size[d] for d in dims], [spec.stride[d] for d in dims], spec.offset)
+    return spec.viewed([spec.sizes[d] for d in dims], [spec.strides[d] for d in dims], spec.offset)
 
 
 @_rule(aten.transpose.int)
 def _transpose(env: Any, spec: Spec, a: int, b: int) -> Spec | None:
     if not _valid(spec, a, b):
         return None
-    dims = list(range(len(spec.size)))
+    dims = list(range(len(spec.sizes)))
     dims[a], dims[b] = dims[b], dims[a]
     return _permute(env, spec, dims)
 
 
 @_rule(aten.t.default)
 def _t(env: Any, spec: Spec) -> Spec | None:
-    return _transpose(env, spec, 0, -1) if len(spec.size) <= 2 else None
+    return _transpose(env, spec, 0, -1) if len(spec.sizes) <= 2 else None
 
 
 @_rule(aten.unsqueeze.default)
 def _unsqueeze(env: Any, spec: Spec, dim: int) -> Spec | None:
-    size, stride = list(spec.size), list(spec.stride)
+    size, stride = list(spec.sizes), list(spec.strides)
     if not -len(size) - 1 <= dim <= len(size):
         return None
     dim %= len(size) + 1
@@ -61,15 +62,15 @@ def _unsqueeze(env: Any, spec: Spec, dim: int) -> Spec | None:
 
 @_rule(aten.squeeze.dim)
 def _squeeze(env: Any, spec: Spec, dim: int) -> Spec | None:
-    return _select(env, spec, dim, 0) if _valid(spec, dim) and identity(spec.size[dim]) == 1 else None
+    return _select(env, spec, dim, 0) if _valid(spec, dim) and identity(spec.sizes[dim]) == 1 else None
 
 
 @_rule(aten.expand.default)
 def _expand(env: Any, spec: Spec, wanted: list[Any], *, implicit: bool = False) -> Spec | None:
-    added = len(wanted) - len(spec.size)
+    added = len(wanted) - len(spec.sizes)
     if added < 0:
         return None
-    size, stride = [1] * added + list(spec.size), [0] * added + list(spec.stride)
+    size, stride = [1] * added + list(spec.sizes), [0] * added + list(spec.strides)
     for dim in reversed(range(len(wanted))):
         target = identity(wanted[dim])
         if dim < added and dim + 1 < len(wanted):
@@ -84,7 +85,7 @@ def _expand(env: Any, spec: Spec, wanted: list[Any], *, implicit: bool = False) 
 
 @_rule(aten.select.int)
 def _select(env: Any, spec: Spec, dim: int, index: Any) -> Spec | None:
-    size, stride = list(spec.size), list(spec.stride)
+    size, stride = list(spec.sizes), list(spec.strides)
     if not _valid(spec, dim) or not (-size[dim] <= index < size[dim]):
         return None
     length, step = identity(size.pop(dim)), identity(stride.pop(dim))
@@ -96,7 +97,7 @@ def _select(env: Any, spec: Spec, dim: int, index: Any) -> Spec | None:
 def _slice(env: Any, spec: Spec, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Spec | None:
     if not _valid(spec, dim) or identity(step) != 1:
         return None
-    size, length = list(spec.size), spec.size[dim]
+    size, length = list(spec.sizes), spec.sizes[dim]
 
     def clamped(bound: Any) -> Any:
         if identity(bound) in (0, identity(length)):
@@ -107,13 +108,13 @@ def _slice(env: Any, spec: Spec, dim: int = 0, start: Any = None, end: Any = Non
 
     start, end = clamped(0 if start is None else start), clamped(length if end is None else end)
     size[dim] = env.number(identity(end) - identity(start)) if identity(start) == 0 or start <= end else 0
-    offset = identity(spec.offset) + identity(start) * identity(spec.stride[dim])
-    return spec.viewed(size, spec.stride, env.number(offset))
+    offset = identity(spec.offset) + identity(start) * identity(spec.strides[dim])
+    return spec.viewed(size, spec.strides, env.number(offset))
 
 
 @_rule(aten.view.default)
 def _view(env: Any, spec: Spec, wanted: list[Any]) -> Spec | None:
-    old, new = [*map(identity, spec.size)], [*map(identity, wanted)]
+    old, new = [*map(identity, spec.sizes)], [*map(identity, wanted)]
     if 0 in old or 0 in new or not old or new.count(-1) > 1:
         return None
     if -1 in new:
@@ -125,7 +126,7 @@ def _view(env: Any, spec: Spec, wanted: list[Any]) -> Spec | None:
     if any(n < 0 if type(n) is int else not (n.is_nonnegative or n in old) for n in new):
         return None
     # Each run of dimensions that is dense in itself must become a run of the new dimensions.
-    steps, stride, target = [*map(identity, spec.stride)], [1] * len(new), len(new) - 1
+    steps, stride, target = [*map(identity, spec.strides)], [1] * len(new), len(new) - 1
     base, covered = steps[-1], 1
     for dim in reversed(range(len(old))):
         covered = covered * old[dim]
@@ -149,20 +150,20 @@ def _padded_gradient(env: Any, grad: Spec, size: list[Any], *_: Any) -> Spec:
 @_rule(aten.cat.default)
 def _cat(env: Any, parts: list[Spec], dim: int = 0) -> Spec | None:
     first = parts[0]
-    if not _valid(first, dim) or len(first.size) in (4, 5) and not any(_is_plainly_row_major(p) for p in parts):
+    if not _valid(first, dim) or len(first.sizes) in (4, 5) and not any(_is_plainly_row_major(p) for p in parts):
         return None
-    dim %= len(first.size)
+    dim %= len(first.sizes)
 
     def rest(part: Spec) -> tuple[Any, ...]:
-        return len(part.size), part.key[0][:dim], part.key[0][dim + 1 :], part.dtype, part.device
+        return len(part.sizes), part.key[0][:dim], part.key[0][dim + 1 :], part.dtype, part.device
 
     if any(rest(part) != rest(first) for part in parts):
         return None
-    size = list(first.size)
-    size[dim] = env.number(sum(identity(part.size[dim]) for part in parts))
-    return first.viewed(size, first.stride, 0).dense()
+    size = list(first.sizes)
+    size[dim] = env.number(sum(identity(part.sizes[dim]) for part in parts))
+    return first.viewed(size, first.strides, 0).dense()
 
 
 def _is_plainly_row_major(spec: Spec) -> bool:
     """Whether PyTorch would never take a tensor to be channels-last."""
-    return identity(spec.stride[-1]) == 1 and identity(spec.size[-1]) != 1 and identity(spec.stride[1]) != 1
+    return identity(spec.strides[-1]) == 1 and identity(spec.sizes[-1]) != 1 and identity(spec.strides[1]) != 1

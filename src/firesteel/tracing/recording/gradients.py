@@ -177,4 +177,4 @@ def _as_accumulated(leaf: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     wanted = spec if spec.is_dense() else spec.dense()
     if value_of(grad).spec.same_layout(wanted):
         return grad.clone()
-    return grad.new_empty_strided(wanted.size, wanted.stride).copy_(grad)
+    return grad.new_empty_strided(wanted.sizes, wanted.strides).copy_(grad)

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from firesteel.core import effects, faults
+from firesteel.core.layout import Spec
+from firesteel.core.size import SYMBOLIC, hint, identity
 from firesteel.torch_private import fakes
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording import geometry, miniature
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.operators import argument, describe
-from firesteel.tracing.recording.specs import SYMBOLIC, Spec, estimate, identity, leaves, mapped
+from firesteel.tracing.recording.specs import leaves, mapped
 
 aten = torch.ops.aten
 
@@ -71,9 +73,9 @@ class Inference:
         if (made := self._metas.get(key)) is None:
             env = self._mode.shape_env
             with fakes.plain_kernels(), env.suppress_guards() if spec.symbolic else contextlib.nullcontext():
-                made = torch.empty_strided(spec.size, spec.stride, dtype=spec.dtype, device="meta")
+                made = torch.empty_strided(spec.sizes, spec.strides, dtype=spec.dtype, device="meta")
                 if identity(spec.offset) != 0:
-                    made.set_(made.untyped_storage(), spec.offset, spec.size, spec.stride)
+                    made.set_(made.untyped_storage(), spec.offset, spec.sizes, spec.strides)
                 fakes.set_lazy_bits(made, spec.conj, spec.neg)
             self._metas[key] = made
         return made
@@ -215,8 +217,8 @@ def _at_present_sizes(op: Any, args: Any, kwargs: Any) -> Any:
 
     def fixed(arg: Any) -> Any:
         if type(arg) is Spec:
-            return arg.viewed([*map(estimate, arg.size)], [*map(estimate, arg.stride)], 0)
-        return estimate(arg) if type(arg) is torch.SymInt else arg
+            return arg.viewed([*map(hint, arg.sizes)], [*map(hint, arg.strides)], 0)
+        return hint(arg) if type(arg) is torch.SymInt else arg
 
     flat = leaves((args, kwargs))
     if any(
@@ -243,12 +245,12 @@ def _corrected(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         fact = next(facts)
         if type(ours) is not Spec or type(fact) is not Spec:
             return None if fact is None else ours
-        if tuple(map(estimate, ours.size)) != fact.size:
-            if fact.size != (0,):
+        if tuple(map(hint, ours.sizes)) != fact.sizes:
+            if fact.sizes != (0,):
                 mapped(lambda a: a.specialised() if type(a) is Spec else int(a) if type(a) is torch.SymInt else a, args)
             return fact
-        if ours.dtype != fact.dtype or (tuple(map(estimate, ours.stride)) != fact.stride and fact.is_dense()):
-            return fact.viewed(ours.size, ours.stride, 0).dense(fact.order)
+        if ours.dtype != fact.dtype or (tuple(map(hint, ours.strides)) != fact.strides and fact.is_dense()):
+            return fact.viewed(ours.sizes, ours.strides, 0).dense(fact.order)
         return ours
 
     return mapped(correct, result)
@@ -258,9 +260,9 @@ def _as_unique_kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """The kernels put `dim` outermost in memory, and leave empty some results that were not asked for."""
     values, *others = result
     if any(a.name == "dim" for a in op._schema.arguments) and (dim := argument(op, args, kwargs, "dim")) is not None:
-        values = values.dense(sorted(range(len(values.size)), key=lambda d: d != dim % len(values.size)))
+        values = values.dense(sorted(range(len(values.sizes)), key=lambda d: d != dim % len(values.sizes)))
     if not args[0].is_empty and (real := _at_present_sizes(op, args, kwargs)):
-        others = [fact if fact.size == (0,) else ours for ours, fact in zip(others, real[1:])]
+        others = [fact if fact.sizes == (0,) else ours for ours, fact in zip(others, real[1:])]
     return values, *others
 
 

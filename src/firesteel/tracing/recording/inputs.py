@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from firesteel.core.layout import Spec
 from firesteel.torch_private import fakes, tensor_state
 from firesteel.torch_private.distributed import is_mesh
 from firesteel.tracing.recording.dispatch import Dispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import Storage, Value
 from firesteel.tracing.recording.names import Condition, Names
-from firesteel.tracing.recording.specs import Spec
 from firesteel.tracing.recording.tape import Node
 
 
@@ -207,10 +207,10 @@ class Inputs:
 
     def _geometry(self, real: torch.Tensor, path: str, dynamic_dims: frozenset[int]) -> Spec:
         spec = Spec.of(real)
-        varying = [dim for dim in range(real.dim()) if dim in dynamic_dims and spec.size[dim] > 1]
+        varying = [dim for dim in range(real.dim()) if dim in dynamic_dims and spec.sizes[dim] > 1]
         if not varying:
-            self._require(f"{path}.shape == {spec.size}", f"its size is {list(spec.size)}")
-            self._require(f"{path}.stride() == {spec.stride}", f"its strides are {list(spec.stride)}")
+            self._require(f"{path}.shape == {spec.sizes}", f"its size is {list(spec.sizes)}")
+            self._require(f"{path}.stride() == {spec.strides}", f"its strides are {list(spec.strides)}")
             return spec
 
         def symbol(value: int, source: str) -> Any:
@@ -218,19 +218,19 @@ class Inputs:
             self.placeholders.append(node)
             return number
 
-        size: list[Any] = [symbol(n, f"{path}.size({d})") if d in varying else n for d, n in enumerate(spec.size)]
-        fixed = [f"{path}.size({d}) == {n}" for d, n in enumerate(spec.size) if d not in varying]
-        shown = ", ".join("*" if d in varying else str(n) for d, n in enumerate(spec.size))
+        size: list[Any] = [symbol(n, f"{path}.size({d})") if d in varying else n for d, n in enumerate(spec.sizes)]
+        fixed = [f"{path}.size({d}) == {n}" for d, n in enumerate(spec.sizes) if d not in varying]
+        shown = ", ".join("*" if d in varying else str(n) for d, n in enumerate(spec.sizes))
         self._require(" and ".join([f"{path}.dim() == {real.dim()}", *fixed]), f"its size is [{shown}]")
-        stride: list[Any] = list(spec.stride)
+        stride: list[Any] = list(spec.strides)
         reached: dict[int, Any] = {0: 0, 1: 1}
         for dim in reversed(spec.order):
-            step = spec.stride[dim]
+            step = spec.strides[dim]
             if step not in reached:
                 inner_is_fixed = all(type(n) is int for n in reached.values()) and dim == spec.order[-1]
                 reached[step] = step if inner_is_fixed else symbol(step, f"{path}.stride({dim})")
             stride[dim] = reached[step]
-            reached.setdefault(step * spec.size[dim], stride[dim] * size[dim])
+            reached.setdefault(step * spec.sizes[dim], stride[dim] * size[dim])
         texts = "".join(f"{self._tape.symbols.text(step, self._names)}, " for step in stride)
         self._require(f"{path}.stride() == ({texts})", "its strides follow from its sizes as they did")
         return spec.viewed(size, stride, spec.offset)
@@ -262,8 +262,8 @@ class Inputs:
             inner[attribute] = self._add(part, f"{path}.{attribute}", dims, nested=True)
         with self._dispatcher.mode:
             parts = {attribute: part.fake for attribute, part in inner.items()}
-            fake = type(real).__tensor_unflatten__(parts | others, metadata, spec.size, spec.stride)
-        for mine, theirs in zip(fake.shape, spec.size):
+            fake = type(real).__tensor_unflatten__(parts | others, metadata, spec.sizes, spec.strides)
+        for mine, theirs in zip(fake.shape, spec.sizes):
             torch._check(mine == theirs) if spec.symbolic else None
         return TensorInput(path, fake, inner=inner)
 

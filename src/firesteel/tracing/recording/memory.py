@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from firesteel.core.layout import Spec
+from firesteel.core.size import identity
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.operators import registrar
-from firesteel.tracing.recording.specs import Spec, identity
 from firesteel.tracing.recording.tape import Node, Tape, ancestors
 
 aten = torch.ops.aten
@@ -88,10 +89,10 @@ def check_overlap(target: torch.Tensor, source: Any) -> None:
     def span(value: Value) -> tuple[int, int]:
         root, size = value.storage.root.spec, value.spec.dtype.itemsize
         start = distances[value.storage] + value.spec.offset * size - root.offset * root.dtype.itemsize
-        return start, start + value.spec.extent * size
+        return start, start + value.spec.span * size
 
     (a, b), (c, d) = span(mine), span(theirs)
-    if (mine.spec.stride != theirs.spec.stride) if (a, b) == (c, d) else (a < d and c < b):
+    if (mine.spec.strides != theirs.spec.strides) if (a, b) == (c, d) else (a < d and c < b):
         raise RuntimeError(
             "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
             "memory location. Please clone() the tensor before performing the operation."
@@ -124,9 +125,9 @@ class Memory:
         if step.op is aten.as_strided.default:
             shift = step.spec.offset - step.parent.spec.offset
             if identity(shift) == 0:
-                return tape.call(step.op, parent, step.spec.size, step.spec.stride)
+                return tape.call(step.op, parent, step.spec.sizes, step.spec.strides)
             step.storage.offset_matters = True
-            return tape.call(step.op, parent, step.spec.size, step.spec.stride, parent.result.offset + shift)
+            return tape.call(step.op, parent, step.spec.sizes, step.spec.strides, parent.result.offset + shift)
         if step.index is None:
             if tape.symbolic and parent.result.key == step.parent.spec.key:
                 return tape.append(step.op, (parent, *map(self._operands, step.args)), step.kwargs, step.spec)
@@ -200,7 +201,7 @@ class Memory:
         shift = spec.offset - root.offset
         if root.is_dense() and identity(storage.node.result.offset) == 0 and not storage.is_input:
             new, spec = self._unexpanded(new, spec)
-            return self.tape.call(aten.as_strided_scatter.default, storage.node, new, spec.size, spec.stride, shift)
+            return self.tape.call(aten.as_strided_scatter.default, storage.node, new, spec.sizes, spec.strides, shift)
         return self._overlay([(storage.node, root, 0), (new, spec, shift)])
 
     def propagate(self, source: Storage, peer: Storage, distance: int) -> None:
@@ -215,19 +216,19 @@ class Memory:
     def _overlay(self, layers: list[tuple[Node, Spec, Any]]) -> Node:
         """Lays tensors over each other in flat memory, each at its start, and reads the first one back."""
         tape, (_, first, origin) = self.tape, layers[0]
-        length = torch.sym_max(*[start + spec.extent for _, spec, start in layers])
+        length = torch.sym_max(*[start + spec.span for _, spec, start in layers])
         flat = tape.call(aten.zeros.default, [length], dtype=first.dtype, device=first.device)
         for node, spec, start in layers:
             node, spec = self._unexpanded(node, spec)
-            flat = tape.call(aten.as_strided_scatter.default, flat, node, spec.size, spec.stride, start)
-        return tape.call(aten.as_strided.default, flat, first.size, first.stride, origin)
+            flat = tape.call(aten.as_strided_scatter.default, flat, node, spec.sizes, spec.strides, start)
+        return tape.call(aten.as_strided.default, flat, first.sizes, first.strides, origin)
 
     def _unexpanded(self, node: Node, spec: Spec) -> tuple[Node, Spec]:
-        size = list(spec.size)
-        for dim, step in enumerate(spec.stride):
+        size = list(spec.sizes)
+        for dim, step in enumerate(spec.strides):
             if identity(step) == 0 and identity(size[dim]) not in (0, 1):
                 node, size[dim] = self.tape.call(aten.slice.Tensor, node, dim, 0, 1), 1
-        return node, spec.viewed(size, spec.stride, spec.offset)
+        return node, spec.viewed(size, spec.strides, spec.offset)
 
 
 def _same_elements(a: Spec, b: Spec) -> bool:
@@ -263,7 +264,7 @@ def _contiguous(tape: Tape, node: Node) -> Node:
 @_inverts(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _reshape_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
     return tape.call(
-        aten.view.default, _contiguous(tape, new) if view.op is aten.view.default else new, _parent(view).size
+        aten.view.default, _contiguous(tape, new) if view.op is aten.view.default else new, _parent(view).sizes
     )
 
 
@@ -278,13 +279,13 @@ def _repeat(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node
 
 @_inverts(aten.permute.default)
 def _permute_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
-    dims = [dim % len(view.spec.size) for dim in view.args[0]]
+    dims = [dim % len(view.spec.sizes) for dim in view.args[0]]
     return tape.call(view.op, new, [dims.index(dim) for dim in range(len(dims))])
 
 
 @_inverts(aten.slice.Tensor)
 def _into_slice(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
-    whole = [*map(identity, view.spec.size)] == [*map(identity, _parent(view).size)]
+    whole = [*map(identity, view.spec.sizes)] == [*map(identity, _parent(view).sizes)]
     return new if whole else tape.call(aten.slice_scatter.default, old(), new, *view.args)
 
 
@@ -307,7 +308,7 @@ def _into_row(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> No
 def _into_piece(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
     sizes, dim = view.args
     start = sum(sizes[: view.index]) if isinstance(sizes, (list, tuple)) else sizes * view.index
-    return tape.call(aten.slice_scatter.default, old(), new, dim, start, start + view.spec.size[dim])
+    return tape.call(aten.slice_scatter.default, old(), new, dim, start, start + view.spec.sizes[dim])
 
 
 @_inverts(aten.view.dtype)

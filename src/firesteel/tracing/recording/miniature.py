@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from firesteel.core import faults
+from firesteel.core.layout import Spec
+from firesteel.core.size import SYMBOLIC, hint, identity, times
 from firesteel.torch_private.fakes import plain_kernels
-from firesteel.tracing.recording.specs import SYMBOLIC, Spec, estimate, identity, leaves, mapped, product
+from firesteel.tracing.recording.specs import leaves, mapped
 
 aten = torch.ops.aten
 
@@ -72,17 +74,17 @@ def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...]
     tensors = [a for a in leaves((args, kwargs)) if isinstance(a, Spec)]
     # Fake rules are to be trusted least with unusual layouts, so those are worth a longer wait.
     limit = _LARGEST * (4 if all(t.is_contiguous for t in tensors) or has_miniature(op) else 32)
-    if any(t.offset + t.extent > limit for t in tensors):
+    if any(t.offset + t.span > limit for t in tensors):
         raise NoAnswer
 
     def attempt(fill: int | None) -> Any:
         def blank(spec: Any) -> Any:
             if not isinstance(spec, Spec):
                 return spec
-            memory = torch.full((spec.offset + spec.extent,), fill or 0, dtype=spec.dtype, device=spec.device)
+            memory = torch.full((spec.offset + spec.span,), fill or 0, dtype=spec.dtype, device=spec.device)
             if fill is None:
                 memory.normal_(generator=torch.Generator(spec.device))
-            return memory.as_strided(spec.size, spec.stride, spec.offset)
+            return memory.as_strided(spec.sizes, spec.strides, spec.offset)
 
         return op(*mapped(blank, args), **mapped(blank, kwargs))
 
@@ -107,13 +109,13 @@ def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...]
 def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
     """The Specs of an operator that `has_miniature`."""
     sized = [i for i, a in enumerate(op._schema.arguments[: len(args)]) if a.name in _SIZE_ARGUMENTS]
-    sizes = [n for a in leaves((args, kwargs)) if isinstance(a, Spec) for n in a.size] + leaves(
+    sizes = [n for a in leaves((args, kwargs)) if isinstance(a, Spec) for n in a.sizes] + leaves(
         [args[i] for i in sized]
     )
     distinct = {identity(n): n for n in sizes if type(n) is not int or n > 1}
     if len(distinct) > len(_PRIMES):
         raise NoAnswer
-    originals = dict(zip(_PRIMES, sorted(distinct.values(), key=estimate)))
+    originals = dict(zip(_PRIMES, sorted(distinct.values(), key=hint)))
     primes = {identity(n): prime for prime, n in originals.items()}
 
     def shrink_size(n: Any) -> int:
@@ -124,7 +126,7 @@ def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
             return arg.node.pytype(1)
         if not isinstance(arg, Spec):
             return arg
-        size = [shrink_size(n) for n in arg.size]
+        size = [shrink_size(n) for n in arg.sizes]
         if math.prod(size) > _LARGEST:
             raise NoAnswer
         return arg.viewed(size, _shrink_strides(arg, size), 0)
@@ -135,7 +137,7 @@ def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
         full = 1
         for prime, original in originals.items():
             while small % prime == 0:
-                small, full = small // prime, product(full, original)
+                small, full = small // prime, times(full, original)
         if small != 1:
             raise NoAnswer
         return full
@@ -143,7 +145,7 @@ def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
     def grow(result: Any) -> Any:
         if not isinstance(result, Spec):
             return result
-        return result.viewed([*map(grow_number, result.size)], [*map(grow_number, result.stride)], 0)
+        return result.viewed([*map(grow_number, result.sizes)], [*map(grow_number, result.strides)], 0)
 
     small = [mapped(shrink_size if i in sized else shrink, arg) for i, arg in enumerate(args)]
     return mapped(grow, run_on_blanks(op, small, mapped(shrink, kwargs)))
@@ -155,11 +157,11 @@ def _shrink_strides(spec: Spec, size: list[int]) -> list[int]:
     seen: dict[Any, int] = {0: 0}
     reach, small_reach = 1, 1
     for dim in reversed(spec.order):
-        step = identity(spec.stride[dim])
+        step = identity(spec.strides[dim])
         if step not in seen:
-            packed = step == identity(reach) or (spec.symbolic and estimate(spec.stride[dim]) == estimate(reach))
+            packed = step == identity(reach) or (spec.symbolic and hint(spec.strides[dim]) == hint(reach))
             seen[step] = small_reach if packed else small_reach * (_GAP if small_reach % _GAP else 2)
         strides[dim] = seen[step]
         if step != 0 and size[dim] > 1:
-            reach, small_reach = product(spec.stride[dim], spec.size[dim]), strides[dim] * size[dim]
+            reach, small_reach = times(spec.strides[dim], spec.sizes[dim]), strides[dim] * size[dim]
     return strides

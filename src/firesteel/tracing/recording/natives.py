@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core import signatures
+from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value, set_value, value_of
 from firesteel.tracing.recording.operators import registrar
-from firesteel.tracing.recording.specs import SYMBOLIC, leaves, mapped
+from firesteel.tracing.recording.specs import leaves, mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.recorder import Recorder

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.core.layout import Spec, dense_strides
+from firesteel.core.size import identity
 from firesteel.tracing.recording.errors import GUESS
 from firesteel.tracing.recording.memory import value_of
 from firesteel.tracing.recording.operators import registrar
-from firesteel.tracing.recording.specs import Spec, dense_strides, identity, mapped
+from firesteel.tracing.recording.specs import mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import Dispatcher
@@ -36,11 +38,11 @@ def require(d: "Dispatcher", op: Any, args: Any) -> None:
 def with_plain_ones(d: "Dispatcher", operand: Any) -> Any:
     """Later stages broadcast only a plain 1. So a size such as `n // 2` is fixed where it is 1, as an input's is."""
     if isinstance(operand, torch.Tensor) and (spec := value_of(operand).spec).symbolic:
-        for dim, size in enumerate(spec.size):
+        for dim, size in enumerate(spec.sizes):
             if type(identity(size)) is int:
                 continue
             if d.tape.symbols.known(size == 1) if size.node.hint is None else size.node.hint == 1 and bool(size == 1):
-                spec = spec.viewed((*spec.size[:dim], 1, *spec.size[dim + 1 :]), spec.stride, spec.offset)
+                spec = spec.viewed((*spec.sizes[:dim], 1, *spec.sizes[dim + 1 :]), spec.strides, spec.offset)
                 operand = d.view(aten.slice.Tensor, operand, dim, 0, 1, spec=spec)
     return operand
 
@@ -49,10 +51,10 @@ def with_small_sizes(d: "Dispatcher", operand: Any) -> Any:
     """A view in which each size with a large expression has a symbol of its own, for results to be built from."""
     if isinstance(operand, torch.Tensor) and (spec := value_of(operand).spec).symbolic:
         symbols = d.tape.symbols
-        for dim, size in enumerate(spec.size):
+        for dim, size in enumerate(spec.sizes):
             if symbols.is_backed(size) and (small := symbols.bounded(size, is_size=True)) is not size:
-                sizes = (*spec.size[:dim], small, *spec.size[dim + 1 :])
-                strides = dense_strides(sizes, spec.order) if spec.is_dense() else spec.stride
+                sizes = (*spec.sizes[:dim], small, *spec.sizes[dim + 1 :])
+                strides = dense_strides(sizes, spec.order) if spec.is_dense() else spec.strides
                 spec = spec.viewed(sizes, strides, spec.offset)
                 operand = d.view(aten.slice.Tensor, operand, dim, 0, small, spec=spec)
     return operand
@@ -65,34 +67,34 @@ def _equal(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[Any]:
 
 @_requires(aten.slice_scatter.default)
 def _slice(d: "Dispatcher", whole: Spec, part: Spec, *where: Any) -> Iterator[Any]:
-    return _equal(d.tape.inference.result(aten.slice.Tensor, (whole, *where), {}).size, part.size)
+    return _equal(d.tape.inference.result(aten.slice.Tensor, (whole, *where), {}).sizes, part.sizes)
 
 
 @_requires(aten.select_scatter.default)
 def _select(d: "Dispatcher", whole: Spec, part: Spec, *where: Any) -> Iterator[Any]:
-    return _equal(d.tape.inference.result(aten.select.int, (whole, *where), {}).size, part.size)
+    return _equal(d.tape.inference.result(aten.select.int, (whole, *where), {}).sizes, part.sizes)
 
 
 @_requires(aten.gather.default, aten.scatter_add.default, aten.scatter_add_.default)
 @_requires(aten.scatter.src, aten.scatter_.src, aten.scatter.value, aten.scatter_.value)
 def _index_fits(d: "Dispatcher", x: Spec, dim: int, index: Spec, source: Any = None) -> Iterator[Any]:
-    for limits, free in ((x, dim % max(len(x.size), 1)), (source, None)):
+    for limits, free in ((x, dim % max(len(x.sizes), 1)), (source, None)):
         if type(limits) is Spec and not index.is_empty:
-            pairs = enumerate(zip(index.size, limits.size))
+            pairs = enumerate(zip(index.sizes, limits.sizes))
             yield from (own <= limit for at, (own, limit) in pairs if at != free and identity(own) != identity(limit))
 
 
 @_requires(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 def _values_fit(d: "Dispatcher", x: Spec, indices: Any, values: Spec, *options: Any) -> Iterator[Any]:
     if d.tape.symbolic and not any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
-        sizes = d.tape.inference.result(aten.index.Tensor, (x, indices), {}).size
-        pairs = zip(reversed(values.size), reversed(sizes))
+        sizes = d.tape.inference.result(aten.index.Tensor, (x, indices), {}).sizes
+        pairs = zip(reversed(values.sizes), reversed(sizes))
         yield from (own == size for own, size in pairs if identity(own) not in (1, identity(size)))
 
 
 @_requires(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _stays(d: "Dispatcher", x: Spec, dims: Any = None) -> Iterator[Any]:
     """PyTorch keeps a dimension whose size depends on data."""
-    chosen = range(len(x.size)) if dims is None else [dims] if isinstance(dims, int) else dims
-    sizes = [x.size[dim] for dim in chosen if -len(x.size) <= dim < len(x.size)]
+    chosen = range(len(x.sizes)) if dims is None else [dims] if isinstance(dims, int) else dims
+    sizes = [x.sizes[dim] for dim in chosen if -len(x.sizes) <= dim < len(x.sizes)]
     return (size != 1 for size in sizes if type(identity(size)) is not int)

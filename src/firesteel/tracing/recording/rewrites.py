@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.core.layout import Spec, dense_strides
+from firesteel.core.size import SYMBOLIC, identity
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import Storage, check_overlap, has_value, value_of
 from firesteel.tracing.recording.operators import in_grad_mode, registrar
-from firesteel.tracing.recording.specs import SYMBOLIC, Spec, dense_strides, identity, mapped
+from firesteel.tracing.recording.specs import mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import Dispatcher
@@ -92,8 +94,8 @@ def _copy(d: "Dispatcher", target: torch.Tensor, source: Any, non_blocking: bool
         return _fill(d, target, source)
     check_overlap(target, source)
     new = d.read(source)
-    if [*map(identity, new.result.size)] != [*map(identity, spec.size)]:
-        new = d.tape.call(aten.expand.default, new, spec.size)
+    if [*map(identity, new.result.sizes)] != [*map(identity, spec.sizes)]:
+        new = d.tape.call(aten.expand.default, new, spec.sizes)
     if new.result.dtype != spec.dtype or new.result.device != spec.device:
         return d.store(target, d.tape.call(aten._to_copy.default, new, dtype=spec.dtype, device=spec.device))
     return d.store(target, d.tape.call(aten.clone.default, new))
@@ -103,12 +105,12 @@ def _copy(d: "Dispatcher", target: torch.Tensor, source: Any, non_blocking: bool
 def _fill(d: "Dispatcher", target: torch.Tensor, value: Any = 0) -> Any:
     """Unlike other writes, eager lets these go to an expanded tensor."""
     whole = target
-    for dim, step in enumerate(value_of(target).spec.stride):
+    for dim, step in enumerate(value_of(target).spec.strides):
         if identity(step) == 0:
             target = d.record(aten.slice.Tensor, target, dim, 0, 1)
     spec = value_of(target).spec
     if not isinstance(value, torch.Tensor):
-        d.store(target, d.tape.call(aten.full.default, spec.size, value, dtype=spec.dtype, device=spec.device))
+        d.store(target, d.tape.call(aten.full.default, spec.sizes, value, dtype=spec.dtype, device=spec.device))
     elif value.dim() == 0:
         _copy(d, target, d.record(aten.clone.default, value))
     else:
@@ -126,7 +128,7 @@ def _polygamma(d: "Dispatcher", target: torch.Tensor, n: int) -> Any:
 @rewrites(aten.resize_.default)
 def _resize(d: "Dispatcher", tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
     value = value_of(tensor)
-    if [*map(identity, size)] == [*map(identity, value.spec.size)] and memory_format is None:
+    if [*map(identity, size)] == [*map(identity, value.spec.sizes)] and memory_format is None:
         return tensor
     if value.spec.is_empty and value.storage.root.spec.is_empty:
         options = {"dtype": tensor.dtype, "device": tensor.device, "memory_format": memory_format}

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
+from firesteel.core.layout import Spec
+from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import symbolic
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.names import Condition, Names
-from firesteel.tracing.recording.specs import SYMBOLIC, Spec, leaves
+from firesteel.tracing.recording.specs import leaves
 from firesteel.tracing.recording.tape import Node, Tape
 
 aten = torch.ops.aten
@@ -124,7 +126,7 @@ class Symbols:
             if isinstance(result, SYMBOLIC):
                 self.bind(result, part)
             elif type(result) is Spec:
-                for op, numbers in ((aten.sym_size.int, result.size), (aten.sym_stride.int, result.stride)):
+                for op, numbers in ((aten.sym_size.int, result.sizes), (aten.sym_stride.int, result.strides)):
                     for dim, number in enumerate(numbers):
                         if type(number) is not int and number.node.expr in self.unbound(number):
                             self.bind(number, self.tape.append(op, (part, dim), {}, number))

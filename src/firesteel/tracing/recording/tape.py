@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core import effects
+from firesteel.core.layout import Spec
+from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording.inference import Inference
 from firesteel.tracing.recording.operators import can_fail, describe, draws
-from firesteel.tracing.recording.specs import SYMBOLIC, Spec, leaves, mapped
+from firesteel.tracing.recording.specs import leaves, mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.symbols import Symbols

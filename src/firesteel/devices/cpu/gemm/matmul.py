@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from firesteel.core.ir import Layout, Routine, Scalar, Size
+from firesteel.core.ir import KernelSize, Layout, Routine, Scalar
 from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.gemm import blocked, choice, native, packing, skinny, storing, tiles
 from firesteel.devices.cpu.gemm.blocked import Factor, Product
@@ -27,7 +27,7 @@ SWAPPED_ROWS = 64
 """Up to this many rows, a product with a linear layer's weight is transposed so that the weight needs no packing."""
 
 
-Sizes = tuple[Size, Size, Size, Size]
+Sizes = tuple[KernelSize, KernelSize, KernelSize, KernelSize]
 """Batch, rows, columns and depth."""
 
 

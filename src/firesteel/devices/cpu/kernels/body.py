@@ -196,7 +196,7 @@ class Body:
                 total = total + counter * self.frame.size(index.strides[loop])
         return total
 
-    def _vector_stride(self, index: ir.Affine) -> ir.Size:
+    def _vector_stride(self, index: ir.Affine) -> ir.KernelSize:
         loop = self.plan.vector
         return index.strides[loop] if loop is not None and loop in self.counters and self.plan.lanes > 1 else 0
 

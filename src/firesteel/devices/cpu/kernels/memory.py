@@ -22,10 +22,10 @@ class Frame:
     status: Value
     bounds: list[tuple[Value, Value]] | None = None
 
-    def size(self, size: ir.Size) -> Value:
+    def size(self, size: ir.KernelSize) -> Value:
         return self.scalars[size.position] if isinstance(size, ir.Scalar) else self.builder.value(size)
 
-    def product(self, sizes: tuple[ir.Size, ...]) -> Value:
+    def product(self, sizes: tuple[ir.KernelSize, ...]) -> Value:
         result = self.builder.value(1)
         for size in sizes:
             result = result * self.size(size)

@@ -31,7 +31,7 @@ class Plan:
     prefetched: tuple[int, ...] = ()
 
 
-def estimate(extents: tuple[ir.Size, ...]) -> int:
+def estimate(extents: tuple[ir.KernelSize, ...]) -> int:
     return math.prod(extent if isinstance(extent, int) else ASSUMED_EXTENT for extent in extents)
 
 

@@ -41,7 +41,7 @@ def emit(frame: Frame, kernel: ir.Kernel, plan: planning.Plan) -> None:
     builder = frame.builder
     frame = dataclasses.replace(frame, buffers=[*frame.buffers], scalars=[*frame.scalars])
 
-    def as_size(value: Value) -> ir.Size:
+    def as_size(value: Value) -> ir.KernelSize:
         if value.constant is not None:
             return int(value.constant)
         frame.scalars.append(value)
@@ -84,7 +84,7 @@ def _with_strides(instruction: ir.Instruction, change: Callable[[tuple], tuple])
     return instruction._replace(attr=instruction.attr._replace(index=index) if instruction.op != "index" else index)
 
 
-def _partial_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.Size, strides: tuple) -> ir.Kernel:
+def _partial_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.KernelSize, strides: tuple) -> ir.Kernel:
     """The blocks up to the pass, under a new outermost loop over ranges, and then stores of what it reduced."""
     end = next(position for position, block in enumerate(kernel.blocks) if block.inner) + 1
     blocks = [
@@ -96,7 +96,7 @@ def _partial_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.Size
     return dataclasses.replace(kernel, outer=(ranges, *kernel.outer), blocks=(*blocks, ir.Block(False, tuple(stores))))
 
 
-def _combining_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.Size, strides: tuple) -> ir.Kernel:
+def _combining_kernel(kernel: ir.Kernel, partials: dict[int, int], ranges: ir.KernelSize, strides: tuple) -> ir.Kernel:
     """The same outer blocks, around a pass that reduces the partial results."""
     renumbered: dict[int, int] = {}
     blocks, old, new = [], 0, 0
