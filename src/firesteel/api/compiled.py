@@ -25,11 +25,11 @@ _DISPATCHER, _OPTIONS = "_firesteel_dispatcher", "_firesteel_options"
 _DISPATCHING = ("firesteel.api", "firesteel.interpreter", "firesteel.runtime.dispatch", "firesteel.capture.replay")
 
 
-def compile_function(function: Any, options: Options) -> Callable[..., Any]:
+def compile_function(function: Callable[..., object], options: Options) -> CompiledFunction:
     pipeline = Pipeline(options.backend, options.optimise, options.dynamic, options.fullgraph)
     dispatcher = Dispatcher(function, pipeline, RealInterpreter(), options.fullgraph, options.recompile_limit)
 
-    def compiled(*args: Any, **kwargs: Any) -> Any:
+    def compiled(*args: object, **kwargs: object) -> Any:
         for segment in dispatcher.entry.segments:
             result = segment.run(args, kwargs)
             if type(result) not in SIGNALS:
@@ -57,16 +57,16 @@ def compile_function(function: Any, options: Options) -> Callable[..., Any]:
 class CompiledFunction(functools.partial):
     """Unlike a closure, it can be pickled and copied along with the object whose method it compiles."""
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | tuple[object, ...]:
         name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (compile_function, _recipe(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> CompiledFunction:
         original, options = _recipe(self)
         function = copy.deepcopy(original, memo)
         return self if function is original else compile_function(function, options)
@@ -75,7 +75,7 @@ class CompiledFunction(functools.partial):
         return f"<compiled function {vars(self).get('__qualname__')}>"
 
 
-def dispatcher_of(compiled: Any) -> Dispatcher:
+def dispatcher_of(compiled: object) -> Dispatcher:
     if isinstance(compiled, CompiledModule):
         compiled = compiled._firesteel_call
     found = getattr(compiled, _DISPATCHER, None)
@@ -84,7 +84,7 @@ def dispatcher_of(compiled: Any) -> Dispatcher:
     return found
 
 
-def _recipe(compiled: CompiledFunction) -> tuple[Any, Options]:
+def _recipe(compiled: Callable[..., object]) -> tuple[Any, Options]:
     """The arguments that it was compiled with."""
     return dispatcher_of(compiled).function, vars(compiled)[_OPTIONS]
 
@@ -116,12 +116,12 @@ class CompiledModule:
 
     __slots__ = ()
     _firesteel_call: CompiledFunction
-    _firesteel_forward: Callable[..., Any]
+    _firesteel_forward: CompiledFunction
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         """Keep the original's class from learning of this subclass, as a registry of models would."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._firesteel_call(*args, **kwargs)
 
     @property
@@ -137,14 +137,14 @@ class CompiledModule:
     def forward(self, function: Callable[..., Any]) -> None:
         vars(self)["forward"] = function
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return compile_module, _recipe(self._firesteel_call)
 
     def __copy__(self) -> nn.Module:
         module, options = _recipe(self._firesteel_call)
         return compile_module(copy.copy(module), options)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+    def __deepcopy__(self, memo: dict[int, object]) -> nn.Module:
         module, options = _recipe(self._firesteel_call)
         return compile_module(copy.deepcopy(module, memo), options)
 
@@ -154,7 +154,7 @@ _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 def compile_module(module: nn.Module, options: Options) -> nn.Module:
     if isinstance(module, CompiledModule):
-        module = dispatcher_of(module).function
+        module = original_of(module)
     base = type(module)
     cls = _classes.get(id(base))
     if cls is None:

@@ -15,6 +15,7 @@ from firesteel.core.graphs import CompiledGraph
 from firesteel.runtime.dispatch import TOTALS, Dispatcher, live_dispatchers
 
 _WHOLE_PROCESS = object()
+_COUNTED = ("graph", "break", "guard", "kernel")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Stats:
     faults: int = 0
 
 
-def stats(compiled: Any = _WHOLE_PROCESS) -> Stats:
+def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
     """What has been compiled, and what has not, for a result of `compile` or else in the whole process.
 
     `kernels` counts the newest segment at each resume point, with its backward once that has run. For the process,
@@ -64,8 +65,8 @@ class Explanation:
     kernels: list[str]
 
     def __str__(self) -> str:
-        counts = {"graph": self.graphs, "break": self.breaks, "guard": self.guards, "kernel": self.kernels}
-        parts = [", ".join(f"{len(items)} {word}{'s' * (len(items) != 1)}" for word, items in counts.items())]
+        counts = zip((len(self.graphs), len(self.breaks), len(self.guards), len(self.kernels)), _COUNTED)
+        parts = [", ".join(f"{count} {word}{'s' * (count != 1)}" for count, word in counts)]
         sections = {f"Break {index}": str(found) for index, found in enumerate(self.breaks, 1)}
         sections |= {f"Graph {index}": graph.code.strip() for index, graph in enumerate(self.graphs, 1)}
         sections |= {"Kernels": "\n".join(self.kernels), "Guards": "\n".join(self.guards)}
@@ -73,10 +74,10 @@ class Explanation:
         return "\n\n".join(parts)
 
 
-def explain(fn: Any) -> Callable[..., Explanation]:
+def explain(fn: Callable[..., object]) -> Callable[..., Explanation]:
     """`explain(fn)(*args, **kwargs)` compiles `fn` afresh, calls it once, and describes what was compiled."""
 
-    def explained(*args: Any, **kwargs: Any) -> Explanation:
+    def explained(*args: object, **kwargs: object) -> Explanation:
         compiled = compile(original_of(fn))
         compiled(*args, **kwargs)
         return _explanation(dispatcher_of(compiled))

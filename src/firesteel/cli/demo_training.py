@@ -5,7 +5,6 @@ import statistics
 import sys
 import textwrap
 import time
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +19,7 @@ PEAK_RATE = 3e-3
 COMPILING_STEPS = 2  # Delayed scaling measures its scales in the first step, and uses stored ones from the second.
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm, self.feed_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
@@ -38,7 +37,7 @@ class ByteTransformer(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(256, WIDTH)
         self.positions = nn.Parameter(torch.randn(context, WIDTH) * 0.1)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.blocks = nn.Sequential(*(DecoderLayer() for _ in range(LAYERS)))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256)
         nn.init.normal_(self.embedding.weight, std=0.1)
 
@@ -49,12 +48,12 @@ class ByteTransformer(nn.Module):
         return F.cross_entropy(self.logits(text).flatten(0, 1), next_bytes.flatten())
 
 
-class Run:
+class TrainingRun:
     """One model in training, with the loss and the time of each step."""
 
     def __init__(self, name: str, model: nn.Module, steps: int, is_float8: bool) -> None:
         self.name, self.model, self.is_float8 = name, model, is_float8
-        self.call: Any = firesteel.compile(model, fullgraph=True) if is_float8 else model
+        self.call = firesteel.compile(model, fullgraph=True) if is_float8 else model
         self.optimizer = torch.optim.AdamW(model.parameters(), PEAK_RATE, betas=(0.9, 0.95), fused=True)
         warmup = steps // 10 + 1
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -93,7 +92,8 @@ def train_and_show(text: bytes, context: int, steps: int) -> None:
     print(f"Training a transformer of {parameters / 1e6:.1f}M parameters on {len(text):,} bytes of text.", flush=True)
 
     # The runs take turns on the same batches, so that a busy machine slows both alike.
-    ours, baseline = Run("float8, compiled", model, steps, True), Run("float32, uncompiled", plain, steps, False)
+    ours = TrainingRun("float8, compiled", model, steps, is_float8=True)
+    baseline = TrainingRun("float32, uncompiled", plain, steps, is_float8=False)
     with tqdm(range(steps), unit="step", mininterval=0.1 if sys.stderr.isatty() else 10) as progress:
         for _ in progress:
             rows = data[torch.randint(len(data) - context, (BATCH, 1)) + torch.arange(context + 1)].long()

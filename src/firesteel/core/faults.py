@@ -12,13 +12,11 @@ from dataclasses import dataclass, field
 import torch
 
 from firesteel.core import logs, signals
+from firesteel.core.breaks import OWN_FOLDER, TORCH_FOLDER
 
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # The instructions at which CPython delivers an exception that another thread has sent.
 _DELIVERY_POINTS = ("RESUME", "JUMP_BACKWARD", "POP_JUMP_BACKWARD")
 _CALLS = ("CALL", "PRECALL")
-_SIGNALS = tuple(signal.valid_signals())
 
 OPERATOR_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError)
 """What PyTorch's operators raise when they refuse their arguments."""
@@ -45,7 +43,7 @@ class Tally:
             return
         self.warned.add(kind)
         level, frame = 1, sys._getframe()
-        while frame.f_back is not None and (_is_own(frame) or frame.f_code.co_filename.startswith(_TORCH_FOLDER)):
+        while frame.f_back is not None and (_is_own(frame) or frame.f_code.co_filename.startswith(TORCH_FOLDER)):
             level, frame = level + 1, frame.f_back
         warnings.warn(f"firesteel: {message}", RuntimeWarning, level)
 
@@ -128,7 +126,7 @@ def came_from_user_code(error: BaseException) -> bool:
     """Whether an exception has passed through Python that is neither ours nor PyTorch's, such as a custom operator."""
     frames = (entry.tb_frame for entry in _entries(error))
     return any(
-        not (_is_own(frame) or frame.f_code.co_filename.startswith((_TORCH_FOLDER, "<eval_with_key>")))
+        not (_is_own(frame) or frame.f_code.co_filename.startswith((TORCH_FOLDER, "<eval_with_key>")))
         for frame in frames
     )
 
@@ -143,7 +141,7 @@ def _entries(error: BaseException) -> list[types.TracebackType]:
 
 
 def _is_own(frame: types.FrameType) -> bool:
-    return frame.f_code.co_filename.startswith((_OWN_FOLDER, "<firesteel"))
+    return frame.f_code.co_filename.startswith((OWN_FOLDER, "<firesteel"))
 
 
 def _instruction(entry: types.TracebackType) -> str:
@@ -165,7 +163,7 @@ def _is_handler(frame: types.FrameType) -> bool:
 
 def _installed_handlers() -> list[types.CodeType]:
     """These are known even if they have deleted their arguments."""
-    handlers = (signal.getsignal(number) for number in _SIGNALS)
+    handlers = (signal.getsignal(number) for number in signals.NUMBERS)
     return [
         handler.__code__
         for handler in handlers

@@ -12,10 +12,9 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 
-import torch
+from firesteel.core.breaks import TORCH_FOLDER
 
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_SIGNALS = tuple(signal.valid_signals())
+NUMBERS = tuple(signal.valid_signals())
 _SIGACTION_BYTES = 512  # more than `struct sigaction` takes anywhere
 
 Handler = Callable[[int, types.FrameType | None], object]
@@ -37,7 +36,7 @@ class _Holding:
         try:
             self.handler(number, frame)
         except BaseException as error:
-            in_pytorch = frame is not None and frame.f_code.co_filename.startswith(_TORCH_FOLDER)
+            in_pytorch = frame is not None and frame.f_code.co_filename.startswith(TORCH_FOLDER)
             if not _held.active or not in_pytorch or _held.error is not None:  # a second Ctrl-C does not wait
                 raise
             _held.error = error
@@ -57,7 +56,7 @@ def signals_kept_from_pytorch() -> Iterator[None]:
         return
     try:
         _held.active = True
-        for number in _SIGNALS:
+        for number in NUMBERS:
             if callable(handler := signal.getsignal(number)):
                 _install(number, _Holding(handler))
         yield
@@ -66,7 +65,7 @@ def signals_kept_from_pytorch() -> Iterator[None]:
         try:
             raise_held()
         finally:
-            for number in _SIGNALS:
+            for number in NUMBERS:
                 while isinstance(handler := signal.getsignal(number), _Holding):
                     _install(number, handler.handler)
 

@@ -1,6 +1,6 @@
 """An exported graph holds no tensors: its constants are inputs."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -28,13 +28,16 @@ def lift_constants(module: fx.GraphModule) -> list[torch.Tensor]:
     return lifted
 
 
-def _share_constants(node: fx.Node, first: fx.GraphModule, second: fx.GraphModule, lift: Any) -> None:
+def _share_constants(
+    node: fx.Node, first: fx.GraphModule, second: fx.GraphModule, lift: Callable[[torch.Tensor], fx.Node]
+) -> None:
     """The two subgraphs of a `cond` or `while_loop` take the same operands, so each also takes the other's."""
     ours = lift_constants(first)
     _add_unused(second, ours)
     theirs = lift_constants(second)
     _add_unused(first, theirs)
-    node.update_arg(3, (*node.args[3], *map(lift, [*ours, *theirs])))
+    assert isinstance(operands := node.args[3], tuple | list)
+    node.update_arg(3, (*operands, *map(lift, [*ours, *theirs])))
 
 
 def _add_unused(module: fx.GraphModule, tensors: list[torch.Tensor]) -> None:

@@ -28,7 +28,9 @@ class Declared:
         return f"size {self.dim} of {self.name}"
 
 
-def named_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, object]:
     signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     named = dict(signature.bind(*args, **kwargs).arguments)
     for name, parameter in signature.parameters.items():
@@ -37,7 +39,7 @@ def named_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return named
 
 
-def declarations(named: dict[str, Any], shapes: Any) -> list[Declared]:
+def declarations(named: dict[str, object], shapes: object) -> list[Declared]:
     if isinstance(shapes, dict):
         if unknown := [name for name in shapes if name not in named]:
             raise ValueError(f"dynamic_shapes names {unknown}, and the arguments are {list(named)}")
@@ -49,7 +51,7 @@ def declarations(named: dict[str, Any], shapes: Any) -> list[Declared]:
     return [found for (name, value), spec in zip(named.items(), shapes) for found in _walk(name, value, spec)]
 
 
-def _walk(name: str, value: Any, spec: Any) -> Iterator[Declared]:
+def _walk(name: str, value: object, spec: object) -> Iterator[Declared]:
     if spec is None:
         return
     if isinstance(value, torch.Tensor):
@@ -85,11 +87,11 @@ def _varies(declared: Declared) -> bool:
     return size >= 2
 
 
-def _hint(spec: Any) -> str | None:
+def _hint(spec: object) -> str | None:
     return spec.type.name if isinstance(spec, private.DimHint) else None
 
 
-def constrain(recorder: Recorder, sizes: list[tuple[Declared, Any]]) -> None:
+def constrain(recorder: Recorder, sizes: list[tuple[Declared, torch.SymInt]]) -> None:
     """Tell the recorder what the declarations say: bounds, equal names, and derived sizes."""
     roots: dict[str, Any] = {}
     for declared, size in sorted(sizes, key=lambda pair: isinstance(pair[0].spec, private.DerivedDim)):
@@ -109,7 +111,7 @@ def constrain(recorder: Recorder, sizes: list[tuple[Declared, Any]]) -> None:
             raise ValueError(f"{declared} is {size.node.hint} in the example, which {spec!r} does not allow")
 
 
-def require_still_varying(sizes: list[tuple[Declared, Any]], fixed_at: dict[int, tuple[str, int]]) -> None:
+def require_still_varying(sizes: list[tuple[Declared, torch.SymInt]], fixed_at: dict[int, tuple[str, int]]) -> None:
     for index, (declared, size) in enumerate(sizes):
         if size.node.expr.is_number and _hint(declared.spec) != "AUTO":
             place = "{}:{}: ".format(*fixed_at[index]) if index in fixed_at else ""

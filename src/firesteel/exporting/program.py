@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 
 from firesteel.capture import values
 from firesteel.exporting.constants import lift_constants
-from firesteel.exporting.tracing import Place, Traced
+from firesteel.exporting.tracing import CallSite, ExportTrace
 from firesteel.torch_private import exported as private
 from firesteel.tracing.recording.emission import emit
 from firesteel.tracing.recording.memory import has_value
@@ -34,19 +34,19 @@ _ARGUMENTS = {
 }
 
 
-def assemble(traced: Traced) -> ExportedProgram:
+def assemble(traced: ExportTrace) -> ExportedProgram:
     return _Assembly(traced).program()
 
 
 class _Assembly:
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: ExportTrace) -> None:
         self.traced, self.recorder = traced, traced.tracer.recorder
         self.graph = fx.Graph()
         self.inputs: list[InputSpec] = []
         self.by_tensor: dict[int, tuple[fx.Node, InputSpec]] = {}
-        self.state: dict[str, Any] = {}
+        self.state: dict[str, torch.Tensor] = {}
         self.constants: dict[str, Any] = {}
-        self.subgraphs: dict[str, Any] = {}
+        self.subgraphs: dict[str, fx.GraphModule] = {}
         self.modules = dict(traced.root.named_modules()) if traced.root is not None else {}
         self.module_names = {id(module): name for name, module in self.modules.items()}
 
@@ -144,8 +144,8 @@ class _Assembly:
                 self._add_state(InputKind.PARAMETER, name, parameter, self.state)
             for name, buffer in root.named_buffers(remove_duplicate=False):
                 self._add_state(InputKind.BUFFER, name, buffer, self.state if name in persistent else self.constants)
-        paths, in_spec = private.pytree.tree_flatten_with_path(example)
-        given = {id(leaf) for _, leaf in paths}
+        leaves, in_spec = private.pytree.tree_flatten(example)
+        given = set(map(id, leaves))
         attributes = {
             id(value): f"{prefix}.{name}".lstrip(".")
             for prefix, module in self.modules.items()
@@ -155,9 +155,9 @@ class _Assembly:
             if id(tensor) not in self.by_tensor and id(tensor) not in given:
                 name = attributes.get(id(tensor), f"lifted_tensor_{len(self.constants)}")
                 self._add_state(InputKind.CONSTANT_TENSOR, name, tensor, self.constants)
-        for (kind, first, *rest), leaf in paths:
-            stem = first.key if kind.idx else self.traced.argument_names[first.idx]
-            self._add_input(InputKind.USER_INPUT, stem + private.pytree.keystr(tuple(rest)), leaf)
+        for name, argument in zip(self.traced.argument_names, [*example[0], *example[1].values()]):
+            for path, leaf in private.pytree.tree_flatten_with_path(argument)[0]:
+                self._add_input(InputKind.USER_INPUT, name + private.pytree.keystr(path), leaf)
         return in_spec
 
     def _add_state(self, kind: InputKind, target: str, tensor: torch.Tensor, home: dict[str, Any]) -> None:
@@ -205,7 +205,7 @@ class _Assembly:
 
     def _subgraph(self, module: fx.GraphModule) -> fx.GraphModule:
         for part in module.modules():
-            for node in part.graph.nodes:
+            for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
                 self._annotated(node)
         return module
 
@@ -214,7 +214,7 @@ class _Assembly:
         node.meta = {"val": self.restate(value)} if "val" in node.meta else {}
         if node.op == "call_function":
             modules = [self.traced.root] if self.traced.root is not None else []
-            if isinstance(place, Place):
+            if isinstance(place, CallSite):
                 modules += place.modules
                 node.meta["stack_trace"] = _stack_trace(place)
             names = {self.module_names[id(m)]: type(m) for m in modules if id(m) in self.module_names}
@@ -236,7 +236,7 @@ def _argument(value: Any) -> Any:
     return _ARGUMENTS.get(type(value.meta["val"]), signature.TensorArgument)(value.name)
 
 
-def _stack_trace(place: Place) -> str:
+def _stack_trace(place: CallSite) -> str:
     """The frames of the model's own code, without those that only pass a call on."""
     plumbing = (private.MODULE_CALL.co_filename, __file__.rpartition("exporting")[0])
     frames = [(*frame, None) for frame in place.stack if not frame[0].startswith(plumbing)]

@@ -22,7 +22,7 @@ from firesteel.torch_private import exported as private
 from firesteel.tracing.recording import Unsupported
 
 
-class Place(tuple[str, int]):
+class CallSite(tuple[str, int]):
     """The user's file and line, with the frames and modules that were running there."""
 
     stack: list[tuple[str, int, str]]
@@ -36,7 +36,7 @@ class ExportTracer(Tracer):
 
     def note_source(self) -> None:
         frames = self.frames()
-        place = Place(breaks.user_line(frames))
+        place = CallSite(breaks.user_line(frames))
         place.stack = breaks.user_stack(frames)
         place.modules = [frame.values()[0] for frame in frames if frame.code is private.MODULE_CALL]
         place.modules = [getattr(module, "cell_contents", module) for module in place.modules]
@@ -60,7 +60,7 @@ class _DeclaredOnly(History):
 
 
 @dataclass
-class Traced:
+class ExportTrace:
     tracer: ExportTracer
     root: torch.nn.Module | None
     example: tuple[tuple[Any, ...], dict[str, Any]]
@@ -71,7 +71,7 @@ class Traced:
 
 def trace_for_export(
     function: Any, root: torch.nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any
-) -> Traced:
+) -> ExportTrace:
     if hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
         shapes = shapes.dynamic_shapes(function, args, kwargs)
     args, kwargs = _distinct_leaves((args, kwargs))
@@ -101,7 +101,7 @@ def trace_for_export(
                 continue
         positional = [name for name in named if name not in kwargs]
         names = positional if len(positional) == len(args) else [f"args_{index}" for index in range(len(args))]
-        return Traced(tracer, root, (args, kwargs), [*names, *kwargs], result, rebound)
+        return ExportTrace(tracer, root, (args, kwargs), [*names, *kwargs], result, rebound)
 
 
 def _distinct_leaves(example: Any) -> Any:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 from firesteel.core import events
-from firesteel.reporting.journal import Journal
+from firesteel.reporting.event_log import EventLog
 from firesteel.reporting.page import render
 
 __all__ = ["report"]
@@ -21,14 +21,14 @@ def report(path: str | os.PathLike[str] = "firesteel-report.html") -> Iterator[N
         raise IsADirectoryError(f"the report cannot be written to {path}: it is a folder")
     if not os.access(target.parent, os.W_OK):
         raise FileNotFoundError(f"the report cannot be written to {path}: its folder is missing or read-only")
-    journal = Journal()
-    events.listeners.append(journal.note)
+    log = EventLog()
+    events.listeners.append(log.note)
     try:
         yield
     finally:
-        events.listeners.remove(journal.note)
-        journal.close()
-        _write_whole(target, render(journal))
+        events.listeners.remove(log.note)
+        log.close()
+        _write_whole(target, render(log))
 
 
 def _write_whole(target: pathlib.Path, text: str) -> None:

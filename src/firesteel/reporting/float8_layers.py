@@ -7,14 +7,15 @@ compiled function, and every sixteenth after it, runs uncompiled under `float8.d
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from firesteel.capture.replay import RealInterpreter
-from firesteel.core.starts import Entry
+from firesteel.core.starts import Entry, Start
+from firesteel.runtime.segment import Segment
 
 ROLES = ("input", "weight", "grad_output")
 _SAMPLE_EVERY = 16
@@ -39,29 +40,29 @@ class Layer:
 @dataclass
 class _Calls:
     count: int
-    latest: dict[str, Any]
+    latest: dict[str, object]
 
 
 class Float8Layers:
     def __init__(self) -> None:
         self.layers: dict[int, Layer] = {}
         self._calls: dict[int, _Calls] = {}
-        self._wrapped: list[tuple[Any, Any]] = []
+        self._wrapped: list[tuple[Segment, Callable[..., object]]] = []
 
     def discover(self, origins: Iterable[Any]) -> None:
         float8 = sys.modules.get("firesteel.float8")
-        for origin in origins if float8 else ():
-            if issubclass(type(origin.value), float8.Float8Module):  # type: ignore[union-attr]
+        for origin in origins:
+            if float8 and issubclass(type(origin.value), float8.Float8Module):
                 name = origin.path.removeprefix("self.")
                 self.layers.setdefault(id(origin.value), Layer(name, origin.value))
 
-    def sample_calls(self, start: Any, segment: Any) -> None:
+    def sample_calls(self, start: Start, segment: Segment) -> None:
         if not isinstance(start, Entry):
             return
         run, function = segment.run, start.function
         calls = self._calls.setdefault(id(function), _Calls(1, start.kwargs))
 
-        def sampled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def sampled(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
             is_new = kwargs is not calls.latest  # one call may try several segments
             calls.count, calls.latest = calls.count + is_new, kwargs
             if not (self.layers and is_new and calls.count % _SAMPLE_EVERY == 2):

@@ -1,7 +1,6 @@
 """A graph as text, with the dtype and size of every value."""
 
 import os
-from typing import Any
 
 import torch
 from torch import fx
@@ -9,7 +8,7 @@ from torch import fx
 _SHORT = (("float8_", "f8"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
-def type_of(value: Any) -> str:
+def type_of(value: object) -> str:
     """Such as `f8e4m3fn[64, 128]`."""
     if isinstance(value, list | tuple):
         return f"({', '.join(map(type_of, value))})"

@@ -12,30 +12,31 @@ from typing import Any
 import torch
 
 from firesteel.core.breaks import REMEDIES
+from firesteel.core.graphs import CompiledGraph
+from firesteel.reporting.event_log import Compilation, EventLog, Timing
 from firesteel.reporting.float8_layers import ROLES
 from firesteel.reporting.html import Markup, folded, table, tag
-from firesteel.reporting.journal import Compilation, Journal, Timing
 from firesteel.reporting.listing import listing, source_of, type_of
 
 _STAGES = ("capture", "autodiff", "passes", "code generation")
 _STEADY = "Keep that value the same between calls. A size or a number becomes an input after its first change."
 
 
-def render(journal: Journal) -> str:
+def render(log: EventLog) -> str:
     style = importlib.resources.files(__package__).joinpath("page.css").read_text()
     counts = [
-        _count(len(journal.compilations), "compilation"),
-        _count(len(journal.breaks), "graph break"),
-        _count(len(journal.recompilations), "recompilation"),
+        _count(len(log.compilations), "compilation"),
+        _count(len(log.breaks), "graph break"),
+        _count(len(log.recompilations), "recompilation"),
     ]
     body = tag(
         "body",
         tag("h1", "firesteel report"),
-        tag("p", f"{', '.join(counts)} in {journal.ended - journal.began:.1f} s", class_="soft"),
-        _section("Timeline", _timeline(journal)),
-        _section("Graph breaks and recompilations", list(_findings(journal)) or tag("p", "There were none.")),
-        _section("Float8 layers", _float8(journal)) if journal.float8.layers else None,
-        _section("Segments", [_segment(journal, *numbered) for numbered in enumerate(journal.compilations, 1)]),
+        tag("p", f"{', '.join(counts)} in {log.ended - log.began:.1f} s", class_="soft"),
+        _section("Timeline", _timeline(log)),
+        _section("Graph breaks and recompilations", list(_findings(log)) or tag("p", "There were none.")),
+        _section("Float8 layers", _float8(log)) if log.float8.layers else None,
+        _section("Segments", [_segment(log, *numbered) for numbered in enumerate(log.compilations, 1)]),
     )
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>firesteel report</title>'
     return "<!doctype html>" + tag("html", tag("head", Markup(head), tag("style", Markup(style))), body, lang="en")
@@ -64,8 +65,8 @@ def _own_spans(stages: list[tuple[str, float, float]]) -> Iterator[tuple[str, fl
             yield stages[running[-1]][0], moment, following
 
 
-def _timeline(journal: Journal) -> list[Markup]:
-    spans = list(_own_spans(journal.stages))
+def _timeline(log: EventLog) -> list[Markup]:
+    spans = list(_own_spans(log.stages))
     if not spans:
         return []
     first, length = spans[0][1], spans[-1][2] - spans[0][1]
@@ -81,13 +82,13 @@ def _timeline(journal: Journal) -> list[Markup]:
     return [*lanes, tag("p", f"{length:.2f} s from the first compilation to the end of the last.", class_="soft")]
 
 
-def _findings(journal: Journal) -> Iterator[Markup]:
-    for found in journal.breaks:
+def _findings(log: EventLog) -> Iterator[Markup]:
+    for found in log.breaks:
         record = found.record
         stack = "\n".join(f"{file}:{line} in {name}" for file, line, name in found.stack)
         more = folded(f"Stack [{record.id}]", tag("pre", stack))
         yield _finding("Graph break", record.file, record.line, record.reason, REMEDIES[record.id], more)
-    for event, times in collections.Counter(journal.recompilations).items():
+    for event, times in collections.Counter(log.recompilations).items():
         cause = event.cause + f" ({times} times)" * (times > 1)
         yield _finding("Recompilation", event.file, event.line, cause, _STEADY, None)
 
@@ -105,7 +106,7 @@ def _finding(kind: str, file: str, line: int, cause: str, remedy: str, more: Mar
     )
 
 
-def _segment(journal: Journal, number: int, compilation: Compilation) -> Markup:
+def _segment(log: EventLog, number: int, compilation: Compilation) -> Markup:
     segment = compilation.segment
     graphs = segment.program.graphs if segment.program is not None else []
     guards = "\n".join(map(str, segment.checks))
@@ -119,7 +120,7 @@ def _segment(journal: Journal, number: int, compilation: Compilation) -> Markup:
         parts.append(folded(f"The {label} graph after the passes", tag("pre", listing(module, label))))
         parts += _saved(module)
         if compiled.kernels or compiled.library_ops:
-            parts.append(_kernels(journal, label, compiled))
+            parts.append(_kernels(log, label, compiled))
     return tag("article", parts)
 
 
@@ -139,10 +140,10 @@ def _saved(forward: Any) -> list[Markup]:
     return [folded(summary, table(("value", "type", "bytes", "from"), rows))]
 
 
-def _kernels(journal: Journal, label: str, compiled: Any) -> Markup:
+def _kernels(log: EventLog, label: str, compiled: CompiledGraph) -> Markup:
     rows, total = [], 0.0
     for kernel in compiled.kernels:
-        timing = journal.timings.get(id(kernel), Timing())
+        timing = log.timings.get(id(kernel), Timing())
         fastest = timing.fastest * 1e6 if timing.launches else 0.0
         total += fastest
         code = folded(kernel.name, tag("pre", kernel.code()))
@@ -152,9 +153,9 @@ def _kernels(journal: Journal, label: str, compiled: Any) -> Markup:
     return folded(summary, table(("kernel", "operators", "launches", "fastest µs"), rows), library)
 
 
-def _float8(journal: Journal) -> list[Markup]:
+def _float8(log: EventLog) -> list[Markup]:
     rows = []
-    for layer in journal.float8.layers.values():
+    for layer in log.float8.layers.values():
         for role in ROLES:
             history, clipped = layer.history(role), layer.clipped(role)
             span = f" {min(history):.3g} to {max(history):.3g}" if history else "none kept"

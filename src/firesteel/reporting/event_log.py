@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from firesteel.core import events
 from firesteel.core.breaks import BreakSite
 from firesteel.reporting.float8_layers import Float8Layers
 from firesteel.reporting.listing import listing
+from firesteel.runtime.segment import Segment
 
 
 @dataclass
 class Compilation:
     title: str
-    segment: Any
+    segment: Segment
     before_passes: str | None
 
 
@@ -27,7 +27,7 @@ class Timing:
 
 
 @dataclass
-class Journal:
+class EventLog:
     began: float = field(default_factory=time.perf_counter)
     ended: float = 0.0
     stages: list[tuple[str, float, float]] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Journal:
     float8: Float8Layers = field(default_factory=Float8Layers)
     _recorded: str | None = None
 
-    def note(self, event: Any) -> None:
+    def note(self, event: object) -> None:
         if isinstance(event, events.Launched):
             timing = self.timings.setdefault(id(event.kernel), Timing())
             timing.launches += 1
