@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 import firesteel
 from firesteel import float8
-from firesteel.float8.casts import Operand, quantize
-from firesteel.float8.config import Plan, Uses
+from firesteel.float8.casts import ScaledMatrix, quantize
+from firesteel.float8.config import CastPlan, Uses
 from firesteel.float8.products import product
 from firesteel.float8.stored_scales import StoredScale
 
@@ -58,7 +58,7 @@ class _Bench:
         self.tokens, self.steps, self.compiled = tokens, steps, compiled
         self.is_float8, self.dtype = name not in _DTYPES, _DTYPES.get(name, torch.float32)
         self.config = _config_of(name)
-        self.plan = Plan(self.config)
+        self.plan = CastPlan(self.config)
 
     def step_seconds(self, shapes: list[tuple[int, int]]) -> float:
         layers = [layer for shape in shapes for layer in (nn.Sigmoid(), nn.Linear(*shape, dtype=self.dtype))]
@@ -100,7 +100,7 @@ class _Bench:
         return statistics.median(seconds[_WARM_UP_STEPS:])
 
 
-def _casts(arguments: list[tuple[Tensor, Uses, StoredScale]]) -> list[tuple[Operand, Operand]]:
+def _casts(arguments: list[tuple[Tensor, Uses, StoredScale]]) -> list[tuple[ScaledMatrix, ScaledMatrix]]:
     """The input, the weight and the gradient, each as an operand of its two products."""
     operands = []
     for matrix, uses, stored in arguments:
@@ -109,6 +109,6 @@ def _casts(arguments: list[tuple[Tensor, Uses, StoredScale]]) -> list[tuple[Oper
     return operands
 
 
-def _products(operands: list[tuple[Operand, Operand]], dtype: torch.dtype) -> list[Tensor]:
+def _products(operands: list[tuple[ScaledMatrix, ScaledMatrix]], dtype: torch.dtype) -> list[Tensor]:
     x, weight, grad = operands
     return [product(x[0], weight[0], dtype), product(grad[0], weight[1], dtype), product(grad[1], x[1], dtype)]

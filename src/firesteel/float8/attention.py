@@ -16,12 +16,16 @@ from firesteel.float8.module import Float8Module, recast
 class Float8MultiheadAttention(nn.MultiheadAttention):
     """PyTorch's own forward hands all the weights to one function, so this one spells the attention out."""
 
+    fp8_q: Float8Module
+    fp8_k: Float8Module
+    fp8_v: Float8Module
+
     @classmethod
     def from_float(cls, module: nn.MultiheadAttention, config: Float8LinearConfig) -> Self:
         layer = recast(module, cls)
         with torch.device(module.out_proj.weight.device):
             layer.fp8_q, layer.fp8_k, layer.fp8_v = (Float8Module(config).train(module.training) for _ in range(3))
-        layer.out_proj = Float8Linear.from_float(module.out_proj, config)
+        layer.register_module("out_proj", Float8Linear.from_float(module.out_proj, config))
         return layer
 
     def forward(

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.float8.casts import WHOLE, Cast, Groups, Operand, quantize
-from firesteel.float8.config import Plan
+from firesteel.float8.casts import WHOLE, Cast, Groups, ScaledMatrix, quantize
+from firesteel.float8.config import CastPlan
 from firesteel.float8.float8_tensor import Float8Tensor, dequantize
 from firesteel.float8.products import laid_out, product
 from firesteel.float8.stored_scales import StoredScale
@@ -16,11 +16,11 @@ Split = tuple[Groups, Groups, Groups]
 UNSPLIT: Split = ((), (), ())
 
 
-def operand_of(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_groups: Groups = ()) -> Operand:
+def operand_of(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_groups: Groups = ()) -> ScaledMatrix:
     """Cast a matrix, unless it comes with the one scale that the cast asks for."""
     if isinstance(matrix, Float8Tensor):
         if cast is not None and cast.block[0] == WHOLE and matrix._scale.numel() == 1:
-            return Operand(matrix._data, matrix._scale.reciprocal())
+            return ScaledMatrix(matrix._data, matrix._scale.reciprocal())
         matrix = dequantize(matrix)
     return quantize(matrix, cast, row_groups, column_groups)
 
@@ -30,7 +30,13 @@ class Float8Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, plan: Plan, grad_scale: StoredScale | None, split: Split, has_grad: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        plan: CastPlan,
+        grad_scale: StoredScale | None,
+        split: Split,
+        has_grad: bool,
     ) -> Tensor:
         tokens, outputs, inputs = split
         left = operand_of(x, plan.input.first, tokens, inputs)
@@ -71,13 +77,13 @@ class Float8Product(torch.autograd.Function):
 
         if weight_data is not None:
             if plan.weight.is_shared:
-                right = Operand(weight_data, weight_factor, ctx.weight_block).transposed()
+                right = ScaledMatrix(weight_data, weight_factor, ctx.weight_block).transposed()
             else:
                 right = operand_of(weight_data.t(), plan.weight.second, inputs, outputs)
             grad_x = product(left, right, x_dtype, plan.fast_grad_input, plan.emulate)
         if x_data is not None:
             left = left.transposed() if uses.is_shared else operand_of(grad.t(), uses.second, outputs, tokens)
-            right = Operand(x_data, x_factor, ctx.x_block)
+            right = ScaledMatrix(x_data, x_factor, ctx.x_block)
             if weight_is_row_major:
                 grad_weight = product(left, right, weight_dtype, plan.fast_grad_weight, plan.emulate)
             else:  # In the weight's own layout, which spares autograd a copy.

@@ -31,7 +31,7 @@ class Cast:
     rounding: str  # Of the scales: "none", "power_of_2", or MX's "rceil" or "floor".
 
 
-class Operand:
+class ScaledMatrix:
     """One side of a product. It stands for `data * factor`, with a factor for each block, or for `data` if None."""
 
     def __init__(self, data: Tensor, factor: Tensor | None = None, block: tuple[int, int] = (WHOLE, WHOLE)) -> None:
@@ -39,9 +39,11 @@ class Operand:
         self.factor = factor
         self.block = block
 
-    def transposed(self) -> "Operand":
+    def transposed(self) -> "ScaledMatrix":
         rows, columns = self.block
-        return Operand(self.data.t(), self.factor.t() if rows and self.factor is not None else self.factor, self.block)
+        return ScaledMatrix(
+            self.data.t(), self.factor.t() if rows and self.factor is not None else self.factor, self.block
+        )
 
     def factor_per_value(self) -> Tensor:
         """The factors, in a shape that broadcasts against `data`."""
@@ -117,10 +119,10 @@ def is_usable(value: Tensor) -> Tensor:
     return (value > 0) & (value < math.inf)
 
 
-def quantize(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_groups: Groups = ()) -> Operand:
+def quantize(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_groups: Groups = ()) -> ScaledMatrix:
     """Cast a matrix with scales measured from it. A scale that spans ranks is measured on all of them."""
     if cast is None:
-        return Operand(matrix)
+        return ScaledMatrix(matrix)
     rows, columns = cast.block
     if columns and matrix.numel():
         return _quantize_blocks(matrix, cast)
@@ -132,10 +134,10 @@ def quantize(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_
         amax = matrix.new_zeros(matrix.shape[0], 1)
         amax = amax if columns else reduce_amax(amax, column_groups)
     scale = scale_for(amax, cast.dtype, cast.rounding)
-    return Operand(_cast_measured(matrix, scale, cast.dtype), scale.reciprocal(), cast.block)
+    return ScaledMatrix(_cast_measured(matrix, scale, cast.dtype), scale.reciprocal(), cast.block)
 
 
-def _quantize_blocks(matrix: Tensor, cast: Cast) -> Operand:
+def _quantize_blocks(matrix: Tensor, cast: Cast) -> ScaledMatrix:
     (height, width), (rows, columns) = matrix.shape, cast.block
     extra_rows, extra_columns = -height % rows, -width % columns
     ragged = extra_rows != 0 or extra_columns != 0
@@ -143,4 +145,4 @@ def _quantize_blocks(matrix: Tensor, cast: Cast) -> Operand:
     blocks = padded.reshape(padded.shape[0] // rows, rows, padded.shape[1] // columns, columns)
     scale = scale_for(blocks.abs().amax((1, 3), keepdim=True), cast.dtype, cast.rounding)
     data = _cast_measured(blocks, scale, cast.dtype).reshape(padded.shape)
-    return Operand(data[:height, :width] if ragged else data, scale.reciprocal().squeeze((1, 3)), cast.block)
+    return ScaledMatrix(data[:height, :width] if ragged else data, scale.reciprocal().squeeze((1, 3)), cast.block)

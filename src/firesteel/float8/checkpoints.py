@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from firesteel.float8.casts import FORMAT_MAX
 from firesteel.float8.fsdp_utils import without_gather_wrapper
 from firesteel.float8.stored_scales import unusable_buffers, warn_of_unusable
+from firesteel.torch_private.float8 import STATE_METADATA, buffers_of, parameters_of
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A circle for types only: these functions are the bodies of that class's hooks.
     from firesteel.float8.module import Float8Module
 
 FORMAT = 1
@@ -24,20 +25,19 @@ _BUFFER_NAMES = {kind + role for kind in (*_DELAYED_BUFFERS, "fp8_static_scale_"
 def plain_state_dict(model: nn.Module | dict[str, Any]) -> dict[str, Any]:
     """The state of a float8 model, or a `state_dict` of one, without its scales: what the unconverted model loads."""
     state = model.state_dict() if isinstance(model, nn.Module) else model
-    plain: Any = OrderedDict(item for item in state.items() if item[0].rpartition(".")[2] not in _BUFFER_NAMES)
-    if hasattr(state, "_metadata"):
-        plain._metadata = state._metadata
+    plain = OrderedDict(item for item in state.items() if item[0].rpartition(".")[2] not in _BUFFER_NAMES)
+    if hasattr(state, STATE_METADATA):
+        setattr(plain, STATE_METADATA, getattr(state, STATE_METADATA))
     return plain
 
 
-def after_saving(state: Any, prefix: str, keep_vars: bool) -> None:
-    if hasattr(state, "_metadata"):
-        state._metadata.setdefault(prefix[:-1], {})[_FORMAT_KEY] = FORMAT
+def after_saving(state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+    getattr(state, STATE_METADATA, {}).setdefault(prefix[:-1], {})[_FORMAT_KEY] = FORMAT
     if prefix + "weight" in state and not keep_vars:
         state[prefix + "weight"] = without_gather_wrapper(state[prefix + "weight"])
 
 
-def before_loading(layer: "Float8Module", state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+def before_loading(layer: "Float8Module", state: dict[str, Tensor], prefix: str, metadata: dict[str, int]) -> None:
     """Bring the layer's entries in `state`, PyTorch's own copy of the checkpoint, to today's format."""
     version = metadata.get(_FORMAT_KEY)
     if version is not None and version > FORMAT:
@@ -81,13 +81,13 @@ def before_loading(layer: "Float8Module", state: dict[str, Any], prefix: str, me
     layer.amax_and_scale_synced = not any(bool(amax.any()) for amax in amaxes.values())
 
 
-def _load_plain(layer: "Float8Module", state: dict[str, Any], prefix: str) -> None:
+def _load_plain(layer: "Float8Module", state: dict[str, Tensor], prefix: str) -> None:
     """With no scales in the checkpoint, static ones stay, and delayed ones start afresh unless the weight stays too."""
-    weight: Tensor | None = state.get(prefix + "weight")
-    if weight is None and "weight" in layer._parameters:
+    weight = state.get(prefix + "weight")
+    if weight is None and "weight" in parameters_of(layer):
         return
     for name, initial in layer._initial_scales().items():
-        current = layer._buffers[name]
+        current = buffers_of(layer)[name]
         if not current.is_meta:
             initial = current if name.startswith("fp8_static") else initial.to(current.device)
         elif weight is not None:

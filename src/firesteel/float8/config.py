@@ -182,7 +182,7 @@ class Uses:
         self.is_tensorwise = self.is_shared and self.first is not None and self.first.block == (WHOLE, WHOLE)
 
 
-class Plan:
+class CastPlan:
     """A configuration, worked out once into what a layer needs at every call."""
 
     def __init__(self, config: Float8LinearConfig) -> None:
@@ -197,8 +197,11 @@ class Plan:
         self.fast_grad_weight = config.gemm_config_grad_weight.use_fast_accum
 
 
+Plan = CastPlan  # Pickled layers may name it so.
+
+
 def _cast_of(config: Float8LinearConfig, cast: CastConfig, role: str) -> Cast | None:
-    if cast.scaling_type is ScalingType.DISABLED:
+    if cast.scaling_type is ScalingType.DISABLED or cast.target_dtype is None:
         return None
     block = {
         ScalingGranularity.TENSORWISE: (WHOLE, WHOLE),

@@ -12,7 +12,7 @@ from firesteel.float8.config import Float8LinearConfig
 from firesteel.float8.experts import Float8Experts, has_stacked_experts, why_experts_are_unsupported
 from firesteel.float8.float8_linear import Float8Linear, Float8TransposedLinear
 from firesteel.float8.module import Float8Module
-from firesteel.torch_private.float8 import exempt_from_ddp
+from firesteel.torch_private.float8 import children_of, exempt_from_ddp
 
 Converter = Callable[[Any, Float8LinearConfig], nn.Module]
 Filter = Callable[[nn.Module, str], bool]
@@ -150,7 +150,7 @@ def _decide(layer: nn.Module, keep: Filter | None, name: str = "") -> list[Decis
             return decisions
     else:
         decisions = []
-    for attribute, child in layer._modules.items():
+    for attribute, child in children_of(layer).items():
         if child is not None:
             decisions += _decide(child, keep, f"{name}.{attribute}" if name else attribute)
     return decisions
@@ -167,7 +167,7 @@ def _kind_of(layer: nn.Module) -> tuple[Converter, str | None] | None:
     return None
 
 
-def _obstacle(layer: nn.Module, kind: Any) -> str | None:
+def _obstacle(layer: nn.Module, kind: type[nn.Module]) -> str | None:
     if type(layer).forward is not kind.forward or "forward" in vars(layer):
         return "it has a forward of its own"
     if nn.utils.parametrize.is_parametrized(layer) or "weight" in vars(layer):
@@ -208,7 +208,7 @@ class _RecommendedFilter:
 
 def _output_head(model: nn.Module) -> nn.Module | None:
     """What the model calls its output embeddings; else its last linear layer, unless that is in a repeated block."""
-    declared = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    declared = getattr(model, "get_output_embeddings", lambda: None)()
     last = next((each for each in reversed(_decide(model, None)) if isinstance(each.layer, nn.Linear)), None)
     if declared is not None or last is None:
         return declared

@@ -1,14 +1,16 @@
 """Mixtures of experts that stack their weights in three-dimensional parameters, as transformers' do."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from firesteel.float8.casts import Cast, quantize
-from firesteel.float8.config import Float8LinearConfig, Plan
+from firesteel.float8.config import CastPlan, Float8LinearConfig
 from firesteel.float8.module import autocast_input, recast
 from firesteel.float8.products import LIBRARY, product
+from firesteel.torch_private.float8 import parameters_of
 
 # How many tokens go to each expert depends on data. Inside one operator, that ends no compiled graph.
 LIBRARY.define(
@@ -44,13 +46,13 @@ LIBRARY.impl("grouped_float8_mm", _grouped_mm, "CompositeExplicitAutograd")
 LIBRARY.impl("grouped_float8_mm", _grouped_mm_shape, "Meta")
 
 
-def _arguments(*casts: Cast | None) -> list[Any]:
+def _arguments(*casts: Cast | None) -> list[object]:
     return [item for cast in casts for item in ((cast.dtype, cast.block, cast.rounding) if cast else (None, (), ""))]
 
 
 class _GroupedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, counts: Tensor, plan: Plan) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weights: Tensor, counts: Tensor, plan: CastPlan) -> Tensor:
         ctx.save_for_backward(x, weights, counts)
         ctx.plan = plan
         casts = _arguments(plan.input.first, plan.weight.first)
@@ -75,7 +77,7 @@ class _GroupedProduct(torch.autograd.Function):
 def has_stacked_experts(module: nn.Module) -> bool:
     """Whether the module declares the layout that transformers' interchangeable expert kernels rely on."""
     declared = all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "num_experts"))
-    return declared and "down_proj" in module._parameters and module.down_proj.dim() == 3
+    return declared and (down := parameters_of(module).get("down_proj")) is not None and down.dim() == 3
 
 
 def why_experts_are_unsupported(module: nn.Module) -> str | None:
@@ -88,10 +90,16 @@ class Float8Experts(nn.Module):
     """Each expert's products in float8, with scales of its own. Routing changes too fast for a history to follow,
     so where the configuration says delayed or static, these scales are dynamic."""
 
+    _plan: CastPlan
+    # These come from the class that this one is blended with.
+    num_experts: int
+    act_fn: Callable[[Tensor], Tensor]
+    _apply_gate: Callable[[Tensor], Tensor]
+
     @classmethod
     def from_float(cls, module: nn.Module, config: Float8LinearConfig) -> Self:
         layer = recast(module, cls)
-        layer._plan = Plan(config)
+        layer._plan = CastPlan(config)
         return layer
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

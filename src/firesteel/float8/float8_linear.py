@@ -13,8 +13,7 @@ DelayedScalingRecipe = DelayedScalingConfig  # Its name in float8_experimental.
 
 
 class _WeightOwner(Float8Module):
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+    weight: Tensor
     _default_recipe = "delayed"
 
     @classmethod
@@ -69,6 +68,8 @@ class Float8Linear(_WeightOwner, nn.Linear):
 
 class Float8TransposedLinear(_WeightOwner):
     """For a layer that keeps its weight as `[in_features, out_features]`, as transformers' `Conv1D` does."""
+
+    bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
         return self.float8_linear(x, self.weight.t(), self.bias)

@@ -56,8 +56,9 @@ def swap_linear_with_float8_linear(
     skipped = tuple(f"{name}." for name in skip_fqn_list or ())
 
     def keep(layer: nn.Module, name: str) -> bool:
-        wanted = isinstance(layer, nn.Linear) and not f"{name}.".startswith(skipped)
-        return wanted and (linear_layer_filter is None or linear_layer_filter(layer))
+        if not isinstance(layer, nn.Linear) or f"{name}.".startswith(skipped):
+            return False
+        return linear_layer_filter is None or linear_layer_filter(layer)
 
     config = replace(Float8LinearConfig.from_recipe_name(module_cls._default_recipe), emulate=emulate)
     return convert(module, keep, config, linear_class=module_cls)

@@ -1,14 +1,14 @@
 """A tensor that is stored in float8 with a scale, and passes for one of higher precision."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from firesteel.float8.casts import FORMAT_MAX, WHOLE, Operand, amax_of, scale_and_cast
+from firesteel.float8.casts import FORMAT_MAX, WHOLE, ScaledMatrix, amax_of, scale_and_cast
 from firesteel.float8.products import product
-from firesteel.torch_private.float8 import make_wrapper_subclass, no_torch_function
+from firesteel.torch_private.float8 import OpOverload, no_torch_function, wrapper_like
 
 aten = torch.ops.aten
 
@@ -27,16 +27,8 @@ class Float8Tensor(Tensor):
 
     __torch_function__ = no_torch_function
 
-    @staticmethod
-    def __new__(cls: Any, data: Tensor, scale: Tensor, orig_dtype: torch.dtype, emulate: bool = False) -> Any:
-        self = make_wrapper_subclass(
-            cls,
-            data.shape,
-            strides=data.stride(),
-            storage_offset=data.storage_offset(),
-            dtype=orig_dtype,
-            device=data.device,
-        )
+    def __new__(cls, data: Tensor, scale: Tensor, orig_dtype: torch.dtype, emulate: bool = False) -> Self:
+        self = wrapper_like(cls, data, orig_dtype)
         self._data = data
         self._scale = scale
         self._orig_dtype = orig_dtype
@@ -66,11 +58,11 @@ class Float8Tensor(Tensor):
     def to_original_precision(self) -> Tensor:
         return _FromFloat8.apply(self)
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         with torch.no_grad():
             return f"Float8Tensor({dequantize(self)}, float8_dtype={self._data.dtype}, scale={self._scale})"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         # As bytes, since plain pickle cannot load a float8 tensor.
         data = self._data
         settings = (data.dtype, self._orig_dtype, self._emulate, self.requires_grad)
@@ -81,12 +73,12 @@ class Float8Tensor(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], context: tuple[torch.dtype, bool], outer_size: Any, outer_stride: Any
+        inner: dict[str, Tensor], context: tuple[torch.dtype, bool], outer_size: object, outer_stride: object
     ) -> "Float8Tensor":
         return Float8Tensor(inner["_data"], inner["_scale"], *context)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         handler = _HANDLERS.get(op)
         if handler is None:
             raise NotImplementedError(f"a Float8Tensor does not support {op}: call to_original_precision() first")
@@ -97,7 +89,9 @@ def _restore(
     data: Tensor, scale: Tensor, dtype: torch.dtype, orig_dtype: torch.dtype, emulate: bool, requires_grad: bool
 ) -> Float8Tensor:
     """Saved files name this function, so it keeps its name, place and parameters."""
-    return Float8Tensor(data.view(dtype), scale, orig_dtype, emulate).requires_grad_(requires_grad)
+    tensor = Float8Tensor(data.view(dtype), scale, orig_dtype, emulate)
+    tensor.requires_grad_(requires_grad)
+    return tensor
 
 
 class ToFloat8(torch.autograd.Function):
@@ -131,11 +125,11 @@ def _like(source: Float8Tensor, data: Tensor, scale: Tensor) -> Float8Tensor:
     return Float8Tensor(data, scale, source._orig_dtype, source._emulate)
 
 
-def _alias(op: Any, tensor: Float8Tensor) -> Float8Tensor:
+def _alias(op: OpOverload, tensor: Float8Tensor) -> Float8Tensor:
     return _like(tensor, op(tensor._data), tensor._scale)
 
 
-def _view(op: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
+def _view(op: OpOverload, tensor: Float8Tensor, *args: object, **kwargs: object) -> Tensor | list[Float8Tensor]:
     if tensor._scale.numel() != 1:
         raise NotImplementedError(f"{op} needs a Float8Tensor with one scale: call to_original_precision() first")
     data = op(tensor._data, *args, **kwargs)
@@ -144,16 +138,16 @@ def _view(op: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
     return [_like(tensor, part, tensor._scale) for part in data]
 
 
-def _permute(op: Any, tensor: Float8Tensor, *args: Any) -> Float8Tensor:
+def _permute(op: OpOverload, tensor: Float8Tensor, *args: object) -> Float8Tensor:
     scale = tensor._scale
     return _like(tensor, op(tensor._data, *args), scale if scale.numel() == 1 else op(scale, *args))
 
 
-def _clone(op: Any, tensor: Float8Tensor, **kwargs: Any) -> Float8Tensor:
+def _clone(op: OpOverload, tensor: Float8Tensor, **kwargs: object) -> Float8Tensor:
     return _like(tensor, op(tensor._data, **kwargs), tensor._scale.clone())
 
 
-def _convert(op: Any, tensor: Float8Tensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
+def _convert(op: OpOverload, tensor: Float8Tensor, dtype: torch.dtype | None = None, **kwargs: object) -> Tensor:
     """A new floating dtype changes only what the tensor passes for, as autocast expects."""
     if dtype is not None and (not dtype.is_floating_point or dtype in FORMAT_MAX):
         return op(dequantize(tensor), dtype=dtype, **kwargs)
@@ -161,7 +155,7 @@ def _convert(op: Any, tensor: Float8Tensor, dtype: torch.dtype | None = None, **
     return Float8Tensor(data, tensor._scale.to(data.device, copy=True), dtype or tensor._orig_dtype, tensor._emulate)
 
 
-def _copy(op: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def _copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, Float8Tensor):
         return op(target, dequantize(source), non_blocking)
     # Views share their base's scale, so replacing it through one would rescale values that are not being written.
@@ -169,27 +163,27 @@ def _copy(op: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -
     return target
 
 
-def _dequantized(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _dequantized(op: OpOverload, *args: Tensor, **kwargs: object) -> object:
     return op(*map(dequantize, args), **kwargs)
 
 
-def _as_operand(matrix: Tensor) -> Operand | None:
+def _as_operand(matrix: Tensor) -> ScaledMatrix | None:
     """The matrix as an operand, if it is float8 and its scales are constant along its rows."""
     if not isinstance(matrix, Float8Tensor):
         return None
     if matrix._scale.numel() == 1:
-        return Operand(matrix._data, matrix._scale.reciprocal().reshape(()))
-    return Operand(matrix._data, matrix._scale.reciprocal(), (1, WHOLE)) if matrix._scale.shape[1] == 1 else None
+        return ScaledMatrix(matrix._data, matrix._scale.reciprocal().reshape(()))
+    return ScaledMatrix(matrix._data, matrix._scale.reciprocal(), (1, WHOLE)) if matrix._scale.shape[1] == 1 else None
 
 
-def _mm(op: Any, a: Tensor, b: Tensor) -> Tensor:
-    left, right = _as_operand(a), _as_operand(b.t())
-    if left is None or right is None:
-        return torch.mm(dequantize(a), dequantize(b))
-    return product(left, right, a.dtype, emulate=a._emulate or b._emulate)
+def _mm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
+    if isinstance(a, Float8Tensor) and isinstance(b, Float8Tensor):
+        if (left := _as_operand(a)) is not None and (right := _as_operand(b.t())) is not None:
+            return product(left, right, a.dtype, emulate=a._emulate or b._emulate)
+    return torch.mm(dequantize(a), dequantize(b))
 
 
-def _addmm(op: Any, bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+def _addmm(op: OpOverload, bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     result = _mm(op, a, b) if alpha == 1 else _mm(op, a, b) * alpha
     return torch.add(result, dequantize(bias), alpha=beta) if beta else result
 
@@ -199,7 +193,7 @@ _VIEWS = (
     *(aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.expand.default),
     *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+_HANDLERS: dict[OpOverload, Callable[..., object]] = {
     **dict.fromkeys(_VIEWS, _view),
     **dict.fromkeys((aten.detach.default, aten.alias.default), _alias),
     **dict.fromkeys((aten.t.default, aten.transpose.int, aten.permute.default), _permute),

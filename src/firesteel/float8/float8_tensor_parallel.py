@@ -4,12 +4,13 @@ PyTorch's own styles work with every recipe, and gather in high precision.
 """
 
 import copy
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from firesteel.float8.casts import amax_of, reduce_amax, scale_and_cast, scale_for
@@ -18,16 +19,16 @@ from firesteel.float8.float8_tensor import Float8Tensor
 from firesteel.float8.module import Float8Module, autocast_input
 from firesteel.float8.sharding import row_major, sharding_groups
 from firesteel.float8.stored_scales import StoredScale
-from firesteel.torch_private.float8 import all_gather_rows
+from firesteel.torch_private.float8 import PREPARE_INPUT, all_gather_rows
 
 __all__ = ["Float8ColwiseParallel", "Float8RowwiseParallel", "PrepareFloat8ModuleInput"]
 
 
-def _is_gather(tensor: DTensor, source: Any, target: Any) -> bool:
+def _is_gather(tensor: DTensor, source: Sequence[Placement], target: Sequence[Placement]) -> bool:
     """Whether the move is an all-gather of equal shards."""
     if len(source) != 1 or not source[0].is_shard() or not target[0].is_replicate():
         return False
-    return tensor.shape[source[0].dim] % tensor.device_mesh.size() == 0
+    return tensor.shape[cast(Shard, source[0]).dim] % tensor.device_mesh.size() == 0
 
 
 def _stored_scale(layer: Float8Module, role: str, tensor: DTensor) -> StoredScale | None:
@@ -38,7 +39,7 @@ def _stored_scale(layer: Float8Module, role: str, tensor: DTensor) -> StoredScal
 
 def _gather(tensor: DTensor, uses: Uses, stored: StoredScale | None) -> DTensor:
     """Cast every shard with the same scale, then gather the bytes."""
-    mesh, shard, dim = tensor.device_mesh, tensor.to_local(), tensor.placements[0].dim
+    mesh, shard, dim = tensor.device_mesh, tensor.to_local(), cast(Shard, tensor.placements[0]).dim
     assert uses.first is not None
     if stored is not None:
         scale = stored.for_tensor(shard)
@@ -67,7 +68,9 @@ class _ScatterOutput(torch.autograd.Function):
     """Reduce and scatter in high precision; in backward, gather the gradient in float8."""
 
     @staticmethod
-    def forward(ctx: Any, output: DTensor, placements: Any, uses: Uses, stored: StoredScale | None) -> DTensor:
+    def forward(
+        ctx: Any, output: DTensor, placements: Sequence[Placement], uses: Uses, stored: StoredScale | None
+    ) -> DTensor:
         ctx.settings = placements, uses, stored
         return output.redistribute(placements=placements)
 
@@ -77,7 +80,9 @@ class _ScatterOutput(torch.autograd.Function):
         return _gather(grad.redistribute(placements=placements), uses, stored), None, None, None
 
 
-def _prepare_input(x: Tensor, mesh: Any, given: Any, wanted: Any, layer: Float8Module) -> DTensor:
+def _prepare_input(
+    x: Tensor, mesh: DeviceMesh, given: Sequence[Placement], wanted: Sequence[Placement], layer: Float8Module
+) -> DTensor:
     if not isinstance(x, DTensor):
         x = DTensor.from_local(x, mesh, given, run_check=False)
     if _is_gather(x, x.placements, wanted):
@@ -85,22 +90,29 @@ def _prepare_input(x: Tensor, mesh: Any, given: Any, wanted: Any, layer: Float8M
     return x if x.placements == tuple(wanted) else x.redistribute(placements=wanted)
 
 
-def _check(layer: nn.Module, role: str, style: Any) -> None:
+def _checked(layer: nn.Module, role: str, style: object) -> Float8Module:
     if not isinstance(layer, Float8Module):
         raise ValueError(f"{type(style).__name__} needs a float8 layer, not {type(layer).__name__}: convert it first")
     if not layer._plan.roles[role].is_tensorwise:
         raise ValueError(f"{type(style).__name__} needs one scale per tensor: use PyTorch's style for this recipe")
+    return layer
 
 
 class Float8ColwiseParallel(ColwiseParallel):
     """`ColwiseParallel` that gathers a sharded input in float8."""
 
     @staticmethod
-    def _prepare_input_fn(given: Any, wanted: Any, layer: Float8Module, inputs: Any, mesh: Any) -> DTensor:
+    def _prepare_input_fn(
+        given: Sequence[Placement],
+        wanted: Sequence[Placement],
+        layer: Float8Module,
+        inputs: Sequence[Tensor],
+        mesh: DeviceMesh,
+    ) -> DTensor:
         return _prepare_input(inputs[0], mesh, given, wanted, layer)
 
-    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
-        _check(module, "input", self)
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        _checked(module, "input", self)
         return super()._apply(module, device_mesh)
 
 
@@ -108,7 +120,9 @@ class Float8RowwiseParallel(RowwiseParallel):
     """`RowwiseParallel` that gathers the gradient of a sharded output in float8."""
 
     @staticmethod
-    def _prepare_output_fn(wanted: Any, use_local: bool, layer: Float8Module, output: DTensor, mesh: Any) -> Tensor:
+    def _prepare_output_fn(
+        wanted: Sequence[Placement], use_local: bool, layer: Float8Module, output: DTensor, mesh: DeviceMesh
+    ) -> Tensor:
         # A bias takes its gradient from the unquantised one, which must then be what is gathered.
         if layer.bias is None and output.placements[0].is_partial() and _is_gather(output, wanted, (Replicate(),)):
             stored = _stored_scale(layer, "grad_output", output)
@@ -117,8 +131,8 @@ class Float8RowwiseParallel(RowwiseParallel):
             output = output.redistribute(placements=wanted)
         return output.to_local() if use_local else output
 
-    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
-        _check(module, "grad_output", self)
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        _checked(module, "grad_output", self)
         return super()._apply(module, device_mesh)
 
 
@@ -135,21 +149,23 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
         self.float8_dtype = float8_dtype
         self.fwd_config_submodule_fqn = fwd_config_submodule_fqn
 
-    def _prepare_for(self, layer: Float8Module, x: Any, mesh: Any, given: Any, wanted: Any) -> Any:
+    def _prepare_for(
+        self, layer: Float8Module, x: Tensor, mesh: DeviceMesh, given: Placement | None, wanted: Placement | None
+    ) -> object:
         if given is None:
             return x
-        x = _prepare_input(x, mesh, (given,), (wanted or given,), layer)
-        return x.to_local() if self.use_local_output else x
+        prepared = _prepare_input(x, mesh, (given,), (wanted or given,), layer)
+        return prepared.to_local() if self.use_local_output else prepared
 
-    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if self.fwd_config_submodule_fqn is None:
-            layer = next((child for child in module.modules() if isinstance(child, Float8Module)), module)
+            found = next((child for child in module.modules() if isinstance(child, Float8Module)), module)
         else:
-            layer = module.get_submodule(self.fwd_config_submodule_fqn)
-        _check(layer, "input", self)
+            found = module.get_submodule(self.fwd_config_submodule_fqn)
+        layer = _checked(found, "input", self)
         if self.float8_dtype not in (None, layer._plan.input.dtype):
             raise ValueError(f"float8_dtype is {self.float8_dtype}, but the layer casts to {layer._plan.input.dtype}")
         # One style may serve many modules, so each gets a copy that knows its layer.
         bound = copy.copy(self)
-        bound._prepare_input_arg = partial(self._prepare_for, layer)
+        setattr(bound, PREPARE_INPUT, partial(self._prepare_for, layer))
         return PrepareModuleInput._apply(bound, module, device_mesh)

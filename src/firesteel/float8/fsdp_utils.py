@@ -1,19 +1,21 @@
 """Weights that FSDP2 all-gathers as float8."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firesteel.float8.casts import Groups, amax_of, reduce_amax, scale_and_cast, scale_for
+from firesteel.float8.casts import Cast, Groups, amax_of, reduce_amax, scale_and_cast, scale_for
 from firesteel.float8.float8_tensor import Float8Tensor
-from firesteel.float8.sharding import sharding_groups
+from firesteel.float8.sharding import is_dtensor, sharding_groups
 from firesteel.torch_private.float8 import (
+    OpOverload,
     local_shard,
-    make_wrapper_subclass,
     no_torch_function,
+    parameters_of,
     tree_map_only,
+    wrapper_like,
     written_arguments,
 )
 
@@ -35,32 +37,26 @@ class Float8GatheredWeight(Tensor):
 
     __torch_function__ = no_torch_function
 
-    @staticmethod
-    def __new__(cls: Any, tensor: Tensor, known: dict[str, Tensor] | None = None) -> Any:
-        self = make_wrapper_subclass(
-            cls,
-            tensor.shape,
-            strides=tensor.stride(),
-            storage_offset=tensor.storage_offset(),
-            dtype=tensor.dtype,
-            device=tensor.device,
-        )
+    def __new__(cls, tensor: Tensor, known: dict[str, Tensor] | None = None) -> Self:
+        self = wrapper_like(cls, tensor, tensor.dtype)
         self._tensor = tensor
         self._known = {} if known is None else known
         return self
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Float8GatheredWeight({self._tensor})"
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_tensor"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: None, outer_size: Any, outer_stride: Any) -> Tensor:
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: None, outer_size: object, outer_stride: object
+    ) -> Tensor:
         return Float8GatheredWeight(inner["_tensor"])
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         written = written_arguments(op, args, kwargs or {})
         for target in written:
             if isinstance(target, cls):
@@ -98,7 +94,7 @@ class Float8GatheredWeight(Tensor):
     ) -> tuple[Float8Tensor, tuple[Tensor]] | None:
         scale, dtype, emulate = metadata
         if out is not None:
-            local_shard(out)._scale = scale
+            vars(local_shard(out))["_scale"] = scale
             return None
         (data,) = all_gather_outputs
         return Float8Tensor(data.view(dtype), scale, param_dtype, emulate), (data,)
@@ -109,7 +105,7 @@ def without_gather_wrapper(weight: Tensor) -> Tensor:
     shard = local_shard(weight)
     if not isinstance(shard, Float8GatheredWeight):
         return weight
-    if shard is weight:
+    if not is_dtensor(weight):
         return shard._tensor
     mesh, placements = weight.device_mesh, weight.placements
     return type(weight).from_local(shard._tensor, mesh, placements, shape=weight.shape, stride=weight.stride())
@@ -121,12 +117,12 @@ def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:
 
     Call it after the optimizer's step. A scale is dropped when its weight changes, so a missed call costs only time.
     """
-    by_groups: dict[Groups, list[tuple[Any, Float8GatheredWeight]]] = {}
+    by_groups: dict[Groups, list[tuple[Cast, Float8GatheredWeight]]] = {}
     for layer in module.modules():
-        weight = layer._parameters.get("weight")
-        shard = local_shard(weight)
-        if isinstance(shard, Float8GatheredWeight) and not layer._plan.weight.is_stored:
-            by_groups.setdefault(sharding_groups(weight), []).append((layer._plan.weight.first, shard))
+        weight = parameters_of(layer).get("weight")
+        if weight is not None and isinstance(shard := local_shard(weight), Float8GatheredWeight):
+            if not (uses := vars(layer)["_plan"].weight).is_stored:
+                by_groups.setdefault(sharding_groups(weight), []).append((uses.first, shard))
     for groups, shards in by_groups.items():
         amaxes = reduce_amax(torch.stack([amax_of(shard._tensor).float() for _, shard in shards]), groups)
         for (cast, shard), amax in zip(shards, amaxes):

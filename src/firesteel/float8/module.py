@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from firesteel.float8 import checkpoints
 from firesteel.float8.autograd import UNSPLIT, Float8Product, Split
 from firesteel.float8.casts import Groups
-from firesteel.float8.config import Float8LinearConfig, Plan, ScalingType
+from firesteel.float8.config import CastPlan, Float8LinearConfig, ScalingType
 from firesteel.float8.float8_tensor import Float8Tensor, ToFloat8
-from firesteel.float8.sharding import sharded_product
+from firesteel.float8.sharding import is_dtensor, sharded_product
 from firesteel.float8.stored_scales import FirstScale, StoredScale, unusable_buffers, warn_of_unusable, world
-from firesteel.torch_private.float8 import local_shard
+from firesteel.torch_private.float8 import buffers_of, local_shard
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -35,7 +35,7 @@ class Float8Module(nn.Module):
         if not isinstance(config, Float8LinearConfig):
             raise TypeError(f"config must be a Float8LinearConfig, not {config!r}: see from_recipe_name")
         self.config = config
-        self._plan = Plan(config)
+        self._plan = CastPlan(config)
         self.reset_scales(device)
 
     def reset_scales(self, device: torch.device | None = None) -> None:
@@ -44,7 +44,7 @@ class Float8Module(nn.Module):
         self.amax_and_scale_synced = True
         self._unmeasured_roles = ()
         for name, value in self._initial_scales().items():
-            if name in self._buffers and device is None:
+            if name in buffers_of(self) and device is None:
                 self.scale_buffer(name).copy_(value)
             else:
                 self.register_buffer(name, value.to(device or torch.get_default_device()))
@@ -54,7 +54,7 @@ class Float8Module(nn.Module):
         buffers, initial = self.scale_buffers(), self._initial_scales()
         for name, buffer in buffers.items():
             if buffer.dtype != torch.float32:
-                self._buffers[name] = buffers[name] = buffer.float()
+                buffers_of(self)[name] = buffers[name] = buffer.float()
         for role in self._plan.roles:
             if unusable := unusable_buffers(buffers, role):
                 warn_of_unusable(unusable[0])
@@ -76,7 +76,7 @@ class Float8Module(nn.Module):
 
     def scale_buffer(self, name: str) -> Tensor:
         """Tensor-parallel styles turn every buffer into a replicated DTensor; scales work on the local copy."""
-        return local_shard(self._buffers[name])
+        return local_shard(buffers_of(self)[name])
 
     def scale_buffers(self) -> dict[str, Tensor]:
         return {name: self.scale_buffer(name) for name in self._initial_scales()}
@@ -86,7 +86,7 @@ class Float8Module(nn.Module):
         x = autocast_input(x)
         if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
             raise RuntimeError(f"this layer takes {weight.shape[1]} features, but its input has shape {tuple(x.shape)}")
-        if hasattr(weight, "device_mesh"):
+        if is_dtensor(weight):
             result = sharded_product(self._local_product, x, weight)
         else:
             result = self._local_product(x, weight, UNSPLIT)
@@ -141,17 +141,17 @@ class Float8Module(nn.Module):
             scale = stored.for_tensor(tensor)
         return ToFloat8.apply(tensor, scale, self._plan.roles[role].dtype, self._plan.emulate)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Scales follow the module from device to device, but stay float32, and start afresh when they leave `meta`."""
         before = self.scale_buffers()
         super()._apply(fn, recurse)
         for name, old in before.items():
-            new = self._buffers[name]
+            new = buffers_of(self)[name]
             if old.is_meta:
                 self.reset_scales(new.device)
                 break
             if new is not old:
-                self._buffers[name] = old.to(new.device)
+                buffers_of(self)[name] = old.to(new.device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -159,8 +159,10 @@ class Float8Module(nn.Module):
         destination.update({prefix + name: buffer.detach() for name, buffer in self.scale_buffers().items()})
         checkpoints.after_saving(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
-        self._buffers.update(self.scale_buffers())
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, int], *args: Any
+    ) -> None:
+        buffers_of(self).update(self.scale_buffers())
         checkpoints.before_loading(self, state_dict, prefix, metadata)
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
@@ -179,7 +181,7 @@ def recast(module: nn.Module, cls: type[Layer]) -> Layer:
     return twin
 
 
-def _own(value: Any) -> Any:
+def _own(value: object) -> object:
     return copy.copy(value) if isinstance(value, dict | set) else value
 
 
@@ -189,7 +191,7 @@ def _new_instance(cls: Any, original: Any) -> Any:
 
 @functools.cache
 def _blend(cls: type, original: type) -> type:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:  # Pickle cannot find this class by its name.
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:  # Pickle cannot find this class by its name.
         return _new_instance, (cls, original), self.__getstate__()
 
     # transformers picks a module's initialiser, among other things, by looking at its class's name.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from firesteel.float8.casts import MX_BLOCK, Operand, spread
+from firesteel.float8.casts import MX_BLOCK, ScaledMatrix, spread
 from firesteel.torch_private.float8 import CPU_TAKES_ROW_SCALES, dispatch_mode_is_active, scaled_mm
 
 _CUDA_ALIGNMENT = 16
@@ -19,7 +19,9 @@ LIBRARY.define(
 )
 
 
-def product(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False, emulate: bool = False) -> Tensor:
+def product(
+    a: ScaledMatrix, b: ScaledMatrix, dtype: torch.dtype, fast_accum: bool = False, emulate: bool = False
+) -> Tensor:
     """`a @ b.T` in `dtype`: both operands have the contracted dimension last."""
     left, right, left_factor, right_factor = a.data, b.data, a.factor, b.factor
     if not (left.numel() and right.numel()):
@@ -54,11 +56,11 @@ def _rescaled_product(a: Tensor, b: Tensor, factor_a: Tensor, factor_b: Tensor, 
     return scaled_mm(a, b.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum) * factor_a * factor_b
 
 
-def laid_out(operand: Operand, emulate: bool) -> Operand:
+def laid_out(operand: ScaledMatrix, emulate: bool) -> ScaledMatrix:
     """The operand as its product will read it. Made beside the cast, the copy costs no extra pass when compiled."""
     if operand.factor is None or not _uses_cuda_kernel(operand.data, operand.data, emulate):
         return operand
-    return Operand(operand.data.contiguous(), operand.factor, operand.block)
+    return ScaledMatrix(operand.data.contiguous(), operand.factor, operand.block)
 
 
 def _is_being_recorded(tensor: Tensor) -> bool:

@@ -1,22 +1,33 @@
 """A linear layer whose weight is a DTensor runs on its local shards."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Size, Tensor
 
 from firesteel.float8.autograd import Split
 from firesteel.float8.casts import Groups
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Placement
+
+
+def is_dtensor(tensor: Tensor) -> TypeGuard[DTensor]:
+    """Without importing `torch.distributed.tensor`, which is slow."""
+    return hasattr(tensor, "device_mesh")
+
 
 def sharding_groups(tensor: Tensor) -> Groups:
     """The process groups across which a DTensor is split; none for any other tensor."""
-    if not hasattr(tensor, "device_mesh"):
+    if not is_dtensor(tensor):
         return ()
     mesh = tensor.device_mesh
     return tuple(mesh.get_group(i).group_name for i, where in enumerate(tensor.placements) if not where.is_replicate())
 
 
-def sharded_product(local_product: Callable[[Tensor, Tensor, Split], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+def sharded_product(local_product: Callable[[Tensor, Tensor, Split], Tensor], x: Tensor, weight: DTensor) -> Tensor:
     """`x @ weight.T` as a DTensor. The weight stays where it is, and `x` moves if it must."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -29,7 +40,8 @@ def sharded_product(local_product: Callable[[Tensor, Tensor, Split], Tensor], x:
     tokens: Groups = ()
     outputs: Groups = ()
     inputs: Groups = ()
-    layouts = []  # For each mesh dimension, the placements of x, the result, x's gradient and the weight's gradient.
+    # For each mesh dimension, the placements of x, the result, x's gradient and the weight's gradient.
+    layouts: list[tuple[Placement, ...]] = []
     for i, (of_x, of_weight) in enumerate(zip(x.placements, weight.placements)):
         group = (mesh.get_group(i).group_name,)
         if of_weight.is_shard(0):
@@ -45,9 +57,9 @@ def sharded_product(local_product: Callable[[Tensor, Tensor, Split], Tensor], x:
             layouts.append((of_x, of_x, of_x, Partial()))
         else:
             layouts.append((Replicate(),) * 4)
-    of_x, of_result, of_grad_x, of_grad_weight = zip(*layouts)
-    if x.placements != of_x:
-        x = x.redistribute(mesh, of_x)
+    wanted, of_result, of_grad_x, of_grad_weight = zip(*layouts)
+    if x.placements != wanted:
+        x = x.redistribute(mesh, wanted)
     local_x, local_weight = x.to_local(grad_placements=of_grad_x), weight.to_local(grad_placements=of_grad_weight)
     result = local_product(local_x, local_weight, (tokens, outputs, inputs))
     shape = (*x.shape[:-1], weight.shape[0])

@@ -6,7 +6,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from firesteel.float8.casts import Cast, Groups, Operand, amax_of, is_usable, reduce_amax, scale_and_cast, scale_for
+from firesteel.float8.casts import (
+    Cast,
+    Groups,
+    ScaledMatrix,
+    amax_of,
+    is_usable,
+    reduce_amax,
+    scale_and_cast,
+    scale_for,
+)
 from firesteel.float8.config import DelayedScalingConfig
 from firesteel.torch_private.float8 import assert_async
 
@@ -21,7 +30,8 @@ class ForgottenSyncError(AssertionError, RuntimeError):
 
 
 def world() -> Groups:
-    return (dist.group.WORLD.group_name,) if dist.is_available() and dist.is_initialized() else ()
+    group = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    return () if group is None else (group.group_name,)
 
 
 def delayed_scale(amax: Tensor, cast: Cast, config: DelayedScalingConfig) -> Tensor:
@@ -63,9 +73,9 @@ class StoredScale:
             self.record(amax_of(tensor))
         return self.scale
 
-    def operand(self, matrix: Tensor, dtype: torch.dtype) -> Operand:
+    def operand(self, matrix: Tensor, dtype: torch.dtype) -> ScaledMatrix:
         scale = self.for_tensor(matrix)
-        return Operand(scale_and_cast(matrix, scale, dtype), scale.reciprocal())
+        return ScaledMatrix(scale_and_cast(matrix, scale, dtype), scale.reciprocal())
 
     def record(self, amax: Tensor) -> None:
         if self.step_amax is None:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,10 @@ def get_float8_layers(model: nn.Module) -> list[Float8Module]:
 
 @torch.no_grad()
 def sync_float8_amax_and_scale_history(
-    model: nn.Module, fp8_layers: Iterable[Float8Module] | None = None, *, group: Any = None
+    model: nn.Module,
+    fp8_layers: Iterable[Float8Module] | None = None,
+    *,
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> None:
     """Move this step's amaxes into the histories, and derive the next step's scales. Call it after backward.
 
@@ -34,7 +36,7 @@ def sync_float8_amax_and_scale_history(
         return
 
     # Scales that follow the same rule are updated together.
-    batches: dict[tuple[Any, ...], list[tuple[Float8Module, str]]] = {}
+    batches: dict[tuple[Cast, DelayedScalingConfig, torch.device], list[tuple[Float8Module, str]]] = {}
     for layer in layers:
         for role in layer._plan.delayed_roles:
             device = layer.scale_buffer(f"fp8_amax_{role}").device

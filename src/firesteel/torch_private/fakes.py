@@ -3,17 +3,18 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
 import torch._compile
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_impls, fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 
-__all__ = ["FakeTensor", "LazyFakeMode", "pytree"]
+__all__ = ["FakeTensor", "LazyFakeMode", "OpOverload", "OpOverloadPacket", "pytree"]
 
-OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 DataDependent = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NoFakeKernel = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 no_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -25,14 +26,32 @@ _DEVICE = torch.ops.prim.device.default
 _META = torch.device("meta")
 
 
-def _lookup_without_dynamo(owner: Any, name: str, *default: Any) -> Any:
-    if name == "__dynamo_disable" and "torch._dynamo" not in sys.modules:
-        return owner
-    return getattr(owner, name, *default)
+class _WithoutDynamo:
+    """While a thread is inside, its calls of PyTorch's reference operators do not import Dynamo.
+
+    Their wrapper imports it only to switch it off, which is moot while nothing has imported it, and caches the result
+    in an attribute. A `getattr` among the wrapper's globals answers for that attribute, until the last thread leaves.
+    """
+
+    def __init__(self) -> None:
+        self._threads: list[int] = []
+
+    def _getattr(self, owner: object, name: str, *default: object) -> object:
+        if name == "__dynamo_disable" and "torch._dynamo" not in sys.modules and get_ident() in self._threads:
+            return owner
+        return getattr(owner, name, *default)
+
+    def __enter__(self) -> None:
+        self._threads.append(get_ident())
+        vars(torch._compile)["getattr"] = self._getattr
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.remove(get_ident())
+        if not self._threads:  # No lock: a thread that enters just now at worst imports Dynamo, as eager would.
+            vars(torch._compile).pop("getattr", None)
 
 
-# PyTorch's reference operators import Dynamo only to switch it off, which is moot while nothing has imported it.
-vars(torch._compile).setdefault("getattr", _lookup_without_dynamo)
+_without_dynamo = _WithoutDynamo()
 
 
 class LazyFakeMode(FakeTensorMode):
@@ -67,6 +86,7 @@ class LazyFakeMode(FakeTensorMode):
         return getattr(self, name)
 
     def __enter__(self) -> "LazyFakeMode":
+        _without_dynamo.__enter__()
         self._outer_modes.append(torch._C._unset_dispatch_mode(_FAKE))
         torch._C._set_dispatch_mode(self)
         return self
@@ -75,32 +95,34 @@ class LazyFakeMode(FakeTensorMode):
         torch._C._unset_dispatch_mode(_FAKE)
         if (outer := self._outer_modes.pop()) is not None:
             torch._C._set_dispatch_mode(outer)
+        _without_dynamo.__exit__()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE and type(args[0]) is FakeTensor:
             return _META if self.in_kernel_invocation else args[0].fake_device
         if self.depth:
             return self.dispatch(op, types, args, kwargs or {})
         return self.handle(op, types, args, kwargs or {})
 
-    def by_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def by_pytorch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The result of `op` on fakes, by PyTorch's own rules."""
         self._set_up()
         self.depth += 1
         try:
             with no_fake_mode(), python_dispatcher(self.shape_env is not None), _quiet(), torch.no_grad():
-                return self.dispatch(op, (FakeTensor,), args, kwargs)
+                with _without_dynamo:
+                    return self.dispatch(op, (FakeTensor,), args, kwargs)
         finally:
             self.depth -= 1
 
-    def by_meta_kernel(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def by_meta_kernel(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The result of `op` on fakes, as meta tensors."""
         with no_fake_mode(), fake_tensor.in_kernel_invocation_manager(self), torch._C._AutoDispatchBelowAutograd():
-            with torch._C._DisableAutocast():
+            with torch._C._DisableAutocast(), _without_dynamo:
                 return op(*args, **kwargs)
 
     def make(self, meta: torch.Tensor, device: torch.device) -> FakeTensor:
@@ -141,7 +163,7 @@ class plain_kernels:
 
     def __enter__(self) -> None:
         self._mode = torch._C._unset_dispatch_mode(_FAKE)
-        self._guards = [
+        self._guards: list[contextlib.AbstractContextManager[object]] = [
             torch._C._DisableTorchDispatch(),
             torch._C._DisableAutocast(),
             torch._C._DisablePythonDispatcher(),
@@ -157,12 +179,12 @@ class plain_kernels:
             torch._C._set_dispatch_mode(self._mode)
 
 
-def python_dispatcher(enabled: bool) -> Any:
+def python_dispatcher(enabled: bool) -> contextlib.AbstractContextManager[object]:
     """With it, operators whose C++ kernels cannot take symbolic sizes run their Python twins."""
     return torch._C._EnablePythonDispatcher() if enabled else contextlib.nullcontext()
 
 
-def is_composite(op: Any) -> bool:
+def is_composite(op: OpOverload) -> bool:
     """Whether `op` is defined only in terms of other operators."""
     name = op.name()
     if not torch._C._dispatch_has_kernel(name):
@@ -171,16 +193,16 @@ def is_composite(op: Any) -> bool:
     return bool(has(name, _COMPOSITE) and not has(name, "CPU") and not has(name, "CompositeExplicitAutograd"))
 
 
-def tracks_itself(op: Any) -> bool:
+def tracks_itself(op: OpOverload) -> bool:
     """Whether a composite, such as `narrow`, marks its result as a view or counts its write without its parts."""
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView"))
 
 
-def decompose(op: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
+def decompose(op: OpOverload, args: Any, kwargs: Any, symbolic: bool) -> Any:
     return op.decompose(*args, **kwargs) if symbolic else op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def has_fake_rule(op: Any) -> bool:
+def has_fake_rule(op: OpOverload) -> bool:
     """Whether fake tensors know more about `op` than its meta kernel does."""
     return op in fake_impls.op_implementations_dict
 

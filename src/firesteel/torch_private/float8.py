@@ -1,26 +1,51 @@
 """The private PyTorch names that the float8 library needs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
 
 assert_async = torch._assert_async
 copy_each = torch._foreach_copy_
-make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
-no_torch_function = torch._C._disabled_torch_function_impl
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 scaled_mm = torch._scaled_mm
+STATE_METADATA = "_metadata"  # The attribute of a `state_dict` that holds a dict for each module.
+PREPARE_INPUT = "_prepare_input_arg"  # The method of `PrepareModuleInput` that converts one argument.
 CPU_TAKES_ROW_SCALES = bool(torch.__version__ >= "2.13")
+
+Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
+
+
+def wrapper_like(cls: type[Wrapper], inner: torch.Tensor, dtype: torch.dtype) -> Wrapper:
+    """An instance of a tensor subclass, with the geometry of `inner` and no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=dtype, device=inner.device
+    )
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The table itself: a write to it calls no hook."""
+    return module._buffers
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    return module._parameters
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """Unlike `named_children`, with a shared child under each of its names."""
+    return module._modules
 
 
 def dispatch_mode_is_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written_arguments(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> list[torch.Tensor]:
     """The tensors that this call of an ATen operator writes to."""
     if not op._schema.is_mutable:
         return []
@@ -49,4 +74,4 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 def exempt_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     """Tell DistributedDataParallel not to broadcast these buffers of `model`."""
     exempt = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
-    model._ddp_params_and_buffers_to_ignore = [*exempt, *names]
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = [*exempt, *names]
