@@ -1,5 +1,8 @@
-"""Turns a finished trace into a program that runs on real tensors and takes part in autograd."""
+"""Turns a finished trace into a joint graph, and describes the wrapper that gives its parts their place in autograd."""
 
-from firesteel.tracing.autodiff.program import Program, build, raised_after_graph
+from firesteel.tracing.autodiff.backward_code import describe_backward
+from firesteel.tracing.autodiff.conditions import forward_conditions
+from firesteel.tracing.autodiff.forward_code import describe
+from firesteel.tracing.autodiff.joint import Joint, neutral_modes, trace_joint
 
-__all__ = ["Program", "build", "raised_after_graph"]
+__all__ = ["Joint", "describe", "describe_backward", "forward_conditions", "neutral_modes", "trace_joint"]

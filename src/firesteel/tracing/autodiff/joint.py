@@ -1,79 +1,152 @@
-"""What all the backward passes of one program share: its forward, and the split that says what the forward saves."""
+"""The joint graph: a forward, and the backward that is expected of it. Other backwards are traced when they come."""
 
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import fx
+from torch.autograd.graph import GradientEdge
 
-from firesteel import passes
-from firesteel.core.forking import fork_safe_lock
-from firesteel.core.graphs import Backend, CompiledGraph
-from firesteel.passes.operators import base
-from firesteel.tracing.autodiff.results import ForwardResults
-from firesteel.tracing.autodiff.tracing import BackwardTrace, Outside
-from firesteel.tracing.recording import Recorder
+from firesteel.core.emitter import define, tuple_text
+from firesteel.core.wrappers import Request
+from firesteel.torch_private import autograd
+from firesteel.tracing.autodiff.backward_trace import BackwardTrace, Outside
+from firesteel.tracing.autodiff.keeping import Kept
+from firesteel.tracing.autodiff.nodes import TracedNode
+from firesteel.tracing.autodiff.results import ForwardResults, gained_history, was_rebound
+from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.emission import emit
-from firesteel.tracing.recording.tape import Node
+from firesteel.tracing.recording.gradients import edge_of, reachable
+from firesteel.tracing.recording.inputs import TensorInput
+
+# Eager reports these when backward runs, if it ever does, and so must the program.
+_ERRORS_OF_BACKWARD = ("modified by an inplace operation", "a second time", "is not implemented", "no autograd formula")
 
 
-@dataclass(eq=False)
+@contextlib.contextmanager
+def neutral_modes() -> Iterator[None]:
+    """What a finished trace is worked on under, whatever modes the user's call is in."""
+    with autograd.no_autocast(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def trace_joint(rec: Recorder, outputs: Sequence[object]) -> "Joint":
+    """Ends a trace. `outputs` are tensors and numbers of it."""
+    try:
+        with neutral_modes():
+            return Joint(rec, outputs)
+    except RuntimeError as error:
+        if "is a view and its base or another view of its base has been modified" not in str(error):
+            raise
+        raise Unsupported("unsupported-tensor", "a view outlives the graph that autograd no longer allows") from None
+    finally:
+        rec.tape.sealed = True
+        rec.inputs.release()
+
+
 class Joint:
-    rec: Recorder
-    backend: Backend
-    optimise: bool
-    graphs: list[tuple[str, fx.GraphModule, CompiledGraph]]
-    outside: list[Outside] = field(default_factory=list)
-    copied: set[int] = field(default_factory=set)  # the graph's inputs whose old contents each call keeps
-    packable: list[int] = field(default_factory=list)  # the kept inputs that saved-tensor hooks should get
-    reads_live: bool = False  # whether a backward may reach an input or an output that it did not save
-    with_offsets: bool = False  # whether a graph depends on where in its storage an input starts
-    lock: threading.RLock = field(default_factory=fork_safe_lock)
-    conditions: set[str] = field(default_factory=set)  # those on numbers that the forward already checks
-    results: ForwardResults = field(init=False)
-    partition: Any = field(init=False)
+    """The first `inputs` inputs and `outputs` outputs of `graph` are the forward's. Unless `differentiable`, all are."""
 
-    def split(self, trace: BackwardTrace | None) -> fx.GraphModule:
-        """Chooses what the forward saves, for the backward that is expected, and returns the forward."""
-        inputs, outputs = len(self.rec.inputs.placeholders), len(self.results.graph_outputs)
-        graph = self._graph(trace, trace.placeholders() if trace else [])
-        self.partition = passes.partition(graph, inputs=inputs, outputs=outputs, rewrite=self.optimise)
-        forward = self.partition.forward
-        self.with_offsets = any(tensor.storage.offset_matters for tensor in self.rec.inputs.plain_tensors())
-        forward.meta["private_outputs"] = range(outputs, outputs + self.partition.saved_tensors)
-        return forward
+    def __init__(self, rec: Recorder, outputs: Sequence[object]) -> None:
+        self.rec = rec
+        self.nodes: list[TracedNode] = []  # by their numbers
+        self.expected: BackwardTrace | None = None
+        self.outside: list[Outside] = []
+        self.anchors: list[str | None] = []  # code for each output's memory, if the expected backward touches it
+        self.copied: set[int] = set()  # the graph's inputs whose old contents each call keeps
+        self.checked_sizes: set[str] = set()  # the conditions on numbers that the forward checks
+        with rec.recording():
+            self.results = ForwardResults(rec, outputs)
+        self.differentiable = bool(self.results.roots)
+        if self.differentiable:
+            self._differentiate(outputs)
+        self.graph = self.graph_with(self.expected)
+        self.inputs, self.outputs = len(rec.inputs.placeholders), len(self.results.graph_outputs)
+        self.with_offsets = any(tensor.storage.offset_matters for tensor in rec.inputs.plain_tensors())
 
-    def saved_nodes(self) -> Sequence[fx.Node]:
-        return self._returned()[len(self.results.graph_outputs) :][: self.partition.saved_tensors]
+    def __str__(self) -> str:
+        return str(self.graph.graph)
 
-    def exposed(self) -> set[int]:
-        """The saved tensors whose memory the user can reach, through an input or an output."""
-        outputs = {base(node) for node in self._returned()[: len(self.results.graph_outputs)] if type(node) is fx.Node}
-        return {i for i, node in enumerate(self.saved_nodes()) if node in outputs or node.op == "placeholder"}
-
-    def _returned(self) -> Sequence[fx.Node]:
-        return self.partition.forward.graph.find_nodes(op="output")[0].args[0]
-
-    def backward_for(self, trace: BackwardTrace, placeholders: Sequence[Node]) -> tuple[fx.GraphModule, list[int]]:
+    def _differentiate(self, outputs: Sequence[object]) -> None:
+        rec = self.rec
+        self.nodes.append(node := TracedNode(rec, 0, [fake for fake, _ in self.results.roots], [*self.edges()]))
+        self.kept = kept = Kept(rec, node.inner, node.has_python)
+        inputs = [t for t in rec.inputs.plain_tensors() if t in kept.read and not (gained_history(t) or was_rebound(t))]
+        self.outside = [Outside(tensor.storage, tensor.path) for tensor in inputs]
+        storages = [storage for storage in self.results.sharers if not storage.is_input]
+        made = [Outside(storage, f"call.anchors[{position}]") for position, storage in enumerate(storages)]
+        trace = BackwardTrace(rec, 0, node.expected(), None)
         try:
-            return self.partition.backward_for(self._graph(trace, placeholders))
-        except passes.MissingValue as error:
-            raise RuntimeError(
-                f"this backward pass cannot be run from what the compiled forward saved: {error}"
-            ) from None
+            if any(trace.request.kinds):
+                trace.run(node.roots, node.likely_gradients, node.edges, self.outside + made, rec.inputs.by_identity)
+                self.expected = trace
+        except RuntimeError as error:
+            if not any(text in str(error) for text in _ERRORS_OF_BACKWARD):
+                raise
+        anchored = [place for place in made if self.expected and place in trace.touched]
+        self.outside += anchored
+        with rec.recording():
+            self.results = ForwardResults(rec, outputs, [place.storage for place in anchored])
+        self.anchors = [*map(dict(zip(anchored, self.results.anchors)).get, made)]
 
-    def _graph(self, trace: BackwardTrace | None, placeholders: Sequence[Node]) -> fx.GraphModule:
+    def edges(self) -> dict[GradientEdge, str]:
+        """Where gradients leave the program, and code for the real tensor there."""
+        found = {}
+        with self.rec.recording():
+            for tensor in self.rec.inputs.tensors:
+                if tensor.grad_fn is not None:
+                    found[GradientEdge(tensor.grad_fn, 0)] = tensor.original
+                elif tensor.fake.requires_grad and tensor.fake.grad_fn is None:
+                    found[edge_of(tensor.fake)] = tensor.original
+            found |= {edge_of(fake): variable for fake, variable in self.results.leaves}
+            nodes = reachable(edge_of(root).node for root, _ in self.results.roots)
+        return {edge: path for edge, path in found.items() if edge.node in nodes}
+
+    def graph_with(self, trace: BackwardTrace | None) -> fx.GraphModule:
+        """The forward, followed by one backward."""
         tape, parts = self.rec.tape, [self.results, *([trace.results] if trace else [])]
         return emit(
             tape,
-            [*self.rec.inputs.placeholders, *placeholders],
+            [*self.rec.inputs.placeholders, *(trace.placeholders if trace else ())],
             [node for part in parts for node in part.graph_outputs],
             [*tape.top.effects, *(trace.effects if trace else ())],
             [write for part in parts for write in part.writes],
         )
 
-    def compile(self, label: str, graph: fx.GraphModule) -> CompiledGraph:
-        compiled = self.backend(graph)
-        self.graphs.append((label, graph, compiled))
-        return compiled
+    def trace_backward(
+        self,
+        number: int,
+        request: Request,
+        context: object,
+        inputs: Sequence[object] | None,
+        grads: Sequence[torch.Tensor | None],
+    ) -> BackwardTrace:
+        """Traces one more backward of a node. `context`, `inputs` and `grads` are those of a real call."""
+        node = self.nodes[number]
+        trace = BackwardTrace(self.rec, len(node.earlier), request, context)
+        edges = [node.root_edges[index] for index in request.targets] or node.edges
+        swapped = [self._swap(node, position) for position in request.swapped]
+        try:
+            trace.run(node.roots, grads, edges, self.outside, self._by_identity(inputs) if inputs else {}, swapped)
+        except BaseException as error:  # the host's refusals are no Exceptions, and like ours have a reason
+            if isinstance(error, Exception) or not hasattr(error, "reason"):
+                raise
+            raise RuntimeError(
+                f"this backward pass differs from the compiled one, and cannot be captured: {error.reason}. "
+                "Wrap the function that applies its autograd.Function or hook in firesteel.disable"
+            ) from None
+        return trace
+
+    def _swap(self, node: TracedNode, position: int) -> tuple[TensorInput, str]:
+        """An input, and code for its new data. Python in the backward may write to that, so it cannot be a copy."""
+        inputs = self.rec.inputs
+        tensor = next(tensor for tensor in inputs.tensors if tensor.original == f"{{{inputs.variables[position]}}}")
+        return tensor, f"call.present({position}, {not node.has_python}, {self.with_offsets})"
+
+    def _by_identity(self, given: Sequence[object]) -> dict[int, tuple[torch.Tensor, TensorInput]]:
+        """The real tensors among a call's inputs, and inside them."""
+        inputs = self.rec.inputs
+        line = f"return {tuple_text(tensor.original for tensor in inputs.tensors)}"
+        body = [line.format_map({name: name for name in inputs.variables})]
+        reals = define(self.rec.names.function("inputs", inputs.variables, body))(*given)
+        return {id(real): (real, tensor) for real, tensor in zip(reals, inputs.tensors)}

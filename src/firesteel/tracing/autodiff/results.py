@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from firesteel.core.emitter import tuple_text
 from firesteel.torch_private import autograd, tensor_state
-from firesteel.tracing.autodiff import inference_tensors, support
-from firesteel.tracing.autodiff.code import listed
+from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.recording import Recorder, Unsupported
-from firesteel.tracing.recording.inputs import TensorInput, is_wrapper
+from firesteel.tracing.recording.inputs import TensorInput
 from firesteel.tracing.recording.memory import Storage, Value, has_value, value_of
 from firesteel.tracing.recording.specs import SYMBOLIC, leaves
 from firesteel.tracing.recording.tape import Node, ancestors
@@ -27,7 +27,7 @@ class Results:
     """
 
     def __init__(self, rec: Recorder, differentiable: bool) -> None:
-        self.rec, self.name = rec, rec.names.of
+        self.rec, self.name = rec, rec.names.name
         self._differentiable = differentiable
         self.graph_outputs: list[Node] = []
         self.writes: list[tuple[Node, Node]] = []
@@ -39,6 +39,15 @@ class Results:
         self._data: dict[Any, str] = {}
         self._final: dict[torch.Tensor, str] = {}
         self._variables = 0
+
+    def graph_call(self, arguments: Sequence[str]) -> list[str]:
+        """Lines that leave the graph's results in `r`."""
+        return [
+            f"if {self.name(torch.is_grad_enabled)}() or {self.name(autograd.any_autocast)}():",
+            f"    r = quietly(graph, {', '.join(arguments)})",
+            "else:",
+            f"    r = graph({', '.join(arguments)})",
+        ]
 
     def expression(self, value: Any) -> str:
         """Code for a tensor, a number or None, valid after all the lines."""
@@ -53,7 +62,7 @@ class Results:
         if storage.peers or storage.root.spec.is_expanded:
             if storage.is_inference:
                 path = f"{self.name(tensor_state.with_inference)}({path}, False)"
-            self.before.append(f"{self.name(support.overwrite)}({path}, {self._output(storage.node)})")
+            self.before.append(f"overwrite({path}, {self._output(storage.node)})")
             return False
         self.writes.append((placeholder, storage.node))
         return True
@@ -71,7 +80,7 @@ class Results:
 
     def _argument(self, value: Any) -> str:
         if isinstance(value, (list, tuple)):
-            return f"({listed(map(self._argument, value))})"
+            return tuple_text(map(self._argument, value))
         if isinstance(value, SYMBOLIC) and type(value := self.rec.tape.operand(value)) is Node:
             return self._output(value)
         return repr(value) if value is None or type(value) in (int, bool) else self.name(value)
@@ -108,7 +117,7 @@ class Results:
         arguments = f"dict([{parts}]), {self.name(metadata)}, {self.name(torch.Size)}({size}), {stride}"
         call = f"{self.name(type(fake))}.__tensor_unflatten__({arguments})"
         if fake.is_inference() != self.rec.inputs.in_inference_mode:
-            call = f"{self.name(inference_tensors.in_mode)}({fake.is_inference()}, lambda: {call})"
+            call = f"in_mode({fake.is_inference()}, lambda: {call})"
         return self._assign(lines, call)
 
 
@@ -167,7 +176,7 @@ class ForwardResults(Results):
         for tensor in tensors:
             self._update(tensor)
         if bumped := [t.path for t in tensors if autograd.version(t.fake) and not gained_history(t)]:
-            self.before.append(f"{self.name(autograd.bump_versions)}(({listed(bumped)}))")
+            self.before.append(f"{self.name(autograd.bump_versions)}({tuple_text(bumped)})")
         self.expressions = [*map(self.expression, outputs)]
         self.after += [
             f"{tensor.original}.data = {data}" for tensor, data in [(t, self._plain(t.fake)) for t in rebound]
@@ -208,7 +217,7 @@ class ForwardResults(Results):
         if tensor.storage.writes:
             placeholder.path = f"{self.name(tensor_state.with_inference)}({tensor.path}, False)"
         elif self._has_backward:  # a copy, since no version counter would tell of a later write
-            placeholder.path = f"{self.name(inference_tensors.copy)}({tensor.path}, False)"
+            placeholder.path = f"copy_in_mode({tensor.path}, False)"
 
     def _mark(self, storage: Storage, output: str) -> str:
         """The graph's output as an inference tensor, if only a part of the program ran in that mode and made it."""
@@ -216,8 +225,8 @@ class ForwardResults(Results):
             return output
         if output not in self._marked:
             # A backward may have saved the same memory.
-            mark = inference_tensors.copy if self._has_backward else tensor_state.with_inference
-            self._marked[output] = self._assign(self.before, f"{self.name(mark)}({output}, True)")
+            mark = "copy_in_mode" if self._has_backward else self.name(tensor_state.with_inference)
+            self._marked[output] = self._assign(self.before, f"{mark}({output}, True)")
         return self._marked[output]
 
     def _is_shared(self, storage: Storage) -> bool:
@@ -236,7 +245,7 @@ class ForwardResults(Results):
         if fake.requires_grad and fake.grad_fn is None:
             call = f"{self._contents(fake)}.detach().requires_grad_()"
             if fake.is_inference():
-                call = f"{self.name(inference_tensors.in_mode)}(True, lambda: {call})"
+                call = f"in_mode(True, lambda: {call})"
             leaf = self._assign(self.before, call)
             self.leaves.append((fake, leaf))
             return leaf
@@ -296,7 +305,7 @@ class ForwardResults(Results):
                 arguments += [f"{name}={self._argument(value)}" for name, value in step.kwargs.items()]
                 call = f"{self.name(step.op)}({', '.join(arguments)})"
                 if untracked:
-                    call = f"{self.name(support.quietly)}(lambda: {call})"
+                    call = f"quietly(lambda: {call})"
                 self._views[key] = self._assign(lines, call)
             code = self._views[key] if step.index is None else f"{self._views[key]}[{step.index}]"
         return code

@@ -1,5 +1,6 @@
 """What one run of the forward leaves for its backward passes, and for how long."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import torch
 
 from firesteel.torch_private import autograd
-from firesteel.tracing.autodiff.layouts import Layout, fit, layout_of, was_swapped
-from firesteel.tracing.recording.inputs import is_wrapper, plain
+from firesteel.runtime.autograd.layouts import SavedLayout, fit, layout_of, was_swapped
+from firesteel.torch_private.subclasses import is_wrapper, plain
 
 
-class Call:
+Gradients = Sequence[torch.Tensor | None]
+
+
+class SavedCall:
     """All but the tensors that autograd saves.
 
     `args` has the inputs as the forward saw them: aliases with no history, or None for one that no backward reads.
@@ -19,10 +23,10 @@ class Call:
     """
 
     saved: Sequence[Any] | None = None  # the saved tensors, once autograd can no longer be asked for them
-    layouts: Sequence[Layout] | None = None  # theirs, if a hook will unpack them
+    layouts: Sequence[SavedLayout] | None = None  # theirs, if a hook will unpack them
     packed: Sequence[tuple[int, int]] = ()  # (input, saved tensor) for aliases whose data is with those hooks
     bound: tuple[Sequence[Any], ...] = ()  # the inputs of the backward passes that this node differentiates
-    spent: frozenset[Any] = frozenset()  # eager's nodes that a backward has used up
+    spent = 0  # the bit set of eager's nodes that a backward has used up
     dropped: frozenset[int] = frozenset()  # outputs from which no backward can come any more
     used = False  # by a backward that did not retain the graph
     released = False
@@ -45,6 +49,15 @@ class Call:
     def release(self) -> None:
         self.context, self.saved, self.released, self.old, self.collected = None, None, True, {}, {}
         self.args = self.originals = self.anchors = self.edges = self.bound = self.packed = ()
+
+    def continued(
+        self, saved: Sequence[torch.Tensor], bound: tuple[Sequence[object], ...], edges: Sequence[torch.Tensor]
+    ) -> "SavedCall":
+        """The same for a backward that ran under `create_graph`, whose own inputs add `edges`."""
+        later = copy.copy(self)
+        later.saved, later.bound, later.spent, later.edges = saved, bound, 0, (*self.edges, *edges)
+        later.collected, later.dropped, later.used = {}, frozenset(), False
+        return later
 
     def pack(self, positions: Sequence[int], saved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Moves the data of these inputs among the saved tensors, so that hooks can offload or drop it.

@@ -2,35 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from firesteel.core.wrappers import Request
 from firesteel.torch_private import autograd
+from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.autodiff.results import Results
 from firesteel.tracing.recording import Recorder
 from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.gradients import edge_of, finding_nan, holders, reachable
-from firesteel.tracing.recording.inputs import Inputs, TensorInput, is_wrapper
+from firesteel.tracing.recording.inputs import Inputs, TensorInput
 from firesteel.tracing.recording.memory import Storage, has_value, set_value, value_of
 from firesteel.tracing.recording.recorder import BackwardPlan, BackwardScope
 from firesteel.tracing.recording.specs import Spec
 from firesteel.tracing.recording.tape import PLACEHOLDER, Node
-
-
-class Request(NamedTuple):
-    """What a backward graph is specialised on."""
-
-    kinds: tuple[Any, ...]  # for each output: None if it has no gradient, else Tensor or the wrapper's class
-    tracked: tuple[bool, ...] | None = None  # under create_graph, which of the gradients require grad
-    wanted: tuple[bool, ...] | None = None  # which inputs' gradients are asked for, if not all
-    autocast: Any = None
-    batched: bool = False
-    complete: frozenset[int] = frozenset()  # outputs whose gradient replaces what other outputs would give them
-    targets: tuple[int, ...] = ()  # outputs whose gradients are asked for in place of the inputs', with no effects
-    swapped: tuple[int, ...] = ()  # inputs that were given other data after the forward
-    precisions: tuple[str, ...] = ()  # of float32 products, by which their kernels are chosen
-    finds_nan: bool = False  # under anomaly mode
 
 
 @dataclass(eq=False)
@@ -117,16 +104,18 @@ class BackwardTrace:
             if place not in written and not (writes and place.storage.is_input):
                 live[place].same_as = node
         self.live = live
+        # Code for each random tensor of this pass. A pass that differentiates it must not draw them anew.
+        draws = [node for effect in self.effects if self.results.roots for node in tape.drawing.get(effect, ())]
+        with rec.recording():
+            self.drawn = {node: self.results.expression(rec.dispatcher.fakes_for(node)) for node in draws}
+        # The graph's own inputs, those of the backward passes that it differentiates included.
+        own = [node for node in needed(tape, self.sinks) if node.op == PLACEHOLDER and node.block.backward]
+        self.placeholders = [node for node in own if node.same_as is None]
 
     @property
     def sinks(self) -> list[Node]:
         writes = [node for pair in self.results.writes for node in pair]
         return [*self.results.graph_outputs, *self.effects, *writes]
-
-    def placeholders(self) -> list[Node]:
-        """The backward graph's own inputs, those of the backward passes that it differentiates included."""
-        nodes = needed(self.rec.tape, self.sinks)
-        return [n for n in nodes if n.op == PLACEHOLDER and n.block.backward and n.same_as is None]
 
     def _swap(self, tensor: TensorInput, path: str) -> Outside:
         """As in eager, a node that saved the input itself reads the new data. Views of it and results keep the old."""

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.tracing.autodiff import support
-from firesteel.tracing.recording.inputs import is_wrapper, plain
+from firesteel.runtime.autograd import support
+from firesteel.torch_private.subclasses import is_wrapper, plain
 
 
-class Layout(NamedTuple):
+class SavedLayout(NamedTuple):
     """What a graph takes for granted of a tensor. It cares about the offset only if it has an `as_strided`."""
 
     shape: torch.Size
@@ -20,9 +20,9 @@ class Layout(NamedTuple):
     is_neg: bool
 
 
-def layout_of(tensor: torch.Tensor, with_offset: bool) -> Layout:
+def layout_of(tensor: torch.Tensor, with_offset: bool) -> SavedLayout:
     offset = tensor.storage_offset() if with_offset else None
-    return Layout(tensor.shape, tensor.dtype, tensor.device, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+    return SavedLayout(tensor.shape, tensor.dtype, tensor.device, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
 
 
 def _extent(shape: torch.Size, stride: tuple[int, ...]) -> int:
@@ -54,7 +54,7 @@ def was_swapped(tensor: torch.Tensor | None, alias: torch.Tensor) -> bool:
         return True
 
 
-def fit(tensor: torch.Tensor, layout: Layout, may_copy: bool = True) -> torch.Tensor:
+def fit(tensor: torch.Tensor, layout: SavedLayout, may_copy: bool = True) -> torch.Tensor:
     """The values of `tensor` in `layout`, copied if they lie otherwise."""
     if is_wrapper(tensor) or tensor.is_nested or (tensor.shape, tensor.dtype, tensor.device) != layout[:3]:
         raise _changed(f"{tensor.dtype} {list(tensor.shape)} {type(tensor).__name__} on {tensor.device}", layout)
@@ -81,7 +81,7 @@ def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _changed(found: str, layout: Layout) -> RuntimeError:
+def _changed(found: str, layout: SavedLayout) -> RuntimeError:
     return RuntimeError(
         f"a tensor needed for gradient computation was {layout.dtype} {list(layout.shape)} with strides "
         f"{list(layout.stride)} on {layout.device} in the forward pass, and is now a {found}. Its `.data` was "

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from firesteel.torch_private import autograd
-from firesteel.tracing.recording.inputs import is_wrapper, plain
+from firesteel.torch_private.subclasses import is_wrapper, plain
+
+_AFTER_GRAPH = "_firesteel_after_graph"
 
 
 def quietly(graph: Callable[..., Any], *inputs: Any) -> Any:
@@ -41,6 +43,25 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
         _unexpanded(copy, tensor).copy_(_unexpanded(tensor, tensor))
     return copy
+
+
+def in_mode(inference: bool, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    with torch.inference_mode(inference), torch.no_grad():
+        return make()
+
+
+def copy_in_mode(tensor: torch.Tensor, inference: bool) -> torch.Tensor:
+    """A copy with the same strides and no history, as an inference tensor or an ordinary one."""
+    return in_mode(inference, lambda: snapshot(tensor))
+
+
+def mark_after_graph(error: BaseException) -> None:
+    vars(error)[_AFTER_GRAPH] = True
+
+
+def raised_after_graph(error: BaseException) -> bool:
+    """Whether a forward had done its writes when `error` arose, as in a saved-tensor hook."""
+    return bool(vars(error).pop(_AFTER_GRAPH, False))
 
 
 def versions(*tensors: torch.Tensor) -> list[int]:
@@ -93,3 +114,6 @@ def autocast_state() -> Any:
     if not autograd.any_autocast():
         return None
     return tuple(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda"))
+
+
+CALLED = (quietly, overwrite, snapshot, in_mode, copy_in_mode, mark_after_graph, versions, check_version)

@@ -1,0 +1,45 @@
+"""The part of the pipeline that runs during a backward pass: it traces and compiles backward graphs as they are needed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from firesteel import passes
+from firesteel.core.collection import without_collection
+from firesteel.core.graphs import Backend, CompiledGraph
+from firesteel.core.signals import signals_kept_from_pytorch
+from firesteel.core.wrappers import BackwardSpec, Request, WrapperSpec
+from firesteel.tracing import autodiff
+
+
+class LazyBackwards:
+    """The `BackwardCompiler` of one forward. It alone keeps the recorder and its fakes alive."""
+
+    def __init__(self, joint: autodiff.Joint, split: passes.Partition, wrapper: WrapperSpec, backend: Backend) -> None:
+        self._joint, self._split, self._backend = joint, split, backend
+        self._graphs: dict[BackwardSpec | None, fx.GraphModule] = {wrapper.expected: split.backward}
+
+    def trace(
+        self,
+        node: int,
+        request: Request,
+        context: object,
+        inputs: Sequence[object] | None,
+        grads: Sequence[torch.Tensor | None],
+    ) -> BackwardSpec:
+        with without_collection(), signals_kept_from_pytorch():
+            trace = self._joint.trace_backward(node, request, context, inputs, grads)
+            try:
+                graph, recomputed = self._split.backward_for(self._joint.graph_with(trace))
+            except passes.MissingValue as error:
+                reason = f"this backward pass cannot be run from what the compiled forward saved: {error}"
+                raise RuntimeError(reason) from None
+            backward = autodiff.describe_backward(self._joint, node, trace, self._split.saved, graph, recomputed)
+        self._graphs[backward] = graph
+        return backward
+
+    def compile(self, backward: BackwardSpec) -> CompiledGraph:
+        graph = self._graphs[backward]
+        with autodiff.neutral_modes(), without_collection(), signals_kept_from_pytorch():
+            return CompiledGraph(graph) if backward.request.batched else self._backend(graph)
