@@ -33,7 +33,19 @@ MAY_IMPORT = {
     "runtime": BASE | {"artifact"},
 }
 # Wiring and the public surface, which may import anything. "" is the top-level `firesteel`.
-WIRING = {"", "__main__", "api", "cli", "debugging", "exporting", "frontend", "packaging", "pipeline", "reporting"}
+WIRING = {
+    "",
+    "__main__",
+    "api",
+    "backwards",
+    "cli",
+    "debugging",
+    "exporting",
+    "frontend",
+    "packaging",
+    "pipeline",
+    "reporting",
+}
 
 Import = collections.namedtuple("Import", "importer line imported explained")
 

@@ -27,8 +27,8 @@ PYTHON = "a twin of CPython, which does the same"
 
 # For each function, the reason of each of its handlers.
 BROAD_HANDLERS = {
-    "tracing/autodiff/backward.py:_trace": ["words a break as an error, and raises the rest unchanged"],
-    "tracing/autodiff/program.py:<generated>": [RERAISES],
+    "tracing/autodiff/joint.py:trace_backward": ["words a break as an error, and raises the rest unchanged"],
+    "tracing/autodiff/forward_code.py:<generated>": [RERAISES],
     "capture/natives/autograd.py:recorded": [REFUSAL],
     "capture/natives/autograd.py:_checkpoint": [PROGRAMS],
     "capture/natives/caches.py:_can_wait": [PROGRAMS],

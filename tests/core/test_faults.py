@@ -17,7 +17,7 @@ STAGES = {
     "capture": "firesteel.capture.heap:Heap.change",
     "recording": "firesteel.tracing.recording:Recorder.add_tensor",
     "rebuilding": "firesteel.capture.rebuild:Builder.commit",
-    "autodiff": "firesteel.tracing.autodiff.tracing:BackwardTrace.run",
+    "autodiff": "firesteel.tracing.autodiff.backward_trace:BackwardTrace.run",
     "passes": "firesteel.passes.driver:Rewriter.sweep",
     "partitioning": "firesteel.passes.partitioning:choose",
     "loops": "firesteel.loops.scheduler:schedule_graph",

@@ -108,6 +108,6 @@ def partitioned(function, *inputs, symbolic=False, also=(), prepare=None, **opti
         saved = results[outputs:]
         got = parts.backward(*saved, *tangents)
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)
-        memory = {t.untyped_storage().data_ptr() for t in saved[: parts.saved_tensors]}
+        memory = {t.untyped_storage().data_ptr() for t in saved[: parts.saved.tensors]}
         assert not any(t.untyped_storage().data_ptr() in memory for t in got if t is not None)
-    return parts, saved[: parts.saved_tensors]
+    return parts, saved[: parts.saved.tensors]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from firesteel.backwards import build
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
@@ -21,7 +22,6 @@ from firesteel.interpreter import MISSING, Frame
 from firesteel.runtime import generators
 from firesteel.runtime.segment import Failed, Segment
 from firesteel.torch_private import capture as private
-from firesteel.tracing.autodiff import build
 from firesteel.tracing.recording import Unsupported
 
 

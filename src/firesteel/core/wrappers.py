@@ -34,9 +34,9 @@ class Request(NamedTuple):
 class SavedValues(NamedTuple):
     """What a forward graph returns after its outputs, for its backward: some tensors, and then numbers."""
 
-    tensors: int = 0
-    inputs: tuple[tuple[int, int], ...] = ()  # (saved tensor, input of the graph) where the two are one
-    exposed: tuple[int, ...] = ()  # the saved tensors whose memory the user can reach, through an input or an output
+    tensors: int
+    inputs: tuple[tuple[int, int], ...]  # (saved tensor, input of the graph) where the two are one
+    exposed: tuple[int, ...]  # the saved tensors whose memory the user can reach, through an input or an output
 
 
 class Group(NamedTuple):

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from firesteel.core import events
+from firesteel.core.wrappers import SavedValues
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.operators import SIZE_QUERIES, base, has_effect, packet, packets
 from firesteel.passes.pipeline import run_sweeps
@@ -98,8 +99,8 @@ class _Joint:
 class Partition:
     """`forward(*inputs)` returns `(*outputs, *saved)`; `backward(*saved, *other_inputs)` returns the other outputs.
 
-    The first `saved_tensors` of the saved values are tensors, and the rest numbers. A saved tensor is never a view. It
-    shares memory with an input or an output only if the unrewritten backward reads that memory, as eager's would.
+    A saved tensor is never a view. It shares memory with an input or an output only if the unrewritten backward reads
+    that memory, as eager's would.
     """
 
     def __init__(self, gm: fx.GraphModule, inputs: int, outputs: int, rewrite: bool, observer: Observer | None) -> None:
@@ -109,8 +110,9 @@ class Partition:
         chosen = choose(joint.graph, needed, joint.volatile, fusing=rewrite)
         tensors = [node for node in joint.graph.nodes if node in chosen]
         self._saved = tensors + _numbers_to_save(joint, needed, chosen)
-        self.saved_tensors = len(tensors)
         self.forward = _forward(joint, self._saved)
+        self.forward.meta["private_outputs"] = range(outputs, outputs + len(tensors))
+        self.saved = _saved_values(self.forward.graph, outputs, len(tensors))
         self.backward = _Backward(joint, self._saved, {node: i for i, node in enumerate(self._saved)}).module
 
     def backward_for(self, gm: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
@@ -137,6 +139,15 @@ def partition(
     Without `rewrite`, the operators stay as they are and the forward saves what eager saves.
     """
     return Partition(joint, inputs, outputs, rewrite, observer)
+
+
+def _saved_values(forward: fx.Graph, outputs: int, tensors: int) -> SavedValues:
+    returned = forward.find_nodes(op="output")[0].args[0]
+    saved = list(enumerate(returned[outputs : outputs + tensors]))
+    inputs = {node: position for position, node in enumerate(forward.find_nodes(op="placeholder"))}
+    reachable = {*inputs, *(base(node) for node in returned[:outputs] if type(node) is fx.Node)}
+    exposed = tuple(index for index, node in saved if node in reachable)
+    return SavedValues(tensors, tuple((index, inputs[node]) for index, node in saved if node in inputs), exposed)
 
 
 def _numbers_to_save(joint: _Joint, needed: list[fx.Node], saved: set[fx.Node]) -> list[fx.Node]:

@@ -14,10 +14,10 @@ from firesteel.core import events, faults, logs
 from firesteel.core.breaks import REMEDIES, BreakSite, GraphBreak, GraphBreakError, Uncompilable, calling_frame
 from firesteel.core.forking import fork_safe_lock
 from firesteel.core.starts import Entry, Paused, Start
+from firesteel.runtime.autograd import raised_after_graph
 from firesteel.runtime.custom_operators import custom_calls, failing_again
 from firesteel.runtime.segment import SIGNALS, Failed, Segment
 from firesteel.runtime.tiering import speed_up_when_hot
-from firesteel.tracing.autodiff import raised_after_graph
 
 _lock = fork_safe_lock()  # one compilation at a time
 _live: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from firesteel.backwards import build
 from firesteel.core.graphs import CompiledGraph
-from firesteel.tracing.autodiff import build
 from firesteel.tracing.recording import Recorder, Unsupported
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from firesteel.torch_private import autograd
 from firesteel.runtime.autograd.layouts import SavedLayout, fit, layout_of, was_swapped
+from firesteel.torch_private import autograd
 from firesteel.torch_private.subclasses import is_wrapper, plain
-
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -106,7 +105,7 @@ class SavedCall:
 
     def present(self, position: int, may_copy: bool, with_offset: bool) -> torch.Tensor:
         """The data that an input has now, laid out as it was in the forward."""
-        return fit(self.original(position), layout_of(self.args[position], with_offset), may_copy)
+        return fit(self.original(position), layout_of(self.args[position], with_offset), with_offset, may_copy)
 
 
 def _target(held: Any) -> Any:

@@ -1,38 +1,24 @@
 """Checks the tensors that a backward graph is about to read, since the user can change them after the forward."""
 
-from typing import NamedTuple
-
 import torch
 
+from firesteel.core.layout import Layout, span
 from firesteel.runtime.autograd import support
 from firesteel.torch_private.subclasses import is_wrapper, plain
 
-
-class SavedLayout(NamedTuple):
-    """What a graph takes for granted of a tensor. It cares about the offset only if it has an `as_strided`."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-    stride: tuple[int, ...]
-    offset: int | None
-    is_conj: bool
-    is_neg: bool
+SavedLayout = Layout[int, torch.dtype]
 
 
 def layout_of(tensor: torch.Tensor, with_offset: bool) -> SavedLayout:
-    offset = tensor.storage_offset() if with_offset else None
-    return SavedLayout(tensor.shape, tensor.dtype, tensor.device, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
-
-
-def _extent(shape: torch.Size, stride: tuple[int, ...]) -> int:
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride))
+    """What a graph takes for granted of a tensor. It cares about the offset only if it has an `as_strided`."""
+    offset = tensor.storage_offset() if with_offset else 0
+    return Layout(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 
 def check_memory(*tensors: torch.Tensor) -> None:
     """Even a tensor that only we hold may share a storage that has been resized."""
     for tensor in tensors:
-        needs = tensor.nbytes if tensor.is_contiguous() else _extent(tensor.shape, tensor.stride()) * tensor.itemsize
+        needs = tensor.nbytes if tensor.is_contiguous() else span(tensor.shape, tensor.stride()) * tensor.itemsize
         if needs and (offset := tensor.storage_offset()):
             needs += offset * tensor.itemsize
         if (has := tensor.untyped_storage().nbytes()) < needs:
@@ -54,25 +40,25 @@ def was_swapped(tensor: torch.Tensor | None, alias: torch.Tensor) -> bool:
         return True
 
 
-def fit(tensor: torch.Tensor, layout: SavedLayout, may_copy: bool = True) -> torch.Tensor:
+def fit(tensor: torch.Tensor, layout: SavedLayout, with_offset: bool, may_copy: bool = True) -> torch.Tensor:
     """The values of `tensor` in `layout`, copied if they lie otherwise."""
-    if is_wrapper(tensor) or tensor.is_nested or (tensor.shape, tensor.dtype, tensor.device) != layout[:3]:
+    expected = layout.sizes, layout.dtype, layout.device
+    if is_wrapper(tensor) or tensor.is_nested or (tensor.shape, tensor.dtype, tensor.device) != expected:
         raise _changed(f"{tensor.dtype} {list(tensor.shape)} {type(tensor).__name__} on {tensor.device}", layout)
     if tensor.layout is torch.strided:
         tensor = support.readable(tensor)
         check_memory(tensor)
-        if layout_of(tensor, layout.offset is not None) == layout:
+        if layout_of(tensor, with_offset) == layout:
             return tensor
     else:
         tensor = tensor.to_dense()
-    if may_copy and not layout.is_neg:
-        offset = layout.offset or 0
-        memory = tensor.new_empty(offset + _extent(layout.shape, layout.stride))
-        copy = memory.as_strided(layout.shape, layout.stride, offset)
-        copy = copy.conj() if layout.is_conj else copy
+    if may_copy and not layout.neg:
+        memory = tensor.new_empty(layout.offset + span(layout.sizes, layout.strides))
+        copy = memory.as_strided(layout.sizes, layout.strides, layout.offset)
+        copy = copy.conj() if layout.conj else copy
         support.overwrite(copy, tensor.detach())
         # Elements that share an address in the layout must be equal.
-        if memory.numel() - offset == copy.numel() and 0 not in layout.stride or _same_values(copy, tensor):
+        if memory.numel() - layout.offset == copy.numel() and 0 not in layout.strides or _same_values(copy, tensor):
             return copy
     raise _changed(f"tensor with strides {list(tensor.stride())}", layout)
 
@@ -83,7 +69,7 @@ def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _changed(found: str, layout: SavedLayout) -> RuntimeError:
     return RuntimeError(
-        f"a tensor needed for gradient computation was {layout.dtype} {list(layout.shape)} with strides "
-        f"{list(layout.stride)} on {layout.device} in the forward pass, and is now a {found}. Its `.data` was "
+        f"a tensor needed for gradient computation was {layout.dtype} {list(layout.sizes)} with strides "
+        f"{list(layout.strides)} on {layout.device} in the forward pass, and is now a {found}. Its `.data` was "
         "replaced, or a saved-tensor hook unpacked something else than it packed"
     )

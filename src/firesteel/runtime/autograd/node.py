@@ -39,9 +39,9 @@ class BackwardCompiler(Protocol):
     def compile(self, backward: BackwardSpec) -> CompiledGraph: ...
 
 
-def load_wrapper(wrapper: WrapperSpec, forward: CompiledGraph, compiler: BackwardCompiler) -> Callable[..., Any]:
+def load_wrapper(wrapper: WrapperSpec, forward: CompiledGraph, compiler: BackwardCompiler | None) -> Callable[..., Any]:
     """The function `run(context, *inputs)`, which returns what eager would."""
-    derivative = wrapper.node and Derivative(wrapper.node, wrapper, compiler, fork_safe_lock())
+    derivative = Derivative(wrapper.node, wrapper, compiler, fork_safe_lock()) if wrapper.node and compiler else None
     if derivative and wrapper.expected:
         derivative.add(wrapper.expected)
     return define(wrapper.run, **_HELPERS, graph=forward.run, derivative=derivative)
@@ -100,19 +100,19 @@ class Derivative:
     """The backward of one node: of the forward, or of a backward that ran under `create_graph`."""
 
     def __init__(self, spec: NodeSpec, wrapper: WrapperSpec, compiler: BackwardCompiler, lock: Any) -> None:
-        self.spec, self._wrapper, self._compiler, self._lock = spec, wrapper, compiler, lock
+        self.spec, self.wrapper, self._compiler, self._lock = spec, wrapper, compiler, lock
         self._backwards: dict[Request, list[LoadedBackward]] = {}
         self._has_python = any(reach.python for reach in spec.reach)
         self._is_simple = len(spec.groups) == len(spec.groups[0].layers) == 1 and not spec.witnessed[0][0]
 
     def layouts_of(self, saved: Sequence[torch.Tensor]) -> list[layouts.SavedLayout]:
-        return [layouts.layout_of(tensor, self._wrapper.with_offsets) for tensor in saved]
+        return [layouts.layout_of(tensor, self.wrapper.with_offsets) for tensor in saved]
 
     def attach(self, call: SavedCall, outputs: Sequence[torch.Tensor], saved: Sequence[torch.Tensor]) -> Gradients:
         """Makes `outputs` differentiable. With no input to lead to, a throwaway leaf still makes them require grad."""
         groups = self.spec.groups
         if not self.spec.level and autograd.has_saved_tensors_hooks():
-            saved = saved if self._wrapper.packable is None else call.pack(self._wrapper.packable, saved)
+            saved = saved if self.wrapper.packable is None else call.pack(self.wrapper.packable, saved)
             call.layouts = self.layouts_of(saved)
         if self._is_simple:
             parts = self, groups[0], call, outputs, saved
@@ -239,7 +239,7 @@ class Derivative:
         with self._lock:
             if backward.run is None:
                 spec, compiled = backward.spec, self._compiler.compile(backward.spec)
-                following = spec.following and Derivative(spec.following, self._wrapper, self._compiler, self._lock)
+                following = spec.following and Derivative(spec.following, self.wrapper, self._compiler, self._lock)
                 # A graph whose results will be differentiated must not reuse the memory of its inputs.
                 graph = (not following and compiled.consume) or (lambda inputs: compiled.run(*inputs))
                 backward.run = define(spec.run, **_HELPERS, graph=graph, derivative=following)
@@ -253,4 +253,4 @@ def _saved(ctx: Any, spec: BackwardSpec) -> list[torch.Tensor]:
 def _unpacked(ctx: Any) -> Sequence[torch.Tensor]:
     if (expected := ctx.call.layouts) is None:
         return ctx.saved_tensors
-    return [*map(layouts.fit, ctx.saved_tensors, expected)]
+    return [layouts.fit(*pair, ctx.derivative.wrapper.with_offsets) for pair in zip(ctx.saved_tensors, expected)]

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from firesteel.core.emitter import tuple_text
+from firesteel.core.layout import Spec
 from firesteel.core.wrappers import BackwardSpec, NodeSpec, SavedValues
 from firesteel.torch_private import autograd
 from firesteel.tracing.autodiff.backward_trace import BackwardTrace
@@ -14,11 +15,15 @@ from firesteel.tracing.autodiff.joint import Joint
 from firesteel.tracing.autodiff.nodes import TracedNode
 from firesteel.tracing.recording.gradients import edge_of
 from firesteel.tracing.recording.inputs import TensorInput
-from firesteel.tracing.recording.specs import Spec
 
 
 def describe_backward(
-    joint: Joint, number: int, trace: BackwardTrace, saved: SavedValues, graph: fx.GraphModule, recomputed: Sequence[int]
+    joint: Joint,
+    number: int,
+    trace: BackwardTrace,
+    saved: SavedValues,
+    graph: fx.GraphModule,
+    recomputed: Sequence[int],
 ) -> BackwardSpec:
     """`graph` takes the saved values, the forward's inputs at `recomputed`, and its own. It loses the unused ones."""
     rec, node, results = joint.rec, joint.nodes[number], trace.results
@@ -52,7 +57,12 @@ def describe_backward(
 
 
 def _graph_call(
-    joint: Joint, node: TracedNode, trace: BackwardTrace, saved: SavedValues, used: list[bool], recomputed: Sequence[int]
+    joint: Joint,
+    node: TracedNode,
+    trace: BackwardTrace,
+    saved: SavedValues,
+    used: list[bool],
+    recomputed: Sequence[int],
 ) -> list[str]:
     """Lines that check what the user may have changed since the forward, and leave the graph's results in `r`."""
     forward = joint.rec.inputs.placeholders

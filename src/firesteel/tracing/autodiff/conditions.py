@@ -9,15 +9,12 @@ from firesteel.tracing.recording.inputs import overlap_condition, overlaps
 from firesteel.tracing.recording.names import Condition
 
 
-def forward_conditions(rec: Recorder) -> list[tuple[int | None, Condition]]:
-    """Each with its input, to be checked in order. Code generation may add some, so this comes after it."""
-    conditions = list(rec.inputs.final_conditions())
+def overlap_conditions(rec: Recorder) -> list[Condition]:
+    """That the inputs which the forward writes overlap the others as they did, if there are both."""
     tensors = list(rec.inputs.plain_tensors())
     written = [tensor for tensor in tensors if tensor.storage.writes]
-    if written and len(tensors) > 1:
-        others = [tensor for tensor in tensors if not tensor.storage.writes]
-        conditions.append((None, overlap_condition(written, others, rec.names)))
-    return conditions + [(None, condition) for condition in size_conditions(rec, rec.inputs.variables).values()]
+    others = [tensor for tensor in tensors if not tensor.storage.writes]
+    return [overlap_condition(written, others, rec.names)] if written and len(tensors) > 1 else []
 
 
 def backward_conditions(trace: BackwardTrace, variables: Collection[str], checked: Collection[str]) -> list[str]:
@@ -27,7 +24,9 @@ def backward_conditions(trace: BackwardTrace, variables: Collection[str], checke
     extras = [tensor.path for tensor in trace.inputs.plain_tensors() if tensor.span != (0, 0)]
     if trace.written and extras and not any(tensor.storage.peers for tensor in trace.inputs.plain_tensors()):
         others = [path for path in (*extras, *(place.path for place in trace.touched)) if path not in trace.written]
-        templates.append(f"not {trace.rec.names.of(overlaps)}({len(trace.written)}, {', '.join(trace.written + others)})")
+        templates.append(
+            f"not {trace.rec.names.name(overlaps)}({len(trace.written)}, {', '.join(trace.written + others)})"
+        )
     return templates
 
 
@@ -35,4 +34,6 @@ def size_conditions(rec: Recorder, variables: Collection[str]) -> dict[str, Cond
     """By their templates, those on symbolic numbers that need no other inputs than `variables`."""
     found = rec.tape.symbols.conditions(rec.names) if rec.tape.symbolic else ()
     parse = string.Formatter().parse
-    return {c.template: c for c in found if all(name is None or name in variables for _, name, _, _ in parse(c.template))}
+    return {
+        c.template: c for c in found if all(name is None or name in variables for _, name, _, _ in parse(c.template))
+    }

@@ -15,11 +15,11 @@ from firesteel.tracing.autodiff.results import gained_history, plain_parts, was_
 from firesteel.tracing.recording.tape import Node, ancestors
 
 
-def describe(joint: Joint, saved: SavedValues = SavedValues(), backward: fx.GraphModule | None = None) -> WrapperSpec:
+def describe(joint: Joint, saved: SavedValues | None = None, backward: fx.GraphModule | None = None) -> WrapperSpec:
     """`saved` and `backward` come from the partition of a differentiable graph. This follows code generation."""
     rec, results, variables = joint.rec, joint.results, joint.rec.inputs.variables
     attachment = _Attachment(joint)
-    attach = attachment.lines(saved) if joint.differentiable else []
+    attach = attachment.lines(saved) if saved else []
     arguments = [
         attachment.stand_ins.get(node, node.path + ".data" * (node in results.unversioned))
         for node in rec.inputs.placeholders
@@ -34,7 +34,7 @@ def describe(joint: Joint, saved: SavedValues = SavedValues(), backward: fx.Grap
         lines += ["finally:", f"    {switch}(enabled)"]
     own = {name: name for name in variables}
     run = rec.names.function("run", ["context", *variables], [line.format_map(own) for line in lines])
-    if backward is None:
+    if saved is None or backward is None:
         return WrapperSpec(run)
     joint.checked_sizes = set(size_conditions(rec, own))
     expected = joint.expected and describe_backward(joint, 0, joint.expected, saved, backward, ())
@@ -59,9 +59,10 @@ class _Attachment:
         paths = joint.edges().values()
         edges = tuple_text(self._replaced.get(path, f"history_of({path})" if path in inner else path) for path in paths)
         watched = ", ".join([place.path for place in joint.outside if place.storage.is_input] + results.anchors)
+        anchors = tuple_text(map(str, joint.anchors))
         return [
             f"call = SavedCall(context, {args}, {originals}, {{{{{', '.join(old)}}}}},",
-            f"    {tuple_text(map(str, joint.anchors))}, versions({watched}), r[{joint.outputs + saved.tensors}:], {edges})",
+            f"    {anchors}, versions({watched}), r[{joint.outputs + saved.tensors}:], {edges})",
             f"d = derivative.attach(call, {tuple_text(data for _, data in results.roots)}, {self._saved(saved)})",
         ]
 

@@ -1,4 +1,4 @@
-"""Sorts a forward's outputs into groups and layers, each of which gets an autograd node (see `runtime.autograd.layers`)."""
+"""Sorts a forward's outputs into groups and layers, with an autograd node each (see `runtime.autograd.layers`)."""
 
 from collections.abc import Sequence
 

@@ -11,6 +11,7 @@ from firesteel.core.emitter import define, tuple_text
 from firesteel.core.wrappers import Request
 from firesteel.torch_private import autograd
 from firesteel.tracing.autodiff.backward_trace import BackwardTrace, Outside
+from firesteel.tracing.autodiff.conditions import overlap_conditions, size_conditions
 from firesteel.tracing.autodiff.keeping import Kept
 from firesteel.tracing.autodiff.nodes import TracedNode
 from firesteel.tracing.autodiff.results import ForwardResults, gained_history, was_rebound
@@ -18,6 +19,7 @@ from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.emission import emit
 from firesteel.tracing.recording.gradients import edge_of, reachable
 from firesteel.tracing.recording.inputs import TensorInput
+from firesteel.tracing.recording.names import Condition
 
 # Eager reports these when backward runs, if it ever does, and so must the program.
 _ERRORS_OF_BACKWARD = ("modified by an inplace operation", "a second time", "is not implemented", "no autograd formula")
@@ -45,7 +47,7 @@ def trace_joint(rec: Recorder, outputs: Sequence[object]) -> "Joint":
 
 
 class Joint:
-    """The first `inputs` inputs and `outputs` outputs of `graph` are the forward's. Unless `differentiable`, all are."""
+    """The first `inputs` inputs and `outputs` outputs of `graph` are the forward's: all, unless `differentiable`."""
 
     def __init__(self, rec: Recorder, outputs: Sequence[object]) -> None:
         self.rec = rec
@@ -63,9 +65,15 @@ class Joint:
         self.graph = self.graph_with(self.expected)
         self.inputs, self.outputs = len(rec.inputs.placeholders), len(self.results.graph_outputs)
         self.with_offsets = any(tensor.storage.offset_matters for tensor in rec.inputs.plain_tensors())
+        self._overlaps = overlap_conditions(rec)
 
     def __str__(self) -> str:
         return str(self.graph.graph)
+
+    def conditions(self) -> list[tuple[int | None, Condition]]:
+        """What the inputs must meet, in order, each with its input. Code generation may add some, so ask after it."""
+        of_several = *self._overlaps, *size_conditions(self.rec, self.rec.inputs.variables).values()
+        return [*self.rec.inputs.final_conditions(), *((None, condition) for condition in of_several)]
 
     def _differentiate(self, outputs: Sequence[object]) -> None:
         rec = self.rec

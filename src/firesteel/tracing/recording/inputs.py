@@ -9,6 +9,7 @@ import torch
 from firesteel.core.layout import Spec
 from firesteel.torch_private import fakes, tensor_state
 from firesteel.torch_private.distributed import is_mesh
+from firesteel.torch_private.subclasses import is_wrapper, plain
 from firesteel.tracing.recording.dispatch import Dispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import Storage, Value
@@ -34,17 +35,6 @@ class TensorInput:
     def storage(self) -> Storage:
         assert self.value is not None
         return self.value.storage
-
-
-def is_wrapper(tensor: Any) -> bool:
-    kind = type(tensor)
-    return kind is not fakes.FakeTensor and kind.__torch_dispatch__ is not fakes.dispatch_of_plain_tensors
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """A differentiable alias of a subclass's tensor, on which no `__torch_function__` runs."""
-    with fakes.no_torch_function(), torch.enable_grad():
-        return torch.Tensor.as_subclass(tensor, torch.Tensor)
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,8 @@
 """The globals of generated code."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from firesteel.core.emitter import Emitter
 
 
 class Condition(NamedTuple):
@@ -10,17 +12,7 @@ class Condition(NamedTuple):
     description: str
 
 
-class Names:
+class Names(Emitter):
     def __init__(self) -> None:
-        self.namespace: dict[str, Any] = {}
-        self._known: dict[int, str] = {}
-
-    def of(self, value: Any) -> str:
-        """A global name for `value`."""
-        if id(value) not in self._known:
-            label = getattr(value, "__name__", None) or str(type(value).__name__)
-            if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "layout"):
-                label = str(value).removeprefix("torch.")
-            name = f"{label.strip('_') if label.isidentifier() else 'value'}_t{len(self.namespace)}"
-            self._known[id(value)], self.namespace[name] = name, value
-        return self._known[id(value)]
+        super().__init__("t")
+        self.namespace, self.of = self.constants, self.name

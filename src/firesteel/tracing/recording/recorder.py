@@ -8,10 +8,11 @@ import torch
 
 from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import autograd, fakes
+from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.recording import control, draws, dropout, gradients, natives  # noqa: F401 (two register rules)
 from firesteel.tracing.recording.dispatch import Dispatcher
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.inputs import Inputs, is_wrapper
+from firesteel.tracing.recording.inputs import Inputs
 from firesteel.tracing.recording.names import Names
 from firesteel.tracing.recording.specs import leaves
 
