@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from firesteel.core.graphs import Backend, CompiledGraph
+from firesteel.core.layout import span
 from firesteel.runtime import compile_native
 from firesteel.runtime.eager import run_in_pytorch, runnable
 
@@ -46,8 +47,7 @@ def _example(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return _hint(value)
     sizes, strides = [_hint(size) for size in value.shape], [_hint(stride) for stride in value.stride()]
-    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides)) if all(sizes) else 0
-    return torch.zeros(span, dtype=value.dtype, device=value.device).as_strided(sizes, strides)
+    return torch.zeros(span(sizes, strides), dtype=value.dtype, device=value.device).as_strided(sizes, strides)
 
 
 def _hint(number: Any) -> Any:

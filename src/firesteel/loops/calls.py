@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,10 +80,6 @@ def conform_text(buffer: Buffer, addressed: bool = True) -> str:
     if addressed and not buffer.opaque:
         tensor = f"readable({tensor}, torch.{buffer.dtype}, {buffer.device.type == 'cpu'})"
     return f"{buffer.name} = {'conform' if addressed else 'pass_on'}({tensor}, {buffer.sizes}, {buffer.strides})"
-
-
-def tuple_text(parts: Sequence[str]) -> str:
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
 
 
 def literal_text(value: Any, keep: Callable[[Any], str]) -> str:

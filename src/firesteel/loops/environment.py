@@ -8,11 +8,12 @@ import torch
 from torch import fx
 
 from firesteel.core import ir
+from firesteel.core.emitter import tuple_text
 from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.program import Runtime
 from firesteel.core.loop_body.tensors import Buffer, Loop, View, dtype_name
 from firesteel.core.size import symbol
-from firesteel.loops.calls import Claimed, Statement, literal_text, tuple_text
+from firesteel.loops.calls import Claimed, Statement, literal_text
 from firesteel.loops.device import Device, DeviceFinder
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.symbols import Symbols, Undefined

@@ -5,8 +5,9 @@ from collections.abc import Container, Sequence
 
 from torch import fx
 
+from firesteel.core.emitter import tuple_text
 from firesteel.core.loop_body.tensors import View
-from firesteel.loops.calls import Statement, tuple_text
+from firesteel.loops.calls import Statement
 from firesteel.loops.environment import Environment
 from firesteel.operators.movement import paste
 from firesteel.operators.site import Site

@@ -8,10 +8,11 @@ import torch
 from torch import fx
 
 from firesteel.core import faults, logs
+from firesteel.core.size import product
 from firesteel.passes.operators import STORAGE_READERS, base, has_effect, is_control_flow, packet
 from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.templates import Slot, Template, record
-from firesteel.passes.values import FLOW, SYMBOLIC, count, key, layout, tensors, value
+from firesteel.passes.values import FLOW, SYMBOLIC, key, layout, tensors, value
 from firesteel.torch_private.fx import graph_module
 from firesteel.torch_private.rewriting import expression, has_hint
 
@@ -143,7 +144,7 @@ class Rewriter:
         old_base, new_base = base(old), base(new)
         if old_base is new_base or old_base not in self._observed:
             return True
-        whole = count(layout(value(new_base)).sizes) == count(layout(value(old)).sizes)
+        whole = product(layout(value(new_base)).sizes) == product(layout(value(old)).sizes)
         return old is old_base and whole and new_base not in self._observed and new_base.op == "call_function"
 
     def _replace(self, old: fx.Node, new: fx.Node | None) -> None:

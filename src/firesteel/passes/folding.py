@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from firesteel.core import effects, faults
+from firesteel.core.size import product
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.operators import (
     STORAGE_READERS,
@@ -18,7 +19,7 @@ from firesteel.passes.operators import (
     packet,
     readers,
 )
-from firesteel.passes.values import count, layout, symbols, tensors, value
+from firesteel.passes.values import layout, symbols, tensors, value
 from firesteel.torch_private.rewriting import on_real_tensors
 
 aten = torch.ops.aten
@@ -107,7 +108,7 @@ class Constants:
         if not builtin or has_effect(node) or packet(node) in effects.UNDEFINED or symbols(value(node)):
             return False
         results = list(tensors(value(node)))
-        return bool(results) and all(count(layout(t).sizes) <= LIMIT and t.device.type != "meta" for t in results)
+        return bool(results) and all(product(layout(t).sizes) <= LIMIT and t.device.type != "meta" for t in results)
 
     def add(self, node: fx.Node, tensor: torch.Tensor) -> None:
         """Takes in a node that has replaced a constant."""

@@ -1,28 +1,19 @@
 """Comparing the values of nodes without asking, and so without guarding on, anything about a symbolic size."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
+from firesteel.core import layout as layouts
+from firesteel.core.layout import Layout
+from firesteel.core.size import SYMBOLIC as SYMBOLIC
 from firesteel.torch_private.rewriting import expression
+from firesteel.torch_private.sizes import Expr
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 FLOW = ("source", "backward", "recompute")
 """The entries of `meta` that a node hands on to the nodes that replace it."""
-
-
-class Layout(NamedTuple):
-    """Everything about a tensor but its contents. Sizes are ints or sympy expressions."""
-
-    sizes: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    offset: Any
-    dtype: torch.dtype
-    device: torch.device
-    conjugated: bool = False
-    negated: bool = False
 
 
 def value(node: fx.Node) -> Any:
@@ -37,12 +28,13 @@ def size_key(size: Any) -> Any:
     return int(expr) if expr.is_Integer else expr
 
 
-def layout(tensor: torch.Tensor) -> Layout:
+def layout(tensor: torch.Tensor) -> Layout[Expr, torch.dtype]:
+    """Its sizes are ints or sympy expressions, which can be compared without a guard."""
     sizes = tuple(map(size_key, tensor.shape))
     if tensor.layout != torch.strided:
-        return Layout(sizes, (), object(), tensor.dtype, tensor.device)  # Equal to no other.
+        return Layout(tensor.dtype, sizes, (), object(), tensor.device)  # Equal to no other.
     strides, offset = tuple(map(size_key, tensor.stride())), size_key(tensor.storage_offset())
-    return Layout(sizes, strides, offset, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+    return Layout(tensor.dtype, sizes, strides, offset, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 
 def key(item: Any) -> Any:
@@ -86,21 +78,6 @@ def symbols(item: Any) -> set[Any]:
     return found
 
 
-def count(sizes: tuple[Any, ...]) -> Any:
-    """The number of elements, for the sizes of a `Layout`."""
-    total = 1
-    for size in sizes:
-        total = total * size
-    return total
-
-
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the elements provably fill one stretch of memory, each at a place of its own."""
-    sizes, strides, *_ = layout(tensor)
-    remaining = {stride: size for size, stride in zip(sizes, strides) if size != 1}
-    if len(remaining) != sum(size != 1 for size in sizes):
-        return False
-    step = 1
-    while step in remaining:
-        step = step * remaining.pop(step)
-    return not remaining
+    found = layout(tensor)
+    return tensor.layout == torch.strided and layouts.is_dense(found.sizes, found.strides)
