@@ -5,7 +5,7 @@ from typing import Any
 
 from firesteel.core import ir
 from firesteel.core.loop_body.indexing import Computed, Index, Quotient, Variable
-from firesteel.core.loop_body.program import EFFECTS, Place, index_of, inputs_of
+from firesteel.core.loop_body.program import EFFECTS, Address, index_of, inputs_of
 from firesteel.core.loop_body.tensors import Buffer
 from firesteel.core.size import Size, is_nonnegative
 from firesteel.loops.calls import ScalarArguments
@@ -79,7 +79,7 @@ class _Emitter:
         self._variables = [level.variable for level in nest.outer_loops + nest.inner_loops]
         self._passes = _Passes(nest)
         self._numbers: dict[int, int] = {}
-        self._saved: dict[int, Place] = {}  # values of earlier passes that are in memory
+        self._saved: dict[int, Address] = {}  # values of earlier passes that are in memory
         self._borrowed: set[int] = set()
         self._body: list[ir.Instruction] = []
         self._known: dict[ir.Instruction, int] = {}
@@ -120,7 +120,7 @@ class _Emitter:
                     self._saved[number] = place
         self._close(inner=True)
 
-    def _borrow(self, dtype: str, still_loaded: set[Buffer]) -> Place | None:
+    def _borrow(self, dtype: str, still_loaded: set[Buffer]) -> Address | None:
         """An output that only the last pass writes can hold a costly value until then, as for softmax's `exp`."""
         passes = self._passes
         for number, stage in passes.roots.items():
@@ -148,13 +148,13 @@ class _Emitter:
             return
         if op == "load":
             args, attr = (), self._access(attr, *args)
-        elif isinstance(attr, Place):
+        elif isinstance(attr, Address):
             attr = self._access(attr)
         elif op == "scalar":
             attr = self._scalars.position(attr, dtype)
         self._numbers[number] = self._add(op, dtype, args, attr)
 
-    def _access(self, place: Place, mask: int | None = None) -> ir.Access:
+    def _access(self, place: Address, mask: int | None = None) -> ir.Access:
         buffer = self.buffers.setdefault(place.buffer, len(self.buffers))
         return ir.Access(buffer, self._affine(place.index), self._shift(place.index), mask)
 

@@ -14,7 +14,7 @@ import torch
 from firesteel.core.loop_body.tensors import Buffer, Loop
 from firesteel.loops.calls import Claimed, Statement
 from firesteel.loops.environment import Item
-from firesteel.loops.groups import Group, Member, member, split_at_divisions
+from firesteel.loops.groups import FusionGroup, Member, member, split_at_divisions
 
 _NEARBY = 8  # steps; running a loop much earlier than the graph does would keep its result in memory for longer
 _RECENT_READERS = 3
@@ -22,7 +22,7 @@ _RECENT_READERS = 3
 
 @dataclass(eq=False)
 class _Step:
-    work: Group | Statement | Claimed
+    work: FusionGroup | Statement | Claimed
     position: tuple[int, int]
     users: list["_Step"] = field(default_factory=list)
     merged_into: "_Step | None" = None
@@ -36,7 +36,7 @@ class _Step:
 
     @property
     def may_raise(self) -> bool:
-        if isinstance(self.work, Group):
+        if isinstance(self.work, FusionGroup):
             return any(each.loop.checks for each in self.work.members)
         return isinstance(self.work, Statement)
 
@@ -79,13 +79,13 @@ class _Fusion:
         siblings = [] if target.external else self._siblings(new, reads)
         step = next((each for each in producers + siblings if self._join(each, new, needs)), None)
         if step is None:
-            step = self._append(Group.of(new, self._is_host(loop.device)))
+            step = self._append(FusionGroup.of(new, self._is_host(loop.device)))
         self._record(step, needs, reads, [target])
         if not target.external:
             for producer in producers:
                 self._draw_in(producer, step)
 
-    def _append(self, work: Group | Statement | Claimed) -> _Step:
+    def _append(self, work: FusionGroup | Statement | Claimed) -> _Step:
         self.steps.append(_Step(work, (len(self.steps), next(self._clock))))
         return self.steps[-1]
 
@@ -105,7 +105,7 @@ class _Fusion:
         return [step for step in recent if new.reduced or len(self.steps) - step.position[0] <= _NEARBY]
 
     def _join(self, step: _Step, new: Member, needs: Sequence[_Step]) -> bool:
-        if not isinstance(step.work, Group) or (new.store.buffer.external and step.may_raise):
+        if not isinstance(step.work, FusionGroup) or (new.store.buffer.external and step.may_raise):
             return False
         position = step.position
         blocker = next((need for need in needs if need is not step), None)
@@ -119,11 +119,11 @@ class _Fusion:
         return group is not None
 
     def _draw_in(self, producer: _Step, step: _Step) -> None:
-        if producer is step or not isinstance(producer.work, Group) or not isinstance(step.work, Group):
+        if producer is step or not isinstance(producer.work, FusionGroup) or not isinstance(step.work, FusionGroup):
             return
         if not producer.can_wait_until(step.position):
             return
-        group: Group | None = step.work
+        group: FusionGroup | None = step.work
         for each in sorted(producer.work.members, key=lambda each: -each.rank):
             group = group and group.add(member(each.loop, each.rank, group.host), of_row=bool(producer.work.inner))
         if group is not None:
@@ -131,7 +131,7 @@ class _Fusion:
             step.users += producer.users
 
 
-def fuse(items: Sequence[Item], is_host: Callable[[torch.device], bool]) -> list[Group | Statement | Claimed]:
+def fuse(items: Sequence[Item], is_host: Callable[[torch.device], bool]) -> list[FusionGroup | Statement | Claimed]:
     fusion = _Fusion(is_host)
     for rank, item in enumerate(items):
         if isinstance(item, Loop):

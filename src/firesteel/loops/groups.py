@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import Index, Variable, split
-from firesteel.core.loop_body.program import Place, Program, index_of
+from firesteel.core.loop_body.program import Address, BodyBuilder, index_of
 from firesteel.core.loop_body.tensors import Loop
 from firesteel.core.size import Size, divide_exactly, hint, is_nonnegative, product
 
@@ -42,7 +42,7 @@ def split_at_divisions(loop: Loop) -> Loop:
         if found is None:
             return loop
         index = split(*found)[2]
-        program = Program()
+        program = BodyBuilder()
         program.include(loop.instructions, {found[0]: index})
         variables, reduced, ordered = (
             _refined(each, {found[0]: index}) for each in (loop.variables, loop.reduced, loop.ordered)
@@ -65,15 +65,15 @@ class Member(NamedTuple):
     loop: Loop
     rank: int  # its place in the graph's order
     mapping: Mapping[Variable, Index]
-    loads: tuple[Place, ...]
-    store: Place
+    loads: tuple[Address, ...]
+    store: Address
     reduced: Variables
     deferred: bool
     down_columns: bool  # whether it reduces across the direction in which memory is contiguous
 
     def substitute(self, mapping: Mapping[Variable, Index]) -> "Member":
-        def moved(place: Place) -> Place:
-            return Place(place.buffer, place.index.substitute(mapping))
+        def moved(place: Address) -> Address:
+            return Address(place.buffer, place.index.substitute(mapping))
 
         return self._replace(
             mapping={own: index.substitute(mapping) for own, index in self.mapping.items()},
@@ -106,7 +106,7 @@ class Arrangement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class FusionGroup:
     """`inner` is empty until a reduction whose result is used in the nest fixes it."""
 
     variables: tuple[Variable, ...]
@@ -115,13 +115,13 @@ class Group:
     host: bool
 
     @classmethod
-    def of(cls, first: Member, host: bool) -> "Group":
+    def of(cls, first: Member, host: bool) -> "FusionGroup":
         return cls(tuple(first.loop.variables), (first,), frozenset() if first.deferred else first.reduced, host)
 
-    def substitute(self, mapping: Mapping[Variable, Index]) -> "Group":
+    def substitute(self, mapping: Mapping[Variable, Index]) -> "FusionGroup":
         members = tuple(each.substitute(mapping) for each in self.members)
         variables, inner = _refined(self.variables, mapping), _refined(self.inner, mapping)
-        return Group(tuple(variables), members, frozenset(inner), self.host)
+        return FusionGroup(tuple(variables), members, frozenset(inner), self.host)
 
     def arrange(self) -> Arrangement | None:
         """How one nest can serve all the reductions, if it can.
@@ -166,7 +166,7 @@ class Group:
         length = _ROWS_IN_CHUNK[len(_ROWS_IN_CHUNK) // 2]
         return (longest, length) if hint(longest.extent) > 3 * length else None
 
-    def add(self, new: Member, of_row: bool = False) -> "Group | None":
+    def add(self, new: Member, of_row: bool = False) -> "FusionGroup | None":
         """The group with `new` in it, if that is possible. `of_row` says that row reductions will follow it in."""
         if new.loop.ordered or self.members[0].loop.ordered or new.loop.device != self.members[0].loop.device:
             return None
@@ -194,7 +194,7 @@ class Group:
                             pairs[own.index, theirs.index] = covered
         yield from sorted(pairs, key=pairs.__getitem__, reverse=True)[:3]
 
-    def _align(self, new: Member, own: Index, theirs: Index) -> "tuple[Group, Member] | None":
+    def _align(self, new: Member, own: Index, theirs: Index) -> "tuple[FusionGroup, Member] | None":
         if own.offset != theirs.offset:
             return None
         splits: list[dict[Variable, Index]] = []
@@ -211,7 +211,7 @@ class Group:
             group = group.substitute(refinement)
         return group, new.substitute(mapping)
 
-    def _admit(self, new: Member, of_row: bool) -> "Group | None":
+    def _admit(self, new: Member, of_row: bool) -> "FusionGroup | None":
         inner = self.inner
         missing = frozenset(self.variables).difference(*[index.terms for index in new.mapping.values()])
         if missing:
@@ -224,7 +224,7 @@ class Group:
         for each in self.members:
             if each.store.buffer is new.store.buffer or not (_feeds(each, new) and _feeds(new, each)):
                 return None
-        group = Group(self.variables, (*self.members, new), inner, self.host)
+        group = FusionGroup(self.variables, (*self.members, new), inner, self.host)
         return None if group.arrange() is None else group
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from firesteel.core.ir import ITEM_SIZES, MATH, Instruction
 from firesteel.core.loop_body.indexing import Index
-from firesteel.core.loop_body.program import Place, Program
+from firesteel.core.loop_body.program import Address, BodyBuilder
 from firesteel.core.loop_body.tensors import Buffer, Loop, Read, bind
 from firesteel.core.size import hint, product
 from firesteel.loops.environment import Item
@@ -103,13 +103,13 @@ def _summarise(loop: Loop, inlined: dict[Buffer, _Summary]) -> _Summary:
 
 
 class _Expansion:
-    """One loop's program with the inlined buffers written out. Its loads have a `Place`.
+    """One loop's program with the inlined buffers written out. Its loads have a `Address`.
 
     A buffer that would be evaluated at too intricate a position is loaded instead, and removed from `inlined`.
     """
 
     def __init__(self, inlined: set[Buffer]) -> None:
-        self.program = Program()
+        self.program = BodyBuilder()
         self.operators: dict[str, None] = {}
         self._inlined = inlined
         self._known: dict[tuple[Buffer, tuple[Index, ...], int | None], int] = {}
@@ -127,7 +127,7 @@ class _Expansion:
                 if sum(map(Index.count_quotients, located)) <= _MOST_QUOTIENTS:
                     return self._element(view.buffer, located, active)
                 self._inlined.remove(view.buffer)
-            place = Place(view.buffer, view.address(position))
+            place = Address(view.buffer, view.address(position))
             return self.program.add("load", view.dtype, () if active is None else (active,), place)
 
         numbers = self.program.include(loop.instructions[:count], variables, load)

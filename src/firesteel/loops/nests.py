@@ -7,10 +7,10 @@ from typing import NamedTuple
 from firesteel.core.ir import ITEM_SIZES, Instruction
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import Index, Quotient, Variable, counters
-from firesteel.core.loop_body.program import Place, Program, Value, index_of
+from firesteel.core.loop_body.program import Address, BodyBuilder, Value, index_of
 from firesteel.core.loop_body.tensors import COMBINERS, Buffer, Loop, replace_at
 from firesteel.core.size import Size, divide_exactly, hint, symbol
-from firesteel.loops.groups import Group, Member, Variables, coverage, member
+from firesteel.loops.groups import FusionGroup, Member, Variables, coverage, member
 
 
 class Level(NamedTuple):
@@ -61,13 +61,13 @@ class _Chunks(NamedTuple):
                 yield [*variables, step], {**mapping, self.step: within}
 
 
-def build_nests(group: Group, is_needed: Callable[[Buffer], bool], names: Iterator[str]) -> Iterator[Nest]:
+def build_nests(group: FusionGroup, is_needed: Callable[[Buffer], bool], names: Iterator[str]) -> Iterator[Nest]:
     """`is_needed` tells whether anything outside the group reads a buffer."""
     arrangement = group.arrange()
     assert arrangement is not None
     inner = arrangement.inner
     chunks = None if arrangement.chunked is None else _Chunks.of(*arrangement.chunked)
-    program = Program()
+    program = BodyBuilder()
     stored: dict[Buffer, int] = {}
     finishers = []
     members = sorted(group.members, key=lambda each: each.rank)
@@ -85,7 +85,7 @@ def build_nests(group: Group, is_needed: Callable[[Buffer], bool], names: Iterat
             continue
         buffer = each.store.buffer
         if buffer.external or is_needed(buffer):
-            program.add(op, dtype, (value,), Place(buffer, attr.index.substitute(each.mapping, numbers)))
+            program.add(op, dtype, (value,), Address(buffer, attr.index.substitute(each.mapping, numbers)))
         if buffer.simple:
             stored[buffer] = value
     operators = tuple(dict.fromkeys(name for each in members for name in each.loop.operators))
@@ -94,17 +94,21 @@ def build_nests(group: Group, is_needed: Callable[[Buffer], bool], names: Iterat
     else:
         place = group.variables.index(chunks.variable)
         for variables, mapping in chunks.parts():
-            part = Program()
+            part = BodyBuilder()
             part.include(program.instructions, mapping)
             yield _nest(
                 replace_at(group.variables, place, *variables), inner, frozenset(variables[-1:]), part, operators
             )
     for loop in finishers:
-        yield from build_nests(Group.of(member(loop, 0, group.host), group.host), lambda _: True, names)
+        yield from build_nests(FusionGroup.of(member(loop, 0, group.host), group.host), lambda _: True, names)
 
 
 def _nest(
-    variables: Sequence[Variable], inner: Variables, ordered: Variables, program: Program, operators: tuple[str, ...]
+    variables: Sequence[Variable],
+    inner: Variables,
+    ordered: Variables,
+    program: BodyBuilder,
+    operators: tuple[str, ...],
 ) -> Nest:
     by_stride = _by_stride(variables, program.instructions)
     outer_loops = _merge([variable for variable in by_stride if variable not in inner], ordered, program.instructions)
@@ -123,7 +127,7 @@ def _leave_partial(
     kept = reduced + [each for each in variables if each not in reduction.reduced]
     sizes = tuple(variable.extent for variable in kept)
     buffer = Buffer(name, dtype, reduction.loop.device, sizes, dense_strides(sizes))
-    place = Place(buffer, buffer.whole.address([Index({variable: 1}) for variable in kept]))
+    place = Address(buffer, buffer.whole.address([Index({variable: 1}) for variable in kept]))
     if down is None:
         total = program.emit("reduce", dtype, element, attr=kind)
     else:
@@ -132,7 +136,7 @@ def _leave_partial(
         total = so_far + element if kind == "sum" else started.where(so_far.apply(COMBINERS[kind], element), element)
     program.emit("store", dtype, total, attr=place)
 
-    finisher = Program()
+    finisher = BodyBuilder()
     total = finisher.emit("reduce", dtype, finisher.emit("load", dtype, attr=place), attr=kind)
     target = reduction.store.buffer
     finisher.emit("store", target.dtype, total.to(target.dtype), attr=reduction.store)
@@ -144,7 +148,7 @@ def _by_stride(variables: Sequence[Variable], instructions: Sequence[Instruction
     totals = dict.fromkeys(variables, 0.0)
     weights = dict.fromkeys(variables, 1e-9)
     for op, dtype, _, place in instructions:
-        if isinstance(place, Place):
+        if isinstance(place, Address):
             weight = coverage(place.index) * ITEM_SIZES[dtype] * (1 if op == "load" else 2)
             for atom, step in place.index.terms.items():
                 if isinstance(atom, Variable):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from firesteel.core.layout import is_dense
 from firesteel.core.loop_body.indexing import Index, Variable
-from firesteel.core.loop_body.program import EFFECTS, Place
+from firesteel.core.loop_body.program import EFFECTS, Address
 from firesteel.core.loop_body.tensors import Buffer
 from firesteel.core.size import product
 from firesteel.loops.nests import Nest
@@ -23,15 +23,15 @@ def rebase(nest: Nest) -> tuple[Nest, dict[Buffer, int]]:
     """Moves constant offsets from the code to the launch, so that work on each row of a tensor shares one kernel."""
     starts: dict[Buffer, int] = {}
     for step in nest.instructions:
-        if isinstance(step.attr, Place):
+        if isinstance(step.attr, Address):
             buffer, index = step.attr
             offset = max(index.offset, 0) if isinstance(index.offset, int) else 0
             starts[buffer] = min(starts.get(buffer, offset), offset)
     if not any(starts.values()):
         return nest, {}
     instructions = [
-        step._replace(attr=Place(step.attr.buffer, step.attr.index - starts[step.attr.buffer]))
-        if isinstance(step.attr, Place)
+        step._replace(attr=Address(step.attr.buffer, step.attr.index - starts[step.attr.buffer]))
+        if isinstance(step.attr, Address)
         else step
         for step in nest.instructions
     ]
@@ -63,7 +63,7 @@ def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes
                     break
     homes.update(moved)
     instructions = [
-        step._replace(attr=Place(moved[step.attr.buffer], step.attr.index))
+        step._replace(attr=Address(moved[step.attr.buffer], step.attr.index))
         if step.op == "load" and step.attr.buffer in moved
         else step
         for step in nest.instructions

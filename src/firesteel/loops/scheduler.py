@@ -15,7 +15,7 @@ from firesteel.loops.calls import Claimed, ScalarArguments, Statement, conform_t
 from firesteel.loops.device import DeviceFinder, find_device
 from firesteel.loops.emission import emit_kernel
 from firesteel.loops.fusion import fuse
-from firesteel.loops.groups import Group
+from firesteel.loops.groups import FusionGroup
 from firesteel.loops.inlining import inline
 from firesteel.loops.nests import Nest, build_nests
 from firesteel.loops.reuse import overwrite_dead_operands, rebase
@@ -80,7 +80,7 @@ def schedule_graph(
     )
 
 
-def _emit(work: Sequence[Group | Statement | Claimed], homes: dict[Buffer, Buffer]) -> list[Statement | _Launch]:
+def _emit(work: Sequence[FusionGroup | Statement | Claimed], homes: dict[Buffer, Buffer]) -> list[Statement | _Launch]:
     last_read = {buffer: place for place, each in enumerate(work) for buffer in _reads_from_memory(each)}
     seen_by_python = {buffer for each in work if isinstance(each, Statement) for buffer in each.reads}
     names = (f"p{number}" for number in itertools.count())
@@ -110,8 +110,8 @@ def _kernel_launch(nest: Nest, host: bool) -> _Launch:
     return _Launch(kernel, buffers, [starts.get(buffer, 0) for buffer in buffers], scalars, nest.operators)
 
 
-def _reads_from_memory(work: Group | Statement | Claimed) -> Sequence[Buffer]:
-    if not isinstance(work, Group):
+def _reads_from_memory(work: FusionGroup | Statement | Claimed) -> Sequence[Buffer]:
+    if not isinstance(work, FusionGroup):
         return work.reads
     written = {each.store.buffer for each in work.members}
     return [place.buffer for each in work.members for place in each.loads if place.buffer not in written]

@@ -1,7 +1,7 @@
 """Straight-line scalar programs: the bodies of loops, before they become kernels.
 
 They use the instructions of `ir`, with other attributes where `ir` has numbered arguments: an `Index` for `index`,
-a Python expression for `scalar`, and a `Place` for loads and stores. A mask is the last of `args`.
+a Python expression for `scalar`, and a `Address` for loads and stores. A mask is the last of `args`.
 """
 
 import math
@@ -24,7 +24,7 @@ class Unsupported(Exception):
     """This call has no lowering after all, so PyTorch runs it."""
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """Element `index` of a `tensors.Buffer`."""
 
     buffer: Any
@@ -48,7 +48,7 @@ def arithmetic_type(dtype: str) -> str:
 
 def index_of(instruction: Instruction) -> Index | None:
     attr = instruction.attr
-    return attr.index if isinstance(attr, Place) else attr if isinstance(attr, Index) else None
+    return attr.index if isinstance(attr, Address) else attr if isinstance(attr, Index) else None
 
 
 def inputs_of(instruction: Instruction) -> tuple[int, ...]:
@@ -68,7 +68,7 @@ def _overflows(number: Number, dtype: str) -> bool:
     return not limits.min <= number <= limits.max
 
 
-class Program:
+class BodyBuilder:
     """Instructions in order of use. An instruction that is already there is not added again."""
 
     def __init__(self) -> None:
@@ -103,8 +103,8 @@ class Program:
                 continue
             if op == "index":
                 attr = attr.substitute(variables, numbers)
-            elif isinstance(attr, Place):
-                attr = Place(attr.buffer, attr.index.substitute(variables, numbers))
+            elif isinstance(attr, Address):
+                attr = Address(attr.buffer, attr.index.substitute(variables, numbers))
             numbers.append(self.add(op, dtype, tuple([numbers[arg] for arg in args]), attr))
         return numbers
 
@@ -143,7 +143,7 @@ class Value:
 
     __slots__ = ("program", "number", "dtype")
 
-    def __init__(self, program: Program, number: int, dtype: str) -> None:
+    def __init__(self, program: BodyBuilder, number: int, dtype: str) -> None:
         self.program = program
         self.number = number
         self.dtype = dtype

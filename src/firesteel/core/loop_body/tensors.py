@@ -13,7 +13,7 @@ import torch
 from firesteel.core.ir import ITEM_SIZES, Instruction
 from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.indexing import ZERO, Index, Variable, combine, counters, unflatten
-from firesteel.core.loop_body.program import Place, Program, Unsupported, Value
+from firesteel.core.loop_body.program import Address, BodyBuilder, Unsupported, Value
 from firesteel.core.size import Size, hint, product
 
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -129,7 +129,7 @@ class Loop:
         return any(instruction.op == "check" for instruction in self.instructions)
 
 
-class Body(Program):
+class Body(BodyBuilder):
     """The program of one operator's loop."""
 
     def read(self, view: View, position: Sequence[Index], mask: Value | None = None) -> Value:
@@ -141,7 +141,7 @@ class Body(Program):
         return self.emit("load", view.dtype, *([] if mask is None else [mask]), attr=Read(view, own))
 
     def write(self, view: View, position: Sequence[Index], value: Value, op: str = "store") -> None:
-        self.emit(op, view.dtype, value.to(view.dtype), attr=Place(view.buffer, view.address(position)))
+        self.emit(op, view.dtype, value.to(view.dtype), attr=Address(view.buffer, view.address(position)))
 
 
 def bind(own: Sequence[Index], actual: Sequence[Index]) -> dict[Variable, Index]:

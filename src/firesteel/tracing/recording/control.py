@@ -15,7 +15,7 @@ from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import Storage, has_value, value_of
 from firesteel.tracing.recording.operators import draws
-from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Block, Node, Subgraph
+from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, TapeBlock
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.recorder import Recorder
@@ -28,7 +28,7 @@ _INTEGERS = (int, torch.SymInt)
 class Body:
     """One traced branch or loop body. Outer tensors that require grad are seen in it through leaves of its own."""
 
-    block: Block
+    block: TapeBlock
     leaves: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     results: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 PLACEHOLDER, CONSTANT = "placeholder", "constant"
 
 
-class Block:
+class TapeBlock:
     """The forward program, one trace of a backward, or the body of a branch or loop."""
 
-    def __init__(self, parent: "Block | None", *, backward: bool = False, branch: bool = False) -> None:
+    def __init__(self, parent: "TapeBlock | None", *, backward: bool = False, branch: bool = False) -> None:
         self.parent = parent
         self.backward: bool = backward or (parent is not None and parent.backward)
         self.branch = branch
@@ -77,7 +77,7 @@ class Tape:
     def __init__(self, mode: LazyFakeMode) -> None:
         self.mode = mode
         self.inference = Inference(mode, lambda: self.symbols)
-        self.top = self.block = Block(None)
+        self.top = self.block = TapeBlock(None)
         self.count = 0
         self.source: tuple[str, int] | None = None
         self.recomputing = 0  # in a checkpointed region, one more than the serial of its first node
@@ -161,9 +161,9 @@ class Tape:
         return Node(self, CONSTANT, (tensor,), {}, spec)
 
     @contextlib.contextmanager
-    def inside(self, *, backward: bool = False, branch: bool = False) -> Iterator[Block]:
+    def inside(self, *, backward: bool = False, branch: bool = False) -> Iterator[TapeBlock]:
         outer = self.block
-        block = self.block = Block(outer, backward=backward, branch=branch)
+        block = self.block = TapeBlock(outer, backward=backward, branch=branch)
         try:
             yield block
         finally:
