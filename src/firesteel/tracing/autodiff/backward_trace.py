@@ -14,7 +14,7 @@ from firesteel.tracing.recording import Recorder
 from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.gradients import edge_of, finding_nan, holders, reachable
 from firesteel.tracing.recording.inputs import Inputs, TensorInput
-from firesteel.tracing.recording.memory import Storage, has_value, set_value, value_of
+from firesteel.tracing.recording.memory import TracedStorage, has_value, set_value, value_of
 from firesteel.tracing.recording.recorder import BackwardPlan, BackwardScope
 from firesteel.tracing.recording.specs import Spec
 from firesteel.tracing.recording.tape import PLACEHOLDER, Node
@@ -24,7 +24,7 @@ from firesteel.tracing.recording.tape import PLACEHOLDER, Node
 class Outside:
     """Memory that others can write between forward and backward: an input, or an output."""
 
-    storage: Storage
+    storage: TracedStorage
     path: str
 
 
@@ -120,7 +120,7 @@ class BackwardTrace:
     def _swap(self, tensor: TensorInput, path: str) -> Outside:
         """As in eager, a node that saved the input itself reads the new data. Views of it and results keep the old."""
         tape, before = self.rec.tape, value_of(tensor.fake)
-        storage = Storage(tape.placeholder(before.spec, path))
+        storage = TracedStorage(tape.placeholder(before.spec, path))
         storage.is_input = True
         set_value(tensor.fake, storage.root)
         tape.block.undo.append(lambda: set_value(tensor.fake, before))
@@ -158,7 +158,7 @@ class BackwardTrace:
         self.rec.before_callback = None
         self._scope = self.rec.python.begin_backward(self._context, self.inputs.add_tensor, self.inputs.add_number)
 
-    def _write(self, path: str, placeholder: Node, storage: Storage, bumps: bool) -> None:
+    def _write(self, path: str, placeholder: Node, storage: TracedStorage, bumps: bool) -> None:
         if self.request.targets:
             return
         self.written.append(path)

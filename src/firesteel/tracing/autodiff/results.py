@@ -11,7 +11,7 @@ from firesteel.torch_private import autograd, tensor_state
 from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.inputs import TensorInput
-from firesteel.tracing.recording.memory import Storage, Value, has_value, value_of
+from firesteel.tracing.recording.memory import TracedStorage, TracedValue, has_value, value_of
 from firesteel.tracing.recording.specs import SYMBOLIC, leaves
 from firesteel.tracing.recording.tape import Node, ancestors
 
@@ -57,7 +57,7 @@ class Results:
             self._final[value] = self._tensor(value)
         return self._final[value]
 
-    def write(self, path: str, placeholder: Node, storage: Storage) -> bool:
+    def write(self, path: str, placeholder: Node, storage: TracedStorage) -> bool:
         """Arranges for the present contents of `storage` to reach the real tensor. True if the graph does it."""
         if storage.peers or storage.root.spec.is_expanded:
             if storage.is_inference:
@@ -155,7 +155,7 @@ class ForwardResults(Results):
     The storages in `anchored` are returned whole by the graph even if only a part is wanted.
     """
 
-    def __init__(self, rec: Recorder, outputs: Sequence[Any], anchored: Collection[Storage] = ()) -> None:
+    def __init__(self, rec: Recorder, outputs: Sequence[Any], anchored: Collection[TracedStorage] = ()) -> None:
         super().__init__(rec, differentiable=True)
         tensors = rec.inputs.tensors
         self._inputs = {tensor.fake: tensor for tensor in tensors}
@@ -219,7 +219,7 @@ class ForwardResults(Results):
         elif self._has_backward:  # a copy, since no version counter would tell of a later write
             placeholder.path = f"copy_in_mode({tensor.path}, False)"
 
-    def _mark(self, storage: Storage, output: str) -> str:
+    def _mark(self, storage: TracedStorage, output: str) -> str:
         """The graph's output as an inference tensor, if only a part of the program ran in that mode and made it."""
         if not storage.is_inference or self.rec.inputs.in_inference_mode:
             return output
@@ -229,7 +229,7 @@ class ForwardResults(Results):
             self._marked[output] = self._assign(self.before, f"{mark}({output}, True)")
         return self._marked[output]
 
-    def _is_shared(self, storage: Storage) -> bool:
+    def _is_shared(self, storage: TracedStorage) -> bool:
         return storage.is_input or self.sharers[storage] > 1
 
     def _tensor(self, fake: torch.Tensor) -> str:
@@ -251,7 +251,7 @@ class ForwardResults(Results):
             return leaf
         return super()._tensor(fake)
 
-    def _steps_from_base(self, fake: torch.Tensor) -> list[Value] | None:
+    def _steps_from_base(self, fake: torch.Tensor) -> list[TracedValue] | None:
         """The views that make `fake` from its base, if they also give it its gradient."""
         if not has_value(fake) or not fake._is_view() or not self._is_shared(value_of(fake).storage):
             return None
@@ -287,12 +287,12 @@ class ForwardResults(Results):
         view = self._replay(base, value.steps_from(storage.root) or [], self.before)
         return self._assign(self.before, f"{view}.detach()")
 
-    def _anchor(self, storage: Storage) -> str:
+    def _anchor(self, storage: TracedStorage) -> str:
         if storage.is_input:
             return self._input_storages[storage].path
         return self._mark(storage, self._output(storage.node))
 
-    def _replay(self, code: str, steps: Sequence[Value], lines: list[str], untracked: bool = False) -> str:
+    def _replay(self, code: str, steps: Sequence[TracedValue], lines: list[str], untracked: bool = False) -> str:
         for step in steps:
             if step.op is None:
                 continue

@@ -13,7 +13,7 @@ from firesteel.torch_private import autograd, fakes
 from firesteel.torch_private.fakes import pytree
 from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.memory import Storage, has_value, value_of
+from firesteel.tracing.recording.memory import TracedStorage, has_value, value_of
 from firesteel.tracing.recording.operators import draws
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, TapeBlock
 
@@ -254,7 +254,7 @@ def while_loop(rec: "Recorder", cond_fn: Any, body_fn: Any, carried: Sequence[An
             for node in parameters:
                 if type(node.result) is not Spec:
                     tape.symbols.bind(node.result, node)
-            storages = {node: Storage(node) for node in parameters if type(node.result) is Spec}
+            storages = {node: TracedStorage(node) for node in parameters if type(node.result) is Spec}
             for storage in storages.values():
                 storage.block = tape.top  # so that a write to it is refused
             values = [rec.dispatcher.fake(storages[n].root) if n in storages else n.result for n in parameters]

@@ -16,13 +16,13 @@ from firesteel.tracing.recording.specs import mapped
 from firesteel.tracing.recording.tape import Node
 
 if TYPE_CHECKING:
-    from firesteel.tracing.recording.dispatch import Dispatcher
+    from firesteel.tracing.recording.dispatch import OperatorDispatcher
 
 aten = torch.ops.aten
 
 
 @rewrites(aten._local_scalar_dense.default)
-def _item(d: "Dispatcher", tensor: torch.Tensor) -> Any:
+def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     node = d.read(tensor)
     if (known := d.evaluate(node)) is not None:
         with fakes.plain_kernels():
@@ -33,7 +33,7 @@ def _item(d: "Dispatcher", tensor: torch.Tensor) -> Any:
 
 
 @rewrites(aten.equal.default)
-def _equal(d: "Dispatcher", a: torch.Tensor, b: torch.Tensor) -> Any:
+def _equal(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor) -> Any:
     """Only PyTorch's own composites get here, to validate arguments. The graph asserts that they find nothing amiss."""
     if a.shape != b.shape:
         return False
@@ -46,19 +46,19 @@ def _equal(d: "Dispatcher", a: torch.Tensor, b: torch.Tensor) -> Any:
     return expected
 
 
-def _assert_guess(d: "Dispatcher", truth: Node) -> None:
+def _assert_guess(d: "OperatorDispatcher", truth: Node) -> None:
     if d.tape.block.backward:
         raise Unsupported("data-dependent-branch", "an operator's backward branches on the data in a tensor")
     d.tape.append(aten._assert_async.msg, (truth, GUESS), {}, None, effect=True)
 
 
 @rewrites(aten.allclose.default, aten.is_set_to.default)
-def _python_bool(d: "Dispatcher", *args: Any, **kwargs: Any) -> Any:
+def _python_bool(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     raise Unsupported("data-dependent-branch", "comparing two tensors gives a bool that depends on their data")
 
 
 @rewrites(aten.linalg_lstsq.default)
-def _least_squares(d: "Dispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Some drivers give residuals only for a matrix of full rank, which the graph asserts."""
     op, specs = aten.linalg_lstsq.default, [value_of(t).spec.specialised() for t in (a, b)]
     try:
@@ -74,7 +74,7 @@ def _least_squares(d: "Dispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any
 
 @rewrites(aten.unique_consecutive.default)
 def _unique_consecutive(
-    d: "Dispatcher", tensor: Any, inverse: bool = False, counts: bool = False, dim: Any = None
+    d: "OperatorDispatcher", tensor: Any, inverse: bool = False, counts: bool = False, dim: Any = None
 ) -> Any:
     """Its fake rule mistakes a negative `dim`."""
     if dim is None or not -tensor.dim() <= dim < 0:
@@ -83,7 +83,7 @@ def _unique_consecutive(
 
 
 @rewrites(aten._ctc_loss.default, aten._ctc_loss.Tensor)
-def _ctc_loss(d: "Dispatcher", log_probs: torch.Tensor, *args: Any) -> Any:
+def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> Any:
     spec = value_of(log_probs).spec
     steps, batch, _ = spec.sizes
     states = d.tape.symbols.env.unbacked(int, least=1)
@@ -95,14 +95,14 @@ def _ctc_loss(d: "Dispatcher", log_probs: torch.Tensor, *args: Any) -> Any:
 
 
 @rewrites(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
-def _ctc_loss_backward(d: "Dispatcher", *args: Any) -> Any:
+def _ctc_loss_backward(d: "OperatorDispatcher", *args: Any) -> Any:
     op = aten._ctc_loss_backward.Tensor if isinstance(args[3], torch.Tensor) else aten._ctc_loss_backward.default
     operands = mapped(d.tape.operand, mapped(d.read, args))
     return d.fakes_for(d.tape.append(op, operands, {}, value_of(args[1]).spec.dense()))
 
 
 @rewrites(aten.nonzero.default)
-def _nonzero(d: "Dispatcher", tensor: torch.Tensor) -> Any:
+def _nonzero(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     found = d.tape.call_once(aten.nonzero.default, d.read(tensor))
     return d.fakes_for(d.tape.call(aten.clone.default, found))
 
@@ -112,7 +112,7 @@ def _is_mask(index: Any) -> bool:
 
 
 @rewrites(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
-def _check_masks(d: "Dispatcher", tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _check_masks(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any) -> Any:
     """The fake rules accept a mask of any size."""
     dim = 0
     for index in indices:
@@ -127,7 +127,7 @@ def _check_masks(d: "Dispatcher", tensor: torch.Tensor, indices: list[Any], *arg
 
 
 @rewrites(aten.index.Tensor)
-def _index_by_mask(d: "Dispatcher", tensor: torch.Tensor, indices: list[Any]) -> Any:
+def _index_by_mask(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any]) -> Any:
     """A mask becomes its `nonzero`, so that two tensors indexed by one mask have one size."""
     if not any(map(_is_mask, indices)):
         return NotImplemented
@@ -142,11 +142,11 @@ def _index_by_mask(d: "Dispatcher", tensor: torch.Tensor, indices: list[Any]) ->
     return d.fakes_for(d.tape.call(aten.index.Tensor, d.read(tensor), expanded))
 
 
-def _depends_on_data(d: "Dispatcher", *numbers: Any) -> bool:
+def _depends_on_data(d: "OperatorDispatcher", *numbers: Any) -> bool:
     return d.tape.symbolic and not all(map(d.tape.symbols.is_backed, numbers))
 
 
-def _clamped(d: "Dispatcher", bound: Any, length: Any) -> Any:
+def _clamped(d: "OperatorDispatcher", bound: Any, length: Any) -> Any:
     """A slice bound as Python reads it, between 0 and `length`, with no guard."""
     symbols = d.tape.symbols
     if not symbols.known(bound >= 0):
@@ -157,7 +157,7 @@ def _clamped(d: "Dispatcher", bound: Any, length: Any) -> Any:
     return bound if symbols.known(bound <= length) else symbols.derive(torch.sym_min, bound, length, least=0)
 
 
-def _bounds(d: "Dispatcher", length: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any, Any]:
+def _bounds(d: "OperatorDispatcher", length: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any, Any]:
     """The clamped start and end of a slice, and how many elements it has."""
     symbols = d.tape.symbols
     if isinstance(step, SYMBOLIC):
@@ -173,7 +173,7 @@ def _bounds(d: "Dispatcher", length: Any, start: Any, end: Any, step: Any) -> tu
 
 @rewrites(aten.slice.Tensor)
 def _slice(
-    d: "Dispatcher", tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    d: "OperatorDispatcher", tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Any:
     spec = value_of(tensor).spec
     if not spec.sizes or not _depends_on_data(d, start, end, step, tensor.size(dim)):
@@ -185,7 +185,9 @@ def _slice(
 
 
 @rewrites(aten.slice_backward.default)
-def _slice_backward(d: "Dispatcher", grad: torch.Tensor, size: Any, dim: int, start: Any, end: Any, step: Any) -> Any:
+def _slice_backward(
+    d: "OperatorDispatcher", grad: torch.Tensor, size: Any, dim: int, start: Any, end: Any, step: Any
+) -> Any:
     if not _depends_on_data(d, start, end, step, size[dim]):
         return NotImplemented
     start, end, _ = _bounds(d, size[dim], start, end, step)
@@ -193,7 +195,7 @@ def _slice_backward(d: "Dispatcher", grad: torch.Tensor, size: Any, dim: int, st
     return d.fakes_for(d.tape.call(aten.slice_scatter.default, zeros, d.read(grad), dim, start, end, step))
 
 
-def _position(d: "Dispatcher", index: Any, length: Any) -> Any:
+def _position(d: "OperatorDispatcher", index: Any, length: Any) -> Any:
     """An index between 0 and `length`, checked when the graph runs."""
     symbols = d.tape.symbols
     for condition in (index >= -length, index < length):
@@ -203,7 +205,7 @@ def _position(d: "Dispatcher", index: Any, length: Any) -> Any:
 
 
 @rewrites(aten.select.int)
-def _select(d: "Dispatcher", tensor: torch.Tensor, dim: int, index: Any) -> Any:
+def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any) -> Any:
     spec = value_of(tensor).spec
     if not spec.sizes or not _depends_on_data(d, index, tensor.size(dim)):
         return NotImplemented
@@ -214,7 +216,7 @@ def _select(d: "Dispatcher", tensor: torch.Tensor, dim: int, index: Any) -> Any:
 
 
 @rewrites(aten.select_backward.default)
-def _select_backward(d: "Dispatcher", grad: torch.Tensor, size: Any, dim: int, index: Any) -> Any:
+def _select_backward(d: "OperatorDispatcher", grad: torch.Tensor, size: Any, dim: int, index: Any) -> Any:
     if not _depends_on_data(d, index, size[dim]):
         return NotImplemented
     zeros = d.tape.call(aten.zeros.default, size, dtype=grad.dtype, device=grad.device)

@@ -16,7 +16,7 @@ from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
 from firesteel.tracing.recording import data_dependent, preconditions, rewrites  # noqa: F401 (the first registers rules)
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.memory import Memory, Storage, Value, check_overlap, set_value, value_of
+from firesteel.tracing.recording.memory import Memory, TracedStorage, TracedValue, check_overlap, set_value, value_of
 from firesteel.tracing.recording.operators import argument, describe, functional_twin
 from firesteel.tracing.recording.specs import leaves, mapped
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
@@ -44,7 +44,7 @@ _UNINITIALISED = {
 _FOLDED_ELEMENTS = 1 << 16
 
 
-class Dispatcher:
+class OperatorDispatcher:
     """Owns the fake mode. While `recording` is false, operators on its fakes only give new fakes."""
 
     def __init__(self, callback: Callable[..., Any]) -> None:
@@ -128,7 +128,7 @@ class Dispatcher:
             raise Unsupported("unsupported-operator", "a tensor made in a branch or loop body is used outside it")
         return self.memory.read(value)
 
-    def fake(self, value: Value) -> torch.Tensor:
+    def fake(self, value: TracedValue) -> torch.Tensor:
         if value.storage.is_inference == torch.is_inference_mode_enabled():
             made = self.tape.inference.fake(value.spec)
         else:
@@ -142,7 +142,7 @@ class Dispatcher:
 
         def wrap(part: Node | None) -> Any:
             result = part and part.result
-            return self.fake(Storage(part).root) if part and type(result) is Spec else result
+            return self.fake(TracedStorage(part).root) if part and type(result) is Spec else result
 
         return mapped(wrap, self.tape.unpack(node))
 
@@ -161,7 +161,7 @@ class Dispatcher:
             return self.fake(value.view(result, op, args, kwargs))
         return [self.fake(value.view(part, op, args, kwargs, index)) for index, part in enumerate(result)]
 
-    def rebind(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+    def rebind(self, tensor: torch.Tensor, value: TracedValue) -> torch.Tensor:
         """Makes an existing tensor stand for other elements."""
         if self.tape.block is not self.tape.top and value_of(tensor).storage.block is not self.tape.block:
             raise Unsupported("unsupported-operator", "a tensor's shape is changed in a backward pass or a branch")
@@ -213,7 +213,7 @@ class Dispatcher:
                     raise Unsupported("unsupported-operator", "out= resizes a tensor that has elements")
                 if spec.dtype != value.spec.dtype:
                     new = self.tape.call(aten._to_copy.default, new, dtype=value.spec.dtype)
-                return self.rebind(target, Storage(new).root)
+                return self.rebind(target, TracedStorage(new).root)
             message = f"output with shape {list(value.spec.sizes)} doesn't match the broadcast shape {list(spec.sizes)}"
             torch._check(same_rank, lambda: message)
             for ours, theirs in zip(value.spec.sizes, spec.sizes):
@@ -283,7 +283,7 @@ def _options_from_out(twin: Any, options: dict[str, Any], out: Any) -> dict[str,
     return {name: getattr(out, name) for name in ("dtype", "device") if name in accepted}
 
 
-def _check_inside(storage: Storage, spec: Spec) -> None:
+def _check_inside(storage: TracedStorage, spec: Spec) -> None:
     root = storage.root.spec
     if spec.is_empty or spec.symbolic or root.symbolic:
         return

@@ -15,13 +15,13 @@ from firesteel.tracing.recording.operators import define_operator
 from firesteel.tracing.recording.rewrites import rewrites
 
 if TYPE_CHECKING:
-    from firesteel.tracing.recording.dispatch import Dispatcher
+    from firesteel.tracing.recording.dispatch import OperatorDispatcher
 
 aten = torch.ops.aten
 
 
 @rewrites(aten.bernoulli_.float)
-def _bernoulli(d: "Dispatcher", target: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+def _bernoulli(d: "OperatorDispatcher", target: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
     """`bernoulli.p` fills a contiguous tensor, so it is given the dimensions in the order of the target's memory."""
     spec = value_of(target).spec
     if generator is not None:
@@ -34,7 +34,9 @@ def _bernoulli(d: "Dispatcher", target: torch.Tensor, p: float = 0.5, *, generat
 
 
 @rewrites(aten.normal_.default)
-def _normal(d: "Dispatcher", target: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
+def _normal(
+    d: "OperatorDispatcher", target: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Any = None
+) -> Any:
     """A clone of a tensor with gaps may be contiguous, and the CPU has another algorithm for those."""
     if generator is not None or value_of(target).spec.is_dense():
         return NotImplemented
@@ -42,7 +44,9 @@ def _normal(d: "Dispatcher", target: torch.Tensor, mean: float = 0, std: float =
 
 
 @rewrites(getattr(aten.random_, "from"))
-def _integers(d: "Dispatcher", target: torch.Tensor, low: int, high: int | None, *, generator: Any = None) -> Any:
+def _integers(
+    d: "OperatorDispatcher", target: torch.Tensor, low: int, high: int | None, *, generator: Any = None
+) -> Any:
     """The same values as its twin, whose name is a keyword and so cannot be written in an exported program."""
     if generator is not None or high is None:
         return NotImplemented
@@ -53,7 +57,7 @@ _FACTORIES = aten.rand, aten.randn, aten.randint, aten.randperm, aten.normal, at
 
 
 @rewrites(*[getattr(packet, name) for packet in _FACTORIES for name in packet.overloads() if name.endswith("out")])
-def _into_out(d: "Dispatcher", *args: Any, out: torch.Tensor, **options: Any) -> Any:
+def _into_out(d: "OperatorDispatcher", *args: Any, out: torch.Tensor, **options: Any) -> Any:
     """Their functional twins fill a contiguous tensor."""
     if not value_of(out).spec.is_contiguous and not value_of(out).spec.is_empty:
         raise Unsupported("unsupported-operator", "random numbers are drawn into an out= that is not contiguous")

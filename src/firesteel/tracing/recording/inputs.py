@@ -10,9 +10,9 @@ from firesteel.core.layout import Spec
 from firesteel.torch_private import fakes, tensor_state
 from firesteel.torch_private.distributed import is_mesh
 from firesteel.torch_private.subclasses import is_wrapper, plain
-from firesteel.tracing.recording.dispatch import Dispatcher
+from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.memory import Storage, Value
+from firesteel.tracing.recording.memory import TracedStorage, TracedValue
 from firesteel.tracing.recording.names import Condition, Names
 from firesteel.tracing.recording.tape import Node
 
@@ -23,7 +23,7 @@ class TensorInput:
 
     path: str
     fake: torch.Tensor
-    value: Value | None = None
+    value: TracedValue | None = None
     node: Node | None = None
     span: tuple[int, int] = (0, 0)  # the addresses that it covered when it was traced
     requires_grad: bool = False
@@ -32,7 +32,7 @@ class TensorInput:
     inner: "dict[str, TensorInput]" = field(default_factory=dict)
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> TracedStorage:
         assert self.value is not None
         return self.value.storage
 
@@ -87,7 +87,7 @@ def overlaps_of_spans(written: int, spans: Sequence[tuple[int, int]]) -> list[tu
 class Inputs:
     """The arguments of one generated function, which are called `prefix` and a number in templates."""
 
-    def __init__(self, dispatcher: Dispatcher, names: Names, prefix: str) -> None:
+    def __init__(self, dispatcher: OperatorDispatcher, names: Names, prefix: str) -> None:
         self._dispatcher, self._tape, self._names, self._prefix = dispatcher, dispatcher.tape, names, prefix
         self.in_inference_mode = torch.is_inference_mode_enabled()  # as the function will be when it is called
         self.variables: list[str] = []
@@ -228,7 +228,7 @@ class Inputs:
     def _plain(self, path: str, spec: Spec) -> TensorInput:
         node = self._tape.placeholder(spec, path)
         self.placeholders.append(node)
-        storage = Storage(node)
+        storage = TracedStorage(node)
         storage.is_input = True
         return TensorInput(path, self._dispatcher.fake(storage.root), storage.root, node)
 
@@ -261,7 +261,7 @@ class Inputs:
         made.requires_grad, made.original = requires_grad, made.path
         if requires_grad and not leaf:
             with torch.enable_grad(), self._dispatcher.mode:
-                _History.apply(torch.empty(0, requires_grad=True), [made.fake])
+                _GradientHistory.apply(torch.empty(0, requires_grad=True), [made.fake])
         elif made.fake.requires_grad != requires_grad:
             made.fake.requires_grad_(requires_grad)
         made.grad_fn = made.fake.grad_fn
@@ -289,7 +289,7 @@ class Inputs:
                 yield None, Condition(f"{tensor.path}.storage_offset() == {offset}", f"its offset is {offset}")
 
 
-class _History(torch.autograd.Function):
+class _GradientHistory(torch.autograd.Function):
     """Stands for whatever made an input that is not a leaf."""
 
     @staticmethod
@@ -302,7 +302,7 @@ class _History(torch.autograd.Function):
 
 
 def is_history(node: Any) -> bool:
-    return type(node) is _History._backward_cls
+    return type(node) is _GradientHistory._backward_cls
 
 
 def overlap_condition(written: Sequence[TensorInput], others: Sequence[TensorInput], names: Names) -> Condition:

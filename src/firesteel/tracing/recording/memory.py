@@ -1,7 +1,8 @@
 """Functionalisation: turns writes and views into operations on values, as they are recorded.
 
-A `Storage` has the node that holds its present contents. A `Value` says where a tensor lies in a storage, by the
-chain of views that led to it. Reading replays the chain on the present contents; writing runs it backwards.
+A `TracedStorage` has the node that holds its present contents. A `TracedValue` says where a tensor lies in a
+storage, by the chain of views that led to it. Reading replays the chain on the present contents; writing runs it
+backwards.
 """
 
 import functools
@@ -19,24 +20,26 @@ from firesteel.tracing.recording.tape import Node, Tape, ancestors
 aten = torch.ops.aten
 
 
-class Storage:
+class TracedStorage:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.block, self.root_serial = node.block, node.serial
-        self.root = Value(self, node.result)
+        self.root = TracedValue(self, node.result)
         self.writes = 0
-        self.peers: list[tuple[Storage, int]] = []  # inputs that overlap this one, and how many bytes later they start
+        self.peers: list[
+            tuple[TracedStorage, int]
+        ] = []  # inputs that overlap this one, and how many bytes later they start
         self.is_input = False
         self.is_inference = torch.is_inference_mode_enabled()  # which its views are too, wherever they are made
         self.offset_matters = False
 
 
-class Value:
+class TracedValue:
     __slots__ = ("storage", "spec", "parent", "op", "args", "kwargs", "index", "node", "read_from")
 
-    def __init__(self, storage: Storage, spec: Spec) -> None:
+    def __init__(self, storage: TracedStorage, spec: Spec) -> None:
         self.storage, self.spec = storage, spec
-        self.parent: Value | None = None
+        self.parent: TracedValue | None = None
         self.op: Any = None  # None below the root means the same elements again, as after detach
         self.args: Any = ()
         self.kwargs: Any = {}
@@ -44,12 +47,14 @@ class Value:
         self.node: Node | None = None
         self.read_from: Node | None = None
 
-    def view(self, spec: Spec, op: Any = None, args: Any = (), kwargs: Any = None, index: int | None = None) -> "Value":
-        made = Value(self.storage, spec)
+    def view(
+        self, spec: Spec, op: Any = None, args: Any = (), kwargs: Any = None, index: int | None = None
+    ) -> "TracedValue":
+        made = TracedValue(self.storage, spec)
         made.parent, made.op, made.args, made.kwargs, made.index = self, op, args, kwargs or {}, index
         return made
 
-    def steps_from(self, ancestor: "Value") -> "list[Value] | None":
+    def steps_from(self, ancestor: "TracedValue") -> "list[TracedValue] | None":
         """The views that lead from `ancestor` to this value, or None if it is no ancestor."""
         steps, value = [], self
         while value is not ancestor:
@@ -60,7 +65,7 @@ class Value:
         return steps[::-1]
 
 
-def value_of(tensor: torch.Tensor) -> Value:
+def value_of(tensor: torch.Tensor) -> TracedValue:
     try:
         return tensor.__dict__["_firesteel_value"]
     except KeyError:
@@ -71,7 +76,7 @@ def has_value(tensor: Any) -> bool:
     return "_firesteel_value" in getattr(tensor, "__dict__", ())
 
 
-def set_value(tensor: torch.Tensor, value: Value) -> None:
+def set_value(tensor: torch.Tensor, value: TracedValue) -> None:
     tensor.__dict__["_firesteel_value"] = value
 
 
@@ -86,7 +91,7 @@ def check_overlap(target: torch.Tensor, source: Any) -> None:
     if mine.spec.is_empty or theirs.spec.is_empty or not (mine.spec.is_dense() and theirs.spec.is_dense()):
         return
 
-    def span(value: Value) -> tuple[int, int]:
+    def span(value: TracedValue) -> tuple[int, int]:
         root, size = value.storage.root.spec, value.spec.dtype.itemsize
         start = distances[value.storage] + value.spec.offset * size - root.offset * root.dtype.itemsize
         return start, start + value.spec.span * size
@@ -102,10 +107,10 @@ def check_overlap(target: torch.Tensor, source: Any) -> None:
 class Memory:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.journal: list[tuple[Storage, Node, int]] = []  # the storages written, with what they held before
+        self.journal: list[tuple[TracedStorage, Node, int]] = []  # the storages written, with what they held before
         self._splits: dict[tuple[Node, int], tuple[Node, Any]] = {}
 
-    def read(self, value: Value) -> Node:
+    def read(self, value: TracedValue) -> Node:
         contents = value.storage.node
         stale = []
         while value.parent is not None and not (value.read_from is contents and value.node.block.open):  # type: ignore
@@ -117,7 +122,7 @@ class Memory:
             step.read_from = contents
         return node
 
-    def _replay(self, step: Value, parent: Node) -> Node:
+    def _replay(self, step: TracedValue, parent: Node) -> Node:
         tape = self.tape
         if step.op is None:
             return parent
@@ -140,7 +145,7 @@ class Memory:
     def _operands(self, arg: Any) -> Any:
         return [*map(self.tape.operand, arg)] if isinstance(arg, (list, tuple)) else self.tape.operand(arg)
 
-    def write(self, value: Value, new: Node) -> None:
+    def write(self, value: TracedValue, new: Node) -> None:
         """Makes `new`, which has the sizes of `value` and is nobody else's, its contents."""
         tape, storage = self.tape, value.storage
         if tape.block.branch and storage.block is not tape.block:
@@ -164,7 +169,7 @@ class Memory:
         for peer, distance in storage.peers:
             self.propagate(storage, peer, distance)
 
-    def _is_running_maximum(self, storage: Storage, new: Node) -> bool:
+    def _is_running_maximum(self, storage: TracedStorage, new: Node) -> bool:
         """Whether `new` raises the contents to a value that does not depend on them: a write that may be repeated."""
         if new.op is not aten.maximum.default or new.args[0] is not storage.node:
             return False
@@ -173,7 +178,7 @@ class Memory:
             versions.append(versions[-1].args[0])
         return set(versions).isdisjoint(ancestors([new.args[1]], stop=lambda node: not node.recompute))
 
-    def replace(self, storage: Storage, node: Node, *, counts: bool = True) -> None:
+    def replace(self, storage: TracedStorage, node: Node, *, counts: bool = True) -> None:
         before = storage.node, storage.writes
         self.journal.append((storage, *before))
         if storage.block is not self.tape.block:
@@ -186,14 +191,14 @@ class Memory:
             storage, node, writes = self.journal.pop()
             storage.node, storage.writes = node, writes
 
-    def _laid_out(self, new: Node, storage: Storage) -> Node:
+    def _laid_out(self, new: Node, storage: TracedStorage) -> Node:
         if new.result.same_layout(storage.root.spec):
             return new
         if storage.root.spec.is_expanded:
             return self._scatter(storage, storage.root.spec, new)
         return self.tape.call(aten.copy.default, storage.node, new)
 
-    def _scatter(self, storage: Storage, spec: Spec, new: Node) -> Node:
+    def _scatter(self, storage: TracedStorage, spec: Spec, new: Node) -> Node:
         """The contents of `storage` with `new` at the addresses of `spec`."""
         root = storage.root.spec
         if not _same_elements(spec, root):
@@ -204,7 +209,7 @@ class Memory:
             return self.tape.call(aten.as_strided_scatter.default, storage.node, new, spec.sizes, spec.strides, shift)
         return self._overlay([(storage.node, root, 0), (new, spec, shift)])
 
-    def propagate(self, source: Storage, peer: Storage, distance: int) -> None:
+    def propagate(self, source: TracedStorage, peer: TracedStorage, distance: int) -> None:
         """Shows `peer`, an input that overlaps `source` and starts `distance` bytes later, what was written."""
         mine, theirs = source.root.spec, peer.root.spec
         if mine.dtype != theirs.dtype or distance % mine.dtype.itemsize or mine.conj != theirs.conj:
@@ -235,13 +240,13 @@ def _same_elements(a: Spec, b: Spec) -> bool:
     return (a.dtype, a.conj, a.neg) == (b.dtype, b.conj, b.neg)
 
 
-def _is_irreversible(view: Value) -> bool:
+def _is_irreversible(view: TracedValue) -> bool:
     if view.op is aten.expand.default:
         return view.spec.is_expanded
     return view.op is not None and view.op not in _INVERSES
 
 
-Inverse = Callable[[Tape, Value, Callable[[], Node], Node], Node]
+Inverse = Callable[[Tape, TracedValue, Callable[[], Node], Node], Node]
 _INVERSES: dict[Any, Inverse] = {}
 
 
@@ -249,7 +254,7 @@ _INVERSES: dict[Any, Inverse] = {}
 _inverts = registrar(_INVERSES)
 
 
-def _parent(view: Value) -> Spec:
+def _parent(view: TracedValue) -> Spec:
     assert view.parent is not None
     return view.parent.spec
 
@@ -262,14 +267,14 @@ def _contiguous(tape: Tape, node: Node) -> Node:
 
 @_inverts(aten.view.default, aten.expand.default, aten.unsqueeze.default)
 @_inverts(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-def _reshape_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _reshape_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     return tape.call(
         aten.view.default, _contiguous(tape, new) if view.op is aten.view.default else new, _parent(view).sizes
     )
 
 
 @_inverts(aten.t.default, aten.transpose.int, aten._conj.default, aten._neg_view.default)
-def _repeat(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _repeat(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     if view.op is aten._conj.default:
         return tape.call(aten._conj_physical.default, new)
     if view.op is aten._neg_view.default:
@@ -278,45 +283,45 @@ def _repeat(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node
 
 
 @_inverts(aten.permute.default)
-def _permute_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _permute_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     dims = [dim % len(view.spec.sizes) for dim in view.args[0]]
     return tape.call(view.op, new, [dims.index(dim) for dim in range(len(dims))])
 
 
 @_inverts(aten.slice.Tensor)
-def _into_slice(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _into_slice(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     whole = [*map(identity, view.spec.sizes)] == [*map(identity, _parent(view).sizes)]
     return new if whole else tape.call(aten.slice_scatter.default, old(), new, *view.args)
 
 
 @_inverts(aten.select.int)
-def _into_selection(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _into_selection(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     return tape.call(aten.select_scatter.default, old(), new, *view.args)
 
 
 @_inverts(aten.diagonal.default)
-def _into_diagonal(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _into_diagonal(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     return tape.call(aten.diagonal_scatter.default, old(), new, *view.args)
 
 
 @_inverts(aten.unbind.int)
-def _into_row(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _into_row(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     return tape.call(aten.select_scatter.default, old(), new, view.args[0], view.index)
 
 
 @_inverts(aten.split.Tensor, aten.split_with_sizes.default)
-def _into_piece(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _into_piece(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     sizes, dim = view.args
     start = sum(sizes[: view.index]) if isinstance(sizes, (list, tuple)) else sizes * view.index
     return tape.call(aten.slice_scatter.default, old(), new, dim, start, start + view.spec.sizes[dim])
 
 
 @_inverts(aten.view.dtype)
-def _reinterpret_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _reinterpret_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     return tape.call(view.op, _contiguous(tape, new), _parent(view).dtype)
 
 
 @_inverts(aten.view_as_real.default, aten.view_as_complex.default)
-def _pair_back(tape: Tape, view: Value, old: Callable[[], Node], new: Node) -> Node:
+def _pair_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
     back = aten.view_as_complex.default if view.op is aten.view_as_real.default else aten.view_as_real.default
     return tape.call(back, tape.call(aten.clone.default, new, memory_format=torch.contiguous_format))

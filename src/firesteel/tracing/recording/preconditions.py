@@ -17,7 +17,7 @@ from firesteel.tracing.recording.operators import registrar
 from firesteel.tracing.recording.specs import mapped
 
 if TYPE_CHECKING:
-    from firesteel.tracing.recording.dispatch import Dispatcher
+    from firesteel.tracing.recording.dispatch import OperatorDispatcher
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ _RULES: dict[Any, Callable[..., Iterator[Any]]] = {}
 _requires = registrar(_RULES)
 
 
-def require(d: "Dispatcher", op: Any, args: Any) -> None:
+def require(d: "OperatorDispatcher", op: Any, args: Any) -> None:
     if (rule := _RULES.get(op)) is None:
         return
     for condition in rule(d, *mapped(lambda a: value_of(a).spec if isinstance(a, torch.Tensor) else a, args)):
@@ -35,7 +35,7 @@ def require(d: "Dispatcher", op: Any, args: Any) -> None:
             raise RuntimeError(f"the sizes of the operands of {op} do not fit")
 
 
-def with_plain_ones(d: "Dispatcher", operand: Any) -> Any:
+def with_plain_ones(d: "OperatorDispatcher", operand: Any) -> Any:
     """Later stages broadcast only a plain 1. So a size such as `n // 2` is fixed where it is 1, as an input's is."""
     if isinstance(operand, torch.Tensor) and (spec := value_of(operand).spec).symbolic:
         for dim, size in enumerate(spec.sizes):
@@ -47,7 +47,7 @@ def with_plain_ones(d: "Dispatcher", operand: Any) -> Any:
     return operand
 
 
-def with_small_sizes(d: "Dispatcher", operand: Any) -> Any:
+def with_small_sizes(d: "OperatorDispatcher", operand: Any) -> Any:
     """A view in which each size with a large expression has a symbol of its own, for results to be built from."""
     if isinstance(operand, torch.Tensor) and (spec := value_of(operand).spec).symbolic:
         symbols = d.tape.symbols
@@ -66,18 +66,18 @@ def _equal(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[Any]:
 
 
 @_requires(aten.slice_scatter.default)
-def _slice(d: "Dispatcher", whole: Spec, part: Spec, *where: Any) -> Iterator[Any]:
+def _slice(d: "OperatorDispatcher", whole: Spec, part: Spec, *where: Any) -> Iterator[Any]:
     return _equal(d.tape.inference.result(aten.slice.Tensor, (whole, *where), {}).sizes, part.sizes)
 
 
 @_requires(aten.select_scatter.default)
-def _select(d: "Dispatcher", whole: Spec, part: Spec, *where: Any) -> Iterator[Any]:
+def _select(d: "OperatorDispatcher", whole: Spec, part: Spec, *where: Any) -> Iterator[Any]:
     return _equal(d.tape.inference.result(aten.select.int, (whole, *where), {}).sizes, part.sizes)
 
 
 @_requires(aten.gather.default, aten.scatter_add.default, aten.scatter_add_.default)
 @_requires(aten.scatter.src, aten.scatter_.src, aten.scatter.value, aten.scatter_.value)
-def _index_fits(d: "Dispatcher", x: Spec, dim: int, index: Spec, source: Any = None) -> Iterator[Any]:
+def _index_fits(d: "OperatorDispatcher", x: Spec, dim: int, index: Spec, source: Any = None) -> Iterator[Any]:
     for limits, free in ((x, dim % max(len(x.sizes), 1)), (source, None)):
         if type(limits) is Spec and not index.is_empty:
             pairs = enumerate(zip(index.sizes, limits.sizes))
@@ -85,7 +85,7 @@ def _index_fits(d: "Dispatcher", x: Spec, dim: int, index: Spec, source: Any = N
 
 
 @_requires(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
-def _values_fit(d: "Dispatcher", x: Spec, indices: Any, values: Spec, *options: Any) -> Iterator[Any]:
+def _values_fit(d: "OperatorDispatcher", x: Spec, indices: Any, values: Spec, *options: Any) -> Iterator[Any]:
     if d.tape.symbolic and not any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
         sizes = d.tape.inference.result(aten.index.Tensor, (x, indices), {}).sizes
         pairs = zip(reversed(values.sizes), reversed(sizes))
@@ -93,7 +93,7 @@ def _values_fit(d: "Dispatcher", x: Spec, indices: Any, values: Spec, *options: 
 
 
 @_requires(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-def _stays(d: "Dispatcher", x: Spec, dims: Any = None) -> Iterator[Any]:
+def _stays(d: "OperatorDispatcher", x: Spec, dims: Any = None) -> Iterator[Any]:
     """PyTorch keeps a dimension whose size depends on data."""
     chosen = range(len(x.sizes)) if dims is None else [dims] if isinstance(dims, int) else dims
     sizes = [x.sizes[dim] for dim in chosen if -len(x.sizes) <= dim < len(x.sizes)]

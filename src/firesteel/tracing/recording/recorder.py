@@ -10,7 +10,7 @@ from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import autograd, fakes
 from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.recording import control, draws, dropout, gradients, natives  # noqa: F401 (two register rules)
-from firesteel.tracing.recording.dispatch import Dispatcher
+from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import Inputs
 from firesteel.tracing.recording.names import Names
@@ -33,7 +33,7 @@ class BackwardScope(Protocol):
     def abandon(self) -> None: ...
 
 
-class Host(Protocol):
+class RecorderHost(Protocol):
     """Runs the user's Python that PyTorch calls back."""
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any: ...
@@ -46,9 +46,9 @@ class Host(Protocol):
 class Recorder:
     """One trace. Operators on its fakes are recorded only inside its methods."""
 
-    def __init__(self, python: Host) -> None:
+    def __init__(self, python: RecorderHost) -> None:
         self.python = python
-        self.dispatcher = Dispatcher(self.callback)
+        self.dispatcher = OperatorDispatcher(self.callback)
         self.tape = self.dispatcher.tape
         self.names = Names()
         self.inputs = Inputs(self.dispatcher, self.names, "i")

@@ -10,12 +10,12 @@ from firesteel.core.size import SYMBOLIC, identity
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.memory import Storage, check_overlap, has_value, value_of
+from firesteel.tracing.recording.memory import TracedStorage, check_overlap, has_value, value_of
 from firesteel.tracing.recording.operators import in_grad_mode, registrar
 from firesteel.tracing.recording.specs import mapped
 
 if TYPE_CHECKING:
-    from firesteel.tracing.recording.dispatch import Dispatcher
+    from firesteel.tracing.recording.dispatch import OperatorDispatcher
 
 aten = torch.ops.aten
 
@@ -26,11 +26,11 @@ REWRITES: dict[Any, Rule] = {}
 rewrites = registrar(REWRITES)
 
 
-def _ask_meta(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+def _ask_meta(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> Any:
     return dispatcher.mode.by_meta_kernel(op, args, kwargs)
 
 
-def _ask_pytorch(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+def _ask_pytorch(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> Any:
     return dispatcher.mode.by_pytorch(op, args, kwargs)
 
 
@@ -38,7 +38,7 @@ def _answer(question: Callable[..., Any]) -> Rule:
     return lambda dispatcher, op, args, kwargs: question(*args)
 
 
-def _run(dispatcher: "Dispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+def _run(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> Any:
     with fakes.plain_kernels():
         return op(*args, **kwargs)
 
@@ -59,7 +59,7 @@ QUERIES: dict[Any, Rule] = {
 
 
 @rewrites(aten.lift_fresh.default, aten.lift_fresh_copy.default)
-def _constant(d: "Dispatcher", tensor: torch.Tensor) -> Any:
+def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     if has_value(tensor):
         return NotImplemented
     with fakes.plain_kernels():
@@ -68,27 +68,27 @@ def _constant(d: "Dispatcher", tensor: torch.Tensor) -> Any:
 
 
 @rewrites(aten._unsafe_view.default, aten._reshape_alias.default)
-def _plain_view(d: "Dispatcher", tensor: torch.Tensor, size: Any, stride: Any = None) -> Any:
+def _plain_view(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, stride: Any = None) -> Any:
     return d.record(aten.view.default, tensor, size)
 
 
 @rewrites(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
-def _plain_split(d: "Dispatcher", tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
+def _plain_split(d: "OperatorDispatcher", tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
     return d.record(aten.split_with_sizes.default if isinstance(sizes, list) else aten.split.Tensor, tensor, sizes, dim)
 
 
 @rewrites(aten._efficientzerotensor.default)
-def _plain_zeros(d: "Dispatcher", *args: Any, **kwargs: Any) -> Any:
+def _plain_zeros(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     return d.record(aten.zeros.default, *args, **kwargs)
 
 
 @rewrites(aten.detach_.default)
-def _no_data(d: "Dispatcher", tensor: torch.Tensor) -> Any:
+def _no_data(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     return tensor
 
 
 @rewrites(aten.copy_.default)
-def _copy(d: "Dispatcher", target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
+def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
     spec = value_of(target).spec
     if not isinstance(source, torch.Tensor):
         return _fill(d, target, source)
@@ -102,7 +102,7 @@ def _copy(d: "Dispatcher", target: torch.Tensor, source: Any, non_blocking: bool
 
 
 @rewrites(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
-def _fill(d: "Dispatcher", target: torch.Tensor, value: Any = 0) -> Any:
+def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> Any:
     """Unlike other writes, eager lets these go to an expanded tensor."""
     whole = target
     for dim, step in enumerate(value_of(target).spec.strides):
@@ -121,37 +121,37 @@ def _fill(d: "Dispatcher", target: torch.Tensor, value: Any = 0) -> Any:
 
 
 @rewrites(aten.polygamma_.default)
-def _polygamma(d: "Dispatcher", target: torch.Tensor, n: int) -> Any:
+def _polygamma(d: "OperatorDispatcher", target: torch.Tensor, n: int) -> Any:
     return d.store(target, d.tape.call(aten.polygamma.default, n, d.read(target)))
 
 
 @rewrites(aten.resize_.default)
-def _resize(d: "Dispatcher", tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
+def _resize(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
     value = value_of(tensor)
     if [*map(identity, size)] == [*map(identity, value.spec.sizes)] and memory_format is None:
         return tensor
     if value.spec.is_empty and value.storage.root.spec.is_empty:
         options = {"dtype": tensor.dtype, "device": tensor.device, "memory_format": memory_format}
-        return d.rebind(tensor, Storage(d.tape.call(aten.empty.memory_format, size, **options)).root)
+        return d.rebind(tensor, TracedStorage(d.tape.call(aten.empty.memory_format, size, **options)).root)
     if memory_format not in (None, torch.contiguous_format):
         return NotImplemented
     return d.rebind(tensor, value_of(d.record(aten.as_strided.default, tensor, size, dense_strides(size))))
 
 
 @rewrites(aten.resize_as_.default)
-def _resize_as(d: "Dispatcher", tensor: torch.Tensor, other: torch.Tensor, *, memory_format: Any = None) -> Any:
+def _resize_as(d: "OperatorDispatcher", tensor: torch.Tensor, other: torch.Tensor, *, memory_format: Any = None) -> Any:
     return _resize(d, tensor, other.shape, memory_format=memory_format)
 
 
 @rewrites(aten.set_.source_Tensor)
-def _set(d: "Dispatcher", tensor: torch.Tensor, source: torch.Tensor) -> Any:
+def _set(d: "OperatorDispatcher", tensor: torch.Tensor, source: torch.Tensor) -> Any:
     value = value_of(source)
     return d.rebind(tensor, value.view(value.spec))
 
 
 @rewrites(aten.native_batch_norm.default)
 def _batch_norm(
-    d: "Dispatcher", x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
+    d: "OperatorDispatcher", x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
 ) -> Any:
     """Its schema hides that it writes the running statistics."""
     if not training or mean is None:
@@ -160,19 +160,19 @@ def _batch_norm(
 
 
 @rewrites(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
-def _library_batch_norm(d: "Dispatcher", x: Any, *args: Any) -> Any:
+def _library_batch_norm(d: "OperatorDispatcher", x: Any, *args: Any) -> Any:
     results = d.record(aten.native_batch_norm.default, x, *args)
     return (*results, d.record(aten.empty.memory_format, [0], dtype=torch.uint8, device=x.device))
 
 
 @rewrites(aten.cudnn_batch_norm_backward.default)
-def _library_batch_norm_backward(d: "Dispatcher", x: Any, grad: Any, *args: Any) -> Any:
+def _library_batch_norm_backward(d: "OperatorDispatcher", x: Any, grad: Any, *args: Any) -> Any:
     *statistics, eps, _ = args
     return d.record(aten.native_batch_norm_backward.default, grad, x, *statistics, True, eps, [True, True, True])
 
 
 @rewrites(aten.mkldnn_rnn_layer.default)
-def _rnn_layer(d: "Dispatcher", *args: Any) -> Any:
+def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> Any:
     """Only in grad mode does it make a workspace for backward, of a size that only the kernel knows."""
     if not torch.is_grad_enabled():
         return NotImplemented
@@ -185,7 +185,7 @@ def _rnn_layer(d: "Dispatcher", *args: Any) -> Any:
 
 
 @rewrites(aten._assert_scalar.default)
-def _assert_scalar(d: "Dispatcher", condition: Any, message: str) -> Any:
+def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> Any:
     if isinstance(condition, SYMBOLIC):
         d.tape.symbols.check(d.tape.symbols.arithmetic(bool, condition), message)
     elif not condition:
@@ -193,15 +193,15 @@ def _assert_scalar(d: "Dispatcher", condition: Any, message: str) -> Any:
 
 
 @rewrites(aten._assert_tensor_metadata.default)
-def _assert_metadata(d: "Dispatcher", *args: Any, **kwargs: Any) -> Any:
+def _assert_metadata(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     d.mode.by_pytorch(aten._assert_tensor_metadata.default, args, kwargs)
 
 
 @rewrites(aten._assert_async.default, aten._assert_async.msg)
-def _assert_tensor(d: "Dispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> Any:
+def _assert_tensor(d: "OperatorDispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> Any:
     d.tape.append(aten._assert_async.msg, (d.read(tensor), message), {}, None, effect=True)
 
 
 @rewrites(aten._linalg_check_errors.default)
-def _check_linalg(d: "Dispatcher", *args: Any, **kwargs: Any) -> Any:
+def _check_linalg(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     d.tape.append(aten._linalg_check_errors.default, mapped(d.read, args), kwargs, None, effect=True)
