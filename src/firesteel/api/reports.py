@@ -12,7 +12,7 @@ from firesteel.api.functions import compile
 from firesteel.core import faults
 from firesteel.core.breaks import GraphBreak
 from firesteel.core.graphs import CompiledGraph
-from firesteel.runtime.dispatch import TOTALS, Dispatcher, live_dispatchers
+from firesteel.runtime.dispatch import Dispatcher, live_dispatchers
 
 _WHOLE_PROCESS = object()
 _COUNTED = ("graph", "break", "guard", "kernel")
@@ -34,22 +34,13 @@ def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
     `kernels` counts the newest segment at each resume point, with its backward once that has run. For the process,
     `kernels` and `library_ops` cover the callables that are still alive.
     """
-    if compiled is _WHOLE_PROCESS:
-        dispatchers, compilations, breaks, tally = (
-            live_dispatchers(),
-            TOTALS.compilations,
-            TOTALS.breaks,
-            faults.PROCESS,
-        )
-    else:
-        dispatchers = [dispatcher_of(compiled)]
-        record = dispatchers[0].record
-        compilations, breaks, tally = sum(not s.trivial for s in record.segments), record.breaks, record.tally
+    dispatchers = live_dispatchers() if compiled is _WHOLE_PROCESS else [dispatcher_of(compiled)]
+    tally = faults.PROCESS if compiled is _WHOLE_PROCESS else dispatchers[0].tally
     current = [graph for each in dispatchers for segment in each.newest_segments() for _, _, graph in _graphs(segment)]
-    every = [graph for each in dispatchers for segment in each.record.segments for _, _, graph in _graphs(segment)]
+    every = [graph for each in dispatchers for segment in each.segments for _, _, graph in _graphs(segment)]
     return Stats(
-        compilations=compilations,
-        graph_breaks=list(breaks),
+        compilations=tally.compilations,
+        graph_breaks=list(tally.breaks),
         kernels=sum(len(graph.kernels) for graph in current),
         library_ops=sorted({name for graph in every for name in graph.library_ops}),
         uncompiled_calls=tally.uncompiled_calls,
@@ -86,11 +77,11 @@ def explain(fn: Callable[..., object]) -> Callable[..., Explanation]:
 
 
 def _explanation(dispatcher: Dispatcher) -> Explanation:
-    segments = dispatcher.record.segments
+    segments = dispatcher.segments
     graphs = [graph for segment in segments for graph in _graphs(segment)]
     return Explanation(
         graphs=[module for _, module, _ in graphs],
-        breaks=list(dispatcher.record.breaks),
+        breaks=list(dispatcher.tally.breaks),
         guards=[str(check) for segment in segments for check in segment.checks],
         kernels=[f"{kernel.name}: {', '.join(kernel.operators)}" for _, _, graph in graphs for kernel in graph.kernels],
     )

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from firesteel.core import logs, signals
-from firesteel.core.breaks import OWN_FOLDER, TORCH_FOLDER
+from firesteel.core.breaks import OWN_FOLDER, TORCH_FOLDER, GraphBreak
 
 # The instructions at which CPython delivers an exception that another thread has sent.
 _DELIVERY_POINTS = ("RESUME", "JUMP_BACKWARD", "POP_JUMP_BACKWARD")
@@ -24,18 +24,28 @@ OPERATOR_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticEr
 
 @dataclass(slots=True)
 class Tally:
-    """The counts of one compiled callable, or of the process."""
+    """What has happened to one compiled callable since it was made or reset. `PROCESS` adds up all of them."""
 
+    compilations: int = 0
+    breaks: dict[GraphBreak, None] = field(default_factory=dict)  # an ordered set
     faults: int = 0
     uncompiled_calls: int = 0
     warned: set[str] = field(default_factory=set)
+
+    def count_compilations(self, count: int) -> None:
+        self.compilations += count
+        PROCESS.compilations += count
+
+    def note_break(self, found: GraphBreak) -> None:
+        self.breaks[found] = PROCESS.breaks[found] = None
 
     def count_uncompiled(self) -> None:
         self.uncompiled_calls += 1
         PROCESS.uncompiled_calls += 1
 
     def clear(self) -> None:
-        self.faults = self.uncompiled_calls = 0
+        self.compilations = self.faults = self.uncompiled_calls = 0
+        self.breaks.clear()
 
     def warn_once(self, kind: str, message: str) -> None:
         """Warn at the line of the first caller outside firesteel and PyTorch."""

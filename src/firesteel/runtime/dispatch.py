@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from firesteel import runtime
@@ -21,15 +21,13 @@ from firesteel.runtime.tiering import speed_up_when_hot
 
 _lock = fork_safe_lock()  # one compilation at a time
 _live: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
-_ATTEMPTS = 3
+_ATTEMPTS = 3  # compilations for one call, before it is a fault that their guards fail at once
 
 
 def reset() -> None:
     with _lock:
         for dispatcher in live_dispatchers():
             dispatcher.clear()
-        TOTALS.compilations = 0
-        TOTALS.breaks.clear()
         faults.PROCESS.clear()
         runtime.release_memory()
 
@@ -39,31 +37,11 @@ def live_dispatchers() -> list[Dispatcher]:
 
 
 @dataclass(slots=True)
-class Totals:
-    """What has happened in the process, also to callables that are gone by now."""
-
-    compilations: int = 0
-    breaks: dict[GraphBreak, None] = field(default_factory=dict)
-
-
-TOTALS = Totals()
-
-
-@dataclass(slots=True)
 class Point:
     """The start of a call, or a place where one resumes. A closed point compiles no more segments."""
 
     segments: tuple[Segment, ...] = ()
     closed: bool = False
-
-
-@dataclass(slots=True)
-class Record:
-    """What has happened to a callable since it was compiled or reset."""
-
-    segments: list[Segment] = field(default_factory=list)
-    breaks: dict[GraphBreak, None] = field(default_factory=dict)
-    tally: faults.Tally = field(default_factory=faults.Tally)
 
 
 class _ExpectedError(Exception):
@@ -115,7 +93,8 @@ class Dispatcher:
         _live[id(self)] = self
 
     def clear(self) -> None:
-        self.entry, self.record = Point(), Record()
+        self.entry, self.tally = Point(), faults.Tally()
+        self.segments: list[Segment] = []  # of all points, oldest first
         self._points: dict[tuple[Hashable, ...], Point] = {}
         self._compiler.forget()
 
@@ -145,7 +124,7 @@ class Dispatcher:
         return [point.segments[0] for point in (self.entry, *self._points.values()) if point.segments]
 
     def _compile_and_run(self, point: Point, start: Start) -> Any:
-        """The answer of a new segment, or a miss if the call has to run uncompiled."""
+        """What a new segment returns for this call, or `Miss(-1)` if the call has to run uncompiled."""
         if point.closed:
             return Miss(-1)
         if mode := self._interpreter.unsupported_mode(self._fullgraph):
@@ -153,8 +132,8 @@ class Dispatcher:
             line = frame.f_code.co_filename, frame.f_lineno
             self._report(BreakSite(GraphBreak("unsupported-mode", *line, reason), [(*line, frame.f_code.co_name)]))
             return Miss(-1)
-        missed: dict[int, events.Recompiled] = {}
-        own: list[Segment] = []
+        missed: dict[int, events.Recompiled] = {}  # why each segment that was tried does not fit, by its id
+        own: list[Segment] = []  # those compiled for this call
         while True:
             known = point.segments
             for segment in known:  # another thread may have added one
@@ -168,8 +147,8 @@ class Dispatcher:
                     continue
                 if own:  # state changed during its compilation, as it does when a module is imported
                     point.segments = tuple(segment for segment in known if segment is not own[-1])
-                    self.record.segments = [segment for segment in self.record.segments if segment is not own[-1]]
-                    TOTALS.compilations -= not own[-1].trivial
+                    self.segments = [segment for segment in self.segments if segment is not own[-1]]
+                    self.tally.count_compilations(-(not own[-1].trivial))
                 if len(own) == _ATTEMPTS:
                     self._fault(point, start, RuntimeError(f"a guard never holds: {missed[id(own[-1])].cause}"))
                     return Miss(-1)
@@ -185,7 +164,7 @@ class Dispatcher:
 
     def _compile(self, point: Point, start: Start, miss: events.Recompiled | None) -> Segment | BaseException | None:
         """A new segment, or the exception that the program is bound to end in, or None if there is neither."""
-        title, record = self._interpreter.title(start), self.record
+        title = self._interpreter.title(start)
         cause = f"{miss.cause} ({miss.file}:{miss.line})" if miss else ""
         if miss:
             events.emit(miss)
@@ -195,10 +174,10 @@ class Dispatcher:
             if self._fullgraph:
                 raise GraphBreakError(f"{problem}.\n{REMEDIES['recompile-limit']} [recompile-limit]")
             point.closed = True
-            record.tally.warn_once("limit", f"{problem}; calls that fit none of these now run uncompiled")
+            self.tally.warn_once("limit", f"{problem}; calls that fit none of these now run uncompiled")
             return None
         try:
-            segment = self._compiler.compile(start, title, record.tally, self._report)
+            segment = self._compiler.compile(start, title, self.tally, self._report)
         except Uncompilable as uncompilable:
             return uncompilable.__cause__
         except (GraphBreakError, _ExpectedError):
@@ -209,26 +188,26 @@ class Dispatcher:
         if events.listeners:
             events.emit(events.Compiled(title, start, segment))
         else:
-            speed_up_when_hot(segment, self._compiler.accelerate, title, record.tally, self._fullgraph)
+            speed_up_when_hot(segment, self._compiler.accelerate, title, self.tally, self._fullgraph)
         point.segments = (segment, *point.segments)
-        record.segments.append(segment)
-        TOTALS.compilations += not segment.trivial
+        self.segments.append(segment)
+        self.tally.count_compilations(not segment.trivial)
         logs.topic("segments").debug("%s\n%s", title, segment.text)
         return segment
 
     def _report(self, found: BreakSite) -> None:
-        if found.record not in self.record.breaks:
+        if found.record not in self.tally.breaks:
             logs.topic("breaks").debug("%s", found.record)
             events.emit(found)
         if self._fullgraph and found.record.id == "operator-error":
             raise _ExpectedError(found)
-        self.record.breaks[found.record] = TOTALS.breaks[found.record] = None
+        self.tally.note_break(found.record)
         if self._fullgraph:
             raise found.error() from None
 
     def _fault(self, point: Point, start: Start, error: BaseException) -> None:
         title = self._interpreter.title(start)
-        faults.handle_fault(error, title, "it runs uncompiled", self.record.tally, self._fullgraph)
+        faults.handle_fault(error, title, "it runs uncompiled", self.tally, self._fullgraph)
         point.closed = True
 
     def _run_uncompiled(self, point: Point, start: Start, foreseen: BaseException | None) -> Any:
@@ -238,7 +217,7 @@ class Dispatcher:
                 return self._run_uncompiled(point, start, None)
             finally:
                 point.closed = False
-        self.record.tally.count_uncompiled()
+        self.tally.count_uncompiled()
         if self._fullgraph:
             result, _ = self._interpreter.replay(start)
         elif isinstance(start, Entry):
@@ -253,14 +232,13 @@ class Dispatcher:
         """Run for real what a graph failed to run, so that eager's exception comes from the user's own line."""
         if raised_after_graph(error) or faults.is_interruption(error):
             raise error
-        tally = self.record.tally
-        tally.count_uncompiled()
+        self.tally.count_uncompiled()
         custom = custom_calls(_failed_segment(point, error))
         is_users = bool(custom) and faults.came_from_user_code(error)
         repeats_nothing = is_users and len(custom) == 1
         if custom and not repeats_nothing:
             title, names = self._interpreter.title(start), ", ".join(dict.fromkeys(custom))
-            tally.warn_once("repeat", f"{title} raised and is run again uncompiled, so {names} may run twice")
+            self.tally.warn_once("repeat", f"{title} raised and is run again uncompiled, so {names} may run twice")
         with failing_again(error) if repeats_nothing else contextlib.nullcontext():
             result, is_explained = self._interpreter.replay(start, error)
         if is_explained or repeats_nothing:
@@ -273,9 +251,9 @@ class Dispatcher:
         return result
 
     def _replay_expected(self, start: Start, found: BreakSite) -> Any:
-        self.record.tally.count_uncompiled()
+        self.tally.count_uncompiled()
         result, is_explained = self._interpreter.replay(start)
-        self.record.breaks[found.record] = TOTALS.breaks[found.record] = None
+        self.tally.note_break(found.record)
         if not is_explained:
             raise found.error()
         return result
