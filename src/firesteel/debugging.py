@@ -20,7 +20,7 @@ from torch import fx
 import firesteel  # A circle: this back end compiles with the public `compile`, as its scripts do.
 from firesteel.core.effects import UNDEFINED
 from firesteel.core.graphs import CompiledGraph
-from firesteel.passes.operators import has_effect
+from firesteel.core.nodes import has_effect
 from firesteel.runtime.eager import runnable
 
 _IMPORTS = "from math import inf, nan\n\nimport torch\nfrom torch import device\n\nimport firesteel.float8\n"

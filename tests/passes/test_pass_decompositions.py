@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from passes.pass_helpers import assert_same, aten, operators, optimised, trace
 
 import firesteel
+from firesteel.operators import lookup
 from firesteel.passes import driver, optimise
-from firesteel.passes.operators import SIZE_QUERIES, is_primitive
 from firesteel.passes.verify import verify
 
 
@@ -22,7 +22,7 @@ def _with_gradients(function):
 
 def _left_whole(gm):
     calls = [node.target for node in gm.graph.nodes if hasattr(node.target, "overloadpacket")]
-    return {str(op) for op in calls if not is_primitive(op) and op.overloadpacket not in SIZE_QUERIES}
+    return {str(op) for op in calls if not lookup(op).is_primitive and not lookup(op).query}
 
 
 def _compiled_whole(function, *inputs):

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.operators import find_lowering
+from firesteel.operators import lookup
 from firesteel.torch_private.rewriting import size_hint
 
 aten = torch.ops.aten
 
-_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 
 SMALLEST = 1 << 18
 """The bytes below which copying the input costs less than calling PyTorch."""
@@ -24,8 +23,6 @@ SMALLEST = 1 << 18
 SHARE = 1 / 8
 """The most of an input that one write may cover."""
 
-_VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
-_INDEXED = (aten.index_copy.default, aten.index_put.default, aten.scatter.src)
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8)
 
 
@@ -61,19 +58,20 @@ def _elements(node: Any) -> int:
 
 def _nest(node: fx.Node) -> list[Any]:
     """A write, and if it puts back a view that was written, that write, and so on."""
-    if node.kwargs or (node.target not in _VIEW_OF and node.target not in _INDEXED):
+    entry = lookup(node.target)
+    if node.kwargs or not entry.patchable:
         return []
     whole, part, *where = node.args
-    if node.target in _VIEW_OF and isinstance(part, fx.Node) and len(part.users) == 1 and (inner := _nest(part)):
+    if entry.scatters_into and isinstance(part, fx.Node) and len(part.users) == 1 and (inner := _nest(part)):
         view = inner[0].args[0]
-        if view.target is _VIEW_OF[node.target] and not view.kwargs and view.args == (whole, *where):
+        if view.target is entry.scatters_into and not view.kwargs and view.args == (whole, *where):
             return [node, *inner]
     return [node]
 
 
 def _written(node: Any) -> float:
     """About how many elements a write touches."""
-    if node.target in _VIEW_OF:
+    if lookup(node.target).scatters_into:
         return _elements(node.args[1])
     if node.target is not aten.index_put.default:
         return _elements(node.args[3])
@@ -91,11 +89,11 @@ def _is_done_with(
     pending, seen = [old], set(writers)
     while pending:
         for user in pending.pop().users:
-            if user in seen or getattr(user.target, "overloadpacket", None) in _SIZE_QUERIES:
+            if user in seen or lookup(user.target).query:
                 continue
             seen.add(user)
             if places[user] > place or not user.users:
                 return False
-            if is_view(user) or find_lowering(user.target):
+            if is_view(user) or lookup(user.target).lowering:
                 pending.append(user)
     return True

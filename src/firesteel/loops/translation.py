@@ -27,19 +27,19 @@ from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.symbols import Symbols, Undefined
-from firesteel.operators import find_lowering
-from firesteel.operators.creation import SEEDED
+from firesteel.operators import lookup
 from firesteel.operators.site import Position, Site
-from firesteel.torch_private.schemas import is_operator, makes_tensors, positional, returns_alias
+from firesteel.torch_private.schemas import is_operator, positional
 
 aten = torch.ops.aten
 
-_BY_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
-_SIZE_QUERIES = {"aten.sym_size.int": "size", "aten.sym_stride.int": "stride", "aten.sym_numel.default": "numel"}
-
 
 def _is_view(node: fx.Node) -> bool:
-    return node.target is operator.getitem or (is_operator(node.target) and returns_alias(node.target))
+    return node.target is operator.getitem or lookup(node.target).aliases
+
+
+def _draws_in_loops(node: fx.Node) -> bool:
+    return lookup(node.target).seeded and lookup(node.target).has_loops
 
 
 def _pinned_nodes(graph: fx.Graph) -> set[fx.Node]:
@@ -48,7 +48,7 @@ def _pinned_nodes(graph: fx.Graph) -> set[fx.Node]:
     for node in reversed(graph.nodes):
         if node.op == "output":
             pinned.update(node.all_input_nodes)
-        elif (node in pinned and _is_view(node)) or getattr(node.target, "overloadpacket", None) in _BY_STRIDES:
+        elif (node in pinned and _is_view(node)) or lookup(node.target).reads_storage:
             pinned.update(node.all_input_nodes[:1])
     return pinned
 
@@ -150,8 +150,8 @@ class Translation(Environment):
         elif target is aten.copy_.default:
             self._writes.append(node)
             self.values[node] = self.values[node.args[0]]
-        elif name in _SIZE_QUERIES:
-            self._size_query(node, _SIZE_QUERIES[name])
+        elif (query := lookup(target).query) and query != "storage_offset":
+            self._size_query(node, query)
         elif name == "aten._assert_scalar.default":
             test, message = (self.text(arg, []) for arg in positional(target, node.args, node.kwargs)[0])
             self._state(node, [f"if not {test}: raise RuntimeError({message})"], early=False)
@@ -213,8 +213,8 @@ class Translation(Environment):
 
     def _compile(self, node: fx.Node) -> bool:
         """Whether the node became loops, views or a device's routine."""
-        tensors = leaves(node.meta.get("val"))
-        if not makes_tensors(node.target) or not tensors or any(map(self.is_opaque, tensors)):
+        entry, tensors = lookup(node.target), leaves(node.meta.get("val"))
+        if entry.returns != "tensors" or entry.written or not tensors or any(map(self.is_opaque, tensors)):
             return False
         device = self.device(tensors[0].device)
         assert device is not None
@@ -223,7 +223,7 @@ class Translation(Environment):
             return False
         try:
             site = self._site(node, tensors, operands)
-            claim = None if self._fused_random and site.operator in SEEDED else device.claim(node)
+            claim = None if self._fused_random and _draws_in_loops(node) else device.claim(node)
             results = self._claim(site, claim) if claim else self._lower(node, site, device)
         except (Unsupported, Undefined):
             return False
@@ -231,8 +231,8 @@ class Translation(Environment):
         return True
 
     def _lower(self, node: fx.Node, site: Site, device: Device) -> list[View]:
-        lower = find_lowering(node.target)
-        if lower is None or (site.operator in SEEDED and not self._fused_random):
+        lower = lookup(node.target).lowering
+        if lower is None or (_draws_in_loops(node) and not self._fused_random):
             raise Unsupported
 
         def operand(source: fx.Node) -> Any:
@@ -247,7 +247,7 @@ class Translation(Environment):
             return self.number(self.python(f"{self.view_text(value)}.item()", example, [value.buffer]), example)
 
         args, kwargs = positional(node.target, *fx.map_arg((node.args, node.kwargs), operand))
-        if site.operator in SEEDED:
+        if _draws_in_loops(node):
             site.seed = self._seed(site.device)
         results = leaves(lower(site, *args, **kwargs))
         for loop in site.loops:
@@ -259,7 +259,7 @@ class Translation(Environment):
     def _seed(self, device: torch.device) -> View:
         """Under `fused_random`, one draw from PyTorch's generator seeds all the random loops of a device."""
         if device not in self._seeds:
-            count = 2 * sum(str(node.target) in SEEDED for node in self._module.graph.nodes)
+            count = 2 * sum(_draws_in_loops(node) for node in self._module.graph.nodes)
             buffer = Buffer(next(self.names), "int64", device, (count,), (1,), external=True)
             self._prologue.lines.append(f"{buffer.name} = torch.randint(1 << 32, ({count},), device={str(device)!r})")
             self._prologue.writes.append(buffer)
@@ -305,13 +305,13 @@ class Translation(Environment):
         if node.kwargs:
             arguments.append("**{" + ", ".join(f"{k!r}: {self.text(v, reads)}" for k, v in node.kwargs.items()) + "}")
         name = str(node.target)
-        if returns_alias(node.target):
+        if lookup(node.target).aliases:
             self.aliased.update(reads)
         if name == "aten._local_scalar_dense.default":
             return self._result(node, f"{arguments[0]}.item()", reads)
         self.library_ops.add(name)
-        self._result(node, f"operators[{name!r}]({', '.join(arguments)})", reads, returns_alias(node.target))
-        if returns_alias(node.target):
+        self._result(node, f"operators[{name!r}]({', '.join(arguments)})", reads, lookup(node.target).aliases)
+        if lookup(node.target).aliases:
             self.shared.update(view.buffer for view in leaves(self.values[node]) if isinstance(view, View))
 
     def _patch(self, node: fx.Node, inner: fx.Node | None) -> None:

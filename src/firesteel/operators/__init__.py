@@ -1,14 +1,11 @@
-"""The loops that each ATen operator stands for."""
+"""Each operator's facts and rules, by family. Importing this package fills the registry, `core/registry.py`."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import importlib
+import pkgutil
 
-from firesteel.operators import creation, gathers, movement, pointwise, pooling, reductions, views  # noqa: F401
-from firesteel.operators.site import LOWERINGS
+from firesteel.core.registry import lookup
 
+__all__ = ["lookup"]
 
-@functools.cache
-def find_lowering(operator: Any) -> Callable[..., Any] | None:
-    name = str(operator)
-    return LOWERINGS.get(name) or LOWERINGS.get(name.rpartition(".")[0])
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,27 +1,45 @@
-"""Copies, casts, constants, ranges and dropout masks."""
+"""Copies, casts, constants and ranges."""
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from firesteel.core.layout import dense_strides
-from firesteel.core.loop_body.indexing import ZERO, combine
+import torch
+from torch import Tensor
+
 from firesteel.core.loop_body.program import Unsupported, Value, is_float
 from firesteel.core.loop_body.tensors import Body, View
-from firesteel.core.size import product
-from firesteel.operators.pointwise import elementwise, fetch
-from firesteel.operators.site import Position, Site, lowering
+from firesteel.core.registry import decomposition, define, lowering
+from firesteel.operators.pointwise import fetch
+from firesteel.operators.site import Position, Site
 
-SEEDED = frozenset(("aten.native_dropout.default", "aten.bernoulli.p"))
-"""The operators whose site has a `seed`: two int64 elements, 32 bits each, from PyTorch's generator."""
+aten = torch.ops.aten
+
+define("full full_like new_full", fills_with="fill_value", cheap=True, inference="miniature")
+define("scalar_tensor", fills_with="s", cheap=True, inference="miniature")
+define("zeros zeros_like new_zeros", fills_with=0, cheap=True, inference="miniature")
+define("ones ones_like new_ones", fills_with=1, cheap=True, inference="miniature")
+define("fill zero empty empty_like", cheap=True, inference="miniature")
+define("empty_strided", cheap=True)
+define("_to_copy clone new_empty", inference="miniature")
+define("empty empty_like empty_permuted empty_quantized empty_strided new_empty new_empty_strided", uninitialised=True)
+define("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty", reads_layout_only=True)
+define("new_empty_strided", reads_layout_only=True)
+define("resize resize_as", uninitialised=True, reads_storage=True)
+define("from_file", pure=False)
+define("eye", from_table=True, dtypes="exact")
+define("prims::convert_element_type.default", decomposition=lambda x, dtype: aten._to_copy(x, dtype=dtype))
 
 
-@lowering("clone", "_to_copy", "lift_fresh_copy")
+@lowering("clone _to_copy lift_fresh_copy", pointwise=True)
 def _copy_of(site: Site, source: View, **options: Any) -> View:
     if options.get("pin_memory"):
         raise Unsupported
     return site.copy(source)
 
 
-@lowering("copy.default")
+@lowering("copy.default", pointwise=True, inference="like_first")
 def _copy(site: Site, destination: View, source: View, non_blocking: bool = False) -> View:
     return site.copy(source)
 
@@ -33,23 +51,23 @@ def _constant(site: Site, value: Any, **options: Any) -> View:
     return site.compute(lambda body, at: fetch(body, at, value, site.dtype))
 
 
-@lowering("full.default", "full_like", "fill", "new_full")
+@lowering("full.default full_like fill new_full")
 def _full(site: Site, *args: Any, **options: Any) -> View:
     return _constant(site, args[-1], **options)
 
 
-@lowering("zeros.default", "zeros_like", "new_zeros", "zero", "empty.memory_format", "empty_like", "empty_strided")
-@lowering("new_empty", "new_empty_strided")
+@lowering("zeros.default zeros_like new_zeros zero empty.memory_format empty_like empty_strided")
+@lowering("new_empty new_empty_strided")
 def _zeros(site: Site, *args: Any, **options: Any) -> View:
     return _constant(site, 0, **options)
 
 
-@lowering("ones.default", "ones_like", "new_ones")
+@lowering("ones.default ones_like new_ones")
 def _ones(site: Site, *args: Any, **options: Any) -> View:
     return _constant(site, 1, **options)
 
 
-@lowering("arange")
+@lowering("arange", cheap=True)
 def _arange(site: Site, *limits: Any, **options: Any) -> View:
     start = limits[0] if len(limits) > 1 else 0
     step = limits[2] if len(limits) > 2 else 1
@@ -63,7 +81,7 @@ def _arange(site: Site, *limits: Any, **options: Any) -> View:
     )
 
 
-@lowering("tril", "triu")
+@lowering("tril triu", cheap=True, inference="miniature")
 def _triangle(site: Site, x: View, diagonal: Any = 0) -> View:
     def element(body: Body, at: Position) -> Value:
         above = body.index(at[-1] - at[-2])
@@ -74,47 +92,33 @@ def _triangle(site: Site, x: View, diagonal: Any = 0) -> View:
     return site.compute(element)
 
 
-def _scramble(word: Value) -> Value:
-    """A bijection on 32 bits in which each input bit flips each output bit about half the time."""
-    word = (word ^ (word >> 16)) * 0x7FEB352D
-    word = (word ^ (word >> 15)) * 0x846CA68B
-    return word ^ (word >> 16)
+# These decompositions read only the layout of their tensor, so the partition need not save it.
 
 
-def _draw(site: Site, probability: Any, into: View | None = None) -> View:
-    """True with that probability. An element depends only on the seed and its position, however loops are fused."""
-    seed, count = site.seed, product(site.sizes)
-    if seed is None or not isinstance(probability, int | float) or not 0 <= probability <= 1:
-        raise Unsupported
-
-    def element(body: Body, at: Position) -> Value:
-        first, second = (body.read(seed, [ZERO + part]).to("uint32") for part in range(2))
-        counter = body.index(combine(at, dense_strides(site.sizes)))
-        if not isinstance(count, int) or count > 1 << 32:
-            second = second + (counter >> 32).to("uint32") * 0x9E3779B9
-        word = _scramble(_scramble(counter.to("uint32") + first) ^ second)
-        return (word >> 2).bits("int32") < round(probability * 2**30)
-
-    return site.compute(element, into)
+def _fits(number: Any, dtype: torch.dtype) -> bool:
+    """Whether eager surely fills a tensor of this dtype with the number, rather than raising."""
+    if not isinstance(number, (int, float, complex)) or dtype == torch.bool:
+        return True
+    if dtype.is_complex or isinstance(number, complex):
+        return False
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min <= number <= limits.max or (dtype.is_floating_point and not math.isfinite(number))
 
 
-@lowering("bernoulli.p")
-def _bernoulli(site: Site, like: View, p: Any = 0.5, generator: Any = None) -> View:
-    if generator is not None:
-        raise Unsupported
-    if site.dtype == "bool":
-        return _draw(site, p)
-    return site.copy(_draw(site, p, site.allocate("bool", site.sizes, site.output().strides)))
+@decomposition("new_full.default", dtypes="exact")
+def _new_full(x: Tensor, sizes: Sequence[int], number: Any, *, dtype: Any = None, **options: Any) -> Any:
+    dtype, device = dtype or x.dtype, options.get("device") or x.device
+    return aten.full(sizes, number, dtype=dtype, device=device) if _fits(number, dtype) else NotImplemented
 
 
-@lowering("native_dropout")
-def _dropout(site: Site, x: View, p: Any, train: bool | None) -> tuple[View, View]:
-    if train is False or not isinstance(p, int | float) or not is_float(x.dtype):
-        raise Unsupported
-    mask = _draw(site, 1 - p, site.output(1))
-    return _dropout_backward(site, x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
+@decomposition("full_like.default fill.Scalar", dtypes="exact")
+def full_like(x: Tensor, number: Any, **options: Any) -> Any:
+    return _new_full(x, x.shape, number, **options)
 
 
-@lowering("native_dropout_backward")
-def _dropout_backward(site: Site, grad: View, mask: View, scale: Any) -> View:
-    return elementwise(site, lambda grad, keep, factor: grad * keep * factor, grad, mask, scale, unrounded=2)
+_exact = functools.partial(decomposition, dtypes="exact")
+_exact("new_zeros.default new_empty.default")(functools.partial(_new_full, number=0))
+_exact("new_ones.default")(functools.partial(_new_full, number=1))
+_exact("new_empty_strided.default")(lambda x, sizes, strides, **options: _new_full(x, sizes, 0, **options))
+_exact("zero.default zeros_like.default empty_like.default")(functools.partial(full_like, number=0))
+_exact("ones_like.default")(functools.partial(full_like, number=1))

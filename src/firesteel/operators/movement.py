@@ -1,15 +1,35 @@
 """Operators that put tensors side by side or into one another, at places known from sizes alone."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from firesteel.core.loop_body.indexing import ZERO, Index
 from firesteel.core.loop_body.program import Unsupported, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
+from firesteel.core.registry import decomposition, define, lowering
 from firesteel.core.size import Size, hint, is_nonnegative
 from firesteel.operators.pointwise import fetch
-from firesteel.operators.site import Position, Site, lowering, wrap
+from firesteel.operators.site import Position, Site, wrap
 from firesteel.operators.views import selected, slice_start
+
+aten = torch.ops.aten
+
+define("cat constant_pad_nd slice_scatter select_scatter", cheap=True, integers="indices")
+define("_chunk_cat as_strided_scatter diagonal_scatter", integers="indices")
+for _name in (f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)):
+    define(_name, f"{_name}_backward", integers="indices")
+define("diagonal_scatter.default as_strided_scatter.default", inference="like_first")
+define("slice_scatter.default", inference="like_first", patchable=True, scatters_into=aten.slice.Tensor)
+define("select_scatter.default", inference="like_first", patchable=True, scatters_into=aten.select.int)
+define("roll rot90 pixel_shuffle pixel_unshuffle", from_table=True, dtypes="exact")
+
+_exact = functools.partial(decomposition, dtypes="exact")
+_exact("stack.default")(lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim))
+_exact("slice_backward.default")(lambda grad, sizes, *at: aten.slice_scatter(grad.new_zeros(sizes), grad, *at))
+_exact("select_backward.default")(lambda grad, sizes, *at: aten.select_scatter(grad.new_zeros(sizes), grad, *at))
 
 
 def within(body: Body, index: Index, extent: Size, mask: Value | None = None) -> Value | None:
@@ -106,7 +126,7 @@ def _pad(site: Site, x: View, padding: Sequence[Size], value: Any = 0) -> View:
     return site.compute(element)
 
 
-@lowering("flip")
+@lowering("flip", cheap=True, inference="miniature")
 def _flip(site: Site, x: View, dims: Sequence[int]) -> View:
     flipped = {wrap(dim, len(x.sizes)) for dim in dims}
 
@@ -116,7 +136,7 @@ def _flip(site: Site, x: View, dims: Sequence[int]) -> View:
     return site.compute(element)
 
 
-@lowering("repeat")
+@lowering("repeat", cheap=True)
 def _repeat(site: Site, x: View, repeats: Any) -> View:
     if 0 in x.sizes:
         raise Unsupported

@@ -10,7 +10,13 @@ import torch
 from firesteel.core.ir import ITEM_SIZES, MATH, NARROW_FLOATS, ZERO_DIVISION, constant
 from firesteel.core.loop_body.program import Number, Runtime, Unsupported, Value, arithmetic_type, is_float
 from firesteel.core.loop_body.tensors import Body, View, dtype_name
-from firesteel.operators.site import Position, Site, lowering
+from firesteel.core.registry import define, lowering
+from firesteel.operators.site import Position, Site
+
+define("div floor_divide remainder fmod", fails_on="zero_divisor")
+define("where floor_divide", inference="miniature")
+define("frac deg2rad rad2deg logaddexp logaddexp2 logit logit_backward xlogy sinc", from_table=True, dtypes="float")
+define("nan_to_num isneginf isposinf", from_table=True, dtypes="exact")
 
 
 def _category(dtype: str) -> int:
@@ -82,10 +88,6 @@ def _sign(x: Value) -> Value:
     return x if x.dtype == "bool" else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _sigmoid(x: Value) -> Value:
-    return 1 / (1 + (-x).apply("exp"))
-
-
 def _rounding(op: str) -> Callable[[Value], Value]:
     return lambda x: x.apply(op) if is_float(x.dtype) else x
 
@@ -142,11 +144,6 @@ def _truncating_divide(a: Value, b: Value) -> Value:
     return (a / b).apply("trunc") if is_float(a.dtype) else _integer_division(a, b)[0]
 
 
-def _silu_backward(grad: Value, x: Value) -> Value:
-    gate = _sigmoid(x)
-    return grad * gate * (1 + x * (1 - gate))
-
-
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
     near_start = weight.apply("abs") < 0.5
     return near_start.where(weight, weight - 1).apply("fma", end - start, near_start.where(start, end))
@@ -171,13 +168,6 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "remainder": _remainder,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
-    "relu": lambda x: (x < 0).where(0, x),
-    "sigmoid": _sigmoid,
-    "silu": lambda x: x / (1 + (-x).apply("exp")),
-    "silu_backward": _silu_backward,
-    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
-    "tanh_backward": lambda grad, y: grad * (1 - y * y),
-    "threshold_backward": lambda grad, x, threshold: (x <= threshold).where(0, grad),
 }
 _TESTS: dict[str, Callable[..., Value]] = {
     "eq": lambda a, b: a.compare("eq", b),
@@ -192,8 +182,9 @@ _TESTS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _arithmetic(function: Callable[..., Value], site: Site, *operands: Any) -> View:
-    return elementwise(site, function, *operands)
+def define_pointwise(names: str, function: Callable[..., Value], **facts: object) -> None:
+    """Lowers operators to a function of one element of each operand, all in the result's dtype."""
+    define(names, lowering=lambda site, *operands: elementwise(site, function, *operands), **facts)
 
 
 def _test(function: Callable[..., Value], site: Site, *operands: Any) -> View:
@@ -205,7 +196,7 @@ def _logical(op: str, site: Site, *operands: Any) -> View:
 
 
 for _name, _function in _ARITHMETIC.items():
-    lowering(_name)(functools.partial(_arithmetic, _function))
+    define_pointwise(_name, _function)
 for _name, _function in _TESTS.items():
     lowering(_name)(functools.partial(_test, _function))
 for _name in ("and", "or", "xor", "not"):
@@ -216,14 +207,14 @@ def _add_scaled(a: Value, b: Value, factor: Value) -> Value:
     return b.apply("fma", factor, a) if is_float(a.dtype) else a + b * factor
 
 
-@lowering("add.Tensor", "add.Scalar")
+@lowering("add.Tensor add.Scalar")
 def _add(site: Site, a: Any, b: Any, alpha: Any = 1) -> View:
     if alpha == 1:
         return elementwise(site, Value.__add__, a, b)
     return elementwise(site, _add_scaled, a, b, alpha)
 
 
-@lowering("sub.Tensor", "sub.Scalar")
+@lowering("sub.Tensor sub.Scalar")
 def _sub(site: Site, a: Any, b: Any, alpha: Any = 1) -> View:
     if alpha == 1:
         return elementwise(site, Value.__sub__, a, b)
@@ -235,12 +226,12 @@ def _rsub(site: Site, a: Any, b: Any, alpha: Any = 1) -> View:
     return _sub(site, b, a, alpha)
 
 
-@lowering("mul.Tensor", "mul.Scalar")
+@lowering("mul.Tensor mul.Scalar")
 def _mul(site: Site, a: Any, b: Any) -> View:
     return elementwise(site, Value.__mul__, a, b, unrounded=1)
 
 
-@lowering("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+@lowering("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def _div(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> View:
     if rounding_mode is None:
         return elementwise(site, Value.__truediv__, a, b, unrounded=1)
@@ -266,7 +257,7 @@ def _whole_power(base: Value, exponent: int) -> Value:
     return half * half * base if exponent % 2 else half * half
 
 
-@lowering("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
+@lowering("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _pow(site: Site, base: Any, exponent: Any) -> View:
     floats = is_float(site.dtype)
     if isinstance(exponent, int | float):
@@ -279,7 +270,7 @@ def _pow(site: Site, base: Any, exponent: Any) -> View:
     return elementwise(site, _calling("pow"), base, exponent)
 
 
-@lowering("clamp", "clamp_min")
+@lowering("clamp clamp_min")
 def _clamp(site: Site, x: View, low: Any = None, high: Any = None) -> View:
     limits = [(op, limit) for op, limit in (("max", low), ("min", high)) if limit is not None]
 
@@ -314,33 +305,6 @@ def _addcdiv(site: Site, x: View, a: View, b: View, value: Any = 1) -> View:
     return elementwise(site, lambda x, a, b, factor: x + factor * a / b, x, a, b, value, unrounded=3)
 
 
-_GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-def _gelu_gate(x: Value, approximate: str) -> Value:
-    if approximate == "tanh":
-        return (_GELU_SLOPE * (x + _GELU_CUBIC * (x * x * x))).apply("tanh")
-    return (x * math.sqrt(0.5)).apply("erf")
-
-
-@lowering("gelu")
-def _gelu(site: Site, x: View, approximate: str = "none") -> View:
-    return elementwise(site, lambda x: 0.5 * x * (1 + _gelu_gate(x, approximate)), x)
-
-
-@lowering("gelu_backward")
-def _gelu_backward(site: Site, grad: View, x: View, approximate: str = "none") -> View:
-    def derivative(grad: Value, x: Value) -> Value:
-        gate = _gelu_gate(x, approximate)
-        if approximate == "tanh":
-            slope = (1 - gate * gate) * (_GELU_SLOPE * (1 + 3 * _GELU_CUBIC * (x * x)))
-        else:
-            slope = _GELU_SLOPE * (x * x * -0.5).apply("exp")
-        return grad * (0.5 * (1 + gate) + 0.5 * x * slope)
-
-    return elementwise(site, derivative, grad, x)
-
-
 @lowering("where.self")
 def _where(site: Site, condition: View, a: Any, b: Any) -> View:
     def element(body: Body, at: Position) -> Value:
@@ -349,6 +313,6 @@ def _where(site: Site, condition: View, a: Any, b: Any) -> View:
     return site.compute(element)
 
 
-@lowering("masked_fill")
+@lowering("masked_fill", pointwise=True, inference="miniature")
 def _masked_fill(site: Site, x: View, mask: View, value: Any) -> View:
     return _where(site, mask, value, x)

@@ -10,11 +10,19 @@ from firesteel.core.layout import dense_strides, stride_order
 from firesteel.core.loop_body.indexing import Index
 from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type, is_float
 from firesteel.core.loop_body.tensors import Body, View
+from firesteel.core.registry import define, lowering
 from firesteel.core.size import Size, divide_exactly
-from firesteel.operators.gathers import checked, scatter
+from firesteel.operators.indexing import checked, scatter
 from firesteel.operators.movement import within
 from firesteel.operators.reductions import mean
-from firesteel.operators.site import Position, Site, lowering
+from firesteel.operators.site import Position, Site
+
+for _rank in (2, 3):
+    for _name in ("avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d", "fractional_max_pool{}d"):
+        define(_name.format(_rank), _name.format(_rank) + "_backward", integers="indices")
+    define(f"max_pool{_rank}d_with_indices max_pool{_rank}d_with_indices_backward", integers="indices")
+define("max_pool2d_backward max_unpool2d max_unpool3d", integers="indices")
+
 
 _LARGEST_WINDOW = 25
 

@@ -1,15 +1,30 @@
 """Reductions. Those that need two looks at a row, such as argmax, are two loops that fusion makes one kernel."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import ZERO, combine
 from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type
 from firesteel.core.loop_body.tensors import Body, View
+from firesteel.core.registry import decomposition, define, lowering
 from firesteel.core.size import is_nonnegative, product
-from firesteel.operators.site import Position, Site, lowering, wrap
+from firesteel.operators.site import Position, Site, wrap
+from firesteel.torch_private.rewriting import table_decomposition
+
+aten = torch.ops.aten
+
+define("sum mean prod amax amin max min argmax argmin any all cumsum", inference="miniature")
+define("var var_mean std logsumexp linalg_vector_norm", inference="miniature")
+define("logsumexp nansum", from_table=True, dtypes="float")
+define("aminmax count_nonzero", from_table=True, dtypes="exact")
+define("var var_mean std std_mean", dtypes="moments")
+define("prims::sum.default", decomposition=lambda x, dims, output_dtype=None: aten.sum(x, dims, dtype=output_dtype))
 
 
 def _dims(x: View, dim: int | Sequence[int] | None) -> list[int]:
@@ -32,10 +47,10 @@ def _reduction(kind: str, site: Site, x: View, dim: Any = None, keepdim: bool = 
     return site.reduce(kind, x.sizes, dims, lambda body, at: body.read(x, at).to(site.dtype), site.output())
 
 
-lowering("sum.default", "sum.dim_IntList")(functools.partial(_reduction, "sum"))
-lowering("prod.default", "prod.dim_int")(functools.partial(_reduction, "prod"))
-lowering("amax", "max.default")(functools.partial(_reduction, "max"))
-lowering("amin", "min.default")(functools.partial(_reduction, "min"))
+lowering("sum.default sum.dim_IntList")(functools.partial(_reduction, "sum"))
+lowering("prod.default prod.dim_int")(functools.partial(_reduction, "prod"))
+lowering("amax max.default")(functools.partial(_reduction, "max"))
+lowering("amin min.default")(functools.partial(_reduction, "min"))
 
 
 def _quantifier(kind: str, site: Site, x: View, dim: Any = None, keepdim: bool = False) -> View:
@@ -43,11 +58,11 @@ def _quantifier(kind: str, site: Site, x: View, dim: Any = None, keepdim: bool =
     return site.reduce(kind, x.sizes, dims, lambda body, at: body.read(x, at).to("bool"), site.output())
 
 
-lowering("any.default", "any.dim", "any.dims")(functools.partial(_quantifier, "max"))
-lowering("all.default", "all.dim", "all.dims")(functools.partial(_quantifier, "min"))
+lowering("any.default any.dim any.dims")(functools.partial(_quantifier, "max"))
+lowering("all.default all.dim all.dims")(functools.partial(_quantifier, "min"))
 
 
-@lowering("mean.default", "mean.dim")
+@lowering("mean.default mean.dim")
 def mean(site: Site, x: View, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> View:
     dims, wide = _dims(x, dim), arithmetic_type(site.dtype)
     count = product(x.sizes[each] for each in dims)
@@ -77,5 +92,52 @@ def _extreme(kind: str, site: Site, x: View, dim: int | None = None, keepdim: bo
     return (best, places) if len(site.results) == 2 else places
 
 
-lowering("argmax", "max.dim")(functools.partial(_extreme, "max"))
-lowering("argmin", "min.dim")(functools.partial(_extreme, "min"))
+lowering("argmax max.dim")(functools.partial(_extreme, "max"))
+lowering("argmin min.dim")(functools.partial(_extreme, "min"))
+
+
+@decomposition("linalg_vector_norm.default", dtypes="float")
+def _vector_norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if isinstance(order, (int, float)) and order == 2 and dtype is None:
+        return aten.sum.dim_IntList(x * x, dim, keepdim).sqrt()
+    table = table_decomposition(aten.linalg_vector_norm.default)
+    return NotImplemented if table is None else table(x, order, dim, keepdim, dtype=dtype)
+
+
+def _moments(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """In two passes: the one-pass formula loses every digit when the mean is large."""
+    dims = list(dim or range(x.dim()))
+    freedom = math.prod(x.shape[each] for each in dims if x.dim()) - (1 if correction is None else correction)
+    if freedom <= 0:
+        return NotImplemented  # Eager warns.
+    mean = x.mean(dims, keepdim=True)
+    deviation = x - mean
+    variance = aten.sum.dim_IntList(deviation * deviation, dims, keepdim) / freedom
+    return variance, mean if keepdim else mean.squeeze(dims)
+
+
+@decomposition("var_mean.correction")
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """Eager's running mean on a CPU turns an infinity into NaN, unless that infinity is the last element."""
+    moments = _moments(x, dim, correction=correction, keepdim=keepdim)
+    if moments is NotImplemented or x.device.type != "cpu" or not x.dim():
+        return moments
+    variance, mean = moments
+    dims = list(dim or range(x.dim()))
+    last = infinite = (x.abs() == math.inf).to(x.dtype)
+    for each in dims:
+        last = last.narrow(each, x.shape[each] - 1, 1)
+    earlier = aten.sum.dim_IntList(infinite, dims, True) > last
+    return variance, torch.where(earlier if keepdim else earlier.squeeze(dims), math.nan, mean)
+
+
+def _from_moments(name: str, moments_of: Callable[..., Any], pick: Callable[[Tensor, Tensor], object]) -> None:
+    @decomposition(name)
+    def picked(*args: object, **kwargs: object) -> object:
+        moments = moments_of(*args, **kwargs)
+        return moments if moments is NotImplemented else pick(*moments)
+
+
+_from_moments("var.correction", _moments, lambda variance, mean: variance)
+_from_moments("std.correction", _moments, lambda variance, mean: variance.sqrt())
+_from_moments("std_mean.correction", _var_mean, lambda variance, mean: (variance.sqrt(), mean))

@@ -1,8 +1,11 @@
-"""What a lowering works with: one call of an operator, and ways to describe its results as loops."""
+"""What a lowering works with: one call of an operator, and ways to describe its results as loops.
+
+A lowering is `function(site, *args, **kwargs)`, with tensors as `View`s. It returns a view for each result, or raises
+`Unsupported`, which discards all that it made and leaves the call to PyTorch.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
 
 import torch
 
@@ -14,26 +17,9 @@ from firesteel.core.size import Size, hint, product
 
 Position = Sequence[Index]
 Element = Callable[[Body, Position], Value]
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
-LOWERINGS: dict[str, Callable[..., Any]] = {}
-"""By name, as in "aten.sum.dim_IntList", or "aten.sum" for all its overloads."""
 
 _LONGEST_UNROLLED_REDUCTION = 4
-
-
-def lowering(*names: str) -> Callable[[Lowering], Lowering]:
-    """Registers `function(site, *args, **kwargs)`, which gets tensors as `View`s and sizes as `Size`s.
-
-    It returns a view for each result, or raises `Unsupported`, which discards all that it made.
-    """
-
-    def register(function: Lowering) -> Lowering:
-        for name in names:
-            LOWERINGS[f"aten.{name}"] = function
-        return function
-
-    return register
 
 
 class Site:

@@ -4,20 +4,36 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from firesteel.core.ir import ITEM_SIZES
 from firesteel.core.layout import dense_strides, is_dense, reshape_strides, span
 from firesteel.core.loop_body.program import Unsupported
 from firesteel.core.loop_body.tensors import View, replace_at
+from firesteel.core.registry import define, lowering
 from firesteel.core.size import Size, is_nonnegative, maximum
-from firesteel.operators.site import Site, lowering, wrap
+from firesteel.operators.site import Site, wrap
+
+aten = torch.ops.aten
+
+define("_unsafe_view.default unsafe_split.Tensor unsafe_split_with_sizes.default", aliases=True)
+define("as_strided as_strided_copy as_strided_scatter _reshape_alias set", reads_storage=True)
+define("alias_copy expand_copy permute_copy squeeze_copy t_copy transpose_copy", from_table=True, dtypes="exact")
+define("unsqueeze_copy view_copy", from_table=True, dtypes="exact")
+for _view in (aten.t.default, aten.unsqueeze.default, aten.as_strided.default, aten.transpose.int):
+    define(f"{_view.overloadpacket.__name__}_.default", in_place_of=_view)
+for _name in ("default", "dim", "dims"):
+    define(f"squeeze_.{_name}", in_place_of=getattr(aten.squeeze, _name))
+for _name in ("size.int", "stride.int", "numel", "storage_offset"):
+    define(f"sym_{_name}", query=_name.removesuffix(".int"), reads_layout_only=True)
 
 
-@lowering("alias", "detach", "lift_fresh")
+@lowering("alias detach lift_fresh", identity=True)
 def _alias(site: Site, x: View) -> View:
     return x
 
 
-@lowering("view.default", "_unsafe_view", "squeeze", "unsqueeze")
+@lowering("view.default _unsafe_view squeeze unsqueeze")
 def _reshape(site: Site, x: View, *shape: Any) -> View:
     strides = reshape_strides(x.sizes, x.strides, site.sizes)
     if strides is not None:
@@ -39,7 +55,7 @@ def _permute(site: Site, x: View, dims: Sequence[int]) -> View:
     return x.permute(dims)
 
 
-@lowering("t", "transpose.int")
+@lowering("t transpose.int")
 def _transpose(site: Site, x: View, first: int = 0, second: int = -1) -> View:
     dims = list(range(len(x.sizes)))
     if dims:
@@ -90,7 +106,7 @@ def _unbind(site: Site, x: View, dim: int = 0) -> list[View]:
     return [_select(site, x, dim, index) for index in range(len(site.results))]
 
 
-@lowering("split.Tensor", "split_with_sizes")
+@lowering("split.Tensor split_with_sizes")
 def _split(site: Site, x: View, lengths: Any, dim: int = 0) -> list[View]:
     dim = wrap(dim, len(x.sizes))
     lengths = [result.sizes[dim] for result in site.results]

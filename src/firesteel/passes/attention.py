@@ -5,16 +5,16 @@ import operator
 import torch
 from torch import fx
 
+from firesteel.core.nodes import argument, packet
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.masks import classify
-from firesteel.passes.operators import argument, packet, packets
 from firesteel.passes.values import layout, value
 from firesteel.torch_private.rewriting import on_fake_tensors, schema
 
 aten = torch.ops.aten
 
-_FORWARD = packets("_scaled_dot_product_flash_attention_for_cpu")
-_BACKWARD = packets("_scaled_dot_product_flash_attention_for_cpu_backward")
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -26,7 +26,7 @@ def _call_with(rewriter: Rewriter, node: fx.Node, val: object, **changes: object
     return rewriter.emit(node.target, args, val, {p.name: given[p.name] for p in parameters if p.kwarg_only})
 
 
-@rule(_FORWARD | _BACKWARD)
+@rule(_FORWARD, _BACKWARD)
 def fold_attention_mask(rewriter: Rewriter, node: fx.Node) -> Replacement:
     """A mask that hides exactly the future becomes `is_causal`, and one that hides nothing goes."""
     mask = argument(node, "attn_mask")
@@ -65,7 +65,7 @@ def _sum_over_copies(gradient: fx.Node, source: fx.Node) -> fx.Node | None:
     return total if sums_copies and layout(value(total)).sizes == (batch, heads, 1, length, width) else None
 
 
-@rule(_FORWARD | _BACKWARD)
+@rule(_FORWARD, _BACKWARD)
 def group_queries(rewriter: Rewriter, node: fx.Node) -> Replacement:
     """Keys and values that were copied for each query head are read in place."""
     keys, values = (_unrepeated(argument(node, name)) for name in ("key", "value"))
@@ -73,7 +73,7 @@ def group_queries(rewriter: Rewriter, node: fx.Node) -> Replacement:
         return None
     if layout(value(keys)).sizes[1] != layout(value(values)).sizes[1]:
         return None
-    if packet(node) in _FORWARD:
+    if packet(node) is _FORWARD:
         return _call_with(rewriter, node, value(node), key=keys, value=values)
     if any(user.target is not operator.getitem or rewriter.is_observed(user) and user.args[1] for user in node.users):
         return None

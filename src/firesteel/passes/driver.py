@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from firesteel.core import faults, logs
+from firesteel.core.nodes import base, has_effect, is_control_flow, packet
 from firesteel.core.size import product
-from firesteel.passes.operators import STORAGE_READERS, base, has_effect, is_control_flow, packet
+from firesteel.operators import lookup
 from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.templates import Slot, Template, record
 from firesteel.passes.values import FLOW, SYMBOLIC, key, layout, tensors, value
@@ -28,12 +29,12 @@ class Rule(NamedTuple):
 
     name: str
     apply: Callable[["Rewriter", fx.Node], Replacement]
-    packets: frozenset[Any] | None
+    packets: frozenset[object]
 
 
-def rule(packets: Iterable[Any] | None = None) -> Callable[[Callable[["Rewriter", fx.Node], Replacement]], Rule]:
+def rule(*packets: object) -> Callable[[Callable[["Rewriter", fx.Node], Replacement]], Rule]:
     """Makes a function a rule for calls of these operators, or for all calls."""
-    return lambda function: Rule(function.__name__, function, None if packets is None else frozenset(packets))
+    return lambda function: Rule(function.__name__, function, frozenset(packets))
 
 
 class Rewriter:
@@ -76,7 +77,7 @@ class Rewriter:
 
     def _offer(self, node: fx.Node, rules: Sequence[Rule]) -> bool:
         for name, apply, packets in rules:
-            if packets is not None and packet(node) not in packets:
+            if packets and packet(node) not in packets:
                 continue
             self._current = node
             replacement = apply(self, node)
@@ -106,7 +107,7 @@ class Rewriter:
             yield node
         elif node.op == "output" or node.target is aten.copy_.default or is_control_flow(node):
             yield from map(base, node.all_input_nodes)
-        elif packet(node) in STORAGE_READERS:
+        elif lookup(node.target).reads_storage:
             yield base(node.args[0])
 
     def _replace_results(self, node: fx.Node, replacement: Replacement) -> bool:

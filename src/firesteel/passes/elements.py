@@ -12,8 +12,8 @@ import sympy
 import torch
 from torch import fx
 
+from firesteel.core.nodes import argument, packet
 from firesteel.passes.folding import uniform
-from firesteel.passes.operators import argument, packet
 from firesteel.passes.values import layout, size_key, value
 
 Position = Sequence[Any]

@@ -6,19 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.core import effects, faults
+from firesteel.core import faults
+from firesteel.core.nodes import argument, has_effect, is_view, readers
 from firesteel.core.size import product
+from firesteel.operators import lookup
 from firesteel.passes.driver import Replacement, Rewriter, rule
-from firesteel.passes.operators import (
-    STORAGE_READERS,
-    argument,
-    has_effect,
-    is_cheap,
-    is_pointwise,
-    is_view,
-    packet,
-    readers,
-)
 from firesteel.passes.values import layout, symbols, tensors, value
 from firesteel.torch_private.rewriting import on_real_tensors
 
@@ -27,17 +19,16 @@ aten = torch.ops.aten
 LIMIT = 1 << 22
 """The most elements in a tensor that is computed while compiling."""
 
-_FILLS = {aten.full: "fill_value", aten.full_like: "fill_value", aten.new_full: "fill_value", aten.scalar_tensor: "s"}
-_IMPLIED = {aten.zeros: 0, aten.zeros_like: 0, aten.new_zeros: 0, aten.ones: 1, aten.ones_like: 1, aten.new_ones: 1}
 _PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
 
 
 def uniform(node: fx.Node) -> bool | int | float | None:
     """The number that every element of the tensor equals, if the graph plainly says so."""
     dtype = getattr(value(node), "dtype", None)
-    while is_view(node) and packet(node) not in STORAGE_READERS and not has_effect(node):
+    while is_view(node) and not lookup(node.target).reads_storage and not has_effect(node):
         node = node.args[0]
-    number = argument(node, _FILLS[packet(node)]) if packet(node) in _FILLS else _IMPLIED.get(packet(node))
+    fill = lookup(node.target).fills_with
+    number = argument(node, fill) if isinstance(fill, str) else fill
     if type(number) not in (bool, int, float) or dtype not in _PLAIN or value(node).dtype != dtype:
         return None
     try:
@@ -52,7 +43,11 @@ def uniform(node: fx.Node) -> bool | int | float | None:
 def fold_uniform_operands(rewriter: Rewriter, node: fx.Node) -> Replacement:
     """A pointwise operator on tensors of one value each is a tensor of one value, whatever the sizes."""
     result = value(node)
-    if not is_pointwise(node.target) or getattr(result, "dtype", None) not in _PLAIN or "device" in node.kwargs:
+    if (
+        not lookup(node.target).fuses_pointwise
+        or getattr(result, "dtype", None) not in _PLAIN
+        or "device" in node.kwargs
+    ):
         return None
     numbers = {}
     for operand in node.all_input_nodes:
@@ -89,7 +84,7 @@ class Constants:
         for node in rewriter.graph.nodes:
             if self._is_constant(node):
                 self.nodes.add(node)
-                cheap = node.op == "get_attr" or is_view(node) or is_cheap(node.target)
+                cheap = node.op == "get_attr" or is_view(node) or lookup(node.target).is_cheap
                 if not cheap or any(operand in self.costly for operand in node.all_input_nodes):
                     self.costly.add(node)
 
@@ -105,7 +100,7 @@ class Constants:
         if node.op != "call_function" or not all(operand in self.nodes for operand in node.all_input_nodes):
             return False
         builtin = node.target is operator.getitem or getattr(node.target, "namespace", None) == "aten"
-        if not builtin or has_effect(node) or packet(node) in effects.UNDEFINED or symbols(value(node)):
+        if not builtin or has_effect(node) or lookup(node.target).uninitialised or symbols(value(node)):
             return False
         results = list(tensors(value(node)))
         return bool(results) and all(product(layout(t).sizes) <= LIMIT and t.device.type != "meta" for t in results)

@@ -14,9 +14,10 @@ import torch
 from torch import fx
 
 from firesteel.core import events
+from firesteel.core.nodes import base, has_effect
 from firesteel.core.wrappers import SavedValues
+from firesteel.operators import lookup
 from firesteel.passes.driver import Observer, Rewriter
-from firesteel.passes.operators import SIZE_QUERIES, base, has_effect, packet, packets
 from firesteel.passes.pipeline import run_sweeps
 from firesteel.passes.rules import merge_equal_calls
 from firesteel.passes.saving import choose, is_backward, is_number
@@ -25,11 +26,6 @@ from firesteel.passes.values import is_dense, key, symbols, value
 from firesteel.torch_private.rewriting import expression, on_fake_tensors, on_real_tensors
 
 aten = torch.ops.aten
-
-_LAYOUT_READERS = SIZE_QUERIES | packets("""
-    zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full new_empty
-    new_empty_strided
-""")
 
 
 class MissingValue(Exception):
@@ -77,13 +73,15 @@ class _Joint:
                 node.meta["backward"] = is_backward(node.args[0])  # A tuple cannot be saved, only its parts.
             elif node.op == "call_function" and any(map(is_backward, node.all_input_nodes)):
                 node.meta["backward"] = True
-            elif packet(node) in SIZE_QUERIES:
+            elif lookup(node.target).query:
                 node.meta["backward"] = False  # Saving a size is cheaper than saving its tensor.
 
     def _read_by_backward(self) -> set[fx.Node]:
         calls = (node for node in self.graph.nodes if node.op == "call_function")
         users = [node for node in calls if is_backward(node) or node.meta.get("recompute")]
-        read = [operand for node in users if packet(node) not in _LAYOUT_READERS for operand in node.all_input_nodes]
+        read = [
+            operand for node in users if not lookup(node.target).reads_layout_only for operand in node.all_input_nodes
+        ]
         return {base(node) for node in read}
 
     def backward_nodes(self) -> list[fx.Node]:
@@ -286,7 +284,7 @@ class _Backward:
 
     def _recall_size(self, node: fx.Node) -> bool:
         """A size of a tensor in the forward can usually be had from the saved symbols, without the tensor."""
-        if is_backward(node) or packet(node) not in SIZE_QUERIES:
+        if is_backward(node) or not lookup(node.target).query:
             return False
         size = value(node)
         with contextlib.suppress(UnknownNumber):

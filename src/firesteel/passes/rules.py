@@ -1,15 +1,17 @@
 """The general rules: decomposition, no-op removal and common subexpressions."""
 
+import functools
 import operator
 from typing import Any
 
 import torch
 from torch import fx
 
-from firesteel.passes.decompositions import decomposition, expansion
+from firesteel.core.nodes import argument, base, has_effect, is_view, packet
+from firesteel.operators import lookup
+from firesteel.operators.decomposing import expand, find_decomposition
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.folding import uniform
-from firesteel.passes.operators import STORAGE_READERS, argument, base, has_effect, is_view, packet, packets
 from firesteel.passes.values import is_dense, key, layout, tensors, value
 
 aten = torch.ops.aten
@@ -17,9 +19,9 @@ aten = torch.ops.aten
 
 @rule()
 def decompose(rewriter: Rewriter, node: fx.Node) -> Replacement:
-    if decomposition(node.target) is None or any(t.is_complex() for t in tensors(value(node))):
+    if find_decomposition(node.target) is None or any(t.is_complex() for t in tensors(value(node))):
         return None
-    return rewriter.expand(node.target, expansion(node.target), node.args, node.kwargs, value(node))
+    return rewriter.expand(node.target, functools.partial(expand, node.target), node.args, node.kwargs, value(node))
 
 
 @rule()
@@ -28,14 +30,14 @@ def drop_idle_views(rewriter: Rewriter, node: fx.Node) -> Replacement:
     if not is_view(node) or has_effect(node) or not isinstance(value(node), torch.Tensor):
         return None
     wanted, source = layout(value(node)), node
-    while is_view(source) and packet(source) not in STORAGE_READERS and not has_effect(source):
+    while is_view(source) and not lookup(source.target).reads_storage and not has_effect(source):
         source = source.args[0]
         if isinstance(value(source), torch.Tensor) and layout(value(source)) == wanted:
             return source
     return None
 
 
-@rule(packets("clone _to_copy copy lift_fresh_copy cat"))
+@rule(aten.clone, aten._to_copy, aten.copy, aten.lift_fresh_copy, aten.cat)
 def drop_idle_copies(rewriter: Rewriter, node: fx.Node) -> Replacement:
     """A copy that changes neither dtype nor layout is its source. The driver keeps it if its memory must be fresh."""
     source = node.args[1] if packet(node) is aten.copy else node.args[0]
@@ -50,7 +52,7 @@ def _number(operand: Any) -> Any:
     return uniform(operand) if isinstance(operand, fx.Node) else operand
 
 
-@rule(packets("add sub mul div pow"))
+@rule(aten.add, aten.sub, aten.mul, aten.div, aten.pow)
 def drop_neutral_operands(rewriter: Rewriter, node: fx.Node) -> Replacement:
     """`x * 1`, `x / 1`, `x ** 1` and `x - 0`. For floats, `x + 0` is not among them: it turns -0.0 into 0.0."""
     result = value(node)
@@ -76,7 +78,7 @@ def _is_neutral(op: Any, number: Any, result: torch.Tensor) -> bool:
     return number == 0
 
 
-@rule(packets("add"))
+@rule(aten.add)
 def scatter_onto_product(rewriter: Rewriter, node: fx.Node) -> Replacement:
     """The gradient of a tied embedding: its rows are added onto the product's share, not onto zeros and then to that.
 

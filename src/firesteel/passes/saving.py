@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import fx
 
+from firesteel.core.nodes import base, has_effect, is_view, readers
+from firesteel.operators import lookup
 from firesteel.passes.flow import SINK, SOURCE, Network
-from firesteel.passes.operators import base, has_effect, is_cheap, is_pointwise, is_primitive, is_view, readers
 from firesteel.passes.values import value
 from firesteel.torch_private.rewriting import size_hint
 
@@ -56,7 +57,7 @@ def choose(graph: fx.Graph, needed: Iterable[fx.Node], volatile: Collection[fx.N
 
 
 def _fuses(node: fx.Node) -> bool:
-    return is_primitive(node.target)
+    return lookup(node.target).is_primitive
 
 
 def _elements(node: fx.Node) -> int:
@@ -81,7 +82,9 @@ class _CostModel:
         """Pointwise results that a product can store in place of its own, since nothing else reads that."""
 
         for node in graph.nodes:
-            if is_pointwise(node.target) and any(self._only_feeds(base(arg), node) for arg in node.all_input_nodes):
+            if lookup(node.target).fuses_pointwise and any(
+                self._only_feeds(base(arg), node) for arg in node.all_input_nodes
+            ):
                 self._epilogues.add(node)
             before = max((self._stage[operand] for operand in node.all_input_nodes), default=0)
             free = node.op != "call_function" or _fuses(node) or is_view(node) or node.target is operator.getitem
@@ -102,7 +105,7 @@ class _CostModel:
             return self._is_checkpointed(node) and self.may_recompute(node.args[0])
         if node.meta.get("recompute"):
             return not isinstance(value(node), torch.Tensor) or self._is_checkpointed(node)
-        if not is_cheap(node.target):
+        if not lookup(node.target).is_cheap:
             return False
         if all(map(is_number, node.all_input_nodes)):
             return True

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from firesteel.passes.decompositions import decomposition
-from firesteel.passes.operators import is_primitive, makes_view
+from firesteel.operators import lookup
+from firesteel.operators.decomposing import find_decomposition
 from firesteel.passes.values import SYMBOLIC, layout, leaves, symbols, tensors
 from firesteel.torch_private.rewriting import Interceptor, is_composite, on_fake_tensors
 
@@ -83,18 +83,20 @@ class _Recorder:
     def _handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.prim.device.default:
             return op(*args)
-        function = decomposition(op) or (op.decompose if is_composite(op) and not is_primitive(op) else None)
+        function = find_decomposition(op) or (
+            op.decompose if is_composite(op) and not lookup(op).is_primitive else None
+        )
         if function is not None:
             with self.mode:
                 result = function(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if not is_primitive(op):
+        if not lookup(op).is_primitive:
             raise Unsupported(f"{op} is not a primitive")
         step_args, step_kwargs = fx.node.map_aggregate((args, kwargs), self._slot)
         result = op(*args, **kwargs)
         index = self._add(Step(op, step_args, step_kwargs, result))
-        base = step_args[0].base if makes_view(op) else None
+        base = step_args[0].base if lookup(op).aliases else None
         for part, tensor in enumerate(tensors(result)):
             self._slots.setdefault(id(tensor), Slot(index, None if tensor is result else part, base))
         return result

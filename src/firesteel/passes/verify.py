@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.passes.operators import STORAGE_READERS, has_effect, is_control_flow, packet
+from firesteel.core.nodes import has_effect, is_control_flow
+from firesteel.operators import lookup
 from firesteel.passes.values import key, layout, symbols, tensors, value
 from firesteel.torch_private.rewriting import Operator, on_fake_tensors, schema
 
@@ -54,7 +55,7 @@ def _problem(node: fx.Node) -> str | None:
     if "val" not in node.meta and schema(node.target).returns:
         return "has no value"
     results = list(tensors(value(node)))
-    if not results or has_effect(node) or packet(node) in STORAGE_READERS:
+    if not results or has_effect(node) or lookup(node.target).reads_storage:
         return None
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
     if not symbols(results) <= symbols([args, list(kwargs.values())]):

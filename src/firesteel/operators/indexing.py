@@ -3,13 +3,30 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from firesteel.core.ir import BOUNDS_ERROR, INDEX_ERROR, NARROW_FLOATS
 from firesteel.core.loop_body.indexing import Index
 from firesteel.core.loop_body.program import Unsupported, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
+from firesteel.core.registry import decomposition, define, lowering
 from firesteel.core.size import Size, is_nonnegative
 from firesteel.operators.pointwise import fetch
-from firesteel.operators.site import Position, Site, lowering, wrap
+from firesteel.operators.site import Position, Site, wrap
+
+aten = torch.ops.aten
+
+define("index index_select gather take scatter scatter_add scatter_reduce", fails_on="index", integers="indices")
+define("index_put index_add index_copy index_fill index_reduce", fails_on="index", integers="indices")
+define("put embedding", fails_on="index")
+define("_unsafe_index _unsafe_masked_index _index_put_impl _unsafe_index_put", integers="indices")
+define("_unsafe_masked_index_put_accumulate masked_scatter masked_scatter_backward", integers="indices")
+define("_embedding_bag _embedding_bag_forward_only", integers="offsets")
+define("embedding gather index_select", inference="miniature")
+define("embedding_dense_backward", inference="miniature", integers="indices")
+define("index_copy.default index_put.default scatter.src", patchable=True)
+
 
 Locator = Callable[[Body, Position], Position]
 
@@ -88,7 +105,7 @@ def _embedding(site: Site, table: View, index: View, *options: Any) -> View:
     )
 
 
-@lowering("index.Tensor", "_unsafe_index.Tensor")
+@lowering("index.Tensor _unsafe_index.Tensor")
 def _index(site: Site, x: View, indices: Sequence[View | None]) -> View:
     return _gather(site, x, _advanced(x, indices)[0])
 
@@ -116,7 +133,7 @@ def scatter(
     return result
 
 
-@lowering("index_put.default", "_unsafe_index_put")
+@lowering("index_put.default _unsafe_index_put")
 def _index_put(site: Site, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False) -> View:
     mask = indices[0] if len(indices) == 1 else None
     if mask is not None and mask.dtype == "bool" and not accumulate and all(size == 1 for size in values.sizes):
@@ -138,15 +155,24 @@ def _require_fit(source: View, sizes: Sequence[Size]) -> None:
         raise Unsupported
 
 
-@lowering("scatter.src", "scatter.value", "scatter_add.default")
+@lowering("scatter.src scatter.value scatter_add.default")
 def _scatter_elements(site: Site, x: View, dim: int, index: View, source: Any) -> View:
     locate, dim = _along(x, dim, index, BOUNDS_ERROR)
     return scatter(site, x, index.sizes, locate, [dim], source, site.operator == "aten.scatter_add.default")
 
 
-@lowering("index_add.default", "index_copy.default")
+@lowering("index_add.default index_copy.default")
 def _scatter_slices(site: Site, x: View, dim: int, index: View, source: View, alpha: Any = 1) -> View:
     locate, dim = _along(x, dim, index, INDEX_ERROR)
     if alpha != 1 or source.sizes != replace_at(x.sizes, dim, index.sizes[0] if index.sizes else 1):
         raise Unsupported
     return scatter(site, x, source.sizes, locate, [dim], source, site.operator == "aten.index_add.default")
+
+
+@decomposition("embedding_dense_backward.default", dtypes="indexed")
+def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, scale_by_frequency: bool) -> Any:
+    if scale_by_frequency:
+        return NotImplemented
+    if padding >= 0:
+        grad = torch.where((indices == padding).unsqueeze(-1), 0, grad)
+    return aten.index_put(grad.new_zeros(rows, grad.shape[-1]), [indices], grad, True)
