@@ -13,8 +13,8 @@ from torch._subclasses import fake_impls
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.tracing.recording.inference import UNTAGGED_DATA_DEPENDENT
-from firesteel.tracing.recording.operators import describe
+from firesteel.operators import lookup
+from firesteel.torch_private.fakes import is_composite
 
 calls = []
 
@@ -140,5 +140,5 @@ def test_no_operator_that_pytorch_knows_to_depend_on_data_is_run_on_blanks():
     rules = fake_impls.op_implementations_dict
     dependent = [op for op, rule in rules.items() if any(word in inspect.getsource(rule) for word in markers)]
     assert torch.ops.aten.nonzero.default in dependent
-    unmarked = [op for op in dependent if not (describe(op).data_dependent or describe(op).composite or op.is_view)]
-    assert {op._schema.name for op in unmarked} <= UNTAGGED_DATA_DEPENDENT
+    unmarked = [op for op in dependent if not (lookup(op).data_dependent or is_composite(op) or op.is_view)]
+    assert [op for op in unmarked if lookup(op).inference != "impossible"] == []

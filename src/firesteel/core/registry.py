@@ -5,15 +5,18 @@ has effects until it is declared `pure`.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
 
+from firesteel.core.layout import Spec
 from firesteel.torch_private.rewriting import Operator, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Infer = Callable[[Operator, Any, Any], Spec]  # from an operator and its args and kwargs to its result
+Conditions = Iterator[bool | torch.SymBool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +49,9 @@ class Entry:
     integers: Literal["indices", "offsets"] | None = None  # what its integer tensors are, if zeros in them are harmless
     stand_in: Operator | None = None  # gives results of the same layout, and draws no random numbers
     layout: Callable[..., Any] | None = None  # the result's layout for symbolic sizes
-    precondition: Callable[..., Any] | None = None  # yields what the kernel requires of its operands' sizes
+    precondition: Callable[..., Conditions] | None = None  # from `Infer` and the arguments: what the kernel requires
     inverse: Callable[..., Any] | None = None  # of a view: its parent's contents after a write through it
+    answer: Callable[..., object] | None = None  # gives the result of an operator that computes nothing
     recording: Callable[..., Any] | None = None  # records something else in its place
 
     # Passes and code generation

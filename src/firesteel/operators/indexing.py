@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from firesteel.core.ir import BOUNDS_ERROR, INDEX_ERROR, NARROW_FLOATS
+from firesteel.core.layout import Spec
 from firesteel.core.loop_body.indexing import Index
 from firesteel.core.loop_body.program import Unsupported, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
-from firesteel.core.registry import decomposition, define, lowering
-from firesteel.core.size import Size, is_nonnegative
+from firesteel.core.registry import Conditions, Infer, decomposition, define, lowering, precondition
+from firesteel.core.size import Size, identity, is_nonnegative
 from firesteel.operators.pointwise import fetch
 from firesteel.operators.site import Position, Site, wrap
 
@@ -176,3 +177,21 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     if padding >= 0:
         grad = torch.where((indices == padding).unsqueeze(-1), 0, grad)
     return aten.index_put(grad.new_zeros(rows, grad.shape[-1]), [indices], grad, True)
+
+
+@precondition(aten.gather.default, aten.scatter_add.default, aten.scatter_add_.default)
+@precondition(aten.scatter.src, aten.scatter_.src, aten.scatter.value, aten.scatter_.value)
+def _index_fits(infer: Infer, x: Spec, dim: int, index: Spec, source: Any = None) -> Conditions:
+    for limits, free in ((x, dim % max(len(x.sizes), 1)), (source, None)):
+        if type(limits) is Spec and not index.is_empty:
+            pairs = enumerate(zip(index.sizes, limits.sizes))
+            yield from (own <= limit for at, (own, limit) in pairs if at != free and identity(own) != identity(limit))
+
+
+@precondition(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+def _values_fit(infer: Infer, x: Spec, indices: Any, values: Spec, *options: Any) -> Conditions:
+    symbolic = any(spec and spec.symbolic for spec in (x, values, *indices))
+    if symbolic and not any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
+        sizes = infer(aten.index.Tensor, (x, indices), {}).sizes
+        pairs = zip(reversed(values.sizes), reversed(sizes))
+        yield from (own == size for own, size in pairs if identity(own) not in (1, identity(size)))

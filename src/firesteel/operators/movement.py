@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from firesteel.core.layout import Spec
 from firesteel.core.loop_body.indexing import ZERO, Index
 from firesteel.core.loop_body.program import Unsupported, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
-from firesteel.core.registry import decomposition, define, lowering
-from firesteel.core.size import Size, hint, is_nonnegative
+from firesteel.core.registry import Conditions, Infer, decomposition, define, lowering, precondition
+from firesteel.core.size import Size, hint, identity, is_nonnegative
 from firesteel.operators.pointwise import fetch
 from firesteel.operators.site import Position, Site, wrap
 from firesteel.operators.views import selected, slice_start
+from firesteel.torch_private.rewriting import Operator
 
 aten = torch.ops.aten
 
@@ -142,3 +144,13 @@ def _repeat(site: Site, x: View, repeats: Any) -> View:
         raise Unsupported
     added = len(site.sizes) - len(x.sizes)
     return site.compute(lambda body, at: body.read(x, [own % size for own, size in zip(at[added:], x.sizes)]))
+
+
+def _part_fits(view: Operator, infer: Infer, whole: Spec, part: Spec, *where: object) -> Conditions:
+    sizes = infer(view, (whole, *where), {}).sizes
+    yield len(sizes) == len(part.sizes)
+    yield from (a == b for a, b in zip(sizes, part.sizes) if identity(a) != identity(b))
+
+
+precondition("slice_scatter.default")(functools.partial(_part_fits, aten.slice.Tensor))
+precondition("select_scatter.default")(functools.partial(_part_fits, aten.select.int))

@@ -1,18 +1,19 @@
 """Views, which are arithmetic on strides and run nothing."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from firesteel.core.ir import ITEM_SIZES
-from firesteel.core.layout import dense_strides, is_dense, reshape_strides, span
+from firesteel.core.layout import Spec, dense_strides, is_dense, reshape_strides, span
 from firesteel.core.loop_body.program import Unsupported
 from firesteel.core.loop_body.tensors import View, replace_at
-from firesteel.core.registry import define, lowering
-from firesteel.core.size import Size, is_nonnegative, maximum
+from firesteel.core.registry import Conditions, Infer, define, inverse, lowering, precondition
+from firesteel.core.size import Size, identity, is_nonnegative, maximum
 from firesteel.operators.site import Site, wrap
+from firesteel.torch_private.rewriting import Operator
 
 aten = torch.ops.aten
 
@@ -139,3 +140,65 @@ def _as_strided(site: Site, x: View, sizes: Any, strides: Sequence[Size], offset
     if not fits or not (offset is None if buffer.external else is_dense(buffer.sizes, buffer.strides)):
         raise Unsupported
     return View(buffer, site.sizes, tuple(strides), start)
+
+
+@precondition(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _stays(infer: Infer, x: Spec, dims: Any = None) -> Conditions:
+    """PyTorch keeps a dimension whose size depends on data."""
+    chosen = range(len(x.sizes)) if dims is None else [dims] if isinstance(dims, int) else dims
+    sizes = [x.sizes[dim] for dim in chosen if -len(x.sizes) <= dim < len(x.sizes)]
+    return (size != 1 for size in sizes if type(identity(size)) is not int)
+
+
+# Inverses: each returns the contents of a view's parent after a write through the view.
+
+
+class ViewWrite(NamedTuple):
+    """A write through the view `op(parent, *args)`. Contents are nodes of the trace, and `call` records a new one."""
+
+    call: Callable[..., Any]
+    op: Operator
+    args: Sequence[Any]
+    part: int | None  # which result, of an operator that makes several views
+    view: Spec
+    parent: Spec
+    old: Callable[[], object]  # reads the parent's contents
+    new: Any  # the view's contents
+
+    def contiguous(self, *, copy: bool = False) -> object:
+        """`new`, in row-major order."""
+        if self.new.result.is_contiguous and not copy:
+            return self.new
+        return self.call(aten.clone.default, self.new, memory_format=torch.contiguous_format)
+
+
+inverse("view.default")(lambda w: w.call(w.op, w.contiguous(), w.parent.sizes))
+inverse("view.dtype")(lambda w: w.call(w.op, w.contiguous(), w.parent.dtype))
+inverse("expand.default unsqueeze.default squeeze")(lambda w: w.call(aten.view.default, w.new, w.parent.sizes))
+inverse("t.default transpose.int")(lambda w: w.call(w.op, w.new, *w.args))
+inverse("_conj.default")(lambda w: w.call(aten._conj_physical.default, w.new))
+inverse("_neg_view.default")(lambda w: w.call(aten.neg.default, w.new))
+inverse("view_as_real.default")(lambda w: w.call(aten.view_as_complex.default, w.contiguous(copy=True)))
+inverse("view_as_complex.default")(lambda w: w.call(aten.view_as_real.default, w.contiguous(copy=True)))
+inverse("select.int")(lambda w: w.call(aten.select_scatter.default, w.old(), w.new, *w.args))
+inverse("unbind.int")(lambda w: w.call(aten.select_scatter.default, w.old(), w.new, w.args[0], w.part))
+inverse("diagonal.default")(lambda w: w.call(aten.diagonal_scatter.default, w.old(), w.new, *w.args))
+
+
+@inverse("permute.default")
+def _permute_back(write: ViewWrite) -> object:
+    dims = [dim % len(write.view.sizes) for dim in write.args[0]]
+    return write.call(write.op, write.new, [dims.index(dim) for dim in range(len(dims))])
+
+
+@inverse("slice.Tensor")
+def _into_slice(write: ViewWrite) -> object:
+    whole = [*map(identity, write.view.sizes)] == [*map(identity, write.parent.sizes)]
+    return write.new if whole else write.call(aten.slice_scatter.default, write.old(), write.new, *write.args)
+
+
+@inverse("split.Tensor split_with_sizes.default")
+def _into_piece(write: ViewWrite) -> object:
+    sizes, dim = write.args
+    start = sum(sizes[: write.part]) if isinstance(sizes, (list, tuple)) else sizes * write.part
+    return write.call(aten.slice_scatter.default, write.old(), write.new, dim, start, start + write.view.sizes[dim])

@@ -9,12 +9,12 @@ import torch
 from firesteel.core import faults
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC, identity
+from firesteel.operators import lookup
 from firesteel.torch_private import autograd, fakes
 from firesteel.torch_private.fakes import pytree
 from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import TracedStorage, has_value, value_of
-from firesteel.tracing.recording.operators import draws
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, TapeBlock
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def _captured(rec: "Recorder", bodies: Sequence[Body]) -> list[Node]:
         found |= {node for node in nodes if not body.owns(node)}
         for node in nodes:
             if body.earlier and body.earlier.owns(node) and isinstance(node.op, fakes.OpOverload):
-                if draws(node.op, node.args, node.kwargs):
+                if lookup(node.op).draws_random(node.args, node.kwargs):
                     raise Unsupported("unsupported-operator", "a gradient needs a random number drawn in a branch")
     return sorted(found, key=lambda node: node.serial)
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.core.registry import recording
 from firesteel.core.size import SYMBOLIC, identity
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.memory import value_of
-from firesteel.tracing.recording.rewrites import rewrites
 from firesteel.tracing.recording.specs import mapped
 from firesteel.tracing.recording.tape import Node
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 
-@rewrites(aten._local_scalar_dense.default)
+@recording(aten._local_scalar_dense.default)
 def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     node = d.read(tensor)
     if (known := d.evaluate(node)) is not None:
@@ -32,7 +32,7 @@ def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     return d.tape.call_once(aten._local_scalar_dense.default, node).result
 
 
-@rewrites(aten.equal.default)
+@recording(aten.equal.default)
 def _equal(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor) -> Any:
     """Only PyTorch's own composites get here, to validate arguments. The graph asserts that they find nothing amiss."""
     if a.shape != b.shape:
@@ -52,12 +52,12 @@ def _assert_guess(d: "OperatorDispatcher", truth: Node) -> None:
     d.tape.append(aten._assert_async.msg, (truth, GUESS), {}, None, effect=True)
 
 
-@rewrites(aten.allclose.default, aten.is_set_to.default)
+@recording(aten.allclose.default, aten.is_set_to.default)
 def _python_bool(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     raise Unsupported("data-dependent-branch", "comparing two tensors gives a bool that depends on their data")
 
 
-@rewrites(aten.linalg_lstsq.default)
+@recording(aten.linalg_lstsq.default)
 def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Some drivers give residuals only for a matrix of full rank, which the graph asserts."""
     op, specs = aten.linalg_lstsq.default, [value_of(t).spec.specialised() for t in (a, b)]
@@ -72,7 +72,7 @@ def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *a
     return d.fakes_for(node)
 
 
-@rewrites(aten.unique_consecutive.default)
+@recording(aten.unique_consecutive.default)
 def _unique_consecutive(
     d: "OperatorDispatcher", tensor: Any, inverse: bool = False, counts: bool = False, dim: Any = None
 ) -> Any:
@@ -82,7 +82,7 @@ def _unique_consecutive(
     return d.record(aten.unique_consecutive.default, tensor, inverse, counts, dim + tensor.dim())
 
 
-@rewrites(aten._ctc_loss.default, aten._ctc_loss.Tensor)
+@recording(aten._ctc_loss.default, aten._ctc_loss.Tensor)
 def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> Any:
     spec = value_of(log_probs).spec
     steps, batch, _ = spec.sizes
@@ -94,14 +94,14 @@ def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> A
     return d.fakes_for(node)
 
 
-@rewrites(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
+@recording(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
 def _ctc_loss_backward(d: "OperatorDispatcher", *args: Any) -> Any:
     op = aten._ctc_loss_backward.Tensor if isinstance(args[3], torch.Tensor) else aten._ctc_loss_backward.default
     operands = mapped(d.tape.operand, mapped(d.read, args))
     return d.fakes_for(d.tape.append(op, operands, {}, value_of(args[1]).spec.dense()))
 
 
-@rewrites(aten.nonzero.default)
+@recording(aten.nonzero.default)
 def _nonzero(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     found = d.tape.call_once(aten.nonzero.default, d.read(tensor))
     return d.fakes_for(d.tape.call(aten.clone.default, found))
@@ -111,7 +111,7 @@ def _is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-@rewrites(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+@recording(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 def _check_masks(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any) -> Any:
     """The fake rules accept a mask of any size."""
     dim = 0
@@ -126,7 +126,7 @@ def _check_masks(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[An
     return NotImplemented
 
 
-@rewrites(aten.index.Tensor)
+@recording(aten.index.Tensor)
 def _index_by_mask(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any]) -> Any:
     """A mask becomes its `nonzero`, so that two tensors indexed by one mask have one size."""
     if not any(map(_is_mask, indices)):
@@ -171,7 +171,7 @@ def _bounds(d: "OperatorDispatcher", length: Any, start: Any, end: Any, step: An
     return start, start + span, count
 
 
-@rewrites(aten.slice.Tensor)
+@recording(aten.slice.Tensor)
 def _slice(
     d: "OperatorDispatcher", tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Any:
@@ -184,7 +184,7 @@ def _slice(
     return d.view(aten.slice.Tensor, tensor, dim, start, end, step, spec=spec.viewed(size, stride, offset))
 
 
-@rewrites(aten.slice_backward.default)
+@recording(aten.slice_backward.default)
 def _slice_backward(
     d: "OperatorDispatcher", grad: torch.Tensor, size: Any, dim: int, start: Any, end: Any, step: Any
 ) -> Any:
@@ -204,7 +204,7 @@ def _position(d: "OperatorDispatcher", index: Any, length: Any) -> Any:
     return index if symbols.known(index >= 0) else symbols.derive(operator.mod, index, length, least=0)
 
 
-@rewrites(aten.select.int)
+@recording(aten.select.int)
 def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any) -> Any:
     spec = value_of(tensor).spec
     if not spec.sizes or not _depends_on_data(d, index, tensor.size(dim)):
@@ -215,7 +215,7 @@ def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any)
     return d.view(aten.select.int, tensor, dim, index, spec=spec.viewed(size, stride, offset))
 
 
-@rewrites(aten.select_backward.default)
+@recording(aten.select_backward.default)
 def _select_backward(d: "OperatorDispatcher", grad: torch.Tensor, size: Any, dim: int, index: Any) -> Any:
     if not _depends_on_data(d, index, size[dim]):
         return NotImplemented

@@ -8,40 +8,23 @@ from typing import Any
 
 import torch
 
-from firesteel.core import effects
 from firesteel.core.layout import Spec
 from firesteel.core.size import identity
+from firesteel.operators import lookup
 from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
-from firesteel.tracing.recording import data_dependent, preconditions, rewrites  # noqa: F401 (the first registers rules)
+from firesteel.tracing.recording import data_dependent, preconditions, rewrites  # noqa: F401 (two register rules)
 from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.functional_twins import functional_twin
 from firesteel.tracing.recording.memory import Memory, TracedStorage, TracedValue, check_overlap, set_value, value_of
-from firesteel.tracing.recording.operators import argument, describe, functional_twin
 from firesteel.tracing.recording.specs import leaves, mapped
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
 
 aten = torch.ops.aten
 
-_SAME_ELEMENTS = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
-_VIEWS_IN_PLACE = {
-    aten.t_.default: aten.t.default,
-    aten.transpose_.default: aten.transpose.int,
-    aten.unsqueeze_.default: aten.unsqueeze.default,
-    aten.squeeze_.default: aten.squeeze.default,
-    aten.squeeze_.dim: aten.squeeze.dim,
-    aten.squeeze_.dims: aten.squeeze.dims,
-    aten.as_strided_.default: aten.as_strided.default,
-}
-_UNINITIALISED = {
-    aten.empty.memory_format,
-    aten.empty_like.default,
-    aten.empty_permuted.default,
-    aten.empty_strided.default,
-    aten.new_empty.default,
-    aten.new_empty_strided.default,
-}
 _FOLDED_ELEMENTS = 1 << 16
+_is_composite = functools.cache(fakes.is_composite)
 
 
 class OperatorDispatcher:
@@ -60,15 +43,17 @@ class OperatorDispatcher:
                 return self._by_subclasses(op, types, args, kwargs)
         if not isinstance(op, fakes.OpOverload):
             raise Unsupported("unsupported-operator", f"the higher-order operator {op} cannot be captured")
-        if op in rewrites.QUERIES:
-            return rewrites.QUERIES[op](self, op, args, kwargs)
-        if describe(op).composite:
+        entry = lookup(op)
+        if entry.answer:
+            return entry.answer(self, op, args, kwargs)
+        if _is_composite(op):
             with self.mode, _tracking_parts(op, args):
                 return fakes.decompose(op, args, kwargs, self.tape.symbolic)
         if not self.recording:
             return self._infer(op, args, kwargs)
         result = self.record(op, *args, **kwargs)
-        if op in _UNINITIALISED and torch.are_deterministic_algorithms_enabled() and global_state.fills_empty_tensors():
+        is_new = entry.uninitialised and not entry.reads_storage and not entry.written
+        if is_new and torch.are_deterministic_algorithms_enabled() and global_state.fills_empty_tensors():
             self.record(aten.fill_.Scalar, result, _filler(result.dtype))
         return result
 
@@ -90,30 +75,30 @@ class OperatorDispatcher:
 
     def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Records one operator on fakes, and returns what it returns."""
-        info = describe(op)
-        if self.tape.symbolic and op not in _SAME_ELEMENTS:
-            kept = {position for position, _ in info.written}
+        entry = lookup(op)
+        if self.tape.symbolic and not entry.identity:
+            kept = {position for position, _ in entry.written}
             for restate in (preconditions.with_plain_ones, preconditions.with_small_sizes):
                 plain = functools.partial(restate, self)
                 args = tuple([arg if position in kept else mapped(plain, arg) for position, arg in enumerate(args)])
         preconditions.require(self, op, args)
-        if (rewrite := rewrites.REWRITES.get(op)) and (result := rewrite(self, *args, **kwargs)) is not NotImplemented:
+        if entry.recording and (result := entry.recording(self, *args, **kwargs)) is not NotImplemented:
             return result
-        if info.view and not isinstance(args[0], torch.Tensor):  # a Python number that autograd saved as a tensor
+        if op.is_view and not isinstance(args[0], torch.Tensor):  # a Python number that autograd saved as a tensor
             dtype = torch.complex128 if type(args[0]) is complex else torch.float64
             args = (self.record(aten.scalar_tensor.default, args[0], dtype=dtype), *args[1:])
-        if op in _SAME_ELEMENTS:
+        if entry.identity:
             value = value_of(args[0])
             return self.fake(value.view(value.spec))
-        if info.view:
+        if op.is_view:
             return self.view(op, *args, **kwargs)
-        if op in _VIEWS_IN_PLACE:
+        if entry.in_place_of:
             if value_of(args[0]).storage.is_input and args[0].requires_grad and not args[0]._is_view():
                 raise Unsupported("unsupported-operator", f"{op} changes the shape of an input that requires grad")
-            return self.rebind(args[0], value_of(self.record(_VIEWS_IN_PLACE[op], *args, **kwargs)))
+            return self.rebind(args[0], value_of(self.record(entry.in_place_of, *args, **kwargs)))
         if torch.Tag.inplace_view in op.tags:
             raise Unsupported("unsupported-operator", f"{op} gives a tensor other memory")
-        if info.written:
+        if entry.written:
             return self._write(op, args, kwargs)
         if any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values())):
             raise Unsupported("unsupported-operator", f"{op} draws from a generator of its own")
@@ -149,7 +134,7 @@ class OperatorDispatcher:
     def view(self, op: Any, tensor: torch.Tensor, *args: Any, spec: Spec | None = None, **kwargs: Any) -> Any:
         """Views cost nothing until they are read. `spec` is the result, where the caller knows better than PyTorch."""
         value = value_of(tensor)
-        if any(isinstance(a, torch.Tensor) for a in leaves(args)) or not describe(op).builtin:
+        if any(isinstance(a, torch.Tensor) for a in leaves(args)) or not lookup(op).builtin:
             raise Unsupported("unsupported-operator", f"the view {op} cannot be captured")
         if op in (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int):
             args = (*args, 0)[: len(op._schema.arguments) - 1]
@@ -171,8 +156,8 @@ class OperatorDispatcher:
 
     def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
         schema, twin = op._schema, functional_twin(op)
-        targets = [argument(op, args, kwargs, name) for _, name in describe(op).written]
-        if not (describe(op).builtin or torch.is_inference_mode_enabled()) and any(
+        targets = [lookup(op).argument(args, kwargs, name) for _, name in lookup(op).written]
+        if not (lookup(op).builtin or torch.is_inference_mode_enabled()) and any(
             target is not None and target.is_inference() for target in leaves(targets)
         ):  # Whether that raises depends on how the operator writes.
             raise Unsupported("unsupported-operator", f"{op} writes to an inference tensor outside inference mode")
@@ -193,7 +178,7 @@ class OperatorDispatcher:
                 self.store(target, new, resizable=bool(outs))
         by_alias = {
             next(iter(schema.arguments[position].alias_info.before_set), None): target
-            for (position, _), target in zip(describe(op).written, targets)
+            for (position, _), target in zip(lookup(op).written, targets)
         }
         results = [
             by_alias[next(iter(r.alias_info.before_set), None)] if r.alias_info else self.fakes_for(fresh.pop(0))
@@ -237,8 +222,9 @@ class OperatorDispatcher:
         def unknown(n: Node) -> bool:
             if n.op == PLACEHOLDER or any(_too_large(part) for part in leaves(n.result)):
                 return True
-            if isinstance(n.op, fakes.OpOverload):
-                return describe(n.op).has_effect or effects.is_opaque(n.op) or n.op.overloadpacket in effects.UNDEFINED
+            if (entry := lookup(n.op)).op is not None:
+                varies = entry.uninitialised or entry.draws_random(n.args, n.kwargs)
+                return varies or entry.has_effects or not entry.builtin
             return n.op != CONSTANT and getattr(n.op, "__name__", "") != "getitem"
 
         needed = ancestors([node], stop=unknown)

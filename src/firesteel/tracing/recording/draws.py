@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.core.registry import recording
 from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.functional_twins import define_operator
 from firesteel.tracing.recording.memory import value_of
-from firesteel.tracing.recording.operators import define_operator
-from firesteel.tracing.recording.rewrites import rewrites
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import OperatorDispatcher
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 
-@rewrites(aten.bernoulli_.float)
+@recording(aten.bernoulli_.float)
 def _bernoulli(d: "OperatorDispatcher", target: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
     """`bernoulli.p` fills a contiguous tensor, so it is given the dimensions in the order of the target's memory."""
     spec = value_of(target).spec
@@ -33,7 +33,7 @@ def _bernoulli(d: "OperatorDispatcher", target: torch.Tensor, p: float = 0.5, *,
     return target
 
 
-@rewrites(aten.normal_.default)
+@recording(aten.normal_.default)
 def _normal(
     d: "OperatorDispatcher", target: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Any = None
 ) -> Any:
@@ -43,7 +43,7 @@ def _normal(
     return d.store(target, d.tape.call(_with_same_strides(aten.normal_.default), d.read(target), mean, std))
 
 
-@rewrites(getattr(aten.random_, "from"))
+@recording(getattr(aten.random_, "from"))
 def _integers(
     d: "OperatorDispatcher", target: torch.Tensor, low: int, high: int | None, *, generator: Any = None
 ) -> Any:
@@ -56,7 +56,7 @@ def _integers(
 _FACTORIES = aten.rand, aten.randn, aten.randint, aten.randperm, aten.normal, aten.bernoulli, aten.multinomial
 
 
-@rewrites(*[getattr(packet, name) for packet in _FACTORIES for name in packet.overloads() if name.endswith("out")])
+@recording(*[getattr(packet, name) for packet in _FACTORIES for name in packet.overloads() if name.endswith("out")])
 def _into_out(d: "OperatorDispatcher", *args: Any, out: torch.Tensor, **options: Any) -> Any:
     """Their functional twins fill a contiguous tensor."""
     if not value_of(out).spec.is_contiguous and not value_of(out).spec.is_empty:

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from firesteel.core import effects, faults
+from firesteel.core import faults
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC, hint, identity
+from firesteel.operators import lookup
 from firesteel.torch_private import fakes
 from firesteel.torch_private.fakes import LazyFakeMode
-from firesteel.tracing.recording import geometry, miniature
+from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.operators import argument, describe
 from firesteel.tracing.recording.specs import leaves, mapped
 
 aten = torch.ops.aten
@@ -21,41 +21,6 @@ aten = torch.ops.aten
 _MISSING = object()
 _STATIC_RESULTS: dict[Any, Any] = {}
 _STATIC_LIMIT = 50_000
-_LIKE_FIRST = {
-    aten.copy.default,
-    aten.slice_scatter.default,
-    aten.select_scatter.default,
-    aten.diagonal_scatter.default,
-    aten.as_strided_scatter.default,
-}
-# Their integer arguments are indices, for which zeros are harmless. Other kernels may trust theirs blindly.
-_SAFE_WITH_INTEGERS = frozenset(
-    f"aten::{name}"
-    for name in """
-    index _unsafe_index _unsafe_masked_index index_select gather take embedding_dense_backward cat _chunk_cat
-    index_add index_copy index_fill index_put index_reduce _index_put_impl _unsafe_index_put
-    _unsafe_masked_index_put_accumulate scatter scatter_add scatter_reduce masked_scatter masked_scatter_backward
-    as_strided_scatter diagonal_scatter select_scatter slice_scatter
-    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
-    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
-    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
-    avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d _adaptive_avg_pool3d
-    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d adaptive_max_pool3d
-    adaptive_max_pool2d_backward adaptive_max_pool3d_backward fractional_max_pool2d fractional_max_pool3d
-    fractional_max_pool2d_backward fractional_max_pool3d_backward max_pool2d_with_indices max_pool3d_with_indices
-    max_pool2d_with_indices_backward max_pool3d_with_indices_backward max_pool2d_backward max_unpool2d max_unpool3d
-    """.split()
-)
-_EMBEDDING_BAGS = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
-_UNIQUE = frozenset(
-    f"aten::{name}" for name in "_unique _unique2 unique_consecutive unique_dim unique_dim_consecutive".split()
-)
-UNTAGGED_DATA_DEPENDENT = frozenset(
-    f"aten::{name}"
-    for name in "_pack_padded_sequence _padded_dense_to_jagged_forward _nested_tensor_from_mask_left_aligned".split()
-)
-"""The data decides a size or a Python result of these, though no tag says so. Blanks would give a wrong answer."""
 
 
 class Inference:
@@ -103,7 +68,7 @@ class Inference:
             return kind, arg
 
         key = (op, freeze(args), tuple(kwargs), freeze([*kwargs.values()]), torch.get_default_dtype())
-        if not describe(op).builtin:
+        if not lookup(op).builtin:
             return self._compute(op, args, kwargs, symbolic)
         table = self._symbolic_results if symbolic else _STATIC_RESULTS
         if (known := table.get(key, _MISSING)) is not _MISSING:
@@ -126,25 +91,25 @@ class Inference:
         if op is aten.as_strided.default:
             offset = args[3] if len(args) > 3 and args[3] is not None else args[0].offset
             return args[0].viewed(args[1], args[2], offset)
-        if op in _LIKE_FIRST and not args[0].is_expanded:
+        entry = lookup(op)
+        if entry.inference == "like_first" and not args[0].is_expanded:
             return args[0]
-        if symbolic and op in geometry.RULES:
-            if (result := geometry.RULES[op](self._mode.shape_env, *args, **kwargs)) is not None:
+        if symbolic and entry.layout:
+            if (result := entry.layout(self._mode.shape_env, *args, **kwargs)) is not None:
                 return result
-        if op._schema.name in UNTAGGED_DATA_DEPENDENT:
+        if entry.inference == "impossible":
             raise Unsupported("unsupported-operator", f"the result of {op} depends on data")
-        info = describe(op)
         masked = op is aten.index.Tensor and any(i and i.dtype in (torch.bool, torch.uint8) for i in args[1])
-        if not info.builtin or masked or (info.data_dependent and op is not aten.index.Tensor):
-            if info.builtin:
+        if not entry.builtin or masked or (entry.data_dependent and op is not aten.index.Tensor):
+            if entry.builtin:
                 self._need_symbols()
             result = self._by_pytorch(op, args, kwargs)
-            return _as_unique_kernel(op, args, kwargs, result) if op._schema.name in _UNIQUE else result
+            return _as_unique_kernel(op, args, kwargs, result) if entry.inference == "unique" else result
         devices = {t.device for t in tensors} | {a for a in flat if isinstance(a, torch.device)}
         if any(device.type != "cpu" for device in devices):
             return self._by_pytorch(op, args, kwargs)
         refusal = None
-        if not info.view and not any(t.conj or t.neg for t in tensors):
+        if not op.is_view and not any(t.conj or t.neg for t in tensors):
             shrinks = miniature.has_miniature(op)
             if shrinks:
                 try:
@@ -164,11 +129,11 @@ class Inference:
                     if shrinks or _accepts_any_values(op, tensors):
                         raise
                     return self._second_opinion(op, args, kwargs, error)
-        by_meta = not symbolic and tensors and (info.view or not (fakes.has_fake_rule(op) or "device" in kwargs))
+        by_meta = not symbolic and tensors and (op.is_view or not (fakes.has_fake_rule(op) or "device" in kwargs))
         result = self._by_meta_kernel(op, args, kwargs) if by_meta else self._by_pytorch(op, args, kwargs)
         if refusal is not None:
             raise refusal
-        if symbolic and not info.view and _takes_blanks(op, tensors):
+        if symbolic and not op.is_view and _takes_blanks(op, tensors):
             return _corrected(op, args, kwargs, result)
         return result
 
@@ -259,7 +224,7 @@ def _corrected(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
 def _as_unique_kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """The kernels put `dim` outermost in memory, and leave empty some results that were not asked for."""
     values, *others = result
-    if any(a.name == "dim" for a in op._schema.arguments) and (dim := argument(op, args, kwargs, "dim")) is not None:
+    if (dim := lookup(op).argument(args, kwargs, "dim")) is not None:
         values = values.dense(sorted(range(len(values.sizes)), key=lambda d: d != dim % len(values.sizes)))
     if not args[0].is_empty and (real := _at_present_sizes(op, args, kwargs)):
         others = [fact if fact.sizes == (0,) else ours for ours, fact in zip(others, real[1:])]
@@ -271,17 +236,17 @@ def _is_symbolic(result: Any) -> bool:
 
 
 def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
-    name = op._schema.name
-    if not op._schema.returns or op.overloadpacket in effects.UNDEFINED or effects.is_opaque(op):
+    entry = lookup(op)
+    if entry.returns == "nothing" or entry.uninitialised or not entry.pure:
         return False
     floats = all(t.dtype.is_floating_point or t.dtype.is_complex or t.dtype == torch.bool for t in tensors)
-    return floats or len(tensors) == 1 or name in _SAFE_WITH_INTEGERS or name in _EMBEDDING_BAGS
+    return floats or len(tensors) == 1 or entry.integers is not None
 
 
 def _accepts_any_values(op: Any, tensors: list[Spec]) -> bool:
     """Whether a kernel that refuses blanks would refuse other values too. A mask's values decide a size."""
     masks = any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
-    return not masks and op._schema.name in _SAFE_WITH_INTEGERS
+    return not masks and lookup(op).integers == "indices"
 
 
 def _spec_of(op: Any, result: Any, device: torch.device | None) -> Any:

@@ -6,15 +6,15 @@ backwards.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from firesteel.core.layout import Spec
 from firesteel.core.size import identity
+from firesteel.operators import lookup
+from firesteel.operators.views import ViewWrite
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.operators import registrar
 from firesteel.tracing.recording.tape import Node, Tape, ancestors
 
 aten = torch.ops.aten
@@ -163,8 +163,11 @@ class Memory:
             if by_address and (_same_elements(step.spec, storage.root.spec) or _is_irreversible(step)):
                 new = self._scatter(storage, step.spec, new)
                 break
-            if step.op is not None and step.parent is not None:
-                new = _INVERSES[step.op](tape, step, functools.partial(self.read, step.parent), new)
+            if step.parent is not None and (invert := lookup(step.op).inverse):
+                old = functools.partial(self.read, step.parent)
+                new = invert(
+                    ViewWrite(tape.call, step.op, step.args, step.index, step.spec, step.parent.spec, old, new)
+                )
         self.replace(storage, self._laid_out(new, storage))
         for peer, distance in storage.peers:
             self.propagate(storage, peer, distance)
@@ -243,85 +246,4 @@ def _same_elements(a: Spec, b: Spec) -> bool:
 def _is_irreversible(view: TracedValue) -> bool:
     if view.op is aten.expand.default:
         return view.spec.is_expanded
-    return view.op is not None and view.op not in _INVERSES
-
-
-Inverse = Callable[[Tape, TracedValue, Callable[[], Node], Node], Node]
-_INVERSES: dict[Any, Inverse] = {}
-
-
-# How to get a view's parent from its old contents and the view's new ones.
-_inverts = registrar(_INVERSES)
-
-
-def _parent(view: TracedValue) -> Spec:
-    assert view.parent is not None
-    return view.parent.spec
-
-
-def _contiguous(tape: Tape, node: Node) -> Node:
-    if node.result.is_contiguous:
-        return node
-    return tape.call(aten.clone.default, node, memory_format=torch.contiguous_format)
-
-
-@_inverts(aten.view.default, aten.expand.default, aten.unsqueeze.default)
-@_inverts(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-def _reshape_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    return tape.call(
-        aten.view.default, _contiguous(tape, new) if view.op is aten.view.default else new, _parent(view).sizes
-    )
-
-
-@_inverts(aten.t.default, aten.transpose.int, aten._conj.default, aten._neg_view.default)
-def _repeat(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    if view.op is aten._conj.default:
-        return tape.call(aten._conj_physical.default, new)
-    if view.op is aten._neg_view.default:
-        return tape.call(aten.neg.default, new)
-    return tape.call(view.op, new, *view.args)
-
-
-@_inverts(aten.permute.default)
-def _permute_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    dims = [dim % len(view.spec.sizes) for dim in view.args[0]]
-    return tape.call(view.op, new, [dims.index(dim) for dim in range(len(dims))])
-
-
-@_inverts(aten.slice.Tensor)
-def _into_slice(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    whole = [*map(identity, view.spec.sizes)] == [*map(identity, _parent(view).sizes)]
-    return new if whole else tape.call(aten.slice_scatter.default, old(), new, *view.args)
-
-
-@_inverts(aten.select.int)
-def _into_selection(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    return tape.call(aten.select_scatter.default, old(), new, *view.args)
-
-
-@_inverts(aten.diagonal.default)
-def _into_diagonal(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    return tape.call(aten.diagonal_scatter.default, old(), new, *view.args)
-
-
-@_inverts(aten.unbind.int)
-def _into_row(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    return tape.call(aten.select_scatter.default, old(), new, view.args[0], view.index)
-
-
-@_inverts(aten.split.Tensor, aten.split_with_sizes.default)
-def _into_piece(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    sizes, dim = view.args
-    start = sum(sizes[: view.index]) if isinstance(sizes, (list, tuple)) else sizes * view.index
-    return tape.call(aten.slice_scatter.default, old(), new, dim, start, start + view.spec.sizes[dim])
-
-
-@_inverts(aten.view.dtype)
-def _reinterpret_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    return tape.call(view.op, _contiguous(tape, new), _parent(view).dtype)
-
-
-@_inverts(aten.view_as_real.default, aten.view_as_complex.default)
-def _pair_back(tape: Tape, view: TracedValue, old: Callable[[], Node], new: Node) -> Node:
-    back = aten.view_as_complex.default if view.op is aten.view_as_real.default else aten.view_as_real.default
-    return tape.call(back, tape.call(aten.clone.default, new, memory_format=torch.contiguous_format))
+    return view.op is not None and lookup(view.op).inverse is None

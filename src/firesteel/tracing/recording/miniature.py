@@ -12,46 +12,15 @@ import torch
 from firesteel.core import faults
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC, hint, identity, times
+from firesteel.operators import lookup
 from firesteel.torch_private.fakes import plain_kernels
 from firesteel.tracing.recording.specs import leaves, mapped
-
-aten = torch.ops.aten
 
 _PRIMES = [n for n in range(2, 200) if all(n % d for d in range(2, n))]
 _GAP = 211  # stands for a hole in memory; no size has it, so a result that depends on it does not factorise
 _LARGEST = 1 << 20
 
-# Operators, besides the pointwise ones, whose results' sizes are all sizes of their arguments.
-_SIZE_PRESERVING = frozenset(
-    """
-    _to_copy clone empty_like zeros_like ones_like full_like fill zero masked_fill where tril triu flip
-    empty zeros ones full new_empty new_zeros new_ones new_full scalar_tensor bernoulli uniform normal_functional
-    sum mean prod amax amin max min argmax argmin any all var var_mean std logsumexp linalg_vector_norm cumsum
-    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
-    mm bmm addmm baddbmm mv addmv dot _scaled_mm native_layer_norm native_layer_norm_backward
-    native_batch_norm native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training embedding embedding_dense_backward gather index_select
-    nll_loss_forward nll_loss_backward mse_loss mse_loss_backward native_dropout_backward
-    gelu gelu_backward silu silu_backward threshold_backward floor_divide
-    """.split()
-)
-_FOREACH = frozenset(
-    f"_foreach_{name}"
-    for name in """
-    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor
-    frac lerp lgamma log log10 log1p log2 max maximum minimum mul neg norm pow powsum reciprocal round rsqrt sigmoid
-    sign sin sinh sqrt sub tan tanh trunc zero
-    """.split()
-)
 _SIZE_ARGUMENTS = frozenset({"size", "normalized_shape", "num_weights"})
-
-# Random operators that take no generator, and operators with the same results' metadata.
-_WITHOUT_RANDOMNESS = {
-    aten.rand.default: aten.empty.memory_format,
-    aten.randn.default: aten.empty.memory_format,
-    aten.rand_like.default: aten.empty_like.default,
-    aten.randn_like.default: aten.empty_like.default,
-}
 
 
 class NoAnswer(Exception):
@@ -59,15 +28,14 @@ class NoAnswer(Exception):
 
 
 def has_miniature(op: Any) -> bool:
-    op = _WITHOUT_RANDOMNESS.get(op, op)
-    name = op.overloadpacket.__name__
-    return torch.Tag.pointwise in op.tags or name in _SIZE_PRESERVING or name in _FOREACH
+    """Whether every size of its results is a size of its arguments."""
+    return torch.Tag.pointwise in op.tags or lookup(op).inference == "miniature"
 
 
 def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...] = (0, 1)) -> Any:
     """The Specs of `op` on tensors full of the first of `fills` that it accepts; None means arbitrary numbers."""
-    op = _WITHOUT_RANDOMNESS.get(op, op)
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    op = lookup(op).stand_in or op
+    if lookup(op).seeded:
         if not any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments):
             raise NoAnswer
         kwargs = {**kwargs, "generator": torch.Generator()}

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core import signatures
+from firesteel.core.registry import Function
 from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value, set_value, value_of
-from firesteel.tracing.recording.operators import registrar
 from firesteel.tracing.recording.specs import leaves, mapped
 
 if TYPE_CHECKING:
@@ -43,7 +43,14 @@ def call(rec: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
     return _HANDLERS[name](rec, function, *args, **kwargs)
 
 
-_handles = registrar(_HANDLERS)
+def _handles(*names: str) -> Callable[[Function], Function]:
+    """A decorator that makes a function the handler of the native functions with these names."""
+
+    def register(handler: Function) -> Function:
+        _HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
 
 
 @_handles(

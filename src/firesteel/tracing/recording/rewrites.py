@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core.layout import Spec, dense_strides
+from firesteel.core.registry import define, recording
 from firesteel.core.size import SYMBOLIC, identity
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.functional_twins import in_grad_mode
 from firesteel.tracing.recording.memory import TracedStorage, check_overlap, has_value, value_of
-from firesteel.tracing.recording.operators import in_grad_mode, registrar
 from firesteel.tracing.recording.specs import mapped
 
 if TYPE_CHECKING:
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 Rule = Callable[..., Any]
-REWRITES: dict[Any, Rule] = {}
-
-
-rewrites = registrar(REWRITES)
 
 
 def _ask_meta(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> Any:
@@ -44,21 +41,19 @@ def _run(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> A
 
 
 # Operators that compute nothing, and so are answered without being recorded.
-QUERIES: dict[Any, Rule] = {
-    torch.ops.prim.device.default: _answer(lambda tensor: tensor.device),
-    torch.ops.prim.layout.default: lambda *_: torch.strided,
-    aten.is_pinned.default: lambda *_: False,
-    aten.is_same_size.default: _answer(lambda a, b: a.shape == b.shape),
-    aten.sym_size.int: _answer(torch.Tensor.size),
-    aten.sym_stride.int: _answer(torch.Tensor.stride),
-    aten._has_same_storage_numel.default: _ask_meta,
-    aten._fused_sdp_choice.default: _ask_pytorch,
-    torch.ops.profiler._record_function_enter_new.default: _run,
-    torch.ops.profiler._record_function_exit._RecordFunction: _run,
-}
+define(torch.ops.prim.device.default, answer=_answer(lambda tensor: tensor.device))
+define(torch.ops.prim.layout.default, answer=lambda *_: torch.strided)
+define(aten.is_pinned.default, answer=lambda *_: False)
+define(aten.is_same_size.default, answer=_answer(lambda a, b: a.shape == b.shape))
+define(aten.sym_size.int, answer=_answer(torch.Tensor.size))
+define(aten.sym_stride.int, answer=_answer(torch.Tensor.stride))
+define(aten._has_same_storage_numel.default, answer=_ask_meta)
+define(aten._fused_sdp_choice.default, answer=_ask_pytorch)
+define(torch.ops.profiler._record_function_enter_new.default, answer=_run)
+define(torch.ops.profiler._record_function_exit._RecordFunction, answer=_run)
 
 
-@rewrites(aten.lift_fresh.default, aten.lift_fresh_copy.default)
+@recording(aten.lift_fresh.default, aten.lift_fresh_copy.default)
 def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     if has_value(tensor):
         return NotImplemented
@@ -67,27 +62,27 @@ def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     return d.fakes_for(d.tape.call(aten.clone.default, d.tape.constant(data, Spec.of(data))))
 
 
-@rewrites(aten._unsafe_view.default, aten._reshape_alias.default)
+@recording(aten._unsafe_view.default, aten._reshape_alias.default)
 def _plain_view(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, stride: Any = None) -> Any:
     return d.record(aten.view.default, tensor, size)
 
 
-@rewrites(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+@recording(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def _plain_split(d: "OperatorDispatcher", tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
     return d.record(aten.split_with_sizes.default if isinstance(sizes, list) else aten.split.Tensor, tensor, sizes, dim)
 
 
-@rewrites(aten._efficientzerotensor.default)
+@recording(aten._efficientzerotensor.default)
 def _plain_zeros(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     return d.record(aten.zeros.default, *args, **kwargs)
 
 
-@rewrites(aten.detach_.default)
+@recording(aten.detach_.default)
 def _no_data(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
     return tensor
 
 
-@rewrites(aten.copy_.default)
+@recording(aten.copy_.default)
 def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
     spec = value_of(target).spec
     if not isinstance(source, torch.Tensor):
@@ -101,7 +96,7 @@ def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocki
     return d.store(target, d.tape.call(aten.clone.default, new))
 
 
-@rewrites(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+@recording(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> Any:
     """Unlike other writes, eager lets these go to an expanded tensor."""
     whole = target
@@ -120,12 +115,12 @@ def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> Any:
     return whole
 
 
-@rewrites(aten.polygamma_.default)
+@recording(aten.polygamma_.default)
 def _polygamma(d: "OperatorDispatcher", target: torch.Tensor, n: int) -> Any:
     return d.store(target, d.tape.call(aten.polygamma.default, n, d.read(target)))
 
 
-@rewrites(aten.resize_.default)
+@recording(aten.resize_.default)
 def _resize(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
     value = value_of(tensor)
     if [*map(identity, size)] == [*map(identity, value.spec.sizes)] and memory_format is None:
@@ -138,18 +133,18 @@ def _resize(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, *, memory_
     return d.rebind(tensor, value_of(d.record(aten.as_strided.default, tensor, size, dense_strides(size))))
 
 
-@rewrites(aten.resize_as_.default)
+@recording(aten.resize_as_.default)
 def _resize_as(d: "OperatorDispatcher", tensor: torch.Tensor, other: torch.Tensor, *, memory_format: Any = None) -> Any:
     return _resize(d, tensor, other.shape, memory_format=memory_format)
 
 
-@rewrites(aten.set_.source_Tensor)
+@recording(aten.set_.source_Tensor)
 def _set(d: "OperatorDispatcher", tensor: torch.Tensor, source: torch.Tensor) -> Any:
     value = value_of(source)
     return d.rebind(tensor, value.view(value.spec))
 
 
-@rewrites(aten.native_batch_norm.default)
+@recording(aten.native_batch_norm.default)
 def _batch_norm(
     d: "OperatorDispatcher", x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
 ) -> Any:
@@ -159,19 +154,19 @@ def _batch_norm(
     return d.record(aten._native_batch_norm_legit.default, x, weight, bias, mean, var, training, *rest)
 
 
-@rewrites(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+@recording(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
 def _library_batch_norm(d: "OperatorDispatcher", x: Any, *args: Any) -> Any:
     results = d.record(aten.native_batch_norm.default, x, *args)
     return (*results, d.record(aten.empty.memory_format, [0], dtype=torch.uint8, device=x.device))
 
 
-@rewrites(aten.cudnn_batch_norm_backward.default)
+@recording(aten.cudnn_batch_norm_backward.default)
 def _library_batch_norm_backward(d: "OperatorDispatcher", x: Any, grad: Any, *args: Any) -> Any:
     *statistics, eps, _ = args
     return d.record(aten.native_batch_norm_backward.default, grad, x, *statistics, True, eps, [True, True, True])
 
 
-@rewrites(aten.mkldnn_rnn_layer.default)
+@recording(aten.mkldnn_rnn_layer.default)
 def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> Any:
     """Only in grad mode does it make a workspace for backward, of a size that only the kernel knows."""
     if not torch.is_grad_enabled():
@@ -184,7 +179,7 @@ def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> Any:
         raise Unsupported("unsupported-operator", "an LSTM layer is too large to size its workspace") from None
 
 
-@rewrites(aten._assert_scalar.default)
+@recording(aten._assert_scalar.default)
 def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> Any:
     if isinstance(condition, SYMBOLIC):
         d.tape.symbols.check(d.tape.symbols.arithmetic(bool, condition), message)
@@ -192,16 +187,16 @@ def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> Any
         raise RuntimeError(message)
 
 
-@rewrites(aten._assert_tensor_metadata.default)
+@recording(aten._assert_tensor_metadata.default)
 def _assert_metadata(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     d.mode.by_pytorch(aten._assert_tensor_metadata.default, args, kwargs)
 
 
-@rewrites(aten._assert_async.default, aten._assert_async.msg)
+@recording(aten._assert_async.default, aten._assert_async.msg)
 def _assert_tensor(d: "OperatorDispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> Any:
     d.tape.append(aten._assert_async.msg, (d.read(tensor), message), {}, None, effect=True)
 
 
-@rewrites(aten._linalg_check_errors.default)
+@recording(aten._linalg_check_errors.default)
 def _check_linalg(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
     d.tape.append(aten._linalg_check_errors.default, mapped(d.read, args), kwargs, None, effect=True)

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.core import effects
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC
+from firesteel.operators import lookup
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording.inference import Inference
-from firesteel.tracing.recording.operators import can_fail, describe, draws
 from firesteel.tracing.recording.specs import leaves, mapped
 
 if TYPE_CHECKING:
@@ -123,13 +122,15 @@ class Tape:
         if self._symbols is not None:
             args, kwargs = mapped(self.operand, args), mapped(self.operand, kwargs)
         result = self.inference.result(op, mapped(result_of, args), mapped(result_of, kwargs))
-        random = draws(op, args, kwargs)
-        node = self.append(op, args, kwargs, result, effect=random or describe(op).has_effect)
-        if random or effects.is_opaque(op):
+        entry = lookup(op)
+        random = entry.draws_random(args, kwargs)
+        node = self.append(op, args, kwargs, result, effect=random or not entry.builtin or entry.returns == "nothing")
+        if random or not entry.pure:
             self.drawing[node] = [node] if type(result) is Spec else []
         if self._symbols is not None:
             self._symbols.bind_results(node)
-        if self.block is self.top and can_fail(op, result):
+        can_fail = entry.fails_on == "index" or (entry.fails_on and not result.dtype.is_floating_point)
+        if self.block is self.top and can_fail:
             self.fallible.append(node)
         return node
 

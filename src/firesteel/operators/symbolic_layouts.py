@@ -6,36 +6,29 @@ errors included, which are PyTorch's to judge.
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from firesteel.core.layout import Spec
+from firesteel.core.registry import layout_rule
 from firesteel.core.size import identity
-from firesteel.tracing.recording.operators import registrar
 
 aten = torch.ops.aten
-
-Rule = Callable[..., Any]
-RULES: dict[Any, Rule] = {}
-
-
-_rule = registrar(RULES)
 
 
 def _valid(spec: Spec, *dims: int) -> bool:
     return all(-len(spec.sizes) <= dim < len(spec.sizes) for dim in dims)
 
 
-@_rule(aten.permute.default)
+@layout_rule(aten.permute.default)
 def _permute(env: Any, spec: Spec, dims: list[int]) -> Spec | None:
     if not _valid(spec, *dims) or sorted(dim % len(spec.sizes) for dim in dims) != list(range(len(spec.sizes))):
         return None
     return spec.viewed([spec.sizes[d] for d in dims], [spec.strides[d] for d in dims], spec.offset)
 
 
-@_rule(aten.transpose.int)
+@layout_rule(aten.transpose.int)
 def _transpose(env: Any, spec: Spec, a: int, b: int) -> Spec | None:
     if not _valid(spec, a, b):
         return None
@@ -44,12 +37,12 @@ def _transpose(env: Any, spec: Spec, a: int, b: int) -> Spec | None:
     return _permute(env, spec, dims)
 
 
-@_rule(aten.t.default)
+@layout_rule(aten.t.default)
 def _t(env: Any, spec: Spec) -> Spec | None:
     return _transpose(env, spec, 0, -1) if len(spec.sizes) <= 2 else None
 
 
-@_rule(aten.unsqueeze.default)
+@layout_rule(aten.unsqueeze.default)
 def _unsqueeze(env: Any, spec: Spec, dim: int) -> Spec | None:
     size, stride = list(spec.sizes), list(spec.strides)
     if not -len(size) - 1 <= dim <= len(size):
@@ -60,12 +53,12 @@ def _unsqueeze(env: Any, spec: Spec, dim: int) -> Spec | None:
     return spec.viewed(size, stride, spec.offset)
 
 
-@_rule(aten.squeeze.dim)
+@layout_rule(aten.squeeze.dim)
 def _squeeze(env: Any, spec: Spec, dim: int) -> Spec | None:
     return _select(env, spec, dim, 0) if _valid(spec, dim) and identity(spec.sizes[dim]) == 1 else None
 
 
-@_rule(aten.expand.default)
+@layout_rule(aten.expand.default)
 def _expand(env: Any, spec: Spec, wanted: list[Any], *, implicit: bool = False) -> Spec | None:
     added = len(wanted) - len(spec.sizes)
     if added < 0:
@@ -83,7 +76,7 @@ def _expand(env: Any, spec: Spec, wanted: list[Any], *, implicit: bool = False) 
     return spec.viewed(size, stride, spec.offset)
 
 
-@_rule(aten.select.int)
+@layout_rule(aten.select.int)
 def _select(env: Any, spec: Spec, dim: int, index: Any) -> Spec | None:
     size, stride = list(spec.sizes), list(spec.strides)
     if not _valid(spec, dim) or not (-size[dim] <= index < size[dim]):
@@ -93,7 +86,7 @@ def _select(env: Any, spec: Spec, dim: int, index: Any) -> Spec | None:
     return spec.viewed(size, stride, env.number(identity(spec.offset) + position * step))
 
 
-@_rule(aten.slice.Tensor)
+@layout_rule(aten.slice.Tensor)
 def _slice(env: Any, spec: Spec, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Spec | None:
     if not _valid(spec, dim) or identity(step) != 1:
         return None
@@ -112,7 +105,7 @@ def _slice(env: Any, spec: Spec, dim: int = 0, start: Any = None, end: Any = Non
     return spec.viewed(size, spec.strides, env.number(offset))
 
 
-@_rule(aten.view.default)
+@layout_rule(aten.view.default)
 def _view(env: Any, spec: Spec, wanted: list[Any]) -> Spec | None:
     old, new = [*map(identity, spec.sizes)], [*map(identity, wanted)]
     if 0 in old or 0 in new or not old or new.count(-1) > 1:
@@ -141,13 +134,12 @@ def _view(env: Any, spec: Spec, wanted: list[Any]) -> Spec | None:
     return spec.viewed([*map(env.number, new)], [*map(env.number, stride)], spec.offset) if target < 0 else None
 
 
-@_rule(aten.slice_backward.default)
-@_rule(aten.select_backward.default)
+@layout_rule(aten.slice_backward.default, aten.select_backward.default)
 def _padded_gradient(env: Any, grad: Spec, size: list[Any], *_: Any) -> Spec:
     return grad.viewed(size, [0] * len(size), 0).dense()
 
 
-@_rule(aten.cat.default)
+@layout_rule(aten.cat.default)
 def _cat(env: Any, parts: list[Spec], dim: int = 0) -> Spec | None:
     first = parts[0]
     if not _valid(first, dim) or len(first.sizes) in (4, 5) and not any(_is_plainly_row_major(p) for p in parts):
