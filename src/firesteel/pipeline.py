@@ -1,23 +1,47 @@
-"""A whole compilation, from a call to the segment that runs it."""
-
-from __future__ import annotations
+"""A whole compilation, from a call to the segment that runs it. Each stage takes data and returns data."""
 
 import importlib.util
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
+from torch import fx
+
+from firesteel import passes
+from firesteel.artifact.segment import LinkedSegment
+from firesteel.backwards import LazyBackwards
+from firesteel.capture import modes
 from firesteel.capture.history import History
 from firesteel.capture.loops import Site
-from firesteel.capture.trace import trace
-from firesteel.core import faults
+from firesteel.capture.segment import Trace, segment_function
+from firesteel.capture.trace import capture
+from firesteel.core import events, faults
 from firesteel.core.breaks import BreakSite
 from firesteel.core.collection import without_collection
 from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.core.starts import Start
+from firesteel.runtime.custom_operators import custom_calls
 from firesteel.runtime.eager import run_in_pytorch
-from firesteel.runtime.segment import Segment
+from firesteel.runtime.segment import Segment, load
+from firesteel.tracing import autodiff
+
+
+def compile_trace(trace: Trace, compiler: "GraphCompiler", simplify: bool) -> Segment:
+    """The stages after `capture`."""
+    joint = trace.joint
+    if joint is None:
+        return load(LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial))
+    if joint.differentiable:
+        split = passes.partition(joint.graph, inputs=joint.inputs, outputs=joint.outputs, rewrite=simplify)
+        graph = split.forward
+    else:
+        split, graph = None, passes.optimise(joint.graph) if simplify else joint.graph
+    code = compiler.forward(graph)
+    wrapper = autodiff.describe(joint, split.saved, split.backward) if split else autodiff.describe(joint)
+    linked = LinkedSegment(segment_function(trace), trace.guards.checks, False, wrapper, code, custom_calls(graph))
+    segment = load(linked, split and LazyBackwards(joint, split, wrapper, compiler.backward))
+    segment.graphs = compiler.graphs
+    return segment
 
 
 class Pipeline:
@@ -33,10 +57,12 @@ class Pipeline:
 
     def compile(self, start: Start, title: str, tally: faults.Tally, report: Callable[[BreakSite], None]) -> Segment:
         history = self._histories.setdefault(start.shapes, History(self._dynamic))
-        backend = _LateFallback(self._backend(), title, tally, self._fullgraph)
+        compiler = GraphCompiler(self._backend(), title, tally, self._fullgraph)
         with without_collection(), signals_kept_from_pytorch():
-            segment = trace(start, history, self._cuts, backend, self._optimise, report)
-        backend.enabled = True
+            trace = capture(start, history, self._cuts, report)
+            with modes.set_aside(), autodiff.neutral_modes():
+                segment = compile_trace(trace, compiler, self._optimise)
+            del trace
         return segment
 
     def accelerate(self, run: Callable[..., object], text: str) -> Callable[..., object]:
@@ -47,29 +73,33 @@ class Pipeline:
         return accelerate(run, text)
 
 
-@dataclass(slots=True)
-class _LateFallback:
-    """A back end for one segment. A backward is compiled when it is too late to run the call uncompiled, so once
-    `enabled`, a graph that fails to compile is left to PyTorch."""
-
+@dataclass
+class GraphCompiler:
     backend: Backend
-    place: str
+    title: str
     tally: faults.Tally
     fullgraph: bool
-    enabled: bool = False
+    graphs: list[tuple[str, fx.GraphModule, CompiledGraph]] = field(default_factory=list)
 
-    def __call__(self, graph: Any) -> CompiledGraph:
-        if not self.enabled:
-            return self.backend(graph)
+    @events.stage("code generation")
+    def forward(self, graph: fx.GraphModule) -> CompiledGraph:
+        self.graphs.append(("forward", graph, compiled := self.backend(graph)))
+        return compiled
+
+    @events.stage("code generation")
+    def backward(self, graph: fx.GraphModule) -> CompiledGraph:
+        """By now it is too late to run the call uncompiled, so a graph that fails to compile is left to PyTorch."""
         tally = self.tally
         try:
-            return self.backend(graph)
+            compiled = self.backend(graph)
         except Exception as error:
-            faults.handle_fault(error, f"the backward of {self.place}", "PyTorch runs it", tally, self.fullgraph)
-        uncompiled = run_in_pytorch(graph)
+            faults.handle_fault(error, f"the backward of {self.title}", "PyTorch runs it", tally, self.fullgraph)
+            uncompiled = run_in_pytorch(graph)
 
-        def run(*inputs: Any) -> Any:
-            tally.count_uncompiled()
-            return uncompiled.run(*inputs)
+            def run(*inputs: object) -> Sequence[object]:
+                tally.count_uncompiled()
+                return uncompiled.run(*inputs)
 
-        return CompiledGraph(run, library_ops=uncompiled.library_ops)
+            compiled = CompiledGraph(run, library_ops=uncompiled.library_ops)
+        self.graphs.append(("backward", graph, compiled))
+        return compiled

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel.api import backends
-from firesteel.core import events
 from firesteel.core.graphs import Backend
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -50,8 +49,7 @@ class Options:
         return self.backend_name not in ("eager", "debug")
 
     def backend(self) -> Backend:
-        backend = backends.resolve(self.backend_name, self.mode, self.check_bounds, self.fused_random)
-        return events.stage("code generation")(backend)
+        return backends.resolve(self.backend_name, self.mode, self.check_bounds, self.fused_random)
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import fx
 
@@ -11,7 +10,6 @@ from firesteel.api.compiled import dispatcher_of, original_of
 from firesteel.api.functions import compile
 from firesteel.core import faults
 from firesteel.core.breaks import GraphBreak
-from firesteel.core.graphs import CompiledGraph
 from firesteel.runtime.dispatch import Dispatcher, live_dispatchers
 
 _WHOLE_PROCESS = object()
@@ -36,8 +34,8 @@ def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
     """
     dispatchers = live_dispatchers() if compiled is _WHOLE_PROCESS else [dispatcher_of(compiled)]
     tally = faults.PROCESS if compiled is _WHOLE_PROCESS else dispatchers[0].tally
-    current = [graph for each in dispatchers for segment in each.newest_segments() for _, _, graph in _graphs(segment)]
-    every = [graph for each in dispatchers for segment in each.segments for _, _, graph in _graphs(segment)]
+    current = [graph for each in dispatchers for segment in each.newest_segments() for _, _, graph in segment.graphs]
+    every = [graph for each in dispatchers for segment in each.segments for _, _, graph in segment.graphs]
     return Stats(
         compilations=tally.compilations,
         graph_breaks=list(tally.breaks),
@@ -78,14 +76,10 @@ def explain(fn: Callable[..., object]) -> Callable[..., Explanation]:
 
 def _explanation(dispatcher: Dispatcher) -> Explanation:
     segments = dispatcher.segments
-    graphs = [graph for segment in segments for graph in _graphs(segment)]
+    graphs = [graph for segment in segments for graph in segment.graphs]
     return Explanation(
         graphs=[module for _, module, _ in graphs],
         breaks=list(dispatcher.tally.breaks),
         guards=[str(check) for segment in segments for check in segment.checks],
         kernels=[f"{kernel.name}: {', '.join(kernel.operators)}" for _, _, graph in graphs for kernel in graph.kernels],
     )
-
-
-def _graphs(segment: Any) -> list[tuple[str, fx.GraphModule, CompiledGraph]]:
-    return list(segment.program.graphs) if segment.program is not None else []

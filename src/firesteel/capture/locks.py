@@ -1,7 +1,7 @@
 """Locks that the program takes. A segment holds them all, from before it reads until after it has written."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +26,16 @@ def holding(*locks: Any) -> Iterator[None]:
         yield
 
 
-def under_locks(holds: dict[int, Hold], guards: Guards, body: list[str]) -> list[str]:
-    """A segment's lines. The guards run once to learn that the program takes the locks, and again beneath them."""
+def released(holds: dict[int, Hold]) -> list[str]:
+    """What guards call the locks that the program took. It must have released them all."""
     for hold in holds.values():
         if hold.depth:
             raise Break("native-call", "a lock is still held where the graph ends", step=hold.step, silent=True)
-    names = ", ".join(hold.name for hold in holds.values() if hold.name)
+    return [hold.name for hold in holds.values() if hold.name]
+
+
+def under_locks(names: Sequence[str], guards: Guards, body: list[str]) -> list[str]:
+    """A segment's lines. The guards run once to learn that the program takes the locks, and again beneath them."""
     if not names:
         return body
-    return [*guards.lines, f"with {guards.source.name(holding)}({names}):", *(f"    {line}" for line in body)]
+    return [*guards.lines, f"with {guards.source.name(holding)}({', '.join(names)}):", *(f"    {x}" for x in body)]

@@ -158,12 +158,22 @@ class Modes:
             guards.adopt(mode, f"{source.name(private.function_mode_at)}({index})", f"function mode {index}")
         # Function modes are the user's Python, so the interpreter runs them in PyTorch's place.
         self.function_modes, self.modes_on_entry = modes.copy(), modes
-        try:
-            for _ in modes:
-                private.pop_function_mode()
-            with private.without_saved_tensor_hooks():
+        with set_aside():
+            try:
                 yield
-        finally:
-            self.restore()
-            for mode in modes[private.function_mode_count() :]:
-                private.push_function_mode(mode)
+            finally:
+                self.restore()
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Keep the user's function modes and saved-tensor hooks from seeing the compiler's own operators."""
+    modes = [private.function_mode_at(index) for index in range(private.function_mode_count())]
+    try:
+        for _ in modes:
+            private.pop_function_mode()
+        with private.without_saved_tensor_hooks():
+            yield
+    finally:
+        for mode in modes[private.function_mode_count() :]:
+            private.push_function_mode(mode)

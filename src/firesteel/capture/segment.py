@@ -1,37 +1,51 @@
-"""A segment: the generated function that checks guards, runs one graph, commits effects and rebuilds live values."""
+"""A finished `Trace`, and the Python function of the segment that does again what it did."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from firesteel.backwards import build
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
+from firesteel.capture.guards import Guards, Line, Origin
 from firesteel.capture.rebuild import Builder
 from firesteel.capture.source import tuple_text
 from firesteel.capture.tracer import Tracer
 from firesteel.core import events
-from firesteel.core.graphs import Backend
+from firesteel.core.emitter import PythonFunction, indented
 from firesteel.core.starts import Paused
 from firesteel.interpreter import MISSING, Frame
-from firesteel.runtime import generators
-from firesteel.runtime.segment import Failed, Segment
 from firesteel.torch_private import capture as private
+from firesteel.tracing.autodiff import Joint, trace_joint
 from firesteel.tracing.recording import Unsupported
 
 
-def assemble(
-    callbacks: Callbacks, parameters: Sequence[str], outcome: Any, backend: Backend, optimise: bool
-) -> Segment:
-    """Turn a finished trace into a segment. `outcome` is its result, or the frames at which it stopped."""
-    tracer = callbacks.forward
-    assert tracer is not None
-    guards, source, recorder = tracer.guards, tracer.guards.source, tracer.recorder
+@dataclass(frozen=True)
+class Trace:
+    """What one run of the program did, from a start to the end of the call or to a break."""
+
+    parameters: Sequence[str]  # of the segment's function
+    guards: Guards  # every read of outside state, and the names that the other fields use
+    joint: Joint | None  # the tensor operations with their expected backward, if there are any
+    inputs: Sequence[tuple[Origin | values.Number, Line]]  # of the graph, each with the user's line that first used it
+    epilogue: Sequence[str]  # Python that commits the effects and returns the result, given the graph's outputs `out`
+    generators: tuple[torch.device, ...]  # the devices on which the graph draws random numbers
+    locks: Sequence[str]  # that the program takes
+    has_context: bool  # whether the epilogue keeps objects for the Python of a backward
+    has_overrides: bool  # whether `__torch_function__`, which the trace has followed, could run again in the graph
+    trivial: bool  # whether it does nothing but reach a break
+
+    def __str__(self) -> str:
+        parts = {"guards": map(str, self.guards.checks), "graph": str(self.joint).splitlines(), "then": self.epilogue}
+        return "\n".join(line for title, lines in parts.items() for line in (f"{title}:", *indented(lines)))
+
+
+def finish_trace(parameters: Sequence[str], callbacks: Callbacks, tracer: Tracer, outcome: object) -> Trace:
+    """`outcome` is the result of the traced code, or the frames at which it stopped."""
+    guards, recorder = tracer.guards, tracer.recorder
     tracer.tensors.require_late_changes_hold()
     builder = Builder(tracer)
     builder.commit()
@@ -45,37 +59,57 @@ def assemble(
     abandoned.require_none_left(tracer.heap, builder.is_rebuilt)
     guards.finish()
 
-    program, run = None, []
+    generators, joint = recorder.tape.generator_devices(), None
     if tracer.tensors.inputs or recorder.node_count or builder.outputs:
-        drawn_on = recorder.tape.generator_devices()
-        program = _build(callbacks, builder.outputs, backend, optimise)
-        source.namespace.update(program.namespace)
-        names = [origin.name for origin in tracer.tensors.inputs]
-        first = len(guards.lines)
-        for index, condition, description in program.conditions(names):
+        joint = _differentiate(callbacks, tracer, builder.outputs)
+    trace = Trace(
+        parameters,
+        guards,
+        joint,
+        [*zip(tracer.tensors.inputs, tracer.tensors.first_uses)],
+        [*builder.lines, f"return {result}"],
+        generators,
+        locks.released(tracer.locks or {}),
+        has_context,
+        _has_overrides(tracer),
+        trivial=type(outcome) is Stopped and joint is None and not tracer.heap.effects,
+    )
+    guards.history.advance()
+    return trace
+
+
+def segment_function(trace: Trace) -> PythonFunction:
+    """The function that checks the guards, runs the graph and then the epilogue. `runtime.segment` defines its helpers.
+
+    This follows code generation, which may rely on more of the sizes than the trace did.
+    """
+    guards, source, run = trace.guards, trace.guards.source, []
+    if joint := trace.joint:
+        names, first = [origin.name for origin, _ in trace.inputs], len(guards.lines)
+        for index, condition in joint.conditions():
+            test = condition.template.format_map(dict(zip(joint.rec.inputs.variables, names)))
             if index is None:
-                guards.require(condition, "the inputs", f"such that {description}", "Ellipsis")
+                guards.require(test, "the inputs", f"such that {condition.description}", "Ellipsis")
             else:
-                path, line = tracer.tensors.inputs[index].path, tracer.tensors.first_uses[index]
-                guards.require(condition, path, f"such that {description}", names[index], line)
+                origin, line = trace.inputs[index]
+                guards.require(test, origin.path, f"such that {condition.description}", names[index], line)
+        source.namespace.update(joint.rec.names.constants)
         run = guards.lines[first:]
         del guards.lines[first:]
-        run += [f"generators = {source.name(generators.save)}({source.name(drawn_on)})"] * bool(drawn_on)
+        run += [f"generators = save_generators({source.name(trace.generators)})"] * bool(trace.generators)
         run += [
-            f"context = {'[]' if has_context else 'None'}",
+            f"context = {'[]' if trace.has_context else 'None'}",
             "try:",
-            f"    out = {source.name(program.run)}({', '.join(['context', *names])})",
+            f"    out = program({', '.join(['context', *names])})",
             "except Exception as error:",
-            *[f"    {source.name(generators.restore)}(generators)"] * bool(drawn_on),
-            f"    return {source.name(Failed)}(error)",
+            *["    restore_generators(generators)"] * bool(trace.generators),
+            "    return failed(error)",
         ]
-        if _has_overrides(tracer):
-            run = [f"with {source.name(private.without_torch_function)}():", *(f"    {line}" for line in run)]
-    body = [*guards.lines, *run, *builder.lines, f"return {result}"]
-    function, text = source.define(parameters, locks.under_locks(tracer.locks or {}, guards, body))
-    trivial = type(outcome) is Stopped and program is None and not tracer.heap.effects
-    callbacks.forward = None  # the recorder lives on for later backwards, and must not keep this call's objects
-    return Segment(function, text, guards.checks, program, trivial)
+        if trace.has_overrides:
+            run = [f"with {source.name(private.without_torch_function)}():", *indented(run)]
+    body = locks.under_locks(trace.locks, guards, [*guards.lines, *run, *trace.epilogue])
+    text = f"def segment({', '.join(trace.parameters)}):\n" + "".join(f"    {line}\n" for line in body)
+    return PythonFunction("segment", text, source.namespace)
 
 
 @dataclass(slots=True)
@@ -107,11 +141,9 @@ def _has_overrides(tracer: Tracer) -> bool:
 
 
 @events.stage("autodiff")
-def _build(callbacks: Callbacks, outputs: list[Any], backend: Backend, optimise: bool) -> Any:
-    tracer = callbacks.forward
-    assert tracer is not None
+def _differentiate(callbacks: Callbacks, tracer: Tracer, outputs: Sequence[object]) -> Joint:
     try:
-        return build(callbacks.recorder, outputs, backend, optimise)
+        return trace_joint(callbacks.recorder, outputs)
     except (Break, Unsupported) as found:
         # The backward cannot be traced, so the call that gave it to autograd has to run for real.
         steps = [step for _, step in tracer.backward_roots.values()]

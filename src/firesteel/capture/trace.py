@@ -1,10 +1,11 @@
-"""From a call, or the frames that a break left, to a segment."""
+"""From a call, or the frames that a break left, to a `Trace`."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from firesteel.capture import breaks
 from firesteel.capture.breaks import Break, Fault
@@ -12,18 +13,19 @@ from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History
 from firesteel.capture.loops import LoopBudget, Site
 from firesteel.capture.replay import frames_of
-from firesteel.capture.segment import Stopped, assemble
+from firesteel.capture.segment import Stopped, Trace, finish_trace
 from firesteel.capture.tracer import Tracer
 from firesteel.capture.values import Local
 from firesteel.core import events
 from firesteel.core.breaks import BreakSite, GraphBreak, Uncompilable
-from firesteel.core.graphs import Backend
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.interpreter import MISSING, Frame, Machine, Suspend
-from firesteel.runtime.segment import Segment
+
+Result = TypeVar("Result")
+SomeTracer = TypeVar("SomeTracer", bound=Tracer)
 
 
-def start_tracing(start: Start, tracer: Tracer) -> Machine:
+def _start_tracing(start: Start, tracer: Tracer) -> Machine:
     """The interpreter at `start`, with guards on the values that it starts from."""
     machine = _enter(start, tracer) if isinstance(start, Entry) else _resume(start, tracer)
     tracer.machines.append(machine)
@@ -66,55 +68,63 @@ def _resume(paused: Paused, tracer: Tracer) -> Machine:
     return Machine(tracer, frames)
 
 
-def site_of(found: Break, frames: list[Frame]) -> BreakSite:
+def _site_of(found: Break, frames: list[Frame]) -> BreakSite:
     return BreakSite(GraphBreak(found.id, *breaks.user_line(frames), found.reason), breaks.user_stack(frames))
 
 
 @events.stage("capture")
-def trace(
+def capture(start: Start, history: History, cuts: set[Site], report: Callable[[BreakSite], None]) -> Trace:
+    """Trace from `start` to the end of the call or to its next break, which is reported."""
+
+    def prepare(tracer: Tracer) -> None:
+        tracer.loops = LoopBudget(cuts)
+
+    return run_traces(start, history, Tracer, prepare, functools.partial(finish_trace, start.parameters), report)
+
+
+def run_traces(
     start: Start,
     history: History,
-    cuts: set[Site],
-    backend: Backend,
-    optimise: bool,
+    kind: type[SomeTracer],
+    prepare: Callable[[SomeTracer], None],
+    finish: Callable[[Callbacks, SomeTracer, object], Result],
     report: Callable[[BreakSite], None],
-) -> Segment:
-    """Compile from `start` to the end of the call or to its next break.
+) -> Result:
+    """What `finish` makes of the first trace that raises no `Break`, and of its result or the frames where it stopped.
 
     Tracing changes nothing, so a break needs no undoing: the trace is made again, and stopped short of the instruction.
     """
     stop: int | None = None
     unreported: Break | None = None
     while True:
-        callbacks = Callbacks(history)
+        callbacks = Callbacks(history, kind)
         tracer = callbacks.forward
-        assert tracer is not None
-        tracer.loops = LoopBudget(cuts)
+        assert isinstance(tracer, kind)
         with tracer.modes.traced():
-            machine = start_tracing(start, tracer)
+            machine = _start_tracing(start, tracer)
             try:
-                outcome = run_trace(machine, stop)
+                prepare(tracer)
+                outcome = _run(machine, stop)
                 if unreported is not None:
                     found, unreported = unreported, None
                     raise Break(found.id, found.reason)
-                segment = assemble(callbacks, start.parameters, outcome, backend, optimise)
-                history.advance()
-                return segment
+                return finish(callbacks, tracer, outcome)
             except Break as found:
                 if found.id == "needs-static-sizes" and history.make_static():
                     stop = unreported = None
                     continue
+                silent = found.silent and not tracer.exporting
                 earlier = found.step is not None and found.step != machine.steps
                 if found.step is not None and stop is not None and found.step >= stop:
                     raise RuntimeError(f"the trace does not stop before its break: {found.reason}") from found
                 if earlier and not found.uncompiled:
-                    stop, unreported = found.step, None if found.silent else found
+                    stop, unreported = found.step, None if silent else found
                     continue
-                if not found.silent:
-                    report(site_of(found, found.stack or machine.frames))
+                if not silent:
+                    report(_site_of(found, found.stack or machine.frames))
                 if found.uncompiled:
                     raise Uncompilable from None
-                outer = None if found.silent else breaks.outermost_library_call(machine.frames)
+                outer = None if silent else breaks.outermost_library_call(machine.frames)
                 stop = machine.steps if outer is None else outer
             finally:
                 # Autograd's graph of fakes is out of the cycle collector's sight, so it must lead to no real object.
@@ -122,7 +132,7 @@ def trace(
                 callbacks.recorder.inputs.release()
 
 
-def run_trace(machine: Machine, stop: int | None) -> Any:
+def _run(machine: Machine, stop: int | None) -> Any:
     try:
         result = machine.run(stop)
     except Break:

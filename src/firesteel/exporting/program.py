@@ -89,7 +89,7 @@ class _Assembly:
 
     def _used(self) -> list[tuple[torch.Tensor, Any]]:
         """Each real tensor that the trace read, with the recorder's input for it."""
-        pairs = list(self.recorder.inputs.by_identity.values())
+        pairs = list(self.traced.used.values())
         for real, given in pairs:
             if given.value is None:
                 raise TypeError(f"a {type(real).__name__} cannot be an input, parameter or buffer of an export")
@@ -170,7 +170,7 @@ class _Assembly:
     ) -> None:
         node = self.graph.placeholder(re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "input")
         node.target = node.name
-        known: Any = self.recorder.inputs.by_identity.get(id(value))
+        known = self.traced.used.get(id(value))
         node.meta["val"] = self.restate(self.recorder.tape.inference.fake(known[1].node.result) if known else value)
         argument = _argument(node) if values.is_tensor(value) else signature.ConstantArgument(node.name, value)
         self.inputs.append(InputSpec(kind, argument, target, persistent))

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import copy
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from firesteel.capture import breaks, values
-from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History
 from firesteel.capture.loops import LoopBudget
-from firesteel.capture.trace import run_trace, site_of, start_tracing
+from firesteel.capture.trace import run_traces
 from firesteel.capture.tracer import Tracer
-from firesteel.core.breaks import Uncompilable
+from firesteel.core.breaks import BreakSite, Uncompilable
 from firesteel.core.starts import Entry
 from firesteel.exporting import dims, effects
 from firesteel.torch_private import exported as private
 from firesteel.tracing.recording import Unsupported
+from firesteel.tracing.recording.inputs import TensorInput
 
 
 class CallSite(tuple[str, int]):
@@ -66,42 +68,43 @@ class ExportTrace:
     example: tuple[tuple[Any, ...], dict[str, Any]]
     argument_names: list[str]
     result: Any
-    rebound: dict[str, torch.Tensor]
+    rebound: dict[str, torch.Tensor]  # the new value of each buffer that the program assigns to
+    used: dict[int, tuple[torch.Tensor, TensorInput]]  # each real tensor that was read, by its id
 
 
 def trace_for_export(
-    function: Any, root: torch.nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any
+    function: Callable[..., object],
+    root: torch.nn.Module | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    shapes: Any,
 ) -> ExportTrace:
     if hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
         shapes = shapes.dynamic_shapes(function, args, kwargs)
     args, kwargs = _distinct_leaves((args, kwargs))
     named = dims.named_arguments(function, args, kwargs)
     declared = dims.declarations(named, shapes)
-    stop = None
-    refused: Break | None = None
-    while True:
-        tracer = Callbacks(_DeclaredOnly(declared), ExportTracer).forward
-        assert isinstance(tracer, ExportTracer)
+    positional = [name for name in named if name not in kwargs]
+    names = positional if len(positional) == len(args) else [f"args_{index}" for index in range(len(args))]
+
+    def prepare(tracer: ExportTracer) -> None:
         tracer.sizes, tracer.fixed_at, tracer.loops = [], {}, LoopBudget(set(), unroll=True)
-        with tracer.modes.traced():
-            machine = start_tracing(Entry(function, args, kwargs), tracer)
-            try:
-                _add_inputs(tracer, (args, kwargs), declared)
-                result = run_trace(machine, stop)
-                if refused is not None:
-                    raise site_of(refused, machine.frames).error()
-                dims.require_still_varying(tracer.sizes, tracer.fixed_at)
-                rebound = effects.rebound_buffers(tracer, root)
-            except Uncompilable as raised:
-                raise raised.__cause__ or raised from None
-            except Break as found:
-                if found.step is None or refused is not None:
-                    raise site_of(found, found.stack or machine.frames).error() from found.__cause__
-                stop, refused = found.step, found  # once more, to find its line
-                continue
-        positional = [name for name in named if name not in kwargs]
-        names = positional if len(positional) == len(args) else [f"args_{index}" for index in range(len(args))]
-        return ExportTrace(tracer, root, (args, kwargs), [*names, *kwargs], result, rebound)
+        _add_inputs(tracer, (args, kwargs), declared)
+
+    def finish(_: Callbacks, tracer: ExportTracer, result: object) -> ExportTrace:
+        dims.require_still_varying(tracer.sizes, tracer.fixed_at)
+        rebound, used = effects.rebound_buffers(tracer, root), dict(tracer.recorder.inputs.by_identity)
+        return ExportTrace(tracer, root, (args, kwargs), [*names, *kwargs], result, rebound, used)
+
+    try:
+        start = Entry(function, args, kwargs)
+        return run_traces(start, _DeclaredOnly(declared), ExportTracer, prepare, finish, _refuse)
+    except Uncompilable as raised:
+        raise raised.__cause__ or raised from None
+
+
+def _refuse(site: BreakSite) -> None:
+    raise site.error() from getattr(sys.exception(), "__cause__", None)
 
 
 def _distinct_leaves(example: Any) -> Any:
@@ -116,9 +119,8 @@ def _distinct_leaves(example: Any) -> Any:
 
 
 def _add_inputs(tracer: ExportTracer, example: Any, declared: list[dims.Declared]) -> None:
-    paths, _ = private.pytree.tree_flatten_with_path(example)
     try:
-        for _, leaf in paths:
+        for leaf in private.pytree.tree_leaves(example):
             tracer.tensors.fake(leaf)
     except Unsupported as unsupported:
         raise TypeError(f"an input cannot be exported: {unsupported.reason}") from None

@@ -6,6 +6,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
+from firesteel.capture.segment import Trace
 from firesteel.core import events
 from firesteel.core.breaks import BreakSite
 from firesteel.reporting.float8_layers import Float8Layers
@@ -47,8 +48,8 @@ class EventLog:
             self.stages.append((event.name, event.start, event.end))
             if event.name == "passes":
                 self._recorded = listing(event.args[0])  # that of a whole graph ends after those of its subgraphs
-            elif event.name == "autodiff":
-                self.float8.discover(event.args[0].forward.guards.origins.values())
+            elif isinstance(event.result, Trace) and event.result.joint:
+                self.float8.discover(event.result.guards.origins.values())
         elif isinstance(event, events.Compiled):
             self.compilations.append(Compilation(event.title, event.segment, self._recorded))
             self._recorded = None

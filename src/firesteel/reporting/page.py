@@ -108,7 +108,6 @@ def _finding(kind: str, file: str, line: int, cause: str, remedy: str, more: Mar
 
 def _segment(log: EventLog, number: int, compilation: Compilation) -> Markup:
     segment = compilation.segment
-    graphs = segment.program.graphs if segment.program is not None else []
     guards = "\n".join(map(str, segment.checks))
     parts = [
         tag("h3", f"{number}. {_short(compilation.title)}"),
@@ -116,7 +115,7 @@ def _segment(log: EventLog, number: int, compilation: Compilation) -> Markup:
     ]
     if compilation.before_passes:
         parts.append(folded("The graph before the passes", tag("pre", compilation.before_passes)))
-    for label, module, compiled in graphs:
+    for label, module, compiled in segment.graphs:
         parts.append(folded(f"The {label} graph after the passes", tag("pre", listing(module, label))))
         parts += _saved(module)
         if compiled.kernels or compiled.library_ops:

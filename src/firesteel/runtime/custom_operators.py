@@ -5,17 +5,15 @@ from typing import Any
 
 from torch import fx
 
-from firesteel.runtime.segment import Segment
 from firesteel.torch_private.rewriting import Interceptor
 
 _PYTORCH_NAMESPACES = ("aten", "prim", "prims", "higher_order", "profiler")
 
 
-def custom_calls(segment: Segment | None) -> list[str]:
-    """The operator of each call in a segment's forward that is not one of PyTorch's own, and so may have effects."""
-    forwards = [module for kind, module, _ in segment.program.graphs if kind == "forward"] if segment else []
-    graphs = [part.graph for module in forwards for part in module.modules() if isinstance(part, fx.GraphModule)]
-    return [str(node.target) for graph in graphs for node in graph.nodes if _is_custom(node.target)]
+def custom_calls(module: fx.GraphModule) -> tuple[str, ...]:
+    """The operator of each call in a graph that is not one of PyTorch's own, and so may have effects."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    return tuple(str(node.target) for graph in graphs for node in graph.nodes if _is_custom(node.target))
 
 
 def failing_again(error: Exception) -> contextlib.AbstractContextManager[object]:

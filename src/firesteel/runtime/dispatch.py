@@ -15,7 +15,7 @@ from firesteel.core.breaks import REMEDIES, BreakSite, GraphBreak, GraphBreakErr
 from firesteel.core.forking import fork_safe_lock
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.runtime.autograd import raised_after_graph
-from firesteel.runtime.custom_operators import custom_calls, failing_again
+from firesteel.runtime.custom_operators import failing_again
 from firesteel.runtime.segment import SIGNALS, Failed, Segment
 from firesteel.runtime.tiering import speed_up_when_hot
 
@@ -105,7 +105,7 @@ class Dispatcher:
         result = self._compile_and_run(point, start) if first is None else first
         while type(result) in SIGNALS:
             if type(result) is Failed:
-                return self._replay_failed(point, start, result.error)
+                return self._replay_failed(point, start, result.error, result.custom_calls)
             if type(result) is Miss:
                 return self._run_uncompiled(point, start, result.found if result.index < 0 else None)
             result = self._interpreter.step(result)
@@ -228,12 +228,11 @@ class Dispatcher:
             self._fault(point, start, foreseen)
         return result
 
-    def _replay_failed(self, point: Point, start: Start, error: Exception) -> Any:
+    def _replay_failed(self, point: Point, start: Start, error: Exception, custom: tuple[str, ...]) -> Any:
         """Run for real what a graph failed to run, so that eager's exception comes from the user's own line."""
         if raised_after_graph(error) or faults.is_interruption(error):
             raise error
         self.tally.count_uncompiled()
-        custom = custom_calls(_failed_segment(point, error))
         is_users = bool(custom) and faults.came_from_user_code(error)
         repeats_nothing = is_users and len(custom) == 1
         if custom and not repeats_nothing:
@@ -257,11 +256,3 @@ class Dispatcher:
         if not is_explained:
             raise found.error()
         return result
-
-
-def _failed_segment(point: Point, error: Exception) -> Segment | None:
-    """The segment that caught `error`. Its frame heads the traceback, and names its program."""
-    assert error.__traceback__ is not None
-    names = error.__traceback__.tb_frame.f_globals.values()
-    built = (segment for segment in point.segments if segment.program is not None)
-    return next((segment for segment in built if any(segment.program.run is value for value in names)), None)

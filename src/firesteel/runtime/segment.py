@@ -1,11 +1,19 @@
 """A loaded segment: one function that checks guards, runs a graph, commits effects and rebuilds live values."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import fx
+
+from firesteel.artifact.segment import LinkedSegment
 from firesteel.capture.guards import Check, Miss, show
+from firesteel.core.emitter import define
+from firesteel.core.graphs import CompiledGraph
 from firesteel.core.starts import Paused
+from firesteel.runtime import generators
+from firesteel.runtime.autograd import BackwardCompiler, load_wrapper
 
 
 @dataclass(slots=True)
@@ -13,6 +21,7 @@ class Failed:
     """The graph raised, and so has written nothing."""
 
     error: Exception
+    custom_calls: tuple[str, ...]
 
 
 SIGNALS = frozenset({Miss, Paused, Failed})
@@ -25,9 +34,20 @@ class Segment:
     run: Callable[..., Any]
     text: str
     checks: list[Check]
-    program: Any
     trivial: bool
+    graphs: Sequence[tuple[str, fx.GraphModule, CompiledGraph]] = ()  # for reports; backwards join as they compile
 
     def explain(self, miss: Miss) -> str:
         check = self.checks[miss.index]
         return f"{check.subject} was {check.expected}, and is now {show(miss.found)}"
+
+
+def load(linked: LinkedSegment, backwards: BackwardCompiler | None = None) -> Segment:
+    run = define(
+        linked.function,
+        program=linked.wrapper and linked.forward and load_wrapper(linked.wrapper, linked.forward, backwards),
+        failed=functools.partial(Failed, custom_calls=linked.custom_calls),
+        save_generators=generators.save,
+        restore_generators=generators.restore,
+    )
+    return Segment(run, linked.function.text, linked.checks, linked.trivial)

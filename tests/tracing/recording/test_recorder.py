@@ -1,4 +1,4 @@
-"""The recorder and `build` on their own, with the user's Python run natively on the fakes."""
+"""The recorder and autodiff on their own, with the user's Python run natively on the fakes."""
 
 import operator
 import subprocess
@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from firesteel.backwards import build
 from firesteel.core.graphs import CompiledGraph
+from firesteel.runtime.autograd import load_wrapper
+from firesteel.tracing.autodiff import describe, trace_joint
 from firesteel.tracing.recording import Recorder, Unsupported
 
 
@@ -18,9 +19,15 @@ def layouts(value):
     return [(tuple(map(int, t.shape)), tuple(map(int, t.stride())), int(t.storage_offset()), t.dtype) for t in tensors]
 
 
-def holds(program, *inputs):
-    scope = {**program.namespace, **{f"x{i}": value for i, value in enumerate(inputs)}}
-    return all(eval(text, scope) for _, text, _ in program.conditions([f"x{i}" for i in range(len(inputs))]))
+def build(rec, outputs):
+    joint = trace_joint(rec, outputs)
+    return joint, load_wrapper(describe(joint), CompiledGraph(joint.graph), None)
+
+
+def holds(joint, *inputs):
+    names, conditions = joint.rec.inputs.variables, joint.conditions()
+    scope = {**joint.rec.names.constants, **dict(zip(names, inputs))}
+    return all(eval(each.template.format_map(dict(zip(names, names))), scope) for _, each in conditions)
 
 
 INPUTS = {
@@ -53,18 +60,18 @@ def test_conditions_reject_each_kind_of_change():
     rec = Recorder(None)
     x, y = torch.randn(3, 4), torch.randn(3, 4)
     result = rec.call(torch.Tensor.add_, (rec.add_tensor(x), rec.add_tensor(y)), {})
-    program = build(rec, [result], CompiledGraph, optimise=False)
-    assert holds(program, torch.randn(5, 4)[2:], y)
+    joint, _ = build(rec, [result])
+    assert holds(joint, torch.randn(5, 4)[2:], y)
     others = (x.double(), x[:2], torch.randn(4, 3).t(), x.clone().requires_grad_(), x.to_sparse(), x.to("meta"), y[:])
-    assert not any(holds(program, other, y) for other in others)
+    assert not any(holds(joint, other, y) for other in others)
 
 
 def test_decisions_on_numbers_become_conditions():
     rec = Recorder(None)
     rate = rec.add_number(0.5)
     assert rec.decide(rec.arithmetic(operator.gt, rec.arithmetic(operator.truediv, 1, rate), 1.5))
-    program = build(rec, [], CompiledGraph, optimise=False)
-    assert [holds(program, value) for value in (0.1, 0.9, 0.0, 1)] == [True, False, False, False]
+    joint, _ = build(rec, [])
+    assert [holds(joint, value) for value in (0.1, 0.9, 0.0, 1)] == [True, False, False, False]
 
 
 def test_a_call_that_cannot_be_captured_leaves_no_write():
@@ -73,8 +80,8 @@ def test_a_call_that_cannot_be_captured_leaves_no_write():
     fake = rec.add_tensor(x)
     with pytest.raises(Unsupported):
         rec.call(lambda t: t.add_(1).to_sparse(), (fake,), {})
-    program = build(rec, [rec.call(torch.cos, (fake,), {})], CompiledGraph, optimise=False)
-    assert program.run(None, x)[0].tolist() == [1, 1, 1]
+    _, run = build(rec, [rec.call(torch.cos, (fake,), {})])
+    assert run(None, x)[0].tolist() == [1, 1, 1]
     assert x.tolist() == [0, 0, 0]
 
 
