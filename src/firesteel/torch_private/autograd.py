@@ -1,6 +1,7 @@
 """The autograd engine, its nodes and version counters."""
 
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,10 @@ set_grad_enabled = torch._C._set_grad_enabled
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 running_pass = torch._C._current_graph_task_id
 bump_versions = torch._C._increment_version
+version_counter: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # raises for an inference tensor
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+hooks_of: Callable[[torch.Tensor], object] = operator.attrgetter("_backward_hooks")
+is_view, is_zero_tensor = torch.Tensor._is_view, torch.Tensor._is_zerotensor
 untracked_view = torch.ops.aten._unsafe_view.default  # differentiable, but no view as far as autograd knows
 
 
@@ -64,6 +69,11 @@ def hides_saved_tensors(node: Any) -> bool:
 def raw_apply(function: type) -> Any:
     """`function.apply` without its Python preamble."""
     return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
+
+
+def skip_backward_preamble(function: Any) -> None:
+    """Has the engine call `function.backward` itself, not the Python that looks it up on every call."""
+    function._backward_cls.apply = function.backward
 
 
 def will_run(node: Any) -> bool:

@@ -1,8 +1,8 @@
 """What one run of the forward leaves for its backward passes, and for how long."""
 
-import copy
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,51 +12,47 @@ from firesteel.torch_private import autograd
 from firesteel.torch_private.subclasses import is_wrapper, plain
 
 Gradients = Sequence[torch.Tensor | None]
+Bound = tuple[Sequence[object], ...]  # by level, the inputs of a backward and of those that it differentiates
 
 
+@dataclass
+class Collected:
+    """The gradients that one backward pass has brought to the layers so far."""
+
+    grads: list[torch.Tensor | None]
+    complete: frozenset[int] = frozenset()  # outputs whose gradient includes what earlier layers give them
+
+
+@dataclass(eq=False, repr=False)
 class SavedCall:
-    """All but the tensors that autograd saves.
+    """What one run of the forward keeps, besides the tensors that autograd saves."""
 
-    `args` has the inputs as the forward saw them: aliases with no history, or None for one that no backward reads.
-    `originals` has, by position, the user's own objects where eager would notice that their data was swapped.
-    """
-
-    saved: Sequence[Any] | None = None  # the saved tensors, once autograd can no longer be asked for them
+    context: object  # what the backward's Python can reach
+    args: Sequence[Any]  # the inputs as the forward saw them: numbers, aliases with no history, or None if never read
+    originals: Sequence[tuple[int, object]]  # by position, the user's tensors whose new `.data` eager would notice
+    old: dict[int, torch.Tensor]  # the former contents of the graph's inputs that were written
+    anchors: Sequence[torch.Tensor | None]  # aliases of the outputs that a backward reads
+    versions: Sequence[int]  # of the inputs and anchors, just after the forward
+    numbers: Sequence[object]  # the saved values that are not tensors
+    edges: Sequence[torch.Tensor]  # where the gradients go
+    collected: dict[int, Collected] = field(default_factory=dict)  # by running backward pass
+    saved: Sequence[torch.Tensor] | None = None  # the saved tensors, once autograd can no longer be asked for them
     layouts: Sequence[SavedLayout] | None = None  # theirs, if a hook will unpack them
     packed: Sequence[tuple[int, int]] = ()  # (input, saved tensor) for aliases whose data is with those hooks
-    bound: tuple[Sequence[Any], ...] = ()  # the inputs of the backward passes that this node differentiates
-    spent = 0  # the bit set of eager's nodes that a backward has used up
+    bound: Bound = ()
+    spent: int = 0  # the bit set of eager's nodes that a backward has used up
     dropped: frozenset[int] = frozenset()  # outputs from which no backward can come any more
-    used = False  # by a backward that did not retain the graph
-    released = False
-
-    def __init__(
-        self,
-        context: Any,
-        args: Sequence[Any],
-        originals: Sequence[tuple[int, Any]],
-        old: dict[int, torch.Tensor],
-        anchors: Sequence[torch.Tensor],
-        versions: Sequence[int],
-        numbers: Sequence[Any],
-        edges: Sequence[torch.Tensor],
-    ) -> None:
-        self.context, self.args, self.originals, self.old, self.anchors = context, args, originals, old, anchors
-        self.versions, self.numbers, self.edges = versions, numbers, edges
-        self.collected: dict[int, Any] = {}  # by running backward pass
+    used: bool = False  # by a backward that did not retain the graph
+    released: bool = False
 
     def release(self) -> None:
         self.context, self.saved, self.released, self.old, self.collected = None, None, True, {}, {}
         self.args = self.originals = self.anchors = self.edges = self.bound = self.packed = ()
 
-    def continued(
-        self, saved: Sequence[torch.Tensor], bound: tuple[Sequence[object], ...], edges: Sequence[torch.Tensor]
-    ) -> "SavedCall":
+    def continued(self, saved: Sequence[torch.Tensor], bound: Bound, edges: Sequence[torch.Tensor]) -> "SavedCall":
         """The same for a backward that ran under `create_graph`, whose own inputs add `edges`."""
-        later = copy.copy(self)
-        later.saved, later.bound, later.spent, later.edges = saved, bound, 0, (*self.edges, *edges)
-        later.collected, later.dropped, later.used = {}, frozenset(), False
-        return later
+        later = replace(self, saved=saved, bound=bound, edges=(*self.edges, *edges))
+        return replace(later, collected={}, spent=0, dropped=frozenset(), used=False)
 
     def pack(self, positions: Sequence[int], saved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Moves the data of these inputs among the saved tensors, so that hooks can offload or drop it.
@@ -94,14 +90,11 @@ class SavedCall:
 
     def swapped(self) -> tuple[int, ...]:
         """The inputs whose `.data` has been replaced since the forward."""
-        args = self.args
-        return tuple(
-            [
-                index
-                for index, held in self.originals
-                if type(alias := args[index]) is not Parts and was_swapped(_target(held), alias)
-            ]
-        )
+        args, found = self.args, []
+        for index, held in self.originals:
+            if type(alias := args[index]) is not WrapperParts and was_swapped(_target(held), alias):
+                found.append(index)
+        return tuple(found)
 
     def present(self, position: int, may_copy: bool, with_offset: bool) -> torch.Tensor:
         """The data that an input has now, laid out as it was in the forward."""
@@ -112,25 +105,19 @@ def _target(held: Any) -> Any:
     return held() if type(held) is weakref.ref else held
 
 
-class Parts:
+class WrapperParts:
     """Stands for a wrapper subclass in generated code, which reads only its sizes and the tensors inside it."""
 
     def __init__(self, wrapper: Any) -> None:
-        self.__size, self.__stride = wrapper.shape, wrapper.stride()
+        self.size, self.stride = wrapper.shape.__getitem__, wrapper.stride().__getitem__
         for attribute in wrapper.__tensor_flatten__()[0]:
             part = getattr(wrapper, attribute)
             setattr(self, attribute, alias(part) if isinstance(part, torch.Tensor) else part)
 
-    def size(self, dim: int) -> int:
-        return self.__size[dim]
 
-    def stride(self, dim: int) -> int:
-        return self.__stride[dim]
-
-
-def alias(tensor: torch.Tensor) -> Any:
+def alias(tensor: torch.Tensor) -> torch.Tensor | WrapperParts:
     """`tensor.detach()` that runs no code of a subclass."""
-    return Parts(tensor) if is_wrapper(tensor) else plain(tensor).detach()
+    return WrapperParts(tensor) if is_wrapper(tensor) else plain(tensor).detach()
 
 
 def history_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -156,13 +143,13 @@ class CompiledOutput(torch.autograd.Function):
     """Passes gradients through. Its node lives for as long as a backward can come from its outputs."""
 
     @staticmethod
-    def forward(ctx: Any, witness: Witness, *outputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, witness: Witness, *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.witness = witness
         ctx.set_materialize_grads(False)
         return tuple([output.detach() for output in outputs])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Gradients:
         return None, *grads
 
 

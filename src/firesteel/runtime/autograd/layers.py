@@ -7,21 +7,14 @@ gradients there, and those then replace the ones that the last graph would compu
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
 
-from firesteel.runtime.autograd.calls import Gradients
+from firesteel.runtime.autograd.calls import Collected, Gradients
 from firesteel.torch_private import autograd
-
-
-@dataclass
-class Collected:
-    """The gradients that one backward pass has brought so far."""
-
-    grads: list[torch.Tensor | None]
-    complete: frozenset[int] = frozenset()  # outputs whose gradient includes what earlier layers give them
 
 
 def collect(last: Any, layer: Sequence[int], grads: Gradients) -> Collected:
@@ -38,7 +31,7 @@ class CompiledLayer(torch.autograd.Function):
     """The node of a layer other than the last."""
 
     @staticmethod
-    def forward(ctx: Any, parts: tuple[Any, int, Sequence[Any]], *following: torch.Tensor) -> Any:
+    def forward(ctx: Any, parts: tuple[Node, int, Sequence[Tensor]], *following: Tensor) -> Gradients:
         ctx.last, ctx.depth, outputs = parts
         ctx.following = following
         ctx.set_materialize_grads(False)
@@ -46,7 +39,7 @@ class CompiledLayer(torch.autograd.Function):
         return tuple([output.detach() for output in outputs])
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Gradients:
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
         derivative = ctx.last.derivative
         layer, next_layer = ctx.last.group.layers[ctx.depth : ctx.depth + 2]
         collected = collect(ctx.last, layer, grads)
@@ -60,18 +53,17 @@ class CompiledLayer(torch.autograd.Function):
         return None, *map(found.get, next_layer)
 
 
-def _is_watched(tensor: torch.Tensor, asked: Sequence[Any]) -> bool:
-    if tensor._backward_hooks or tensor.retains_grad:
+def _is_watched(tensor: Tensor, asked: Sequence[Tensor | GradientEdge]) -> bool:
+    if autograd.hooks_of(tensor) or tensor.retains_grad:
         return True
-    return any(item is tensor or (type(item) is _Edge and item.node is tensor.grad_fn) for item in asked)
+    return any(item is tensor or (type(item) is GradientEdge and item.node is tensor.grad_fn) for item in asked)
 
 
-_Edge = torch.autograd.graph.GradientEdge
 _apply = autograd.raw_apply(CompiledLayer)
 
 
 def attach_layers(
-    layers: Sequence[Sequence[int]], outputs: list[Any], following: Sequence[Any], finish: Callable[[int], None]
+    layers: Sequence[Sequence[int]], outputs: list[Tensor], following: Sequence[Tensor], finish: Callable[[int], None]
 ) -> None:
     """Replaces the outputs in `layers` by differentiable ones, given those of the last layer.
 

@@ -4,6 +4,7 @@ import torch
 
 from firesteel.core.layout import Layout, span
 from firesteel.runtime.autograd import support
+from firesteel.torch_private import autograd
 from firesteel.torch_private.subclasses import is_wrapper, plain
 
 SavedLayout = Layout[int, torch.dtype]
@@ -11,7 +12,7 @@ SavedLayout = Layout[int, torch.dtype]
 
 def layout_of(tensor: torch.Tensor, with_offset: bool) -> SavedLayout:
     """What a graph takes for granted of a tensor. It cares about the offset only if it has an `as_strided`."""
-    offset = tensor.storage_offset() if with_offset else 0
+    offset = int(tensor.storage_offset()) if with_offset else 0
     return Layout(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 
@@ -20,7 +21,7 @@ def check_memory(*tensors: torch.Tensor) -> None:
     for tensor in tensors:
         needs = tensor.nbytes if tensor.is_contiguous() else span(tensor.shape, tensor.stride()) * tensor.itemsize
         if needs and (offset := tensor.storage_offset()):
-            needs += offset * tensor.itemsize
+            needs += int(offset) * tensor.itemsize
         if (has := tensor.untyped_storage().nbytes()) < needs:
             raise RuntimeError(
                 f"a tensor of size {list(tensor.shape)} is needed for gradient computation, but its storage was "
@@ -46,7 +47,8 @@ def fit(tensor: torch.Tensor, layout: SavedLayout, with_offset: bool, may_copy: 
     if is_wrapper(tensor) or tensor.is_nested or (tensor.shape, tensor.dtype, tensor.device) != expected:
         raise _changed(f"{tensor.dtype} {list(tensor.shape)} {type(tensor).__name__} on {tensor.device}", layout)
     if tensor.layout is torch.strided:
-        tensor = support.readable(tensor)
+        tensor = tensor if type(tensor) is torch.Tensor else plain(tensor)
+        tensor = tensor.clone() if autograd.is_zero_tensor(tensor) else tensor
         check_memory(tensor)
         if layout_of(tensor, with_offset) == layout:
             return tensor

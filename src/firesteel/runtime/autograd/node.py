@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,9 +14,10 @@ from firesteel.core.forking import fork_safe_lock
 from firesteel.core.graphs import CompiledGraph
 from firesteel.core.wrappers import BackwardSpec, Group, NodeSpec, Request, WrapperSpec
 from firesteel.runtime.autograd import calls, layouts, support
-from firesteel.runtime.autograd.calls import Gradients, SavedCall, Witness, witnessed
+from firesteel.runtime.autograd.calls import Bound, Gradients, SavedCall, Witness, witnessed
 from firesteel.runtime.autograd.layers import attach_layers, collect
 from firesteel.torch_private import autograd, global_state
+from firesteel.torch_private.subclasses import is_wrapper
 
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already "
@@ -24,7 +26,6 @@ _FREED = (
 _CALLED = (SavedCall, calls.alias, calls.history_of, layouts.check_memory, *support.CALLED)
 _HELPERS: dict[str, object] = {helper.__name__: helper for helper in _CALLED}
 
-Bound = tuple[Sequence[object], ...]  # by level, the inputs of a backward and of those that it differentiates
 Loaded = tuple[Bound, Callable[[Sequence[object]], None] | None]
 
 
@@ -39,7 +40,9 @@ class BackwardCompiler(Protocol):
     def compile(self, backward: BackwardSpec) -> CompiledGraph: ...
 
 
-def load_wrapper(wrapper: WrapperSpec, forward: CompiledGraph, compiler: BackwardCompiler | None) -> Callable[..., Any]:
+def load_wrapper(
+    wrapper: WrapperSpec, forward: CompiledGraph, compiler: BackwardCompiler | None
+) -> Callable[..., Sequence[object]]:
     """The function `run(context, *inputs)`, which returns what eager would."""
     derivative = Derivative(wrapper.node, wrapper, compiler, fork_safe_lock()) if wrapper.node and compiler else None
     if derivative and wrapper.expected:
@@ -56,7 +59,7 @@ class CompiledRegion(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         # Autograd forbids writes to a view that comes out of a Function.
-        return tuple([output.detach() if output._is_view() else output for output in outputs])
+        return tuple([output.detach() if autograd.is_view(output) else output for output in outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Gradients:
@@ -64,6 +67,7 @@ class CompiledRegion(torch.autograd.Function):
 
 
 _apply = autograd.raw_apply(CompiledRegion)
+autograd.skip_backward_preamble(CompiledRegion)
 
 
 def _note_layouts(ctx: Any) -> None:
@@ -79,7 +83,7 @@ class LoadedBackward:
 
     def __init__(self, spec: BackwardSpec, level: int) -> None:
         self.spec, self._unbound = spec, ((),) * level
-        self._fits = spec.fits and define(spec.fits, **_HELPERS)
+        self._fits = define(spec.fits, **_HELPERS) if spec.fits else None
         self.run: Callable[..., tuple[Gradients, Sequence[object]]] | None = None
 
     def load(self, call: SavedCall, tangents: Gradients) -> Loaded | None:
@@ -99,9 +103,11 @@ class LoadedBackward:
 class Derivative:
     """The backward of one node: of the forward, or of a backward that ran under `create_graph`."""
 
-    def __init__(self, spec: NodeSpec, wrapper: WrapperSpec, compiler: BackwardCompiler, lock: Any) -> None:
+    def __init__(
+        self, spec: NodeSpec, wrapper: WrapperSpec, compiler: BackwardCompiler, lock: "threading.RLock"
+    ) -> None:
         self.spec, self.wrapper, self._compiler, self._lock = spec, wrapper, compiler, lock
-        self._backwards: dict[Request, list[LoadedBackward]] = {}
+        self._backwards: dict[tuple[object, ...], list[LoadedBackward]] = {}
         self._has_python = any(reach.python for reach in spec.reach)
         self._is_simple = len(spec.groups) == len(spec.groups[0].layers) == 1 and not spec.witnessed[0][0]
 
@@ -155,22 +161,25 @@ class Derivative:
         targets: tuple[int, ...] = (),
     ) -> tuple[LoadedBackward, Loaded]:
         """The backward for these gradients, traced now if none fits, and what it has loaded."""
-        kinds = tuple([support.kind_of(grad) for grad in grads])
-        tracked = (
-            tuple([grad is not None and grad.requires_grad for grad in grads]) if torch.is_grad_enabled() else None
-        )
-        batched = any([grad is not None and autograd.is_batched(grad) for grad in grads])
+        kinds: list[type | None] = []
+        tangents, batched, tracked, autocast = [], False, None, None
+        for grad, order in zip(grads, self.spec.orders):
+            if grad is None:
+                kinds.append(None)
+                continue
+            is_plain = type(grad) is torch.Tensor or not is_wrapper(grad)
+            kinds.append(torch.Tensor if is_plain else type(grad))
+            tangents.append(support.conform(grad, order) if is_plain else grad)
+            batched = batched or autograd.is_batched(grad)
+        if torch.is_grad_enabled():
+            tracked = tuple([grad is not None and grad.requires_grad for grad in grads])
+        if autograd.any_autocast():
+            autocast = tuple(torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda"))
         swapped = call.swapped() if call.originals else ()
-        settings = global_state.float32_precisions(), global_state.checks_for_nan()
-        request = Request(
-            kinds, tracked, wanted, support.autocast_state(), batched, complete, targets, swapped, *settings
-        )
-        tangents = [
-            support.conform(grad, order) if kind is torch.Tensor else grad
-            for grad, kind, order in zip(grads, kinds, self.spec.orders)
-            if grad is not None
-        ]
-        for backward in self._backwards.get(request, ()):
+        precisions, finds_nan = global_state.float32_precisions(), global_state.checks_for_nan()
+        # A plain tuple equals the `Request`, and is quicker to make.
+        key = tuple(kinds), tracked, wanted, autocast, batched, complete, targets, swapped, precisions, finds_nan
+        for backward in self._backwards.get(key, ()):
             if loaded := backward.load(call, tangents):
                 break
         else:
@@ -178,7 +187,7 @@ class Derivative:
                 raise RuntimeError(_FREED)
             inputs = [*map(call.original, range(len(call.args)))] if self._has_python and not call.released else None
             with self._lock:
-                backward = self.add(self._compiler.trace(self.spec.number, request, call.context, inputs, grads))
+                backward = self.add(self._compiler.trace(self.spec.number, Request(*key), call.context, inputs, grads))
             if not (loaded := backward.load(call, tangents)):
                 raise RuntimeError("this backward pass assumes sizes or aliasing that its forward did not have")
         if backward.spec.holders & call.spent:
@@ -224,7 +233,7 @@ class Derivative:
                 call.used = True
                 if final or not self._outlives(group, call):
                     call.release()
-        return [gradients[position] for position in group.edges] or [None]
+        return (gradients if len(spec.groups) == 1 else [gradients[position] for position in group.edges]) or [None]
 
     def _outlives(self, group: Group, call: SavedCall) -> bool:
         """Whether eager could still run a backward that needs this call's state, from one output or another."""

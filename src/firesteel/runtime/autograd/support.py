@@ -1,17 +1,18 @@
-"""What the generated code of a program calls when it runs."""
+"""What the generated code of a forward or a backward calls when it runs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from firesteel.torch_private import autograd
-from firesteel.torch_private.subclasses import is_wrapper, plain
+from firesteel.torch_private.subclasses import plain
 
+T = TypeVar("T")
 _AFTER_GRAPH = "_firesteel_after_graph"
 
 
-def quietly(graph: Callable[..., Any], *inputs: Any) -> Any:
+def quietly(graph: Callable[..., T], *inputs: object) -> T:
     """Runs a back end's graph with grad mode and autocast off."""
     enabled = torch.is_grad_enabled()
     autograd.set_grad_enabled(False)
@@ -66,14 +67,14 @@ def raised_after_graph(error: BaseException) -> bool:
 
 def versions(*tensors: torch.Tensor) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return [*map(autograd.version_counter, tensors)]
     except RuntimeError:
         return [*map(autograd.version, tensors)]
 
 
 def check_version(tensor: torch.Tensor, expected: int) -> None:
     try:
-        found = tensor._version
+        found = autograd.version_counter(tensor)
     except RuntimeError:  # an inference tensor has none
         found = autograd.version(tensor)
     if found != expected:
@@ -83,37 +84,17 @@ def check_version(tensor: torch.Tensor, expected: int) -> None:
         )
 
 
-def readable(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values in a plain tensor that has memory."""
-    if type(tensor) is not torch.Tensor:
-        tensor = plain(tensor)
-    return tensor.clone() if tensor._is_zerotensor() else tensor
-
-
-def conform(grad: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+def conform(grad: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
     """A gradient as a plain dense tensor, its dimensions nested in `order`; None means contiguous."""
     if type(grad) is not torch.Tensor:
         grad = plain(grad)
     if grad.layout is not torch.strided:
         grad = grad.to_dense()
-    if grad.is_conj() or grad.is_neg() or grad._is_zerotensor():
+    if grad.is_conj() or grad.is_neg() or autograd.is_zero_tensor(grad):
         grad = grad.clone()
     if order is None:
         return grad.contiguous()
     return grad.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
-def kind_of(grad: Any) -> Any:
-    """What a backward graph is specialised on: whether a gradient exists, and its class if it is a wrapper."""
-    if grad is None:
-        return None
-    return torch.Tensor if type(grad) is torch.Tensor or not is_wrapper(grad) else type(grad)
-
-
-def autocast_state() -> Any:
-    if not autograd.any_autocast():
-        return None
-    return tuple(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda"))
 
 
 CALLED = (quietly, overwrite, snapshot, in_mode, copy_in_mode, mark_after_graph, versions, check_version)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch.autograd import graph
 
 from firesteel.core.wrappers import Request
 from firesteel.torch_private import autograd
@@ -37,7 +37,7 @@ def tangent_order(root: torch.Tensor) -> tuple[int, ...] | None:
 class BackwardTrace:
     """Its inputs are the gradients that exist, followed by whatever the backward's Python reads."""
 
-    def __init__(self, rec: Recorder, level: int, request: Request, context: Any) -> None:
+    def __init__(self, rec: Recorder, level: int, request: Request, context: object) -> None:
         self.rec, self.request, self._context = rec, request, context
         self.inputs = Inputs(rec.dispatcher, rec.names, f"g{level}_")
         self.results = Results(rec, differentiable=request.tracked is not None)
@@ -52,10 +52,10 @@ class BackwardTrace:
     def run(
         self,
         roots: Sequence[torch.Tensor],
-        grads: Sequence[Any],
-        edges: Sequence[Any],
+        grads: Sequence[torch.Tensor | None],
+        edges: Sequence[graph.GradientEdge],
         outside: Sequence[Outside],
-        known: dict[int, tuple[Any, TensorInput]],
+        known: dict[int, tuple[torch.Tensor, TensorInput]],
         swapped: Sequence[tuple[TensorInput, str]] = (),
     ) -> None:
         """`grads` are real, and needed only for wrappers. `known` has the forward's inputs by their identity.
@@ -126,18 +126,24 @@ class BackwardTrace:
         tape.block.undo.append(lambda: set_value(tensor.fake, before))
         return Outside(storage, path)
 
-    def _tangent(self, index: int, root: torch.Tensor, grad: Any) -> torch.Tensor:
-        if self.request.kinds[index] is not torch.Tensor and is_wrapper(grad):
+    def _tangent(self, index: int, root: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
+        if self.request.kinds[index] is not torch.Tensor and grad is not None and is_wrapper(grad):
             return self.inputs.add_tensor(grad, frozenset(d for d, n in enumerate(root.shape) if type(n) is not int))
         spec = Spec.of(root).dense(tangent_order(root))
         return self.inputs.add_like(spec, bool(self.request.tracked and self.request.tracked[index]))
 
-    def _differentiate(self, roots: list[Any], tangents: list[Any], edges: Sequence[Any], nodes: set[Any]) -> list[Any]:
+    def _differentiate(
+        self,
+        roots: list[torch.Tensor],
+        tangents: list[torch.Tensor],
+        edges: Sequence[graph.GradientEdge],
+        nodes: set[graph.Node],
+    ) -> list[torch.Tensor | None]:
         rec, wanted = self.rec, self.request.wanted or [True] * len(edges)
         targets = [edge for edge, wish in zip(edges, wanted) if wish]
         if self.request.wanted is None and not self.request.targets:
             others = {node for node in nodes if isinstance(node, autograd.AccumulateGrad)} - {e.node for e in edges}
-            targets += [torch.autograd.graph.GradientEdge(node, 0) for node in others]
+            targets += [graph.GradientEdge(node, 0) for node in others]
         if not roots or not targets:
             return [None] * len(edges)
         rec.before_callback = self._begin_python

@@ -22,12 +22,12 @@ def group_outputs(root_edges: Sequence[GradientEdge], edges: Sequence[GradientEd
             node = leader[node]
         return node
 
-    links = [(node, link) for node in nodes - ends for link in node.next_functions if link[0] in leader]
-    for node, (following, _) in links:
+    links = [(node, link) for node in nodes - ends for link, _ in node.next_functions if link and link in leader]
+    for node, following in links:
         if following not in ends:
             leader[find(node)] = find(following)
     reached: dict[Node, set[Node]] = {find(edge.node): set() for edge in root_edges}
-    for node, (following, _) in links:
+    for node, following in links:
         if following in ends:
             reached[find(node)].add(following)
     # Leaves have no history to use up, so outputs that differ only in those may share a backward graph.

@@ -1,7 +1,8 @@
 """Which inputs a call must keep for the backward passes that may come."""
 
 from collections.abc import Collection
-from typing import Any
+
+from torch.autograd.graph import Node
 
 from firesteel.torch_private import autograd
 from firesteel.tracing.autodiff.results import plain_parts
@@ -13,11 +14,11 @@ from firesteel.tracing.recording.tape import ancestors
 class Kept:
     """A backward reads only what eager's `nodes` saved, and at worst computes that again from the inputs in `read`.
 
-    `saved` are the inputs that those nodes hold as objects. Where Python or a node's secrets leave this open,
+    `saved` are the inputs that those nodes hold as objects. Where Python or an opaque node leaves this open,
     `is_guess` is set. Then every input counts as read, as it does where symbols may have to be had from their sources.
     """
 
-    def __init__(self, rec: Recorder, nodes: Collection[Any], has_python: bool) -> None:
+    def __init__(self, rec: Recorder, nodes: Collection[Node], has_python: bool) -> None:
         tensors = rec.inputs.tensors
         held = [tensor for node in nodes for tensor in autograd.saved_tensors(node)]
         identities = set(map(id, held))

@@ -61,13 +61,8 @@ class TracedNode:
         losses = [can and root.dim() == 0 for can, root in zip(usable, self.roots)]
         behind = reachable(edge.node for edge, loss in zip(self.root_edges, losses) if loss)
         covered = all(edge.node in behind for edge, can in zip(self.root_edges, usable) if can)
-        given = zip(losses if covered else usable, self.roots, self.likely_gradients)
-        kinds = tuple(_likely_kind(root, grad) if wanted else None for wanted, root, grad in given)
+        # Only a DTensor's gradient is sure to be a wrapper. With no guess at it, its backward is traced when it comes.
+        likely = [type(g) if is_dtensor(type(r)) else torch.Tensor for r, g in zip(self.roots, self.likely_gradients)]
+        given = zip(losses if covered else usable, likely)
+        kinds = tuple(kind if wanted and issubclass(kind, torch.Tensor) else None for wanted, kind in given)
         return Request(kinds, precisions=global_state.float32_precisions(), finds_nan=global_state.checks_for_nan())
-
-
-def _likely_kind(root: torch.Tensor, grad: torch.Tensor | None) -> type | None:
-    """Only a DTensor's gradient is sure to be a wrapper. With no guess at it, its backward is traced when it comes."""
-    if not is_dtensor(type(root)):
-        return torch.Tensor
-    return None if grad is None else type(grad)

@@ -1,7 +1,7 @@
 """How the results of a functional graph become the tensors that eager would have returned and written."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class Results:
         self.roots: list[tuple[torch.Tensor, str]] = []
         self.leaves: list[tuple[torch.Tensor, str]] = []  # tensors made in the trace that gather a gradient
         self._positions: dict[Node, int] = {}
-        self._data: dict[Any, str] = {}
+        self._data: dict[torch.Tensor, str] = {}
         self._final: dict[torch.Tensor, str] = {}
         self._variables = 0
 
@@ -49,7 +49,7 @@ class Results:
             f"    r = graph({', '.join(arguments)})",
         ]
 
-    def expression(self, value: Any) -> str:
+    def expression(self, value: object) -> str:
         """Code for a tensor, a number or None, valid after all the lines."""
         if not isinstance(value, torch.Tensor):
             return self._argument(value)
@@ -78,7 +78,7 @@ class Results:
         lines.append(f"v{self._variables} = {code}")
         return f"v{self._variables}"
 
-    def _argument(self, value: Any) -> str:
+    def _argument(self, value: object) -> str:
         if isinstance(value, (list, tuple)):
             return tuple_text(map(self._argument, value))
         if isinstance(value, SYMBOLIC) and type(value := self.rec.tape.operand(value)) is Node:
@@ -106,7 +106,7 @@ class Results:
         output = self._output(self.rec.dispatcher.read(fake))
         return self._assign(self.before, f"{output}.detach()") if self._differentiable else output
 
-    def _wrapper(self, fake: Any, lines: list[str], inner: Any) -> str:
+    def _wrapper(self, fake: Any, lines: list[str], inner: Callable[[torch.Tensor], str]) -> str:
         attributes, metadata = _flatten(fake)
         values = {attribute: getattr(fake, attribute) for attribute in attributes}  # a DTensor's mesh is among them
         codes = {
@@ -121,7 +121,7 @@ class Results:
         return self._assign(lines, call)
 
 
-def _flatten(fake: Any) -> tuple[list[str], Any]:
+def _flatten(fake: Any) -> tuple[list[str], object]:
     if not hasattr(fake, "__tensor_flatten__"):
         reason = f"a {type(fake).__name__} outlives the graph, and its class has no __tensor_flatten__"
         raise Unsupported("unsupported-tensor", reason)
@@ -131,7 +131,7 @@ def _flatten(fake: Any) -> tuple[list[str], Any]:
     return attributes, metadata
 
 
-def plain_parts(value: Any) -> Iterator[torch.Tensor]:
+def plain_parts(value: object) -> Iterator[torch.Tensor]:
     """The plain tensors that a value is, or wraps."""
     if isinstance(value, torch.Tensor):
         if not is_wrapper(value):
@@ -155,13 +155,13 @@ class ForwardResults(Results):
     The storages in `anchored` are returned whole by the graph even if only a part is wanted.
     """
 
-    def __init__(self, rec: Recorder, outputs: Sequence[Any], anchored: Collection[TracedStorage] = ()) -> None:
+    def __init__(self, rec: Recorder, outputs: Sequence[object], anchored: Collection[TracedStorage] = ()) -> None:
         super().__init__(rec, differentiable=True)
         tensors = rec.inputs.tensors
         self._inputs = {tensor.fake: tensor for tensor in tensors}
         self._input_storages = {tensor.storage: tensor for tensor in rec.inputs.plain_tensors()}
         self._anchored = anchored
-        self._views: dict[Any, str] = {}
+        self._views: dict[Hashable, str] = {}
         self._returned: set[str] = set()  # views that are some output's own object
         rebound = [tensor for tensor in tensors if was_rebound(tensor)]
         escaping = {part for output in outputs for part in plain_parts(output) if part not in self._inputs}
@@ -204,7 +204,9 @@ class ForwardResults(Results):
             self.after.append(f"{tensor.path}.copy_({self._root(fake, data)})")
             return
         if tensor.node is not None and tensor.storage.writes:
-            if self.write(tensor.path, tensor.node, tensor.storage) and not (fake.is_inference() or fake._version):
+            if self.write(tensor.path, tensor.node, tensor.storage) and not (
+                fake.is_inference() or autograd.version(fake)
+            ):
                 self.unversioned.add(tensor.node)
         if fake.grad_fn is not tensor.grad_fn:
             self.after.append(f"{tensor.original}.detach_()")
@@ -235,8 +237,8 @@ class ForwardResults(Results):
     def _tensor(self, fake: torch.Tensor) -> str:
         if fake in self._inputs:
             return self._inputs[fake].original
-        if (steps := self._steps_from_base(fake)) is not None:
-            base = self._inputs[fake._base].path if fake._base in self._inputs else self.expression(fake._base)
+        if (viewed := autograd.base_of(fake)) is not None and (steps := self._steps_from(viewed, fake)) is not None:
+            base = self._inputs[viewed].path if viewed in self._inputs else self.expression(viewed)
             self.needs_grad_mode |= fake.grad_fn is not None
             view = self._replay(base, steps, self.after, untracked=fake.grad_fn is None and fake.requires_grad)
             is_taken = view == base or view in self._returned
@@ -251,11 +253,10 @@ class ForwardResults(Results):
             return leaf
         return super()._tensor(fake)
 
-    def _steps_from_base(self, fake: torch.Tensor) -> list[TracedValue] | None:
+    def _steps_from(self, base: torch.Tensor, fake: torch.Tensor) -> list[TracedValue] | None:
         """The views that make `fake` from its base, if they also give it its gradient."""
-        if not has_value(fake) or not fake._is_view() or not self._is_shared(value_of(fake).storage):
+        if not has_value(fake) or not self._is_shared(value_of(fake).storage):
             return None
-        base = fake._base
         if not has_value(base) or base.requires_grad != fake.requires_grad:
             return None
         if base in self._inputs and was_rebound(self._inputs[base]):
