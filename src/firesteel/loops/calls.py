@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from firesteel.core import ir
-from firesteel.core.emitter import tuple_text as tuple_text
 from firesteel.core.loop_body.tensors import Buffer, View
 from firesteel.core.size import Size
 from firesteel.loops.device import Claim

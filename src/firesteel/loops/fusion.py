@@ -13,8 +13,8 @@ import torch
 
 from firesteel.core.loop_body.tensors import Buffer, Loop
 from firesteel.loops.calls import Claimed, Statement
-from firesteel.loops.environment import Item
 from firesteel.loops.groups import FusionGroup, Member, member, split_at_divisions
+from firesteel.loops.state import Item
 
 _NEARBY = 8  # steps; running a loop much earlier than the graph does would keep its result in memory for longer
 _RECENT_READERS = 3

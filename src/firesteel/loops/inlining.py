@@ -9,7 +9,7 @@ from firesteel.core.loop_body.indexing import Index
 from firesteel.core.loop_body.program import Address, BodyBuilder
 from firesteel.core.loop_body.tensors import Buffer, Loop, Read, bind
 from firesteel.core.size import hint, product
-from firesteel.loops.environment import Item
+from firesteel.loops.state import Item
 
 _COSTS = {**dict.fromkeys(MATH, 20), "div": 4, "sqrt": 4, "rem": 4, "const": 0, "scalar": 0, "load": 0, "store": 0}
 _CHEAP = 12  # instructions that may be repeated to save a trip through memory

@@ -8,12 +8,12 @@ from torch import fx
 from firesteel.core.emitter import tuple_text
 from firesteel.core.loop_body.tensors import View
 from firesteel.loops.calls import Statement
-from firesteel.loops.environment import Environment
+from firesteel.loops.state import GraphState
 from firesteel.operators.movement import paste
 from firesteel.operators.site import Site
 
 
-def finish(state: Environment, output: fx.Node, writes: Sequence[fx.Node], private: Container[int]) -> None:
+def finish(state: GraphState, output: fx.Node, writes: Sequence[fx.Node], private: Container[int]) -> None:
     """`writes` are the `copy_` nodes, and `private` the positions of outputs that no user sees."""
     results = list(output.args[0]) if isinstance(output.args[0], list | tuple) else [output.args[0]]
     repeats = Counter(node for node in results if isinstance(node, fx.Node))
@@ -37,7 +37,7 @@ def finish(state: Environment, output: fx.Node, writes: Sequence[fx.Node], priva
     state.items.append(Statement(lines, [*uses, *state.verdicts]))
 
 
-def _output_text(state: Environment, view: View, shared: bool) -> str:
+def _output_text(state: GraphState, view: View, shared: bool) -> str:
     """Tensors that share memory are made as autograd's views, so that they share a version counter too."""
     name = view.buffer.name
     if view.is_whole and view.strides == view.buffer.strides:
@@ -48,7 +48,7 @@ def _output_text(state: Environment, view: View, shared: bool) -> str:
     return f"reinterpret({name}, {view.sizes}, {view.strides}, {view.offset})"
 
 
-def _write_inputs(state: Environment, writes: Sequence[fx.Node]) -> None:
+def _write_inputs(state: GraphState, writes: Sequence[fx.Node]) -> None:
     """Each new value is first computed apart, so that none sees another's write. Fusion removes that detour."""
     staged = []
     for node in writes:

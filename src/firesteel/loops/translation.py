@@ -9,23 +9,23 @@ import torch
 from torch import fx
 
 from firesteel.core import ir
+from firesteel.core.emitter import tuple_text
 from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
-from firesteel.core.loop_body.program import Runtime, Unsupported, Value
+from firesteel.core.loop_body.program import CannotLower, Runtime, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
 from firesteel.loops.calls import (
     Claimed,
     ScalarArguments,
     Statement,
     function_text,
-    tuple_text,
 )
 from firesteel.loops.claims import allocate_results, prepare_operand
 from firesteel.loops.device import Claim, Device, DeviceFinder
-from firesteel.loops.environment import Environment, fill, leaves
 from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
 from firesteel.loops.schedule import Schedule
+from firesteel.loops.state import GraphState, fill, leaves
 from firesteel.loops.symbols import Symbols, Undefined
 from firesteel.operators import lookup
 from firesteel.operators.site import Position, Site
@@ -53,7 +53,7 @@ def _pinned_nodes(graph: fx.Graph) -> set[fx.Node]:
     return pinned
 
 
-class Translation(Environment):
+class Translation(GraphState):
     """`schedule_subgraph` schedules a branch or a loop body.
 
     A translation with `outer` symbols is one of those: it accepts inputs of any strides, and returns none of their
@@ -225,7 +225,7 @@ class Translation(Environment):
             site = self._site(node, tensors, operands)
             claim = None if self._fused_random and _draws_in_loops(node) else device.claim(node)
             results = self._claim(site, claim) if claim else self._lower(node, site, device)
-        except (Unsupported, Undefined):
+        except (CannotLower, Undefined):
             return False
         self.values[node] = fill(node.meta["val"], iter(results))
         return True
@@ -233,16 +233,16 @@ class Translation(Environment):
     def _lower(self, node: fx.Node, site: Site, device: Device) -> list[View]:
         lower = lookup(node.target).lowering
         if lower is None or (_draws_in_loops(node) and not self._fused_random):
-            raise Unsupported
+            raise CannotLower
 
         def operand(source: fx.Node) -> Any:
             value = self.values[source]
             if isinstance(value, Runtime) and value.dtype == "object":
-                raise Unsupported
+                raise CannotLower
             if not isinstance(value, View) or value.buffer.device == site.device:
                 return value
             if value.sizes or value.buffer.device.type != "cpu" or torch.Tag.pointwise not in node.target.tags:
-                raise Unsupported
+                raise CannotLower
             example = 0.0 if source.meta["val"].is_floating_point() else False if value.dtype == "bool" else 0
             return self.number(self.python(f"{self.view_text(value)}.item()", example, [value.buffer]), example)
 
@@ -252,7 +252,7 @@ class Translation(Environment):
         results = leaves(lower(site, *args, **kwargs))
         for loop in site.loops:
             if any(step.op in ir.MATH and step.op not in device.math for step in loop.instructions):
-                raise Unsupported
+                raise CannotLower
         self.items += site.loops
         return results
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.core.loop_body.program import Unsupported, Value, is_float
+from firesteel.core.loop_body.program import CannotLower, Value, is_float
 from firesteel.core.loop_body.tensors import Body, View
 from firesteel.core.registry import decomposition, define, lowering
 from firesteel.operators.pointwise import fetch
@@ -35,7 +35,7 @@ define("prims::convert_element_type.default", decomposition=lambda x, dtype: ate
 @lowering("clone _to_copy lift_fresh_copy", pointwise=True)
 def _copy_of(site: Site, source: View, **options: Any) -> View:
     if options.get("pin_memory"):
-        raise Unsupported
+        raise CannotLower
     return site.copy(source)
 
 
@@ -47,7 +47,7 @@ def _copy(site: Site, destination: View, source: View, non_blocking: bool = Fals
 @lowering("scalar_tensor")
 def _constant(site: Site, value: Any, **options: Any) -> View:
     if options.get("pin_memory"):
-        raise Unsupported
+        raise CannotLower
     return site.compute(lambda body, at: fetch(body, at, value, site.dtype))
 
 
@@ -73,7 +73,7 @@ def _arange(site: Site, *limits: Any, **options: Any) -> View:
     step = limits[2] if len(limits) > 2 else 1
     exact = "float64" if is_float(site.dtype) else "int64"
     if options.get("pin_memory") or (exact == "int64" and any(isinstance(limit, float) for limit in limits)):
-        raise Unsupported
+        raise CannotLower
     if isinstance(start, int) and isinstance(step, int):
         return site.compute(lambda body, at: body.index(at[0] * step + start))
     return site.compute(

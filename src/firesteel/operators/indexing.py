@@ -9,7 +9,7 @@ from torch import Tensor
 from firesteel.core.ir import BOUNDS_ERROR, INDEX_ERROR, NARROW_FLOATS
 from firesteel.core.layout import Spec
 from firesteel.core.loop_body.indexing import Index
-from firesteel.core.loop_body.program import Unsupported, Value
+from firesteel.core.loop_body.program import CannotLower, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
 from firesteel.core.registry import Conditions, Infer, decomposition, define, lowering, precondition
 from firesteel.core.size import Size, identity, is_nonnegative
@@ -34,7 +34,7 @@ Locator = Callable[[Body, Position], Position]
 
 def checked(value: Value, size: Size, code: int, from_end: bool = False) -> Index:
     if value.dtype not in ("int32", "int64") or not is_nonnegative(size - 1):
-        raise Unsupported
+        raise CannotLower
     value = value.to("int64")
     if from_end:
         value = (value < 0).where(value + size, value)
@@ -46,12 +46,12 @@ def checked(value: Value, size: Size, code: int, from_end: bool = False) -> Inde
 def _along(x: View, dim: int, index: View, code: int) -> tuple[Locator, int]:
     """For gather and scatter, whose index has every dimension, and index_select, whose index has only `dim`."""
     if not x.sizes or 0 in index.sizes:
-        raise Unsupported
+        raise CannotLower
     dim = wrap(dim, len(x.sizes))
 
     def locate(body: Body, at: Position) -> Position:
         if len(at) != len(x.sizes):
-            raise Unsupported
+            raise CannotLower
         own = at if len(index.sizes) == len(at) else at[dim : dim + 1]
         return replace_at(at, dim, checked(body.read(index, own), x.sizes[dim], code))
 
@@ -62,7 +62,7 @@ def _advanced(x: View, indices: Sequence[View | None]) -> tuple[Locator, list[Si
     """For `x[indices]`: the map from its positions to those of `x`, its sizes, and the dimensions the indices span."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or 0 in x.sizes or any(index.dtype in ("bool", "uint8") for index in given.values()):
-        raise Unsupported
+        raise CannotLower
     rank = max(len(index.sizes) for index in given.values())
     spanned: list[Size] = [1] * rank
     for index in given.values():
@@ -85,7 +85,7 @@ def _advanced(x: View, indices: Sequence[View | None]) -> tuple[Locator, list[Si
 
 def _gather(site: Site, x: View, locate: Locator) -> View:
     if 0 in site.sizes:
-        raise Unsupported
+        raise CannotLower
     return site.compute(lambda body, at: body.read(x, locate(body, at)))
 
 
@@ -122,7 +122,7 @@ def scatter(
 ) -> View:
     """A copy of `start`, then a write of `source` for each position of `sizes`."""
     if 0 in site.sizes or (accumulate and site.dtype in (*NARROW_FLOATS, "bool")):
-        raise Unsupported
+        raise CannotLower
     result = site.output()
     site.write(result, lambda body, at: fetch(body, at, start, site.dtype))
 
@@ -153,7 +153,7 @@ def _index_put(site: Site, x: View, indices: Sequence[View | None], values: View
 def _require_fit(source: View, sizes: Sequence[Size]) -> None:
     """Tracing does not check every shape that eager does, and a loop must never leave its tensors."""
     if any(own not in (1, size) for own, size in zip(reversed(source.sizes), reversed(sizes))):
-        raise Unsupported
+        raise CannotLower
 
 
 @lowering("scatter.src scatter.value scatter_add.default")
@@ -166,7 +166,7 @@ def _scatter_elements(site: Site, x: View, dim: int, index: View, source: Any) -
 def _scatter_slices(site: Site, x: View, dim: int, index: View, source: View, alpha: Any = 1) -> View:
     locate, dim = _along(x, dim, index, INDEX_ERROR)
     if alpha != 1 or source.sizes != replace_at(x.sizes, dim, index.sizes[0] if index.sizes else 1):
-        raise Unsupported
+        raise CannotLower
     return scatter(site, x, source.sizes, locate, [dim], source, site.operator == "aten.index_add.default")
 
 

@@ -8,7 +8,7 @@ import torch
 
 from firesteel.core.layout import Spec
 from firesteel.core.loop_body.indexing import ZERO, Index
-from firesteel.core.loop_body.program import Unsupported, Value
+from firesteel.core.loop_body.program import CannotLower, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
 from firesteel.core.registry import Conditions, Infer, decomposition, define, lowering, precondition
 from firesteel.core.size import Size, hint, identity, is_nonnegative
@@ -141,7 +141,7 @@ def _flip(site: Site, x: View, dims: Sequence[int]) -> View:
 @lowering("repeat", cheap=True)
 def _repeat(site: Site, x: View, repeats: Any) -> View:
     if 0 in x.sizes:
-        raise Unsupported
+        raise CannotLower
     added = len(site.sizes) - len(x.sizes)
     return site.compute(lambda body, at: body.read(x, [own % size for own, size in zip(at[added:], x.sizes)]))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from firesteel.core.ir import ITEM_SIZES, MATH, NARROW_FLOATS, ZERO_DIVISION, constant
-from firesteel.core.loop_body.program import Number, Runtime, Unsupported, Value, arithmetic_type, is_float
+from firesteel.core.loop_body.program import CannotLower, Number, Runtime, Value, arithmetic_type, is_float
 from firesteel.core.loop_body.tensors import Body, View, dtype_name
 from firesteel.core.registry import define, lowering
 from firesteel.operators.site import Position, Site
@@ -34,7 +34,7 @@ def promote(*operands: Any) -> str:
         else:
             ranks[2].append("bool" if isinstance(operand, bool | Runtime) else "int64")
     if any(dtype.startswith("float8") for rank in ranks for dtype in rank) and len({*ranks[0], *ranks[1]}) > 1:
-        raise Unsupported
+        raise CannotLower
     joined = [
         dtype_name(functools.reduce(torch.promote_types, [getattr(torch, dtype) for dtype in rank]))
         for rank in ranks
@@ -236,7 +236,7 @@ def _div(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> View:
     if rounding_mode is None:
         return elementwise(site, Value.__truediv__, a, b, unrounded=1)
     if site.dtype in NARROW_FLOATS:
-        raise Unsupported  # Eager rounds between the steps, differently for each kind of operand.
+        raise CannotLower  # Eager rounds between the steps, differently for each kind of operand.
     return elementwise(site, _floor_divide if rounding_mode == "floor" else _truncating_divide, a, b)
 
 
@@ -266,7 +266,7 @@ def _pow(site: Site, base: Any, exponent: Any) -> View:
         if floats and exponent in _POWERS:
             return elementwise(site, _POWERS[exponent], base)
     if not floats:
-        raise Unsupported
+        raise CannotLower
     return elementwise(site, _calling("pow"), base, exponent)
 
 

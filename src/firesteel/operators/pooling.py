@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from firesteel.core.ir import BOUNDS_ERROR
 from firesteel.core.layout import dense_strides, stride_order
 from firesteel.core.loop_body.indexing import Index
-from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type, is_float
+from firesteel.core.loop_body.program import CannotLower, Value, arithmetic_type, is_float
 from firesteel.core.loop_body.tensors import Body, View
 from firesteel.core.registry import define, lowering
 from firesteel.core.size import Size, divide_exactly
@@ -68,9 +68,9 @@ def _window(x: View, size: Any, stride: Any, padding: Any, dilation: Any = 1) ->
         for part in (size, stride or size, padding, dilation)
     ]
     if not is_float(x.dtype) or not all(isinstance(number, int) for pair in pairs for number in pair):
-        raise Unsupported
+        raise CannotLower
     if math.prod(pairs[0]) > _LARGEST_WINDOW:
-        raise Unsupported
+        raise CannotLower
     return _Window(*pairs)
 
 
@@ -80,7 +80,7 @@ def _max_pool(
 ) -> tuple[View, View]:
     window = _window(x, size, stride, padding, dilation)
     if window.dilation != [1, 1] and window.padding != [0, 0]:
-        raise Unsupported  # A window may then hold nothing but padding.
+        raise CannotLower  # A window may then hold nothing but padding.
     width = x.sizes[-1]
     counter = "int32" if isinstance(width, int) and width * window.size[0] * window.dilation[0] < 2**31 else "int64"
 
@@ -161,7 +161,7 @@ def _average_pool_backward(
 def _tile(fine: Sequence[Size], coarse: Sequence[Size]) -> tuple[Size, Size]:
     height, width = (divide_exactly(fine[dim], coarse[dim]) for dim in (-2, -1))
     if not height or not width:
-        raise Unsupported
+        raise CannotLower
     return height, width
 
 
@@ -183,7 +183,7 @@ def _exact_factors(fine: Sequence[Size], coarse: Sequence[Size], scales: Sequenc
     if any(factor not in (1, 2, 4, 8) for factor in factors) or any(
         s not in (None, f) for s, f in zip(scales, factors)
     ):
-        raise Unsupported
+        raise CannotLower
     return factors
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import ZERO, combine
-from firesteel.core.loop_body.program import Unsupported, Value, is_float
+from firesteel.core.loop_body.program import CannotLower, Value, is_float
 from firesteel.core.loop_body.tensors import Body, View
 from firesteel.core.registry import decomposition, define, lowering
 from firesteel.core.size import product
@@ -55,7 +55,7 @@ def _draw(site: Site, probability: Any, into: View | None = None) -> View:
     """True with that probability. An element depends only on the seed and its position, however loops are fused."""
     seed, count = site.seed, product(site.sizes)
     if seed is None or not isinstance(probability, int | float) or not 0 <= probability <= 1:
-        raise Unsupported
+        raise CannotLower
 
     def element(body: Body, at: Position) -> Value:
         first, second = (body.read(seed, [ZERO + part]).to("uint32") for part in range(2))
@@ -71,7 +71,7 @@ def _draw(site: Site, probability: Any, into: View | None = None) -> View:
 @lowering("bernoulli.p")
 def _bernoulli(site: Site, like: View, p: Any = 0.5, generator: Any = None) -> View:
     if generator is not None:
-        raise Unsupported
+        raise CannotLower
     if site.dtype == "bool":
         return _draw(site, p)
     return site.copy(_draw(site, p, site.allocate("bool", site.sizes, site.output().strides)))
@@ -80,7 +80,7 @@ def _bernoulli(site: Site, like: View, p: Any = 0.5, generator: Any = None) -> V
 @lowering("native_dropout")
 def _dropout(site: Site, x: View, p: Any, train: bool | None) -> tuple[View, View]:
     if train is False or not isinstance(p, int | float) or not is_float(x.dtype):
-        raise Unsupported
+        raise CannotLower
     mask = _draw(site, 1 - p, site.output(1))
     return _dropout_backward(site, x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import ZERO, combine
-from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type
+from firesteel.core.loop_body.program import CannotLower, Value, arithmetic_type
 from firesteel.core.loop_body.tensors import Body, View
 from firesteel.core.registry import decomposition, define, lowering
 from firesteel.core.size import is_nonnegative, product
@@ -37,7 +37,7 @@ def _dims(x: View, dim: int | Sequence[int] | None) -> list[int]:
 def _require_elements(x: View, dims: Sequence[int]) -> None:
     """An empty maximum is an error, which PyTorch is left to raise."""
     if not all(is_nonnegative(x.sizes[dim] - 1) for dim in dims):
-        raise Unsupported
+        raise CannotLower
 
 
 def _reduction(kind: str, site: Site, x: View, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> View:

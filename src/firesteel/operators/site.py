@@ -1,7 +1,7 @@
 """What a lowering works with: one call of an operator, and ways to describe its results as loops.
 
 A lowering is `function(site, *args, **kwargs)`, with tensors as `View`s. It returns a view for each result, or raises
-`Unsupported`, which discards all that it made and leaves the call to PyTorch.
+`CannotLower`, which discards all that it made and leaves the call to PyTorch.
 """
 
 import itertools
@@ -11,7 +11,7 @@ import torch
 
 from firesteel.core.layout import Layout, dense_strides, is_dense, same_strides, stride_order
 from firesteel.core.loop_body.indexing import ZERO, Index, counters
-from firesteel.core.loop_body.program import Unsupported, Value, arithmetic_type
+from firesteel.core.loop_body.program import CannotLower, Value, arithmetic_type
 from firesteel.core.loop_body.tensors import COMBINERS, Body, Buffer, Loop, View
 from firesteel.core.size import Size, hint, product
 
@@ -110,7 +110,7 @@ class Site:
         slots = range(len(sizes)) if len(into.sizes) == len(sizes) else kept
         count = product(sizes[dim] for dim in dims)
         if count == 0:
-            raise Unsupported
+            raise CannotLower
 
         def widened(body: Body, at: Position) -> Value:
             value = element(body, at)

@@ -8,7 +8,7 @@ import torch
 
 from firesteel.core.ir import ITEM_SIZES
 from firesteel.core.layout import Spec, dense_strides, is_dense, reshape_strides, span
-from firesteel.core.loop_body.program import Unsupported
+from firesteel.core.loop_body.program import CannotLower
 from firesteel.core.loop_body.tensors import View, replace_at
 from firesteel.core.registry import Conditions, Infer, define, inverse, lowering, precondition
 from firesteel.core.size import Size, identity, is_nonnegative, maximum
@@ -40,14 +40,14 @@ def _reshape(site: Site, x: View, *shape: Any) -> View:
     if strides is not None:
         return View(x.buffer, site.sizes, strides, x.offset)
     if site.pinned:
-        raise Unsupported
+        raise CannotLower
     return View(site.copy(x, site.allocate(x.dtype, x.sizes)).buffer, site.sizes, dense_strides(site.sizes), 0)
 
 
 @lowering("view.dtype")
 def _reinterpret(site: Site, x: View, dtype: Any) -> View:
     if site.pinned or ITEM_SIZES.get(x.dtype) != ITEM_SIZES[site.dtype] or "bool" in (x.dtype, site.dtype):
-        raise Unsupported
+        raise CannotLower
     return site.compute(lambda body, at: body.read(x, at).bits(site.dtype))
 
 
@@ -79,13 +79,13 @@ def slice_start(start: Size | None, size: Size) -> Size:
         return size if isinstance(start, int) and isinstance(size, int) and start > size else start
     if is_nonnegative(-start - 1):
         return maximum(start + size, 0)
-    raise Unsupported
+    raise CannotLower
 
 
 def selected(index: Size, size: Size) -> Size:
     place = index + size if is_nonnegative(-index - 1) else index
     if not (is_nonnegative(place) and is_nonnegative(size - 1 - place)):
-        raise Unsupported
+        raise CannotLower
     return place
 
 
@@ -138,7 +138,7 @@ def _as_strided(site: Site, x: View, sizes: Any, strides: Sequence[Size], offset
     start = x.offset if offset is None else offset
     fits = is_nonnegative(span(buffer.sizes, buffer.strides) - start - span(site.sizes, strides))
     if not fits or not (offset is None if buffer.external else is_dense(buffer.sizes, buffer.strides)):
-        raise Unsupported
+        raise CannotLower
     return View(buffer, site.sizes, tuple(strides), start)
 
 

@@ -20,7 +20,7 @@ Number: TypeAlias = bool | int | float
 EFFECTS = ("store", "accumulate", "check")
 
 
-class Unsupported(Exception):
+class CannotLower(Exception):
     """This call has no lowering after all, so PyTorch runs it."""
 
 
@@ -123,7 +123,7 @@ class BodyBuilder:
             passed = "float64" if number.dtype == "float64" else "int64"
             return self.emit("scalar", passed, attr=number.text).to(dtype)
         if not isinstance(number, bool | int | float) or _overflows(number, dtype):
-            raise Unsupported  # Some operators wrap such a number around or make it infinite, and others raise.
+            raise CannotLower  # Some operators wrap such a number around or make it infinite, and others raise.
         if dtype in NARROW_FLOATS:
             return self.scalar(number, "float32").to(dtype)
         if dtype in FLOATS:
@@ -165,7 +165,7 @@ class Value:
         if self.dtype == "bool":
             op = _BOOLEAN.get(op, op)
             if op not in ("and", "or", "xor", "not"):
-                raise Unsupported
+                raise CannotLower
         return self.program.emit(op, self.dtype, self, *[self.like(other) for other in others])
 
     def compare(self, op: str, other: "Value | Number | Polynomial") -> "Value":

@@ -13,7 +13,7 @@ import torch
 from firesteel.core.ir import ITEM_SIZES, Instruction
 from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.indexing import ZERO, Index, Variable, combine, counters, unflatten
-from firesteel.core.loop_body.program import Address, BodyBuilder, Unsupported, Value
+from firesteel.core.loop_body.program import Address, BodyBuilder, CannotLower, Value
 from firesteel.core.size import Size, hint, product
 
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -135,7 +135,7 @@ class Body(BodyBuilder):
     def read(self, view: View, position: Sequence[Index], mask: Value | None = None) -> Value:
         """One element, broadcasting as PyTorch does. Where `mask` is false the value is undefined."""
         if view.buffer.opaque or 0 in view.sizes:
-            raise Unsupported
+            raise CannotLower
         trailing = position[len(position) - len(view.sizes) :]
         own = tuple([ZERO if size == 1 else index for size, index in zip(view.sizes, trailing)])
         return self.emit("load", view.dtype, *([] if mask is None else [mask]), attr=Read(view, own))

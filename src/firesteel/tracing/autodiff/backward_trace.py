@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.autograd import graph
 
+from firesteel.core.layout import Spec
 from firesteel.core.wrappers import Request
 from firesteel.torch_private import autograd
 from firesteel.torch_private.subclasses import is_wrapper
@@ -16,7 +17,6 @@ from firesteel.tracing.recording.gradients import edge_of, finding_nan, holders,
 from firesteel.tracing.recording.inputs import Inputs, TensorInput
 from firesteel.tracing.recording.memory import TracedStorage, has_value, set_value, value_of
 from firesteel.tracing.recording.recorder import BackwardPlan, BackwardScope
-from firesteel.tracing.recording.specs import Spec
 from firesteel.tracing.recording.tape import PLACEHOLDER, Node
 
 

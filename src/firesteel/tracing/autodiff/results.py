@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from firesteel.core.emitter import tuple_text
+from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import autograd, tensor_state
 from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.inputs import TensorInput
 from firesteel.tracing.recording.memory import TracedStorage, TracedValue, has_value, value_of
-from firesteel.tracing.recording.specs import SYMBOLIC, leaves
 from firesteel.tracing.recording.tape import Node, ancestors
+from firesteel.tracing.recording.trees import leaves
 
 aten = torch.ops.aten
 

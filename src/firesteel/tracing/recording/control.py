@@ -25,7 +25,7 @@ _INTEGERS = (int, torch.SymInt)
 
 
 @dataclass(eq=False)
-class Body:
+class TracedBody:
     """One traced branch or loop body. Outer tensors that require grad are seen in it through leaves of its own."""
 
     block: TapeBlock
@@ -33,7 +33,7 @@ class Body:
     results: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     structure: Any = None
-    earlier: "Body | None" = None  # the forward branch that a backward branch recomputes
+    earlier: "TracedBody | None" = None  # the forward branch that a backward branch recomputes
 
     def localised(self, arg: Any) -> Any:
         if type(arg) in (list, tuple):
@@ -60,9 +60,9 @@ class Body:
         return node.block is self.block or node.op == CONSTANT or bool(self.earlier and self.earlier.owns(node))
 
 
-def _trace(rec: "Recorder", function: Callable[..., Any], arguments: Callable[[], Sequence[Any]]) -> Body:
+def _trace(rec: "Recorder", function: Callable[..., Any], arguments: Callable[[], Sequence[Any]]) -> TracedBody:
     with rec.tape.inside(branch=True) as block:
-        body = Body(block)
+        body = TracedBody(block)
         rec.bodies.append(body)
         try:
             args = pytree.tree_map(lambda arg: rec.call(_same, (arg,), {}), tuple(arguments()))
@@ -89,14 +89,14 @@ def _output(rec: "Recorder", result: Any) -> Any:
 
 
 class _Outside:
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: TracedBody) -> None:
         self._body = body
 
     def __contains__(self, node: Node) -> bool:
         return not self._body.owns(node)
 
 
-def _captured(rec: "Recorder", bodies: Sequence[Body]) -> list[Node]:
+def _captured(rec: "Recorder", bodies: Sequence[TracedBody]) -> list[Node]:
     """The outer nodes that the bodies use."""
     found: set[Node] = set()
     for body in bodies:
@@ -113,7 +113,7 @@ def _result(node: Any) -> Any:
     return node.result if type(node) is Node else node
 
 
-def _merged(rec: "Recorder", bodies: Sequence[Body], a: Any, b: Any) -> Any:
+def _merged(rec: "Recorder", bodies: Sequence[TracedBody], a: Any, b: Any) -> Any:
     """What is known of a result that is `a` in one branch and `b` in the other."""
 
     def size(m: Any, n: Any, least: int | None = 0) -> Any:
@@ -135,7 +135,7 @@ def _merged(rec: "Recorder", bodies: Sequence[Body], a: Any, b: Any) -> Any:
     raise Unsupported("unsupported-operator", "the branches of torch.cond return values that cannot be merged")
 
 
-def _record_cond(rec: "Recorder", predicate: Any, bodies: Sequence[Body]) -> list[Any]:
+def _record_cond(rec: "Recorder", predicate: Any, bodies: Sequence[TracedBody]) -> list[Any]:
     merged = [_merged(rec, bodies, _result(a), _result(b)) for a, b in zip(bodies[0].outputs, bodies[1].outputs)]
     varying = [i for i, m in enumerate(merged) if type(m) is Spec or isinstance(m, SYMBOLIC)]
     captured = _captured(rec, bodies)
@@ -180,7 +180,7 @@ def cond(rec: "Recorder", predicate: Any, true_fn: Any, false_fn: Any, operands:
 class _Branches:
     rec: "Recorder"
     chooser: Node
-    bodies: Sequence[Body]
+    bodies: Sequence[TracedBody]
     outer: list[torch.Tensor]
 
 
@@ -212,14 +212,14 @@ class _Cond(torch.autograd.Function):
                 block.backward = True
                 found = _branch_gradients(forward, grads)
                 totals = [torch.zeros_like(t) if found.get(t) is None else found[t] for t in branches.outer]
-                bodies.append(Body(block, outputs=[_output(rec, total) for total in totals], earlier=forward))
+                bodies.append(TracedBody(block, outputs=[_output(rec, total) for total in totals], earlier=forward))
                 for total, tensor in zip(bodies[-1].outputs, branches.outer):
                     total.result = value_of(tensor).spec.dense()
                 block.backward = block.parent is not None and block.parent.backward
         return None, *_record_cond(rec, branches.chooser, bodies)
 
 
-def _branch_gradients(body: Body, grads: Sequence[Any]) -> dict[torch.Tensor, Any]:
+def _branch_gradients(body: TracedBody, grads: Sequence[Any]) -> dict[torch.Tensor, Any]:
     pairs = [(root, grad) for root, grad in zip(body.results, grads) if grad is not None and _requires_grad(root)]
     if not pairs or not body.leaves:
         return {}
@@ -246,7 +246,7 @@ def while_loop(rec: "Recorder", cond_fn: Any, body_fn: Any, carried: Sequence[An
     def fresh(item: Any) -> Any:
         return value_of(item).spec.dense() if has_value(item) else tape.symbols.env.unbacked(int)
 
-    def traced(function: Any) -> tuple[Body, list[Node]]:
+    def traced(function: Any) -> tuple[TracedBody, list[Node]]:
         parameters: list[Node] = []
 
         def arguments() -> Any:

@@ -18,8 +18,8 @@ from firesteel.tracing.recording import data_dependent, preconditions, rewrites 
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import functional_twin
 from firesteel.tracing.recording.memory import Memory, TracedStorage, TracedValue, check_overlap, set_value, value_of
-from firesteel.tracing.recording.specs import leaves, mapped
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
+from firesteel.tracing.recording.trees import leaves, mapped
 
 aten = torch.ops.aten
 

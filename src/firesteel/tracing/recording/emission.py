@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from firesteel.torch_private.fx import graph_module
-from firesteel.tracing.recording.specs import mapped
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, Tape, ancestors
+from firesteel.tracing.recording.trees import mapped
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import torch
 from firesteel.core.forking import fork_safe_lock
 from firesteel.operators import lookup
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.specs import mapped
+from firesteel.tracing.recording.trees import mapped
 
 aten = torch.ops.aten
 

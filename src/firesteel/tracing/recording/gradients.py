@@ -12,7 +12,7 @@ from firesteel.torch_private import autograd, global_state
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import is_history
 from firesteel.tracing.recording.memory import has_value, value_of
-from firesteel.tracing.recording.specs import leaves
+from firesteel.tracing.recording.trees import leaves
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.recorder import Recorder

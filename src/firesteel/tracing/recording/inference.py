@@ -14,7 +14,7 @@ from firesteel.torch_private import fakes
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.specs import leaves, mapped
+from firesteel.tracing.recording.trees import leaves, mapped
 
 aten = torch.ops.aten
 

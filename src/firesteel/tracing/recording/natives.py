@@ -15,7 +15,7 @@ from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value, set_value, value_of
-from firesteel.tracing.recording.specs import leaves, mapped
+from firesteel.tracing.recording.trees import leaves, mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.recorder import Recorder

@@ -13,7 +13,7 @@ from firesteel.core.size import identity
 from firesteel.operators import lookup
 from firesteel.tracing.recording.errors import GUESS
 from firesteel.tracing.recording.memory import value_of
-from firesteel.tracing.recording.specs import mapped
+from firesteel.tracing.recording.trees import mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import OperatorDispatcher

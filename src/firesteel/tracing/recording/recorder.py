@@ -14,7 +14,7 @@ from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import Inputs
 from firesteel.tracing.recording.names import Names
-from firesteel.tracing.recording.specs import leaves
+from firesteel.tracing.recording.trees import leaves
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ class Recorder:
         self.tape = self.dispatcher.tape
         self.names = Names()
         self.inputs = Inputs(self.dispatcher, self.names, "i")
-        self.bodies: list[control.Body] = []  # the branches and loop bodies being traced, innermost last
+        self.bodies: list[control.TracedBody] = []  # the branches and loop bodies being traced, innermost last
         self.hooked: set[Any] = set()  # autograd nodes with a hook of the user's
         self.freed: set[Any] = set()  # autograd nodes whose saved tensors a backward in the graph has used up
         self.before_callback: Callable[[], None] | None = None

@@ -13,7 +13,7 @@ from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import in_grad_mode
 from firesteel.tracing.recording.memory import TracedStorage, check_overlap, has_value, value_of
-from firesteel.tracing.recording.specs import mapped
+from firesteel.tracing.recording.trees import mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import OperatorDispatcher

@@ -17,8 +17,8 @@ from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import symbolic
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.names import Condition, Names
-from firesteel.tracing.recording.specs import leaves
 from firesteel.tracing.recording.tape import Node, Tape
+from firesteel.tracing.recording.trees import leaves
 
 aten = torch.ops.aten
 

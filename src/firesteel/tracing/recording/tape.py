@@ -13,7 +13,7 @@ from firesteel.core.size import SYMBOLIC
 from firesteel.operators import lookup
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording.inference import Inference
-from firesteel.tracing.recording.specs import leaves, mapped
+from firesteel.tracing.recording.trees import leaves, mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.symbols import Symbols

@@ -35,7 +35,7 @@ def fill(template: Any, parts: Iterator[Any]) -> Any:
     return None if template is None else next(parts)
 
 
-class Environment:
+class GraphState:
     """`items` come in an order in which they can run; `updates` are the loops among them that overwrite inputs."""
 
     def __init__(self, find_device: DeviceFinder, outer: Symbols | None) -> None:

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from firesteel.core.layout import Spec as Spec
-from firesteel.core.size import SYMBOLIC as SYMBOLIC
-
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies `function` to the leaves of operator arguments or results."""
