@@ -1,15 +1,12 @@
 """The part of the pipeline that runs during a backward pass, to trace and compile its graph."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import fx
 
 from firesteel import passes
 from firesteel.core.collection import without_collection
 from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.signals import signals_kept_from_pytorch
-from firesteel.core.wrappers import BackwardSpec, Request, WrapperSpec
+from firesteel.core.wrappers import BackwardSpec, RealBackward, WrapperSpec
 from firesteel.tracing import autodiff
 
 
@@ -20,22 +17,15 @@ class LazyBackwards:
         self._joint, self._split, self._backend = joint, split, backend
         self._graphs: dict[BackwardSpec | None, fx.GraphModule] = {wrapper.expected: split.backward}
 
-    def trace(
-        self,
-        node: int,
-        request: Request,
-        context: object,
-        inputs: Sequence[object] | None,
-        grads: Sequence[torch.Tensor | None],
-    ) -> BackwardSpec:
+    def trace(self, real: RealBackward) -> BackwardSpec:
         with without_collection(), signals_kept_from_pytorch():
-            trace = self._joint.trace_backward(node, request, context, inputs, grads)
+            trace = self._joint.trace_backward(real)
             try:
                 graph, recomputed = self._split.backward_for(self._joint.graph_with(trace))
             except passes.MissingValue as error:
                 reason = f"this backward pass cannot be run from what the compiled forward saved: {error}"
                 raise RuntimeError(reason) from None
-            backward = autodiff.describe_backward(self._joint, node, trace, self._split.saved, graph, recomputed)
+            backward = autodiff.describe_backward(self._joint, real.node, trace, self._split.saved, graph, recomputed)
         self._graphs[backward] = graph
         return backward
 

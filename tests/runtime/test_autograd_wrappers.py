@@ -19,8 +19,8 @@ class OnlyExpected:
     def __init__(self, graph):
         self.graph, self.compilations = graph, 0
 
-    def trace(self, node, request, context, inputs, grads):
-        raise LookupError(request)
+    def trace(self, real):
+        raise LookupError(real.request)
 
     def compile(self, backward):
         self.compilations += 1

@@ -31,6 +31,16 @@ class Request(NamedTuple):
     finds_nan: bool = False  # under anomaly mode
 
 
+class RealBackward(NamedTuple):
+    """A running backward pass that no graph fits, as the example from which to trace one."""
+
+    node: int
+    request: Request
+    grads: Sequence[torch.Tensor | None]
+    context: object  # what its Python, if it has any, can reach
+    inputs: Sequence[object]  # the forward's, if it has Python
+
+
 class SavedValues(NamedTuple):
     """What a forward graph returns after its outputs, for its backward: some tensors, and then numbers."""
 

@@ -12,7 +12,7 @@ import torch
 from firesteel.core.emitter import define
 from firesteel.core.forking import fork_safe_lock
 from firesteel.core.graphs import CompiledGraph
-from firesteel.core.wrappers import BackwardSpec, Group, NodeSpec, Request, WrapperSpec
+from firesteel.core.wrappers import BackwardSpec, Group, NodeSpec, RealBackward, Request, WrapperSpec
 from firesteel.runtime.autograd import calls, layouts, support
 from firesteel.runtime.autograd.calls import Bound, Gradients, SavedCall, Witness, witnessed
 from firesteel.runtime.autograd.layers import attach_layers, collect
@@ -32,10 +32,7 @@ Loaded = tuple[Bound, Callable[[Sequence[object]], None] | None]
 class BackwardCompiler(Protocol):
     """Where backward graphs come from. The runtime calls it under a lock, one for each forward."""
 
-    def trace(
-        self, node: int, request: Request, context: object, inputs: Sequence[object] | None, grads: Gradients
-    ) -> BackwardSpec:
-        """`context` and `inputs` are the objects that the backward's Python, if it has any, can reach."""
+    def trace(self, real: RealBackward) -> BackwardSpec: ...
 
     def compile(self, backward: BackwardSpec) -> CompiledGraph: ...
 
@@ -185,9 +182,10 @@ class Derivative:
         else:
             if call.released and any(any(reach) for reach, kind in zip(self.spec.reach, kinds) if kind):
                 raise RuntimeError(_FREED)
-            inputs = [*map(call.original, range(len(call.args)))] if self._has_python and not call.released else None
+            inputs = [*map(call.original, range(len(call.args)))] if self._has_python and not call.released else []
+            real = RealBackward(self.spec.number, Request(*key), grads, call.context, inputs)
             with self._lock:
-                backward = self.add(self._compiler.trace(self.spec.number, Request(*key), call.context, inputs, grads))
+                backward = self.add(self._compiler.trace(real))
             if not (loaded := backward.load(call, tangents)):
                 raise RuntimeError("this backward pass assumes sizes or aliasing that its forward did not have")
         if backward.spec.holders & call.spent:

@@ -37,7 +37,7 @@ def describe(joint: Joint, saved: SavedValues | None = None, backward: fx.GraphM
     if saved is None or backward is None:
         return WrapperSpec(run)
     joint.checked_sizes = set(size_conditions(rec, own))
-    expected = joint.expected and describe_backward(joint, 0, joint.expected, saved, backward, ())
+    expected = describe_backward(joint, 0, joint.expected, saved, backward, ()) if joint.expected else None
     packable = None if joint.kept.is_guess else tuple(attachment.packable)
     return WrapperSpec(run, joint.nodes[0].spec, expected, packable, joint.with_offsets)
 

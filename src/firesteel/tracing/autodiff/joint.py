@@ -8,7 +8,7 @@ from torch import fx
 from torch.autograd.graph import GradientEdge
 
 from firesteel.core.emitter import define, tuple_text
-from firesteel.core.wrappers import Request
+from firesteel.core.wrappers import RealBackward
 from firesteel.torch_private import autograd
 from firesteel.tracing.autodiff.backward_trace import BackwardTrace, Outside
 from firesteel.tracing.autodiff.conditions import overlap_conditions, size_conditions
@@ -121,21 +121,14 @@ class Joint:
             [write for part in parts for write in part.writes],
         )
 
-    def trace_backward(
-        self,
-        number: int,
-        request: Request,
-        context: object,
-        inputs: Sequence[object] | None,
-        grads: Sequence[torch.Tensor | None],
-    ) -> BackwardTrace:
-        """Traces one more backward of a node. `context`, `inputs` and `grads` are those of a real call."""
-        node = self.nodes[number]
-        trace = BackwardTrace(self.rec, len(node.earlier), request, context)
+    def trace_backward(self, real: RealBackward) -> BackwardTrace:
+        node, request = self.nodes[real.node], real.request
+        trace = BackwardTrace(self.rec, len(node.earlier), request, real.context)
         edges = [node.root_edges[index] for index in request.targets] or node.edges
         swapped = [self._swap(node, position) for position in request.swapped]
+        known = self._by_identity(real.inputs) if real.inputs else {}
         try:
-            trace.run(node.roots, grads, edges, self.outside, self._by_identity(inputs) if inputs else {}, swapped)
+            trace.run(node.roots, real.grads, edges, self.outside, known, swapped)
         except BaseException as error:  # the host's refusals are no Exceptions, and like ours have a reason
             if isinstance(error, Exception) or not hasattr(error, "reason"):
                 raise

@@ -22,9 +22,9 @@ aten = torch.ops.aten
 class Results:
     """Generates the code that follows a graph, whose results are in `r`.
 
-    The lines in `before` run first. Then the autograd node, if there are `roots`, takes their data and leaves them,
-    now differentiable, in `d`. Then come the lines in `after`. As it stands this suits a backward graph, whose results
-    alias as its views say; `ForwardResults` adds what eager's views and writes mean to autograd.
+    The lines in `before` run first. Then `roots`, the results that need a gradient, go through the autograd node and
+    into `d`. The lines in `after` run last. This class is enough for a backward graph. `ForwardResults` also rebuilds
+    views and writes to inputs, so that autograd sees them as it would in eager.
     """
 
     def __init__(self, rec: Recorder, differentiable: bool) -> None:
