@@ -1,14 +1,18 @@
-"""A whole compilation, from a call to the segment that runs it. Each stage takes data and returns data."""
+"""A whole compilation: capture, simplify, partition, schedule, generate, link and load.
+
+Each stage takes data and returns data, and each of those values can be printed. A backward graph goes through the same
+stages when it is first needed (`backwards.py`).
+"""
 
 import importlib.util
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 from torch import fx
 
 from firesteel import passes
-from firesteel.artifact.segment import LinkedSegment
-from firesteel.backwards import LazyBackwards
+from firesteel.api.options import Options
+from firesteel.artifact.segment import LinkedForward, LinkedSegment
+from firesteel.backwards import LazyBackwards, or_in_pytorch
 from firesteel.capture import modes
 from firesteel.capture.history import History
 from firesteel.capture.loops import Site
@@ -21,49 +25,40 @@ from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.core.starts import Start
 from firesteel.runtime.custom_operators import custom_calls
-from firesteel.runtime.eager import run_in_pytorch
 from firesteel.runtime.segment import Segment, load
 from firesteel.tracing import autodiff
 
 
-def compile_trace(trace: Trace, compiler: "GraphCompiler", simplify: bool) -> Segment:
-    """The stages after `capture`."""
-    joint = trace.joint
-    if joint is None:
-        return load(LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial))
-    if joint.differentiable:
-        split = passes.partition(joint.graph, inputs=joint.inputs, outputs=joint.outputs, rewrite=simplify)
-        graph = split.forward
-    else:
-        split, graph = None, passes.optimise(joint.graph) if simplify else joint.graph
-    code = compiler.forward(graph)
-    wrapper = autodiff.describe(joint, split.saved, split.backward) if split else autodiff.describe(joint)
-    linked = LinkedSegment(segment_function(trace), trace.guards.checks, False, wrapper, code, custom_calls(graph))
-    segment = load(linked, split and LazyBackwards(joint, split, wrapper, compiler.backward))
-    segment.graphs = compiler.graphs
-    return segment
-
-
 class Pipeline:
-    """The `Compiler` of `runtime.dispatch`, for one callable."""
+    """Compiles the segments of one callable. It is the `Compiler` that `runtime.dispatch` is handed."""
 
-    def __init__(self, backend: Callable[[], Backend], optimise: bool, dynamic: bool | None, fullgraph: bool) -> None:
-        self._backend, self._optimise, self._dynamic, self._fullgraph = backend, optimise, dynamic, fullgraph
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self.forget()
 
-    def forget(self) -> None:
-        self._histories: dict[object, History] = {}
-        self._cuts: set[Site] = set()
-
+    @without_collection()
+    @signals_kept_from_pytorch()
     def compile(self, start: Start, title: str, tally: faults.Tally, report: Callable[[BreakSite], None]) -> Segment:
-        history = self._histories.setdefault(start.shapes, History(self._dynamic))
-        compiler = GraphCompiler(self._backend(), title, tally, self._fullgraph)
-        with without_collection(), signals_kept_from_pytorch():
-            trace = capture(start, history, self._cuts, report)
-            with modes.set_aside(), autodiff.neutral_modes():
-                segment = compile_trace(trace, compiler, self._optimise)
-            del trace
+        options, backend = self._options, self._options.backend()
+        history = self._histories.setdefault(start.shapes, History(options.dynamic))
+
+        trace = capture(start, history, self._long_loops, report)
+        if trace.joint is None:
+            return load(LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial))
+        with modes.set_aside(), autodiff.neutral_modes():
+            graph, split = partition(trace.joint, options.optimise)
+            code = generate(graph, backend)
+            linked = link(trace, graph, split, code)
+        if split is None:
+            return load(linked)
+        backwards = LazyBackwards(trace.joint, split, linked, or_in_pytorch(backend, title, tally, options.fullgraph))
+        segment = load(linked, backwards)
+        backwards.compiled = segment.graphs
         return segment
+
+    def forget(self) -> None:
+        self._histories: dict[object, History] = {}  # which sizes and numbers have varied, for each start
+        self._long_loops: set[Site] = set()
 
     def accelerate(self, run: Callable[..., object], text: str) -> Callable[..., object]:
         if importlib.util.find_spec("llvmlite") is None:
@@ -73,33 +68,24 @@ class Pipeline:
         return accelerate(run, text)
 
 
-@dataclass
-class GraphCompiler:
-    backend: Backend
-    title: str
-    tally: faults.Tally
-    fullgraph: bool
-    graphs: list[tuple[str, fx.GraphModule, CompiledGraph]] = field(default_factory=list)
+def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, passes.Partition | None]:
+    """The simplified forward graph, and how it was split from its backward, if it has one."""
+    if not joint.differentiable:
+        return passes.optimise(joint.graph) if simplify else joint.graph, None
+    split = passes.partition(joint.graph, inputs=joint.inputs, outputs=joint.outputs, rewrite=simplify)
+    return split.forward, split
 
-    @events.stage("code generation")
-    def forward(self, graph: fx.GraphModule) -> CompiledGraph:
-        self.graphs.append(("forward", graph, compiled := self.backend(graph)))
-        return compiled
 
-    @events.stage("code generation")
-    def backward(self, graph: fx.GraphModule) -> CompiledGraph:
-        """By now it is too late to run the call uncompiled, so a graph that fails to compile is left to PyTorch."""
-        tally = self.tally
-        try:
-            compiled = self.backend(graph)
-        except Exception as error:
-            faults.handle_fault(error, f"the backward of {self.title}", "PyTorch runs it", tally, self.fullgraph)
-            uncompiled = run_in_pytorch(graph)
+@events.stage("code generation")
+def generate(graph: fx.GraphModule, backend: Backend) -> CompiledGraph:
+    """Fuses a graph into loops, and those into machine code."""
+    return backend(graph)
 
-            def run(*inputs: object) -> Sequence[object]:
-                tally.count_uncompiled()
-                return uncompiled.run(*inputs)
 
-            compiled = CompiledGraph(run, library_ops=uncompiled.library_ops)
-        self.graphs.append(("backward", graph, compiled))
-        return compiled
+@events.stage("autodiff")
+def link(trace: Trace, graph: fx.GraphModule, split: passes.Partition | None, code: CompiledGraph) -> LinkedSegment:
+    """Writes the Python around a graph's code: its autograd wrapper, and the guards and effects around that."""
+    assert trace.joint is not None
+    wrapper = autodiff.describe(trace.joint, split.saved, split.backward) if split else autodiff.describe(trace.joint)
+    forward = LinkedForward(wrapper, code, graph, custom_calls(graph))
+    return LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial, forward)

@@ -26,8 +26,7 @@ _DISPATCHING = ("firesteel.api", "firesteel.interpreter", "firesteel.runtime.dis
 
 
 def compile_function(function: Callable[..., object], options: Options) -> CompiledFunction:
-    pipeline = Pipeline(options.backend, options.optimise, options.dynamic, options.fullgraph)
-    dispatcher = Dispatcher(function, pipeline, RealInterpreter(), options.fullgraph, options.recompile_limit)
+    dispatcher = Dispatcher(function, Pipeline(options), RealInterpreter(), options.fullgraph, options.recompile_limit)
 
     def compiled(*args: object, **kwargs: object) -> Any:
         for segment in dispatcher.entry.segments:

@@ -3,21 +3,34 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import fx
+
 from firesteel.core.emitter import PythonFunction
 from firesteel.core.graphs import CompiledGraph
 from firesteel.core.wrappers import WrapperSpec
 
 
 @dataclass(frozen=True)
+class LinkedForward:
+    """`wrapper` calls `code`, and gives its results their place in autograd."""
+
+    wrapper: WrapperSpec
+    code: CompiledGraph
+    graph: fx.GraphModule  # for reports alone
+    custom_calls: tuple[str, ...]  # the graph's operators that are not PyTorch's, and so may have effects
+
+    def __str__(self) -> str:
+        return f"{self.wrapper.run}\n{self.code}"
+
+
+@dataclass(frozen=True)
 class LinkedSegment:
-    """`function` calls `wrapper`, which calls `forward`. A segment without tensor operations has neither."""
+    """`function` checks the guards, calls `forward` if there are tensor operations, and commits the effects."""
 
     function: PythonFunction
     checks: Sequence[object]
     trivial: bool  # whether it does nothing but reach a break, and so counts as no compilation
-    wrapper: WrapperSpec | None = None
-    forward: CompiledGraph | None = None
-    custom_calls: tuple[str, ...] = ()  # the operators in `forward` that are not PyTorch's, and so may have effects
+    forward: LinkedForward | None = None
 
     def __str__(self) -> str:
-        return "\n".join(map(str, [self.function, self.wrapper.run, self.forward] if self.wrapper else [self.function]))
+        return "\n".join(map(str, [self.function, self.forward] if self.forward else [self.function]))

@@ -1,7 +1,7 @@
 """A loaded segment: one function that checks guards, runs a graph, commits effects and rebuilds live values."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from firesteel.core.graphs import CompiledGraph
 from firesteel.core.starts import Paused
 from firesteel.runtime import generators
 from firesteel.runtime.autograd import BackwardCompiler, load_wrapper
+
+LabelledGraph = tuple[str, fx.GraphModule, CompiledGraph]
 
 
 @dataclass(slots=True)
@@ -35,19 +37,23 @@ class Segment:
     text: str
     checks: list[Check]
     trivial: bool
-    graphs: Sequence[tuple[str, fx.GraphModule, CompiledGraph]] = ()  # for reports; backwards join as they compile
+    graphs: list[LabelledGraph]  # for reports; each backward joins once it is compiled
 
     def explain(self, miss: Miss) -> str:
         check = self.checks[miss.index]
         return f"{check.subject} was {check.expected}, and is now {show(miss.found)}"
 
 
-def load(linked: LinkedSegment, backwards: BackwardCompiler | None = None) -> Segment:
-    run = define(
-        linked.function,
-        program=linked.wrapper and linked.forward and load_wrapper(linked.wrapper, linked.forward, backwards),
-        failed=functools.partial(Failed, custom_calls=linked.custom_calls),
-        save_generators=generators.save,
-        restore_generators=generators.restore,
-    )
-    return Segment(run, linked.function.text, linked.checks, linked.trivial)
+def load(
+    linked: LinkedSegment,
+    backwards: BackwardCompiler | None = None,
+) -> Segment:
+    """Makes a compilation callable."""
+    helpers: dict[str, object] = {"save_generators": generators.save, "restore_generators": generators.restore}
+    graphs = []
+    if forward := linked.forward:
+        compiled = forward.code
+        graphs.append(("forward", forward.graph, compiled))
+        helpers["program"] = load_wrapper(forward.wrapper, compiled, backwards)
+        helpers["failed"] = functools.partial(Failed, custom_calls=forward.custom_calls)
+    return Segment(define(linked.function, **helpers), linked.function.text, linked.checks, linked.trivial, graphs)
