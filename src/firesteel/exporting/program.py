@@ -170,8 +170,8 @@ class _Assembly:
     ) -> None:
         node = self.graph.placeholder(re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "input")
         node.target = node.name
-        known = self.traced.used.get(id(value))
-        node.meta["val"] = self.restate(self.recorder.tape.inference.fake(known[1].node.result) if known else value)
+        read = self.traced.used[id(value)][1].node if id(value) in self.traced.used else None
+        node.meta["val"] = self.restate(self.recorder.tape.inference.fake(read.result) if read else value)
         argument = _argument(node) if values.is_tensor(value) else signature.ConstantArgument(node.name, value)
         self.inputs.append(InputSpec(kind, argument, target, persistent))
         if values.is_tensor(value):
