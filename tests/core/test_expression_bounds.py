@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel.core.loop_body import indexing
-from firesteel.passes import elements
+from firesteel.passes import mask_formulas
 from firesteel.tracing.recording.symbols import Symbols
 
 
@@ -124,8 +124,8 @@ def test_guards_on_computed_numbers_stay_small(monkeypatch):
 
 
 def test_a_mask_that_reuses_its_parts_is_not_written_out(monkeypatch):
-    visits, element = [], elements.element
-    monkeypatch.setattr(elements, "element", lambda node, at: visits.append(node) or element(node, at))
+    visits, element = [], mask_formulas.element
+    monkeypatch.setattr(mask_formulas, "element", lambda node, at: visits.append(node) or element(node, at))
 
     def attend(x, links):
         position = torch.arange(x.shape[2])

@@ -6,7 +6,7 @@ import torch
 from sweeps.comparison import compare_layouts, compare_values, sharing
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
-from firesteel.passes import optimise, partition
+from firesteel.passes import partition, simplify
 from firesteel.passes.verify import verify
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ def optimised(function, *inputs, symbolic=False, also=(), tolerance=1e-5):
     """The optimised graph, once it has agreed with the traced one on `inputs` and on each set of inputs in `also`."""
     gm = trace(function, *inputs, symbolic=symbolic)
     before = str(gm.graph)
-    result = optimise(gm, verify_each_change)
+    result = simplify(gm, verify_each_change)
     assert str(gm.graph) == before
     for arguments in (inputs, *also):
         assert_same(result(*arguments), gm(*arguments), arguments, tolerance)

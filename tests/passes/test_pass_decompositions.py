@@ -5,7 +5,7 @@ from passes.pass_helpers import assert_same, aten, operators, optimised, trace
 
 import firesteel
 from firesteel.operators import lookup
-from firesteel.passes import driver, optimise
+from firesteel.passes import driver, simplify
 from firesteel.passes.verify import verify
 
 
@@ -30,7 +30,7 @@ def _compiled_whole(function, *inputs):
     graphs = []
 
     def backend(gm, examples):
-        verify(gm.graph, after="optimise")
+        verify(gm.graph, after="simplify")
         graphs.append(gm)
         return gm
 
@@ -82,7 +82,7 @@ def test_symbolic_sizes_are_decomposed_without_guards(name):
     gm = trace(_with_gradients(LAYERS[name]), *_inputs(3, 5), symbolic=True)
     shapes = next(iter(gm.graph.nodes)).meta["val"].fake_mode.shape_env
     guards = list(shapes.guards)
-    result = optimise(gm)
+    result = simplify(gm)
     assert shapes.guards == guards and not _left_whole(result)
     torch.testing.assert_close(result(*_inputs(4, 7)), gm(*_inputs(4, 7)), rtol=1e-4, atol=1e-4)
 
@@ -115,7 +115,7 @@ def test_narrow_floats_round_once():
 
 def test_variance_of_a_large_mean():
     x = torch.randn(1000, generator=torch.Generator().manual_seed(0)) + 1e6
-    torch.testing.assert_close(optimise(trace(torch.var, x))(x)[0], x.double().var().float())
+    torch.testing.assert_close(simplify(trace(torch.var, x))(x)[0], x.double().var().float())
 
 
 def test_results_keep_eagers_strides():
@@ -132,15 +132,15 @@ def test_lists_of_tensors_are_taken_one_by_one():
 
 
 def test_what_eager_rejects_is_left_to_reject():
-    gm = optimise(trace(lambda x, t: F.nll_loss(x, t), torch.randn(2, 3), torch.tensor([0, 1])))
+    gm = simplify(trace(lambda x, t: F.nll_loss(x, t), torch.randn(2, 3), torch.tensor([0, 1])))
     for target in ([0, 3], [-1, 0]):
         with pytest.raises((RuntimeError, IndexError)):
             gm(torch.randn(2, 3), torch.tensor(target))
-    assert "_softmax" in operators(optimise(trace(lambda n: aten._softmax(n, 0, False), torch.arange(3))))
+    assert "_softmax" in operators(simplify(trace(lambda n: aten._softmax(n, 0, False), torch.arange(3))))
 
 
 def test_dropout_draws_booleans():
-    gm = optimise(trace(lambda x: aten.bernoulli.p(x, 0.25), torch.empty(4000)))
+    gm = simplify(trace(lambda x: aten.bernoulli.p(x, 0.25), torch.empty(4000)))
     (draw,) = gm.graph.find_nodes(op="call_function", target=aten.bernoulli.p)
     assert draw.meta["val"].dtype == torch.bool
     torch.manual_seed(0)

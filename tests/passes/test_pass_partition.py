@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.passes import MissingValue
-from firesteel.passes.flow import SINK, SOURCE, Network
+from firesteel.passes.min_cut import SINK, SOURCE, Network
 
 
 @pytest.fixture(autouse=True)

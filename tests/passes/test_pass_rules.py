@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from passes.pass_helpers import aten, operators, optimised, trace, verify_each_change
 
-from firesteel.passes import optimise
+from firesteel.passes import simplify
 from firesteel.passes.verify import MalformedGraph, verify
 
 
@@ -53,7 +53,7 @@ def test_the_source_of_a_write_stays_apart_from_the_inputs():
         return ()
 
     a, b = torch.zeros(2), torch.ones(2)
-    optimise(trace(swap, a, b), verify_each_change)(a, b)
+    simplify(trace(swap, a, b), verify_each_change)(a, b)
     assert (a.tolist(), b.tolist()) == ([1, 1], [0, 0])
 
 
@@ -77,7 +77,7 @@ def test_random_calls_and_asserts_are_neither_merged_nor_dropped():
         aten._assert_async.msg((x > 0).all(), "positive")
         return torch.rand(3) - torch.rand(3)
 
-    gm = optimise(trace(function, torch.ones(3)), verify_each_change)
+    gm = simplify(trace(function, torch.ones(3)), verify_each_change)
     assert [operators(gm)[name] for name in ("randn", "rand", "_assert_async")] == [1, 2, 2]
     with pytest.raises(RuntimeError, match="positive"):
         gm(-torch.ones(3))
@@ -95,7 +95,7 @@ def test_costly_constants_are_folded_and_never_handed_out():
 
 
 def test_a_constant_that_raises_still_does():
-    gm = optimise(trace(lambda x: x + (torch.ones(2).long() // torch.zeros(2).long()).sum(), torch.ones(2)))
+    gm = simplify(trace(lambda x: x + (torch.ones(2).long() // torch.zeros(2).long()).sum(), torch.ones(2)))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         gm(torch.ones(2))
 

@@ -1,7 +1,7 @@
 """Questions about the nodes of a graph in functional form, answered by the operator registry."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,22 +19,35 @@ def argument(node: fx.Node, name: str) -> Any:
     return lookup(node.target).argument(node.args, node.kwargs, name)
 
 
-def operand(node: fx.Node, position: int = 0) -> fx.Node:
-    """An argument that is known to be a node."""
+def node_argument(node: fx.Node, position: int = 0) -> fx.Node:
+    """The argument at a position, which is known to be a node."""
     found = node.args[position]
     assert isinstance(found, fx.Node)
     return found
 
 
+def item_index(node: fx.Node) -> int:
+    """Which result a `getitem` node picks."""
+    index = node.args[1]
+    assert isinstance(index, int)
+    return index
+
+
+def run(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    """Calls the node's target, with `value_of` each node among its arguments."""
+    assert callable(node.target)
+    return node.target(*fx.map_arg(node.args, value_of), **fx.map_arg(node.kwargs, value_of))
+
+
 def is_view(node: fx.Node) -> bool:
     """Whether the result shares memory with the first argument. The result of `copy_` is that argument."""
-    return lookup((operand(node) if node.target is operator.getitem else node).target).aliases
+    return lookup((node_argument(node) if node.target is operator.getitem else node).target).aliases
 
 
 def base(node: fx.Node) -> fx.Node:
     """The node that made the memory in which `node` lies."""
     while is_view(node):
-        node = operand(node)
+        node = node_argument(node)
     return node
 
 

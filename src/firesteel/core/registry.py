@@ -1,4 +1,4 @@
-"""The operator registry: one `Entry` for each operator, which every stage asks instead of keeping a list.
+"""The operator registry: one `OperatorEntry` for each operator, which every stage asks instead of keeping a list.
 
 `firesteel.operators` fills it. What an operator's schema and tags say needs no declaring. One that is not PyTorch's own
 has effects until it is declared `pure`.
@@ -20,7 +20,7 @@ Conditions = Iterator[bool | torch.SymBool]
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class OperatorEntry:
     """What is known about one overload. The default values describe a target that is no operator, such as `getitem`."""
 
     # Read from the schema and the tags. `define` corrects them where those are silent.
@@ -104,11 +104,11 @@ class Entry:
 DECLARED: dict[str, dict[str, Any]] = {}
 """The facts given to `define`, under names such as "aten.sum.default", or "aten.sum" for all its overloads."""
 
-_NO_OPERATOR = Entry()
+_NO_OPERATOR = OperatorEntry()
 
 
 def define(*operators: str | Operator, **facts: object) -> None:
-    """Sets fields of `Entry`. A string holds names apart by spaces: "sum amax.default prims::sum".
+    """Sets fields of `OperatorEntry`. A string holds names apart by spaces: "sum amax.default prims::sum".
 
     A name without an overload stands for all of them, and one without a namespace is ATen's. It need not exist in this
     version of PyTorch.
@@ -140,11 +140,11 @@ lowering = functools.partial(_rule, "lowering")
 
 
 @functools.cache
-def lookup(target: object) -> Entry:
+def lookup(target: object) -> OperatorEntry:
     """The entry for what a graph's node calls. A fact about one overload wins over one about all of them."""
     if not isinstance(target, Operator):
         return _NO_OPERATOR
-    assert DECLARED, "firesteel.operators has not been imported"
+    assert DECLARED, "the registry is filled by importing the operators package"
     name, signature, tags = str(target), schema(target), target.tags
     builtin, kinds = target.namespace in ("aten", "prims"), [str(result.type) for result in signature.returns]
     written = [(i, a.name) for i, a in enumerate(signature.arguments) if a.alias_info and a.alias_info.is_write]
@@ -158,4 +158,4 @@ def lookup(target: object) -> Entry:
         "pointwise": torch.Tag.pointwise in tags,
         "data_dependent": torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
     }
-    return Entry(target, **facts | DECLARED.get(name.rpartition(".")[0], {}) | DECLARED.get(name, {}))
+    return OperatorEntry(target, **facts | DECLARED.get(name.rpartition(".")[0], {}) | DECLARED.get(name, {}))

@@ -29,7 +29,7 @@ from firesteel.loops.state import GraphState, fill, leaves
 from firesteel.loops.symbols import Symbols, Undefined
 from firesteel.operators import lookup
 from firesteel.operators.site import Position, Site
-from firesteel.torch_private.schemas import is_operator, positional
+from firesteel.torch_private.schemas import positional
 
 aten = torch.ops.aten
 
@@ -161,7 +161,7 @@ class Translation(GraphState):
             self._assertion(node, *node.args)
         elif name in ("cond", "while_loop"):
             self._control_flow(node)
-        elif not is_operator(target):
+        elif lookup(target).op is None:
             self._arithmetic(node)
         elif not self._compile(node):
             self._library(node)

@@ -1,6 +1,8 @@
 """Rewrites of graphs in functional form, and the split of a joint graph into forward and backward."""
 
 from firesteel.passes.partitioning import MissingValue, Partition, partition
-from firesteel.passes.pipeline import optimise
+from firesteel.passes.simplification import simplify
 
-__all__ = ["MissingValue", "Partition", "optimise", "partition"]
+__all__ = ["MissingValue", "Partition", "partition", "simplify"]
+
+optimise = simplify

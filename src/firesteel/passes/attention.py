@@ -5,11 +5,11 @@ import operator
 import torch
 from torch import fx
 
-from firesteel.core.nodes import argument, packet
+from firesteel.core.nodes import argument, item_index, node_argument, packet, run
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.masks import classify
 from firesteel.passes.values import layout, value
-from firesteel.torch_private.rewriting import on_fake_tensors, schema
+from firesteel.torch_private.rewriting import Operator, on_fake_tensors, schema
 
 aten = torch.ops.aten
 
@@ -20,6 +20,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 def _call_with(rewriter: Rewriter, node: fx.Node, val: object, **changes: object) -> fx.Node:
     """A call like `node`, with some of its arguments changed."""
+    assert isinstance(node.target, Operator)
     parameters = schema(node.target).arguments
     given = {p.name: changes.get(p.name, argument(node, p.name)) for p in parameters}
     args = tuple(given[p.name] for p in parameters if not p.kwarg_only)
@@ -43,7 +44,7 @@ def _unrepeated(node: fx.Node) -> fx.Node | None:
     for targets in (_RESHAPES, (aten.clone.default,), (aten.expand.default,), (aten.unsqueeze.default,)):
         if chain[-1].target not in targets:
             return None
-        chain.append(chain[-1].args[0])
+        chain.append(node_argument(chain[-1]))
     merged, _, expanded, spread, source = (layout(value(link)) for link in chain)
     if len(source.sizes) != 4 or len(expanded.sizes) != 5 or source.strides[3] != 1:
         return None
@@ -75,23 +76,29 @@ def group_queries(rewriter: Rewriter, node: fx.Node) -> Replacement:
         return None
     if packet(node) is _FORWARD:
         return _call_with(rewriter, node, value(node), key=keys, value=values)
-    if any(user.target is not operator.getitem or rewriter.is_observed(user) and user.args[1] for user in node.users):
+    if any(
+        user.target is not operator.getitem or rewriter.is_observed(user) and item_index(user) for user in node.users
+    ):
         return None
     sources = {1: keys, 2: values}
-    totals = {user: _sum_over_copies(user, sources[user.args[1]]) for user in node.users if user.args[1]}
-    if None in totals.values():
-        return None
+    totals = {}
+    for user in filter(item_index, node.users):
+        if (total := _sum_over_copies(user, sources[item_index(user)])) is None:
+            return None
+        totals[user] = total
     return _group_backward(rewriter, node, keys, values, totals)
 
 
-def _group_backward(rewriter: Rewriter, node: fx.Node, keys: fx.Node, values: fx.Node, totals: dict) -> Replacement:
+def _group_backward(
+    rewriter: Rewriter, node: fx.Node, keys: fx.Node, values: fx.Node, totals: dict[fx.Node, fx.Node]
+) -> Replacement:
     grouped = _call_with(rewriter, node, None, key=keys, value=values)
-    args, kwargs = fx.node.map_arg((grouped.args, grouped.kwargs), value)
-    with on_fake_tensors(args[0].fake_mode, symbolic=args[0].fake_mode.shape_env is not None):
-        results = grouped.meta["val"] = node.target(*args, **kwargs)
+    mode = value(keys).fake_mode
+    with on_fake_tensors(mode, symbolic=mode.shape_env is not None):
+        results = grouped.meta["val"] = run(grouped, value)
     parts = [rewriter.emit(operator.getitem, (grouped, index), part) for index, part in enumerate(results)]
     for gradient, total in totals.items():
-        split, part = total.args[0], parts[gradient.args[1]]
+        split, part = node_argument(total), parts[item_index(gradient)]
         summed = rewriter.expand("one copy", lambda x: x.unsqueeze(2), (part,), {}, value(total))
         if isinstance(summed, fx.Node) and rewriter.replace(total, summed):
             rewriter.graph.erase_node(split)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from firesteel.core import faults, logs
-from firesteel.core.nodes import base, has_effect, is_control_flow, packet
+from firesteel.core.nodes import base, has_effect, is_control_flow, item_index, node_argument, packet
 from firesteel.core.size import product
 from firesteel.operators import lookup
 from firesteel.passes.sizes import Sizes, UnknownNumber
@@ -108,16 +108,17 @@ class Rewriter:
         elif node.op == "output" or node.target is aten.copy_.default or is_control_flow(node):
             yield from map(base, node.all_input_nodes)
         elif lookup(node.target).reads_storage:
-            yield base(node.args[0])
+            yield base(node_argument(node))
 
     def _replace_results(self, node: fx.Node, replacement: Replacement) -> bool:
+        pairs: list[tuple[fx.Node, Any]]
         if isinstance(replacement, fx.Node):
             pairs = [(node, replacement)]
         else:
             assert replacement is not None
             if any(user.target is not operator.getitem for user in node.users):
                 return False
-            pairs = [(user, replacement[user.args[1]]) for user in node.users]
+            pairs = [(user, replacement[item_index(user)]) for user in node.users]
         if not all(self._can_replace(old, new) for old, new in pairs):
             return False
         for old, new in pairs:

@@ -7,8 +7,7 @@ import torch
 from torch import fx
 
 from firesteel.core import faults
-from firesteel.core.nodes import argument, has_effect, is_view, readers
-from firesteel.core.size import product
+from firesteel.core.nodes import argument, has_effect, is_view, node_argument, readers, run
 from firesteel.operators import lookup
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.values import layout, symbols, tensors, value
@@ -26,9 +25,9 @@ def uniform(node: fx.Node) -> bool | int | float | None:
     """The number that every element of the tensor equals, if the graph plainly says so."""
     dtype = getattr(value(node), "dtype", None)
     while is_view(node) and not lookup(node.target).reads_storage and not has_effect(node):
-        node = node.args[0]
+        node = node_argument(node)
     fill = lookup(node.target).fills_with
-    number = argument(node, fill) if isinstance(fill, str) else fill
+    number: Any = argument(node, fill) if isinstance(fill, str) else fill
     if type(number) not in (bool, int, float) or dtype not in _PLAIN or value(node).dtype != dtype:
         return None
     try:
@@ -51,9 +50,9 @@ def fold_uniform_operands(rewriter: Rewriter, node: fx.Node) -> Replacement:
         return None
     numbers = {}
     for operand in node.all_input_nodes:
-        numbers[operand] = uniform(operand)
-        if numbers[operand] is None:
+        if (number := uniform(operand)) is None:
             return None
+        numbers[operand] = number
 
     def sample(operand: fx.Node) -> torch.Tensor:
         return torch.full([1] * value(operand).dim(), numbers[operand], dtype=value(operand).dtype, device="cpu")
@@ -63,8 +62,7 @@ def fold_uniform_operands(rewriter: Rewriter, node: fx.Node) -> Replacement:
 
     try:
         with on_real_tensors():
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), sample)
-            number = node.target(*args, **kwargs).item()
+            number = run(node, sample).item()
     except (RuntimeError, TypeError) as error:
         faults.reraise_interruption(error)
         return None  # It raises when the program runs.
@@ -96,14 +94,14 @@ class Constants:
 
     def _is_constant(self, node: fx.Node) -> bool:
         if node.op == "get_attr":
-            return isinstance(self._attributes[node.target], torch.Tensor)
+            return isinstance(self._attributes[str(node.target)], torch.Tensor)
         if node.op != "call_function" or not all(operand in self.nodes for operand in node.all_input_nodes):
             return False
         builtin = node.target is operator.getitem or getattr(node.target, "namespace", None) == "aten"
         if not builtin or has_effect(node) or lookup(node.target).uninitialised or symbols(value(node)):
             return False
         results = list(tensors(value(node)))
-        return bool(results) and all(product(layout(t).sizes) <= LIMIT and t.device.type != "meta" for t in results)
+        return bool(results) and all(t.numel() <= LIMIT and t.device.type != "meta" for t in results)
 
     def add(self, node: fx.Node, tensor: torch.Tensor) -> None:
         """Takes in a node that has replaced a constant."""
@@ -130,10 +128,9 @@ class Constants:
 
     def _run(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
-            return self._attributes[node.target]
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+            return self._attributes[str(node.target)]
         with on_real_tensors():
-            result = node.target(*args, **kwargs)
+            result = run(node, self._values.__getitem__)
         if [t.dtype for t in tensors(result)] != [t.dtype for t in tensors(value(node))]:
             raise ValueError("the default dtype has changed since the graph was recorded")
         return result

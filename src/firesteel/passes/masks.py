@@ -37,7 +37,7 @@ def _by_formula(mask: fx.Node) -> Kind | None:
             if node.op == "placeholder" or visits > _LONGEST_FORMULA:
                 return None
             fx.node.map_arg((node.args, node.kwargs), pending.append)
-    from firesteel.passes.elements import NoFormula, corners
+    from firesteel.passes.mask_formulas import NoFormula, corners
 
     try:
         past, future = corners(mask)

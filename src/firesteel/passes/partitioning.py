@@ -5,9 +5,10 @@ of a checkpointed region have `meta["recompute"]`, a value that names the region
 """
 
 import contextlib
+import functools
 import hashlib
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +19,9 @@ from firesteel.core.nodes import base, has_effect
 from firesteel.core.wrappers import SavedValues
 from firesteel.operators import lookup
 from firesteel.passes.driver import Observer, Rewriter
-from firesteel.passes.pipeline import run_sweeps
 from firesteel.passes.rules import merge_equal_calls
 from firesteel.passes.saving import choose, is_backward, is_number
+from firesteel.passes.simplification import run_sweeps
 from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.values import is_dense, key, symbols, value
 from firesteel.torch_private.rewriting import expression, on_fake_tensors, on_real_tensors
@@ -32,7 +33,7 @@ class MissingValue(Exception):
     """A backward needs a value that can be neither found among the saved ones nor recomputed from them."""
 
 
-class _Joint:
+class _JointGraph:
     """A private, rewritten copy of a joint graph, with every node on one side or the other."""
 
     def __init__(self, gm: fx.GraphModule, inputs: int, outputs: int, rewrite: bool, observer: Observer | None) -> None:
@@ -59,11 +60,11 @@ class _Joint:
 
     @property
     def outputs(self) -> list[Any]:
-        return list(self.rewriter.output.args[0][: self._outputs])
+        return _returned(self.graph)[: self._outputs]
 
     @property
     def backward_outputs(self) -> list[Any]:
-        return list(self.rewriter.output.args[0][self._outputs :])
+        return _returned(self.graph)[self._outputs :]
 
     def _assign_sides(self) -> None:
         for node in self.graph.nodes:
@@ -103,7 +104,7 @@ class Partition:
 
     def __init__(self, gm: fx.GraphModule, inputs: int, outputs: int, rewrite: bool, observer: Observer | None) -> None:
         self._options = (inputs, outputs, rewrite, observer)
-        self._joint = joint = _Joint(gm, *self._options)
+        self._joint = joint = _JointGraph(gm, *self._options)
         needed = joint.needed()
         chosen = choose(joint.graph, needed, joint.volatile, fusing=rewrite)
         tensors = [node for node in joint.graph.nodes if node in chosen]
@@ -111,7 +112,7 @@ class Partition:
         self.forward = _forward(joint, self._saved)
         self.forward.meta["private_outputs"] = range(outputs, outputs + len(tensors))
         self.saved = _saved_values(self.forward.graph, outputs, len(tensors))
-        self.backward = _Backward(joint, self._saved, {node: i for i, node in enumerate(self._saved)}).module
+        self.backward = _BackwardBuilder(joint, self._saved, {node: i for i, node in enumerate(self._saved)}).module
 
     def backward_for(self, gm: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
         """The backward of another joint graph with the same forward, over the values that this forward saves.
@@ -119,12 +120,12 @@ class Partition:
         What those lack is recomputed from the forward's inputs at the positions returned, which the backward takes
         between the saved values and its other inputs. `MissingValue` is raised if that would draw random numbers anew.
         """
-        joint = _Joint(gm, *self._options)
+        joint = _JointGraph(gm, *self._options)
         names: dict[Hashable, int] = {}
         ours, theirs = _number_values(self._joint, names), _number_values(joint, names)
         positions = {ours[node]: position for position, node in enumerate(self._saved)}
         found = {node: positions[name] for node, name in theirs.items() if name in positions}
-        backward = _Backward(joint, self._saved, found)
+        backward = _BackwardBuilder(joint, self._saved, found)
         return backward.module, backward.extra_inputs
 
 
@@ -132,15 +133,25 @@ class Partition:
 def partition(
     joint: fx.GraphModule, *, inputs: int, outputs: int, rewrite: bool = True, observer: Observer | None = None
 ) -> Partition:
-    """Optimises a joint graph and splits it. Its first `inputs` inputs and `outputs` outputs are the forward's.
+    """Simplifies a joint graph and splits it. Its first `inputs` inputs and `outputs` outputs are the forward's.
 
     Without `rewrite`, the operators stay as they are and the forward saves what eager saves.
     """
     return Partition(joint, inputs, outputs, rewrite, observer)
 
 
+def _returned(graph: fx.Graph) -> list[Any]:
+    return list(graph.find_nodes(op="output")[0].args[0])
+
+
+def _add_call(graph: fx.Graph, target: Callable[..., object], args: tuple[Any, ...], val: object) -> fx.Node:
+    node = graph.call_function(target, args)
+    node.meta["val"] = val
+    return node
+
+
 def _saved_values(forward: fx.Graph, outputs: int, tensors: int) -> SavedValues:
-    returned = forward.find_nodes(op="output")[0].args[0]
+    returned = _returned(forward)
     saved = list(enumerate(returned[outputs : outputs + tensors]))
     inputs = {node: position for position, node in enumerate(forward.find_nodes(op="placeholder"))}
     reachable = {*inputs, *(base(node) for node in returned[:outputs] if type(node) is fx.Node)}
@@ -148,7 +159,7 @@ def _saved_values(forward: fx.Graph, outputs: int, tensors: int) -> SavedValues:
     return SavedValues(tensors, tuple((index, inputs[node]) for index, node in saved if node in inputs), exposed)
 
 
-def _numbers_to_save(joint: _Joint, needed: list[fx.Node], saved: set[fx.Node]) -> list[fx.Node]:
+def _numbers_to_save(joint: _JointGraph, needed: list[fx.Node], saved: set[fx.Node]) -> list[fx.Node]:
     """The numbers that the backward reads, and each symbol that a size in it could be made of."""
     reached, pending = set(needed), list(needed)
     while pending:
@@ -171,12 +182,7 @@ def _numbers_to_save(joint: _Joint, needed: list[fx.Node], saved: set[fx.Node]) 
 
 def _copy_with_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
     """Adds a copy of a tensor that keeps its strides, even where they leave gaps or overlap."""
-    tensor = value(node)
-
-    def emit(target: Any, args: tuple[Any, ...], val: Any) -> fx.Node:
-        new = graph.call_function(target, args)
-        new.meta["val"] = val
-        return new
+    tensor, emit = value(node), functools.partial(_add_call, graph)
 
     def call(op: Any, *args: Any) -> fx.Node:
         with on_fake_tensors(tensor.fake_mode, symbolic=bool(symbols(tensor))):
@@ -186,15 +192,13 @@ def _copy_with_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
         return call(aten.clone.default, node)
     known = Sizes(emit)
     known.observe(node)
+
+    def number(size: int | torch.SymInt) -> object:
+        return size if isinstance(size, int) else known.build(expression(size), backward=True)
+
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    length, sizes, strides = fx.node.map_aggregate(
-        (
-            0 if any(size == 0 for size in tensor.shape if type(size) is int) else extent,
-            [*tensor.shape],
-            [*tensor.stride()],
-        ),
-        lambda number: number if type(number) is int else known.build(expression(number), backward=True),
-    )
+    length = 0 if any(size == 0 for size in tensor.shape if type(size) is int) else number(extent)
+    sizes, strides = [*map(number, tensor.shape)], [*map(number, tensor.stride())]
     flat = call(aten.clone.default, call(aten.as_strided.default, node, [length], [1]))
     return call(aten.as_strided.default, flat, sizes, strides)
 
@@ -209,7 +213,7 @@ def _finish(graph: fx.Graph, attributes: dict[str, Any], outputs: Iterable[Any])
     return Rewriter(graph, attributes)
 
 
-def _forward(joint: _Joint, saved: Sequence[fx.Node]) -> fx.GraphModule:
+def _forward(joint: _JointGraph, saved: Sequence[fx.Node]) -> fx.GraphModule:
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in joint.graph.nodes:
@@ -222,16 +226,16 @@ def _forward(joint: _Joint, saved: Sequence[fx.Node]) -> fx.GraphModule:
     return rewriter.module()
 
 
-class _Backward:
+class _BackwardBuilder:
     """Builds a backward. A value of the forward is recomputed just before its first use, to keep it short-lived."""
 
-    def __init__(self, joint: _Joint, saved: Sequence[fx.Node], positions: dict[fx.Node, int]) -> None:
+    def __init__(self, joint: _JointGraph, saved: Sequence[fx.Node], positions: dict[fx.Node, int]) -> None:
         self._joint, self._graph = joint, fx.Graph()
-        self._sizes = Sizes(self._emit)
+        self._sizes = Sizes(functools.partial(_add_call, self._graph))
         self.extra_inputs: list[int] = []
         vals = {position: value(node) for node, position in positions.items()}
         inputs = [self._input(f"saved_{i}", vals.get(i, value(node))) for i, node in enumerate(saved)]
-        self._copies = {node: inputs[position] for node, position in positions.items()}
+        self._copies: dict[fx.Node, Any] = {node: inputs[position] for node, position in positions.items()}
         self._copies.update({node: self._input(node.name, value(node)) for node in joint.backward_inputs})
         self._own_inputs = {self._copies[node] for node in joint.backward_inputs}
         self._after_extras = self._copies[joint.backward_inputs[0]] if joint.backward_inputs else None
@@ -242,7 +246,7 @@ class _Backward:
         rewriter.sweep((merge_equal_calls,))
         self.module = rewriter.module()
 
-    def _input(self, name: str, val: Any) -> fx.Node:
+    def _input(self, name: str, val: object) -> fx.Node:
         node = self._graph.placeholder(name)
         node.target, node.meta["val"] = node.name, val
         self._sizes.observe(node)
@@ -253,11 +257,6 @@ class _Backward:
         place = self._after_extras or next((node for node in self._graph.nodes if node.op != "placeholder"), None)
         with self._graph.inserting_before(place) if place else contextlib.nullcontext():
             return self._input(original.name, value(original))
-
-    def _emit(self, target: Any, args: tuple[Any, ...], val: Any) -> fx.Node:
-        node = self._graph.call_function(target, args)
-        node.meta["val"] = val
-        return node
 
     def _result(self, node: fx.Node) -> fx.Node:
         """A gradient may be accumulated into in place, so it must not share memory with a saved value."""
@@ -292,7 +291,7 @@ class _Backward:
         return node in self._copies
 
 
-def _number_values(joint: _Joint, names: dict[Hashable, int]) -> dict[fx.Node, int]:
+def _number_values(joint: _JointGraph, names: dict[Hashable, int]) -> dict[fx.Node, int]:
     """Numbers the forward's nodes so that two of them, in any graphs, get one number only if they are equal."""
     numbers: dict[fx.Node, int] = {}
     effects = 0
@@ -312,7 +311,7 @@ def _number_values(joint: _Joint, names: dict[Hashable, int]) -> dict[fx.Node, i
     return numbers
 
 
-def _fingerprint(attribute: Any) -> Hashable:
+def _fingerprint(attribute: object) -> Hashable:
     if not isinstance(attribute, torch.Tensor):
         return None  # A subgraph: the call that uses it is told apart by its place among the effects.
     with on_real_tensors():

@@ -2,12 +2,11 @@
 
 import functools
 import operator
-from typing import Any
 
 import torch
 from torch import fx
 
-from firesteel.core.nodes import argument, base, has_effect, is_view, packet
+from firesteel.core.nodes import argument, base, has_effect, is_view, node_argument, packet
 from firesteel.operators import lookup
 from firesteel.operators.decomposing import expand, find_decomposition
 from firesteel.passes.driver import Replacement, Rewriter, rule
@@ -31,7 +30,7 @@ def drop_idle_views(rewriter: Rewriter, node: fx.Node) -> Replacement:
         return None
     wanted, source = layout(value(node)), node
     while is_view(source) and not lookup(source.target).reads_storage and not has_effect(source):
-        source = source.args[0]
+        source = node_argument(source)
         if isinstance(value(source), torch.Tensor) and layout(value(source)) == wanted:
             return source
     return None
@@ -41,14 +40,14 @@ def drop_idle_views(rewriter: Rewriter, node: fx.Node) -> Replacement:
 def drop_idle_copies(rewriter: Rewriter, node: fx.Node) -> Replacement:
     """A copy that changes neither dtype nor layout is its source. The driver keeps it if its memory must be fresh."""
     source = node.args[1] if packet(node) is aten.copy else node.args[0]
-    if packet(node) is aten.cat:
-        source = source[0] if len(source) == 1 else None
+    if isinstance(source, (list, tuple)) and len(source) == 1:
+        source = source[0]
     if not isinstance(source, fx.Node) or node.kwargs.get("pin_memory") or not is_dense(value(node)):
         return None
     return source
 
 
-def _number(operand: Any) -> Any:
+def _number(operand: object) -> object:
     return uniform(operand) if isinstance(operand, fx.Node) else operand
 
 
@@ -68,8 +67,8 @@ def drop_neutral_operands(rewriter: Rewriter, node: fx.Node) -> Replacement:
     return None
 
 
-def _is_neutral(op: Any, number: Any, result: torch.Tensor) -> bool:
-    if type(number) not in (int, float):
+def _is_neutral(op: object, number: object, result: torch.Tensor) -> bool:
+    if type(number) is not int and type(number) is not float:
         return False
     if op not in (aten.add, aten.sub):
         return number == 1
@@ -79,20 +78,23 @@ def _is_neutral(op: Any, number: Any, result: torch.Tensor) -> bool:
 
 
 @rule(aten.add)
-def scatter_onto_product(rewriter: Rewriter, node: fx.Node) -> Replacement:
-    """The gradient of a tied embedding: its rows are added onto the product's share, not onto zeros and then to that.
+def scatter_onto_gemm(rewriter: Rewriter, node: fx.Node) -> Replacement:
+    """The gradient of a tied embedding: its rows are added onto the GEMM's share, not onto zeros and then to that.
 
-    Only the order of the additions changes. A product has no negative zeros for the zeros to have cleared.
+    Only the order of the additions changes. A GEMM's result has no negative zeros for the zeros to have cleared.
     """
     if len(node.args) != 2 or node.kwargs or len(node.all_input_nodes) != 2:
         return None
-    for product, scatter in (node.args, node.args[::-1]):
-        if scatter.target is not aten.index_put.default or base(product).target is not aten.mm.default:
+    operands = node.all_input_nodes
+    for gemm, scatter in (operands, operands[::-1]):
+        if scatter.target is not aten.index_put.default or base(gemm).target is not aten.mm.default:
             continue
-        onto_zeros = argument(scatter, "accumulate") and uniform(scatter.args[0]) == 0 and len(scatter.users) == 1
-        alike = layout(value(product)) == layout(value(scatter)) == layout(value(node))
+        onto_zeros = (
+            argument(scatter, "accumulate") and uniform(node_argument(scatter)) == 0 and len(scatter.users) == 1
+        )
+        alike = layout(value(gemm)) == layout(value(scatter)) == layout(value(node))
         if onto_zeros and alike and value(node).dtype in (torch.float32, torch.float64):
-            return rewriter.emit(aten.index_put.default, (product, *scatter.args[1:3], True), value(node))
+            return rewriter.emit(aten.index_put.default, (gemm, *scatter.args[1:3], True), value(node))
     return None
 
 

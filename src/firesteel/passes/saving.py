@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import fx
 
-from firesteel.core.nodes import base, has_effect, is_view, readers
+from firesteel.core.nodes import base, has_effect, is_view, node_argument, readers
 from firesteel.operators import lookup
-from firesteel.passes.flow import SINK, SOURCE, Network
+from firesteel.passes.min_cut import SINK, SOURCE, Network
 from firesteel.passes.values import value
 from firesteel.torch_private.rewriting import size_hint
 
@@ -65,7 +65,7 @@ def _elements(node: fx.Node) -> int:
 
 
 def _repays_a_loop(node: fx.Node) -> bool:
-    """On a CPU a pass over memory costs little beside the float32 product that it feeds. Narrower ones are faster."""
+    """On a CPU a pass over memory costs little beside the float32 GEMM that it feeds. Narrower ones are faster."""
     tensor = value(node)
     if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
         return False
@@ -79,7 +79,7 @@ class _CostModel:
         """The most unfusable calls on any path to a node. Nodes of different stages are seldom in one kernel."""
 
         self._epilogues: set[fx.Node] = set()
-        """Pointwise results that a product can store in place of its own, since nothing else reads that."""
+        """Pointwise results that a GEMM can store in place of its own, since nothing else reads that."""
 
         for node in graph.nodes:
             if lookup(node.target).fuses_pointwise and any(
@@ -102,7 +102,7 @@ class _CostModel:
         if node.op == "placeholder" or has_effect(node):
             return False
         if node.target is operator.getitem:
-            return self._is_checkpointed(node) and self.may_recompute(node.args[0])
+            return self._is_checkpointed(node) and self.may_recompute(node_argument(node))
         if node.meta.get("recompute"):
             return not isinstance(value(node), torch.Tensor) or self._is_checkpointed(node)
         if not lookup(node.target).is_cheap:

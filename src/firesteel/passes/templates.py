@@ -14,7 +14,7 @@ from firesteel.torch_private.rewriting import Interceptor, is_composite, on_fake
 aten = torch.ops.aten
 
 
-class Unsupported(Exception):
+class NoTemplate(Exception):
     """The function needs something other than primitives, or its results are not the ones that were asked for."""
 
 
@@ -27,7 +27,7 @@ class Slot:
         self.index, self.part, self.base = index, part, base or self
 
 
-class Step(NamedTuple):
+class TemplateStep(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 class Template(NamedTuple):
     """Slots count the tensors among the arguments first, then the steps. `result` is a slot or a tuple of them."""
 
-    steps: list[Step]
+    steps: list[TemplateStep]
     result: Any
 
     @property
@@ -49,22 +49,22 @@ class Template(NamedTuple):
 
 def record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], wanted: Any, mode: Any) -> Template:
     """Runs `function` on fake tensors. Its results get memory of their own, laid out exactly as those in `wanted`."""
-    recorder = _Recorder()
+    recorder = _TemplateRecorder()
     with on_fake_tensors(mode, symbolic=bool(symbols([args, list(kwargs.values()), wanted]))):
         args, kwargs = fx.node.map_aggregate((args, kwargs), recorder.admit)
         with recorder.mode:
             result = function(*args, **kwargs)
     if result is NotImplemented:
-        raise Unsupported("the decomposition declined")
+        raise NoTemplate("the decomposition declined")
     if isinstance(wanted, torch.Tensor):
         return Template(recorder.steps, recorder.conform(result, wanted))
     return Template(recorder.steps, tuple(recorder.conform(*pair) for pair in zip(result, wanted, strict=True)))
 
 
-class _Recorder:
+class _TemplateRecorder:
     def __init__(self) -> None:
         self.mode = Interceptor(self._handle)
-        self.steps: list[Step] = []
+        self.steps: list[TemplateStep] = []
         self._inputs: list[torch.Tensor] = []
         self._slots: dict[int, Slot] = {}
         self._taken: set[Slot] = set()
@@ -92,16 +92,16 @@ class _Recorder:
             if result is not NotImplemented:
                 return result
         if not lookup(op).is_primitive:
-            raise Unsupported(f"{op} is not a primitive")
+            raise NoTemplate(f"{op} is not a primitive")
         step_args, step_kwargs = fx.node.map_aggregate((args, kwargs), self._slot)
         result = op(*args, **kwargs)
-        index = self._add(Step(op, step_args, step_kwargs, result))
+        index = self._add(TemplateStep(op, step_args, step_kwargs, result))
         base = step_args[0].base if lookup(op).aliases else None
         for part, tensor in enumerate(tensors(result)):
             self._slots.setdefault(id(tensor), Slot(index, None if tensor is result else part, base))
         return result
 
-    def _add(self, step: Step) -> int:
+    def _add(self, step: TemplateStep) -> int:
         self.steps.append(step)
         return len(self._inputs) + len(self.steps) - 1
 
@@ -109,7 +109,7 @@ class _Recorder:
         if not isinstance(item, torch.Tensor):
             return item
         if id(item) not in self._slots:
-            raise Unsupported("a constant tensor")
+            raise NoTemplate("a constant tensor")
         return self._slots[id(item)]
 
     def conform(self, result: torch.Tensor | None, wanted: torch.Tensor | None) -> Slot | None:
@@ -117,12 +117,14 @@ class _Recorder:
             return None
         slot, have, want = self._slot(result), layout(result), layout(wanted)
         if have.sizes != want.sizes or have.device != want.device or want.offset != 0:
-            raise Unsupported(f"the result is {have}, not {want}")
+            raise NoTemplate(f"the result is {have}, not {want}")
         if have.dtype != want.dtype and not (have.dtype.is_floating_point and want.dtype.is_floating_point):
-            raise Unsupported(f"the result is {have.dtype}, not {want.dtype}")
+            raise NoTemplate(f"the result is {have.dtype}, not {want.dtype}")
         if have != want or slot.base in self._taken:
             options = {"dtype": want.dtype, "device": want.device}
-            blank = self._add(Step(aten.empty_strided.default, ([*wanted.shape], [*wanted.stride()]), options, wanted))
-            slot = Slot(self._add(Step(aten.copy.default, (Slot(blank), slot), {}, wanted)))
+            blank = self._add(
+                TemplateStep(aten.empty_strided.default, ([*wanted.shape], [*wanted.stride()]), options, wanted)
+            )
+            slot = Slot(self._add(TemplateStep(aten.copy.default, (Slot(blank), slot), {}, wanted)))
         self._taken.add(slot.base)
         return slot

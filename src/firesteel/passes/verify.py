@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.core.nodes import has_effect, is_control_flow
+from firesteel.core.nodes import has_effect, is_control_flow, item_index, node_argument
 from firesteel.operators import lookup
 from firesteel.passes.values import key, layout, symbols, tensors, value
 from firesteel.torch_private.rewriting import Operator, on_fake_tensors, schema
@@ -16,7 +16,7 @@ class MalformedGraph(Exception):
     """A stage has produced a graph that breaks the contract."""
 
 
-def verify(graph: fx.Graph, after: str, sound: set[Any] | None = None) -> None:
+def verify(graph: fx.Graph, after: str, sound: set[object] | None = None) -> None:
     """Raises `MalformedGraph`, naming the stage `after` which it ran, at the first node that breaks a rule.
 
     `sound` remembers, from one call to the next, the calls whose results have been checked on fake tensors.
@@ -32,7 +32,7 @@ def verify(graph: fx.Graph, after: str, sound: set[Any] | None = None) -> None:
             problem = "uses a value before it is defined"
         elif node.op == "placeholder" and node.prev.op not in ("root", "placeholder"):
             problem = "is an input that follows a call"
-        elif writes and node.args[0].op != "placeholder":
+        elif writes and node_argument(node).op != "placeholder":
             problem = "writes to something that is no input"
         elif writing and not writes and node.op != "output":
             problem = "follows a write"
@@ -47,14 +47,14 @@ def _problem(node: fx.Node) -> str | None:
     if node.op != "call_function" or is_control_flow(node):
         return None
     if node.target is operator.getitem:
-        return _difference(value(node.args[0])[node.args[1]], value(node))
+        return _difference(value(node_argument(node))[item_index(node)], value(node))
     if not isinstance(node.target, Operator) or node.target is torch.ops.aten.copy_.default:
         return None
     if schema(node.target).is_mutable:
         return "mutates"
     if "val" not in node.meta and schema(node.target).returns:
         return "has no value"
-    results = list(tensors(value(node)))
+    results: list[Any] = list(tensors(value(node)))  # fake tensors
     if not results or has_effect(node) or lookup(node.target).reads_storage:
         return None
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)

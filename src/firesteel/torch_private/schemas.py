@@ -1,26 +1,7 @@
 """What an operator's schema says about a call of it."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import torch
-
-
-def is_operator(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload)
-
-
-@functools.cache
-def makes_tensors(operator: Any) -> bool:
-    """Whether it returns only tensors and writes to none."""
-    schema = operator._schema
-    return not schema.is_mutable and bool(schema.returns) and all("Tensor" in str(r.type) for r in schema.returns)
-
-
-@functools.cache
-def returns_alias(operator: Any) -> bool:
-    return str(operator) == "aten._unsafe_view.default" or any(r.alias_info for r in operator._schema.returns)
 
 
 def positional(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -12,7 +12,7 @@ from firesteel.passes.rules import (
     drop_idle_views,
     drop_neutral_operands,
     merge_equal_calls,
-    scatter_onto_product,
+    scatter_onto_gemm,
 )
 
 SWEEPS = (
@@ -25,14 +25,14 @@ SWEEPS = (
         fold_uniform_operands,
         drop_idle_copies,
         drop_neutral_operands,
-        scatter_onto_product,
+        scatter_onto_gemm,
         merge_equal_calls,
     ),
 )
 
 
 @events.stage("passes")
-def optimise(gm: fx.GraphModule, observer: Observer | None = None) -> fx.GraphModule:
+def simplify(gm: fx.GraphModule, observer: Observer | None = None) -> fx.GraphModule:
     """An equivalent graph in functional form, made of primitives where it can be. `gm` is left as it is.
 
     `observer(name, rewriter)` is called after each change, with the name of the rule that made it.
@@ -46,6 +46,6 @@ def run_sweeps(rewriter: Rewriter) -> None:
     rewriter.remove_dead_code()
     for name, attribute in rewriter.attributes.items():
         if isinstance(attribute, fx.GraphModule):
-            rewriter.attributes[name] = optimise(attribute, rewriter.observer)
+            rewriter.attributes[name] = simplify(attribute, rewriter.observer)
     for rules in SWEEPS:
         rewriter.sweep(rules)
