@@ -71,7 +71,7 @@ class Pipeline:
 def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, passes.Partition | None]:
     """The simplified forward graph, and how it was split from its backward, if it has one."""
     if not joint.differentiable:
-        return passes.optimise(joint.graph) if simplify else joint.graph, None
+        return passes.simplify(joint.graph) if simplify else joint.graph, None
     split = passes.partition(joint.graph, inputs=joint.inputs, outputs=joint.outputs, rewrite=simplify)
     return split.forward, split
 
