@@ -197,6 +197,7 @@ def _logical(op: str, site: Site, *operands: Any) -> View:
 
 for _name, _function in _ARITHMETIC.items():
     define_pointwise(_name, _function)
+define_pointwise("heaviside", lambda x, at_zero: x.compare("eq", 0).where(at_zero, (x > 0).to(x.dtype)), pointwise=True)
 for _name, _function in _TESTS.items():
     lowering(_name)(functools.partial(_test, _function))
 for _name in ("and", "or", "xor", "not"):
