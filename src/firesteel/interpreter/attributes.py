@@ -15,7 +15,7 @@ from .twins import primitives, protocols
 from .twins.primitives import ABSENT, PRIMITIVES, Super
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
 _GET_SLOT, _SET_SLOT = 58, 69  # Py_tp_getattro and Py_tp_setattro
 _slot_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
@@ -29,7 +29,7 @@ def _is_generic(wrapper: Any, slot: int) -> bool:
     return is_access and _slot_of(wrapper.__objclass__, slot) == _slot_of(object, slot)
 
 
-def _reader(getter: Any) -> Any:
+def _reader(getter: object) -> Any:
     """Our version of a `__getattribute__`, if there is one. It answers MISSING in place of an AttributeError."""
     if getter is object.__getattribute__:
         return _instance_attribute
@@ -51,7 +51,7 @@ def _no_attribute(machine: Machine, owner: Any, name: str) -> Thrown:
 
 
 @resolves(getattr)
-def get_attribute(machine: Machine, owner: Any, name: Any, default: Any = MISSING) -> Any:
+def get_attribute(machine: Machine, owner: object, name: object, default: object = MISSING) -> object:
     if type(name) is not str:
         return MISSING
     host = machine.host
@@ -73,14 +73,14 @@ def get_attribute(machine: Machine, owner: Any, name: Any, default: Any = MISSIN
 
 
 @resolves(hasattr)
-def _has_attribute(machine: Machine, owner: Any, name: Any) -> Any:
+def _has_attribute(machine: Machine, owner: object, name: object) -> object:
     result = get_attribute(machine, owner, name, ABSENT)
     if type(result) is Call:
         return then(result, protocols.is_present)
     return result if result is MISSING else result is not ABSENT
 
 
-def get_method(machine: Machine, owner: Any, name: str) -> Any:
+def get_method(machine: Machine, owner: object, name: str) -> Any:
     """The function that `owner.name` would bind to `owner`, or MISSING if it is anything else."""
     host = machine.host
     cls = host.type_of(owner)
@@ -94,13 +94,13 @@ def _has_dict(cls: type) -> bool:
     return type.__dict__["__dictoffset__"].__get__(cls) != 0
 
 
-def _own_attribute(machine: Machine, owner: Any, cls: type, name: str) -> Any:
+def _own_attribute(machine: Machine, owner: Any, cls: type, name: str) -> object:
     if issubclass(cls, type):  # `object.__getattribute__` on a class reads that class's dict alone
         return machine.host.class_attribute(owner, name) if name in vars(owner) else MISSING
     return machine.host.read_attribute(owner, name) if _has_dict(cls) else MISSING
 
 
-def _is_data_descriptor(machine: Machine, entry: Any) -> bool:
+def _is_data_descriptor(machine: Machine, entry: object) -> bool:
     if entry is MISSING or type(entry) in PLAIN_METHODS or type(entry) in PRIMITIVES:
         return False
     host = machine.host
@@ -112,7 +112,7 @@ def _is_data_descriptor(machine: Machine, entry: Any) -> bool:
     )
 
 
-def bind(machine: Machine, entry: Any, instance: Any, cls: type) -> Any:
+def bind(machine: Machine, entry: Any, instance: object, cls: type) -> Any:
     """What an entry of a class gives when read through `instance`, or through the class if that is MISSING."""
     kind = type(entry)
     if kind in PLAIN_METHODS:
@@ -138,24 +138,24 @@ def bind(machine: Machine, entry: Any, instance: Any, cls: type) -> Any:
 
 
 @resolves(primitives.bind_entry)
-def _bind_entry(machine: Machine, entry: Any, instance: Any) -> Any:
+def _bind_entry(machine: Machine, entry: object, instance: object) -> object:
     return bind(machine, entry, instance, machine.host.type_of(instance))
 
 
 @resolves(types.FunctionType.__get__)
-def _get_function(machine: Machine, function: Any, instance: Any, cls: Any = None) -> Any:
+def _get_function(machine: Machine, function: object, instance: object, cls: Any = None) -> object:
     if type(function) is not types.FunctionType or (instance is None and cls is None):
         return MISSING
     return bind(machine, function, MISSING if instance is None else instance, cls)
 
 
 @resolves(staticmethod.__get__)
-def _get_static(machine: Machine, entry: Any, instance: Any, cls: Any = None) -> Any:
+def _get_static(machine: Machine, entry: object, instance: object, cls: object = None) -> object:
     return machine.host.read_field(entry, "__func__")
 
 
 @resolves(classmethod.__get__)
-def _get_class_method(machine: Machine, entry: Any, instance: Any, cls: Any = None) -> Any:
+def _get_class_method(machine: Machine, entry: object, instance: object, cls: Any = None) -> object:
     function = machine.host.read_field(entry, "__func__")
     cls = machine.host.type_of(instance) if cls is None else cls
     if primitives.CLASS_METHODS_CHAIN and type(function) is not types.FunctionType:
@@ -166,27 +166,27 @@ def _get_class_method(machine: Machine, entry: Any, instance: Any, cls: Any = No
     return machine.host.made(types.MethodType(function, cls))
 
 
-def _accessor_call(machine: Machine, entry: Any, field: str, *args: Any) -> Any:
+def _accessor_call(machine: Machine, entry: object, field: str, *args: object) -> object:
     accessor = machine.host.read_field(entry, field)
     return MISSING if accessor is None else Call(accessor, args)
 
 
 @resolves(property.__get__)
-def _get_property(machine: Machine, entry: Any, instance: Any, cls: Any = None) -> Any:
+def _get_property(machine: Machine, entry: object, instance: object, cls: object = None) -> object:
     return entry if instance is None else _accessor_call(machine, entry, "fget", instance)
 
 
 @resolves(property.__set__)
-def _set_property(machine: Machine, entry: Any, instance: Any, value: Any) -> Any:
+def _set_property(machine: Machine, entry: object, instance: object, value: object) -> object:
     return _accessor_call(machine, entry, "fset", instance, value)
 
 
 @resolves(property.__delete__)
-def _delete_property(machine: Machine, entry: Any, instance: Any) -> Any:
+def _delete_property(machine: Machine, entry: object, instance: object) -> object:
     return _accessor_call(machine, entry, "fdel", instance)
 
 
-def _instance_attribute(machine: Machine, owner: Any, cls: type, name: str) -> Any:
+def _instance_attribute(machine: Machine, owner: object, cls: type, name: str) -> object:
     entry = machine.host.class_attribute(cls, name)
     if not _is_data_descriptor(machine, entry):
         own = _own_attribute(machine, owner, cls, name)
@@ -195,7 +195,7 @@ def _instance_attribute(machine: Machine, owner: Any, cls: type, name: str) -> A
     return bind(machine, entry, owner, cls)
 
 
-def _class_attribute(machine: Machine, owner: Any, metaclass: type, name: str) -> Any:
+def _class_attribute(machine: Machine, owner: Any, metaclass: type, name: str) -> object:
     meta_entry = machine.host.class_attribute(metaclass, name)
     if not _is_data_descriptor(machine, meta_entry):
         entry = machine.host.class_attribute(owner, name)
@@ -204,14 +204,14 @@ def _class_attribute(machine: Machine, owner: Any, metaclass: type, name: str) -
     return MISSING if meta_entry is MISSING else bind(machine, meta_entry, owner, metaclass)
 
 
-def _module_attribute(machine: Machine, owner: Any, cls: type, name: str) -> Any:
+def _module_attribute(machine: Machine, owner: object, cls: type, name: str) -> object:
     result = _instance_attribute(machine, owner, cls, name)
     if result is MISSING and (hook := machine.host.read_attribute(owner, "__getattr__")) is not MISSING:
         return Call(hook, (name,))
     return result
 
 
-def _method_attribute(machine: Machine, owner: Any, cls: type, name: str) -> Any:
+def _method_attribute(machine: Machine, owner: object, cls: type, name: str) -> object:
     if name in ("__func__", "__self__"):
         return machine.host.read_field(owner, name)
     entry = machine.host.class_attribute(cls, name)
@@ -220,7 +220,7 @@ def _method_attribute(machine: Machine, owner: Any, cls: type, name: str) -> Any
     return bind(machine, entry, owner, cls)
 
 
-def _super_attribute(machine: Machine, owner: Any, cls: type, name: str) -> Any:
+def _super_attribute(machine: Machine, owner: object, cls: type, name: str) -> object:
     host = machine.host
     start = host.read_field(owner, "__self_class__")
     if start is not None and name != "__class__":
@@ -242,7 +242,7 @@ _READERS: dict[Any, Any] = {
 
 def _resolve_getter(getter: Any) -> None:
     @resolves(getter)
-    def read(machine: Machine, owner: Any, name: Any) -> Any:
+    def read(machine: Machine, owner: Any, name: object) -> Any:
         cls = machine.host.type_of(owner)
         if type(name) is not str or not issubclass(cls, getter.__objclass__):
             return MISSING
@@ -257,16 +257,16 @@ for _getter in (object.__getattribute__, dict.__getattribute__, tuple.__getattri
 
 
 @resolves(setattr)
-def _set_attribute(machine: Machine, owner: Any, name: Any, value: Any) -> Any:
+def _set_attribute(machine: Machine, owner: object, name: object, value: object) -> object:
     return _change(machine, "__setattr__", owner, name, value)
 
 
 @resolves(delattr)
-def _delete_attribute(machine: Machine, owner: Any, name: Any) -> Any:
+def _delete_attribute(machine: Machine, owner: object, name: object) -> object:
     return _change(machine, "__delattr__", owner, name)
 
 
-def _change(machine: Machine, special: str, owner: Any, name: Any, *value: Any) -> Any:
+def _change(machine: Machine, special: str, owner: object, name: object, *value: object) -> object:
     if type(name) is not str:
         return MISSING
     method = find_special(machine, owner, special)
@@ -276,7 +276,7 @@ def _change(machine: Machine, special: str, owner: Any, name: Any, *value: Any) 
     return then(method_call(method, owner, name, *value), protocols.discard)
 
 
-def _change_through(machine: Machine, entry: Any, owner: Any, *value: Any) -> Any:
+def _change_through(machine: Machine, entry: object, owner: object, *value: object) -> object:
     """Write or delete through a data descriptor. MISSING if `entry` is none."""
     if entry is MISSING or type(entry) in PLAIN_METHODS or type(entry) in PRIMITIVES:
         return MISSING
@@ -290,7 +290,7 @@ def _change_through(machine: Machine, entry: Any, owner: Any, *value: Any) -> An
     return MISSING
 
 
-def _change_instance(machine: Machine, owner: Any, name: str, *value: Any) -> Any:
+def _change_instance(machine: Machine, owner: object, name: str, *value: object) -> object:
     """MISSING if the change is an error, which the native method then words."""
     host = machine.host
     cls = host.type_of(owner)
@@ -304,19 +304,19 @@ def _change_instance(machine: Machine, owner: Any, name: str, *value: Any) -> An
 
 
 @resolves(object.__setattr__, BaseException.__setattr__, types.ModuleType.__setattr__)
-def _object_set(machine: Machine, owner: Any, name: Any, value: Any) -> Any:
+def _object_set(machine: Machine, owner: object, name: str, value: object) -> object:
     fits = type(name) is str and not issubclass(machine.host.type_of(owner), type)
     return _change_instance(machine, owner, name, value) if fits else MISSING
 
 
 @resolves(object.__delattr__, BaseException.__delattr__, types.ModuleType.__delattr__)
-def _object_delete(machine: Machine, owner: Any, name: Any) -> Any:
+def _object_delete(machine: Machine, owner: object, name: str) -> object:
     fits = type(name) is str and not issubclass(machine.host.type_of(owner), type)
     return _change_instance(machine, owner, name) if fits else MISSING
 
 
 @resolves(type.__setattr__, type.__delattr__)
-def _class_change(machine: Machine, owner: Any, name: Any, *value: Any) -> Any:
+def _class_change(machine: Machine, owner: object, name: object, *value: object) -> object:
     entry = find_special(machine, owner, name) if type(name) is str else MISSING
     if type(entry) in (types.GetSetDescriptorType, types.MemberDescriptorType):
         return MISSING
@@ -324,13 +324,13 @@ def _class_change(machine: Machine, owner: Any, name: Any, *value: Any) -> Any:
 
 
 @resolves(primitives.class_entry)
-def _class_entry(machine: Machine, cls: type, name: str) -> Any:
+def _class_entry(machine: Machine, cls: type, name: str) -> object:
     entry = machine.host.class_attribute(cls, name)
     return ABSENT if entry is MISSING else entry
 
 
 @resolves(primitives.field)
-def _field(machine: Machine, owner: Any, name: str) -> Any:
+def _field(machine: Machine, owner: object, name: str) -> object:
     if type(owner) is types.CellType:
         content = machine.host.read_cell(owner)
         return ABSENT if content is MISSING else content

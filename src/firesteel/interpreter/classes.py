@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .decoding import program_of
@@ -17,28 +18,28 @@ from .twins.generator import Generator, visible_class
 from .twins.primitives import Super
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
 _CLASS = vars(object)["__class__"]
 
 
-def _is_class(machine: Machine, value: Any) -> bool:
+def _is_class(machine: Machine, value: object) -> bool:
     return issubclass(machine.host.type_of(value), type)
 
 
 @resolves(type)
-def _type(machine: Machine, value: Any) -> Any:
+def _type(machine: Machine, value: object) -> object:
     cls = machine.host.type_of(value)
     return Call(visible_class, (value,)) if cls is Generator else primitives.DISGUISES.get(id(cls), cls)
 
 
 @resolves(primitives.class_of)
-def _class_of(machine: Machine, value: Any) -> type:
+def _class_of(machine: Machine, value: object) -> type:
     return machine.host.type_of(value)
 
 
 @resolves(primitives.type_name)
-def _type_name(machine: Machine, value: Any) -> str:
+def _type_name(machine: Machine, value: object) -> str:
     return class_name(machine, machine.host.type_of(value))
 
 
@@ -48,12 +49,12 @@ def _class_name(machine: Machine, cls: type) -> str:
 
 
 @resolves(primitives.is_a)
-def _is_a(machine: Machine, value: Any, cls: type) -> bool:
+def _is_a(machine: Machine, value: object, cls: type) -> bool:
     return is_subclass(machine, machine.host.type_of(value), cls)
 
 
 @resolves(type.__call__)
-def _instantiate(machine: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _instantiate(machine: Machine, cls: type, /, *args: object, **kwargs: object) -> object:
     if not _is_class(machine, cls):
         return MISSING
     host = machine.host
@@ -72,14 +73,16 @@ def _instantiate(machine: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> An
     return then(machine.native(new, (cls,)), protocols.initialise, *arguments)
 
 
-def _members(machine: Machine, classes: Any) -> Any:
+def _members(machine: Machine, classes: object) -> Any:
     """The alternatives in the second argument of `isinstance`, or None if it is not a tuple or a union."""
     if type(classes) is types.UnionType:
         return machine.host.read_field(classes, "__args__")
     return classes if type(classes) is tuple else None
 
 
-def _any_member(machine: Machine, check: Any, resolve: Any, value: Any, members: tuple[Any, ...]) -> Any:
+def _any_member(
+    machine: Machine, check: object, resolve: Callable[..., object], value: object, members: tuple[object, ...]
+) -> Any:
     for index, member in enumerate(members):
         result = resolve(machine, value, member)
         if result is True:
@@ -90,7 +93,7 @@ def _any_member(machine: Machine, check: Any, resolve: Any, value: Any, members:
 
 
 @resolves(isinstance)
-def _is_instance(machine: Machine, value: Any, cls: Any) -> Any:
+def _is_instance(machine: Machine, value: object, cls: object) -> Any:
     if machine.host.type_of(value) is cls:
         return True
     if (members := _members(machine, cls)) is not None:
@@ -102,7 +105,7 @@ def _is_instance(machine: Machine, value: Any, cls: Any) -> Any:
 
 
 @resolves(type.__instancecheck__)
-def _plain_is_instance(machine: Machine, cls: Any, value: Any) -> Any:
+def _plain_is_instance(machine: Machine, cls: Any, value: object) -> Any:
     host = machine.host
     actual = host.type_of(value)
     if is_subclass(machine, actual, cls):
@@ -115,7 +118,7 @@ def _plain_is_instance(machine: Machine, cls: Any, value: Any) -> Any:
 
 
 @resolves(issubclass)
-def _is_subclass(machine: Machine, value: Any, cls: Any) -> Any:
+def _is_subclass(machine: Machine, value: object, cls: object) -> Any:
     if (members := _members(machine, cls)) is not None:
         return _any_member(machine, issubclass, _is_subclass, value, members)
     check = find_special(machine, cls, "__subclasscheck__")
@@ -125,7 +128,7 @@ def _is_subclass(machine: Machine, value: Any, cls: Any) -> Any:
 
 
 @resolves(super, needs_frame=True)
-def _super(machine: Machine, *args: Any) -> Any:
+def _super(machine: Machine, *args: Any) -> object:
     args = args or _implicit_arguments(machine)
     if len(args) == 2 and _is_class(machine, args[0]) and machine.inlines:
         cls, instance = args
@@ -137,7 +140,7 @@ def _super(machine: Machine, *args: Any) -> Any:
     return machine.native(super, args)
 
 
-def _implicit_arguments(machine: Machine) -> tuple[Any, Any]:
+def _implicit_arguments(machine: Machine) -> tuple[object, object]:
     frame, host = machine.frames[-1], machine.host
     code = frame.code
     if code.co_argcount == 0:
@@ -158,7 +161,7 @@ def _implicit_arguments(machine: Machine) -> tuple[Any, Any]:
 
 
 @resolves(statements.run_class_body)
-def _run_class_body(machine: Machine, body: Any, namespace: Any) -> Any:
+def _run_class_body(machine: Machine, body: object, namespace: object) -> Any:
     program = program_of(machine.host.read_field(body, "__code__"))
     frame = new_frame(machine.host, body, program, (), {}) if program.runnable else None
     if frame is None:

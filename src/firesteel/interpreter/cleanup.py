@@ -12,12 +12,12 @@ _LONGEST_IDLE_UNWINDING = 200
 
 
 class _ReadOnly(Host):
-    def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_native(self, function: object, args: tuple[Any, ...], kwargs: dict[str, object]) -> Any:
         if function is not type.__subclasscheck__:
             raise Suspend
         return function(*args)
 
-    def _refuse(self, *args: Any) -> Any:
+    def _refuse(self, *args: object) -> object:
         raise Suspend
 
     intercept = write_attribute = write_name = write_cell = _refuse  # type: ignore[assignment]

@@ -38,7 +38,7 @@ _IGNORED = frozenset(
 )
 
 
-def _apply(function: Any, *depths: int, pops: int | None = None, extra: tuple[Any, ...] = ()) -> Instruction:
+def _apply(function: object, *depths: int, pops: int | None = None, extra: tuple[object, ...] = ()) -> Instruction:
     """Call `function` on the values at `depths` (1 is the top) and `extra`. Drop `pops` values; push the result."""
     return "APPLY", (function, tuple(-depth for depth in depths), len(depths) if pops is None else pops, extra)
 
@@ -119,7 +119,7 @@ class _UnknownOpcode(Exception):
     pass
 
 
-class Program:
+class DecodedCode:
     """The instructions of one code object. It is not `runnable` if it is asynchronous or has an unknown opcode."""
 
     def __init__(self, code: types.CodeType) -> None:
@@ -139,7 +139,7 @@ class Program:
                 self.runnable = False
 
     @cached_property
-    def twin_globals(self) -> dict[str, Any]:
+    def twin_globals(self) -> dict[str, object]:
         module = os.path.splitext(os.path.basename(self.code.co_filename))[0]
         return vars(sys.modules[f"{__package__}.twins.{module}"])
 
@@ -180,21 +180,21 @@ class Program:
         return live
 
 
-_programs: dict[int, Program] = {}
+_programs: dict[int, DecodedCode] = {}
 
 
-def program_of(code: types.CodeType) -> Program:
+def program_of(code: types.CodeType) -> DecodedCode:
     # Keyed by identity, as code objects from different files can be equal.
     program = _programs.get(id(code))
     if program is None:
         if len(_programs) >= _CACHED_PROGRAMS:
             _programs.clear()
-        program = _programs[id(code)] = Program(code)
+        program = _programs[id(code)] = DecodedCode(code)
     return program
 
 
 class _Decoder:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: DecodedCode) -> None:
         self.program = program
         self.code = program.code
         self.out = program.instructions

@@ -5,7 +5,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from .decoding import Program, program_of
+from .decoding import DecodedCode, program_of
 from .errors import Thrown
 from .host import MISSING, Host
 
@@ -31,7 +31,7 @@ class Frame:
         "entered_at",
     )
 
-    def __init__(self, program: Program, slots: list[Any], globals: Any) -> None:
+    def __init__(self, program: DecodedCode, slots: list[Any], globals: Any) -> None:
         self.program = program
         self.pc = 0
         self.slots = slots
@@ -114,7 +114,9 @@ class Frame:
 _DIRECT = Host()
 
 
-def new_frame(host: Host, function: Any, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def new_frame(
+    host: Host, function: object, program: DecodedCode, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     """The frame for a call, or None if the arguments do not fit."""
     code = program.code
     reader = _DIRECT if program.is_twin else host
@@ -130,8 +132,13 @@ def new_frame(host: Host, function: Any, program: Program, args: tuple[Any, ...]
 
 
 def _bind(
-    host: Host, reader: Host, function: Any, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[Any] | None:
+    host: Host,
+    reader: Host,
+    function: object,
+    program: DecodedCode,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> list[object] | None:
     code, names = program.code, program.slot_names
     positional = code.co_argcount
     named = rest = positional + code.co_kwonlyargcount
@@ -173,7 +180,7 @@ def _bind(
     return slots
 
 
-def binding_error(host: Host, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Thrown:
+def binding_error(host: Host, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Thrown:
     """Python's own complaint about arguments that do not fit, got from a copy of the function that cannot run."""
     code = host.read_field(function, "__code__")
     cells = tuple(types.CellType() for _ in code.co_freevars)

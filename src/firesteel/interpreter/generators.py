@@ -14,12 +14,12 @@ from .twins.primitives import EXHAUSTED
 from .twins.statements import delegate_throw
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
 
-def _store(machine: Machine, generator: Any, status: str, frame: Frame) -> None:
+def _store(machine: Machine, generator: object, status: str, frame: Frame) -> None:
     shape = None
-    values: tuple[Any, ...] = ()
+    values: tuple[object, ...] = ()
     if status in (CREATED, SUSPENDED):
         # A resting frame does not refer to its generator, so that dropping the generator finalises it at once.
         shape, values = (frame.code, frame.pc, False, len(frame.stack)), (*frame.values()[:-1], None)
@@ -38,7 +38,7 @@ def suspend_generator(machine: Machine, frame: Frame) -> None:
     _store(machine, frame.generator, SUSPENDED, frame)
 
 
-def finish_generator(machine: Machine, frame: Frame, error: Any) -> Any:
+def finish_generator(machine: Machine, frame: Frame, error: object) -> Any:
     """Mark a generator as finished. Returns the exception that its caller gets in place of `error`."""
     _store(machine, frame.generator, FINISHED, frame)
     if not isinstance(error, StopIteration) or frame.is_twin:
@@ -50,7 +50,7 @@ def finish_generator(machine: Machine, frame: Frame, error: Any) -> Any:
 
 
 @resolves(resume, needs_frame=True)
-def resume_generator(machine: Machine, generator: Any, value: Any, error: Any, in_loop: bool = False) -> Any:
+def resume_generator(machine: Machine, generator: object, value: object, error: Any, in_loop: bool = False) -> object:
     """Push the generator's frame, and send it `value` or throw `error` into it."""
     status, _, shape, values = machine.host.read_attribute(generator, "state")
     if status == RUNNING:

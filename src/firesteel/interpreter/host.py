@@ -55,7 +55,7 @@ class Host:
         """
         return isinstance(error, KeyboardInterrupt | MemoryError)
 
-    def type_of(self, value: Any) -> type:
+    def type_of(self, value: object) -> type:
         """The type that the program sees. It is `int` for a placeholder of an int."""
         return type(value)
 
@@ -68,22 +68,22 @@ class Host:
                 return found
         return MISSING
 
-    def read_attribute(self, instance: Any, name: str) -> Any:
+    def read_attribute(self, instance: object, name: str) -> Any:
         """The entry in the own `__dict__` of an instance (never a class), or MISSING, also if it has no dict."""
         try:
             return dict.get(object.__getattribute__(instance, "__dict__"), name, MISSING)
         except AttributeError:
             return MISSING
 
-    def write_attribute(self, instance: Any, name: str, value: Any) -> None:
+    def write_attribute(self, instance: object, name: str, value: object) -> None:
         """Set an entry in the own `__dict__` of an instance that has one. MISSING deletes an entry that exists."""
         self.write_name(object.__getattribute__(instance, "__dict__"), name, value)
 
-    def read_name(self, namespace: dict[str, Any], name: str) -> Any:
+    def read_name(self, namespace: dict[str, object], name: str) -> Any:
         """The entry in a dict of globals or builtins, or MISSING."""
         return dict.get(namespace, name, MISSING)
 
-    def write_name(self, namespace: dict[str, Any], name: str, value: Any) -> None:
+    def write_name(self, namespace: dict[str, object], name: str, value: object) -> None:
         """Set a global. MISSING deletes one that exists."""
         if value is MISSING:
             dict.__delitem__(namespace, name)
@@ -96,13 +96,13 @@ class Host:
         except ValueError:
             return MISSING
 
-    def write_cell(self, cell: types.CellType, value: Any) -> None:
+    def write_cell(self, cell: types.CellType, value: object) -> None:
         if value is MISSING:
             del cell.cell_contents
         else:
             cell.cell_contents = value
 
-    def read_field(self, value: Any, name: str) -> Any:
+    def read_field(self, value: object, name: str) -> Any:
         """A field of a native object that the interpreter takes apart itself.
 
         These are a function's `__code__`, `__globals__`, `__builtins__`, `__defaults__`, `__kwdefaults__` and
@@ -111,11 +111,11 @@ class Host:
         """
         return getattr(value, name)
 
-    def intercept(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def intercept(self, function: types.FunctionType, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         """Asked before a Python function is entered: MISSING to interpret it, else its result or a `Call`."""
         return MISSING
 
-    def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_native(self, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         """Call a callable that has no bytecode and no twin. The answer is its result or a `Call`.
 
         Methods arrive unbound, with the receiver first: `d.get(k)` as `dict.get`, `a[i]` as `list.__getitem__`,
@@ -124,11 +124,11 @@ class Host:
         """
         return function(*args, **kwargs)
 
-    def made(self, value: Any) -> Any:
+    def made(self, value: object) -> Any:
         """Told of each mutable object that the interpreter itself makes (list, dict, set, cell, function, ...)."""
         return value
 
-    def same(self, left: Any, right: Any) -> bool:
+    def same(self, left: object, right: object) -> bool:
         """`left is right`."""
         return left is right
 
@@ -139,12 +139,12 @@ class Host:
     def back_edge(self) -> None:
         """Told before a loop jumps back."""
 
-    def items(self, mapping: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
+    def items(self, mapping: dict[object, object]) -> tuple[tuple[Any, Any], ...]:
         """The pairs of an exact dict, for `**mapping`."""
         keys = self.call_native(tuple, (mapping,), {})
         return tuple([(key, self.call_native(dict.__getitem__, (mapping, key), {})) for key in keys])
 
-    def is_abandoned(self, generator: Any, frames: list[Any]) -> bool:
+    def is_abandoned(self, generator: object, frames: list[Any]) -> bool:
         """Asked as the frames drop a generator, by a host that keeps it alive: whether to close it now."""
         return False
 
@@ -157,7 +157,7 @@ class NativeCalls(Host):
 
     inlines = False
 
-    def items(self, mapping: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
+    def items(self, mapping: dict[object, object]) -> tuple[tuple[Any, Any], ...]:
         return tuple(mapping.items())
 
 

@@ -22,7 +22,7 @@ from .twins.primitives import EXHAUSTED, PRIMITIVES
 from .twins.statements import call_starred
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
 HANDLERS: dict[str, Callable[[Machine, Frame, Any], Any]] = {}
 _GENERATORS = (Generator, types.GeneratorType)
@@ -33,7 +33,7 @@ def _instruction(handler: Any) -> Any:
     return handler
 
 
-def _deliver(machine: Machine, frame: Frame, result: Any) -> Any:
+def _deliver(machine: Machine, frame: Frame, result: object) -> object:
     if type(result) is Call:
         result = machine.call(result.function, result.args, result.kwargs)
     if result is ENTERED:
@@ -69,17 +69,17 @@ def _undefined(name: str) -> Thrown:
 
 
 @_instruction
-def _const(machine: Machine, frame: Frame, value: Any) -> None:
+def _const(machine: Machine, frame: Frame, value: object) -> None:
     frame.stack.append(value)
 
 
 @_instruction
-def _pop(machine: Machine, frame: Frame, _: None) -> Any:
+def _pop(machine: Machine, frame: Frame, _: None) -> object:
     dropped = frame.stack.pop()
     return _close_if_abandoned(machine, frame, dropped, None) if type(dropped) in _GENERATORS else None
 
 
-def _close_if_abandoned(machine: Machine, frame: Frame, generator: Generator, operand: Any) -> Any:
+def _close_if_abandoned(machine: Machine, frame: Frame, generator: Generator, operand: object) -> object:
     """Do what reference counting would, and then run this instruction again on `operand`."""
     frame.stack.append(operand)
     abandoned = machine.host.is_abandoned(generator, machine.frames)
@@ -209,7 +209,7 @@ def _method(machine: Machine, frame: Frame, name: str) -> Any:
 
 
 @_instruction
-def _apply(machine: Machine, frame: Frame, operands: tuple[Any, tuple[int, ...], int, tuple[Any, ...]]) -> Any:
+def _apply(machine: Machine, frame: Frame, operands: tuple[object, tuple[int, ...], int, tuple[object, ...]]) -> object:
     function, picks, pops, extra = operands
     stack = frame.stack
     args = (*map(stack.__getitem__, picks), *extra)
@@ -221,7 +221,7 @@ def _apply(machine: Machine, frame: Frame, operands: tuple[Any, tuple[int, ...],
 
 
 @_instruction
-def _call(machine: Machine, frame: Frame, operands: tuple[int, tuple[str, ...]]) -> Any:
+def _call(machine: Machine, frame: Frame, operands: tuple[int, tuple[str, ...]]) -> object:
     count, names = operands
     function, *args = _pop_many(frame, count + 2)
     if function is MISSING:
@@ -236,7 +236,7 @@ def _call(machine: Machine, frame: Frame, operands: tuple[int, tuple[str, ...]])
 
 
 @_instruction
-def _call_starred(machine: Machine, frame: Frame, has_keywords: int) -> Any:
+def _call_starred(machine: Machine, frame: Frame, has_keywords: int) -> object:
     pairs = machine.host.items(frame.stack.pop()) if has_keywords else ()
     first, second, args = _pop_many(frame, 3)
     function = second if first is MISSING else first
@@ -249,7 +249,7 @@ def _call_starred(machine: Machine, frame: Frame, has_keywords: int) -> Any:
 
 
 @_instruction
-def _build(machine: Machine, frame: Frame, operands: tuple[Any, int]) -> Any:
+def _build(machine: Machine, frame: Frame, operands: tuple[object, int]) -> object:
     """Gather values. `dict` takes keys and values in turn, and `zip` takes values and then a tuple of keys."""
     kind, count = operands
     values = _pop_many(frame, count)
@@ -292,7 +292,7 @@ def _is(machine: Machine, frame: Frame, expected: bool) -> None:
 
 
 @_instruction
-def _truth(machine: Machine, frame: Frame, _: None) -> Any:
+def _truth(machine: Machine, frame: Frame, _: None) -> object:
     if type(frame.stack[-1]) is bool:
         return None
     value = frame.stack.pop()
@@ -308,7 +308,7 @@ def _jump(machine: Machine, frame: Frame, operands: tuple[Any, ...]) -> Any:
 
 
 @_instruction
-def _branch(machine: Machine, frame: Frame, operands: tuple[int, Any, bool]) -> Any:
+def _branch(machine: Machine, frame: Frame, operands: tuple[int, object, bool]) -> Any:
     """Pop a value, and jump if whether it is the constant comes out as expected."""
     _, constant, expected = operands
     value = frame.stack.pop()
@@ -317,7 +317,7 @@ def _branch(machine: Machine, frame: Frame, operands: tuple[int, Any, bool]) -> 
 
 
 @_instruction
-def _exit_loop(machine: Machine, frame: Frame, operands: tuple[int, int]) -> Any:
+def _exit_loop(machine: Machine, frame: Frame, operands: tuple[int, int]) -> object:
     if frame.stack[-1] is not EXHAUSTED:
         return None
     frame.pc, pops = operands
@@ -326,7 +326,7 @@ def _exit_loop(machine: Machine, frame: Frame, operands: tuple[int, int]) -> Any
 
 
 @_instruction
-def _return(machine: Machine, frame: Frame, _: None) -> Any:
+def _return(machine: Machine, frame: Frame, _: None) -> object:
     result = frame.stack.pop()
     if not (machine.is_real or frame.program.is_twin):
         for index, value in enumerate(frame.slots):
@@ -345,12 +345,12 @@ def _return(machine: Machine, frame: Frame, _: None) -> Any:
 
 
 @_instruction
-def _start_generator(machine: Machine, frame: Frame, _: None) -> Any:
+def _start_generator(machine: Machine, frame: Frame, _: None) -> object:
     return machine.leave(start_generator(machine, frame))
 
 
 @_instruction
-def _yield(machine: Machine, frame: Frame, _: int | None) -> Any:
+def _yield(machine: Machine, frame: Frame, _: int | None) -> object:
     value = frame.stack.pop()
     for index in range(len(frame.slots)):
         read_slot(machine, frame, index)

@@ -11,7 +11,7 @@ from .registry import RESOLVERS, TWINS, flatten
 from .twins import primitives, protocols
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
 ENTERED: Any = _Marker("ENTERED")
 """In place of a result: control moved to another frame or instruction."""
@@ -20,7 +20,7 @@ NATIVE_METHODS = frozenset({types.WrapperDescriptorType, types.MethodDescriptorT
 PLAIN_METHODS = frozenset({types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType})
 
 
-def directly(function: Any, *args: Any) -> Any:
+def directly(function: Any, *args: object) -> object:
     """Apply a builtin to plain values."""
     try:
         return function(*args)
@@ -30,7 +30,7 @@ def directly(function: Any, *args: Any) -> Any:
         raise Thrown(error.with_traceback(None)) from None
 
 
-def type_error(machine: Machine, template: str, *values: Any) -> Thrown:
+def type_error(machine: Machine, template: str, *values: object) -> Thrown:
     """A TypeError whose message names the types of `values`."""
     return Thrown(TypeError(template.format(*[class_name(machine, machine.host.type_of(value)) for value in values])))
 
@@ -43,11 +43,11 @@ def is_subclass(machine: Machine, cls: type, base: type) -> bool:
     return cls is base or machine.native(type.__subclasscheck__, (base, cls))
 
 
-def find_special(machine: Machine, value: Any, name: str) -> Any:
+def find_special(machine: Machine, value: object, name: str) -> Any:
     return machine.host.class_attribute(machine.host.type_of(value), name)
 
 
-def method_call(method: Any, receiver: Any, *args: Any) -> Call:
+def method_call(method: object, receiver: object, *args: object) -> Call:
     """The call of an entry found in the class of `receiver`."""
     if type(method) in PLAIN_METHODS:
         return Call(method, (receiver, *args))
@@ -62,14 +62,14 @@ def attempt(machine: Machine, call: Call) -> Any:
     return call
 
 
-def then(result: Any, finish: Any, *extra: Any) -> Call:
+def then(result: object, finish: object, *extra: object) -> Call:
     """Pass a result, or the result of a `Call`, to `finish`."""
     if type(result) is Call:
         return Call(protocols.after, (finish, extra, *flatten(result)))
     return Call(finish, (result, *extra))
 
 
-def call_special(machine: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_special(machine: Machine, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     """Call an object through the `__call__` of its class."""
     method = find_special(machine, function, "__call__")
     if method is MISSING:

@@ -34,7 +34,7 @@ class Machine:
         self._handled_outside: BaseException | None = None
 
     @classmethod
-    def calling(cls, host: Host, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Machine":
+    def calling(cls, host: Host, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> "Machine":
         slots = list(flatten(Call(function, args, kwargs)))
         return cls(host, [Frame(program_of(start.__code__), slots, None)])
 
@@ -157,7 +157,7 @@ class Machine:
         frames.append(frame)
         return ENTERED
 
-    def leave(self, result: Any) -> Any:
+    def leave(self, result: object) -> Any:
         """Pop the top frame, and complete the instruction that waits for it."""
         self.frames.pop()
         if self.frames:
@@ -168,7 +168,7 @@ class Machine:
             self.result = result
         return ENTERED
 
-    def native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+    def native(self, function: object, args: tuple[object, ...], kwargs: dict[str, Any] | None = None) -> Any:
         """Call through `Host.call_native`. The answer may be a `Call`."""
         try:
             if self.is_real:
@@ -185,7 +185,7 @@ class Machine:
         tracebacks.hide_own_frames(error)
         return Thrown(error, chain=not self.is_real and tracebacks.context_of(error) is None)
 
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, function: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         """The result of a call, or ENTERED if a frame was pushed to compute it."""
         while True:
             result = MISSING
@@ -199,7 +199,7 @@ class Machine:
                 return result
             function, args, kwargs = result.function, result.args, result.kwargs
 
-    def dispatch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         """One step of a call that no resolver took."""
         if not self.inlines:
             return self.native(function, args, kwargs)
@@ -224,7 +224,7 @@ class Machine:
             return Call(method, (host.read_field(function, "__self__"), *args), kwargs)
         return call_special(self, function, args, kwargs)
 
-    def _call_function(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_function(self, function: types.FunctionType, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         host = self.host
         if function.__globals__.get("__package__") == start.__globals__["__package__"]:
             program = program_of(function.__code__)

@@ -26,7 +26,7 @@ from .twins.generator import Generator
 from .twins.primitives import EXHAUSTED, PRIMITIVES, is_plain
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
 _SYMBOLS = {
     **{"add": "+", "sub": "-", "mul": "*", "matmul": "@", "truediv": "/", "floordiv": "//", "mod": "%"},
@@ -39,7 +39,7 @@ _CONCATENATIONS = {id(vars(cls).get(name, cls)) for cls in _SEQUENCES for name i
 _REPETITIONS = {id(vars(cls).get(name, cls)) for cls in _SEQUENCES for name in ("__mul__", "__rmul__", "__imul__")}
 
 
-def _first_implemented(machine: Machine, calls: list[Call], otherwise: Call) -> Any:
+def _first_implemented(machine: Machine, calls: list[Call], otherwise: Call) -> object:
     for index, call in enumerate(calls):
         result = attempt(machine, call)
         if type(result) is Call:
@@ -50,7 +50,7 @@ def _first_implemented(machine: Machine, calls: list[Call], otherwise: Call) -> 
     return otherwise
 
 
-def _arithmetic(machine: Machine, name: str, symbol: str, in_place: bool, left: Any, right: Any) -> Any:
+def _arithmetic(machine: Machine, name: str, symbol: str, in_place: bool, left: object, right: object) -> object:
     host = machine.host
     left_type, right_type = host.type_of(left), host.type_of(right)
     candidates = [(host.class_attribute(left_type, f"__{name}__"), left, right)]
@@ -74,9 +74,9 @@ def _arithmetic(machine: Machine, name: str, symbol: str, in_place: bool, left: 
     return _first_implemented(machine, calls, otherwise or Call(protocols.reject, (template, left, right)))
 
 
-def _resolve_arithmetic(function: Any, name: str, symbol: str, in_place: bool = False) -> None:
+def _resolve_arithmetic(function: object, name: str, symbol: str, in_place: bool = False) -> None:
     @resolves(function)
-    def resolve(machine: Machine, left: Any, right: Any) -> Any:
+    def resolve(machine: Machine, left: object, right: object) -> object:
         if type(left) in PRIMITIVES and is_plain(right):
             return directly(function, left, right)
         return _arithmetic(machine, name, symbol, in_place, left, right)
@@ -86,7 +86,7 @@ def _resolve_comparison(name: str, symbol: str, mirror: str) -> None:
     function = getattr(operator, name)
 
     @resolves(function)
-    def resolve(machine: Machine, left: Any, right: Any) -> Any:
+    def resolve(machine: Machine, left: object, right: object) -> object:
         if is_plain(left) and is_plain(right):
             return directly(function, left, right)
         host = machine.host
@@ -105,9 +105,9 @@ def _resolve_comparison(name: str, symbol: str, mirror: str) -> None:
         return _first_implemented(machine, calls, otherwise)
 
 
-def _resolve_unary(function: Any, special: str, description: str) -> None:
+def _resolve_unary(function: object, special: str, description: str) -> None:
     @resolves(function)
-    def resolve(machine: Machine, value: Any) -> Any:
+    def resolve(machine: Machine, value: object) -> object:
         if type(value) in PRIMITIVES:
             return directly(function, value)
         method = find_special(machine, value, special)
@@ -131,27 +131,27 @@ _resolve_unary(abs, "__abs__", "abs()")
 
 
 @resolves(protocols.repeat)
-def _repeat(machine: Machine, method: Any, sequence: Any, count: Any) -> Any:
+def _repeat(machine: Machine, method: object, sequence: object, count: object) -> object:
     return Call(method, (sequence, count)) if machine.host.type_of(count) is int else MISSING
 
 
 @resolves(object.__eq__)
-def _object_equals(machine: Machine, left: Any, right: Any) -> Any:
+def _object_equals(machine: Machine, left: object, right: object) -> object:
     return True if machine.host.same(left, right) else NotImplemented
 
 
 @resolves(operator.is_)
-def _is(machine: Machine, left: Any, right: Any) -> bool:
+def _is(machine: Machine, left: object, right: object) -> bool:
     return machine.host.same(left, right)
 
 
 @resolves(operator.is_not)
-def _is_not(machine: Machine, left: Any, right: Any) -> bool:
+def _is_not(machine: Machine, left: object, right: object) -> bool:
     return not machine.host.same(left, right)
 
 
 @resolves(bool, operator.truth)
-def truth(machine: Machine, value: Any) -> Any:
+def truth(machine: Machine, value: object) -> Any:
     """A real bool, never a placeholder, or a call that gives one."""
     if type(value) in PRIMITIVES or type(value) is tuple:
         return bool(value)
@@ -166,7 +166,7 @@ def truth(machine: Machine, value: Any) -> Any:
 
 
 @resolves(len)
-def _length(machine: Machine, value: Any) -> Any:
+def _length(machine: Machine, value: object) -> object:
     if type(value) is tuple or type(value) is str:
         return len(value)
     method = find_special(machine, value, "__len__")
@@ -177,7 +177,7 @@ def _length(machine: Machine, value: Any) -> Any:
 
 
 @resolves(operator.contains)
-def _contains(machine: Machine, container: Any, item: Any) -> Any:
+def _contains(machine: Machine, container: object, item: object) -> object:
     if is_plain(item) and is_plain(container):
         return directly(operator.contains, container, item)
     method = find_special(machine, container, "__contains__")
@@ -190,7 +190,7 @@ def _contains(machine: Machine, container: Any, item: Any) -> Any:
 
 
 @resolves(operator.getitem)
-def _get_item(machine: Machine, container: Any, key: Any) -> Any:
+def _get_item(machine: Machine, container: object, key: object) -> object:
     if (type(container) is tuple or type(container) is str) and is_plain(key):
         return directly(operator.getitem, container, key)
     method = find_special(machine, container, "__getitem__")
@@ -208,7 +208,7 @@ _INDEXED = {
 }
 
 
-def _keyed(machine: Machine, method: Any, container: Any, key: Any, *value: Any) -> Call:
+def _keyed(machine: Machine, method: object, container: object, key: object, *value: object) -> Call:
     """Call an item method. A native sequence would call a key's `__index__`, so that is done first."""
     if id(method) in _INDEXED and type(key) is not int and type(key) is not slice:
         if machine.host.type_of(key) is not int and find_special(machine, key, "__index__") is not MISSING:
@@ -217,16 +217,16 @@ def _keyed(machine: Machine, method: Any, container: Any, key: Any, *value: Any)
 
 
 @resolves(operator.setitem)
-def _set_item(machine: Machine, container: Any, key: Any, value: Any) -> Any:
+def _set_item(machine: Machine, container: object, key: object, value: object) -> object:
     return _change_item(machine, "__setitem__", container, key, value)
 
 
 @resolves(operator.delitem)
-def _delete_item(machine: Machine, container: Any, key: Any) -> Any:
+def _delete_item(machine: Machine, container: object, key: object) -> object:
     return _change_item(machine, "__delitem__", container, key)
 
 
-def _change_item(machine: Machine, special: str, container: Any, key: Any, *value: Any) -> Any:
+def _change_item(machine: Machine, special: str, container: object, key: object, *value: object) -> object:
     method = find_special(machine, container, special)
     if method is not MISSING:
         call = _keyed(machine, method, container, key, *value)
@@ -241,7 +241,7 @@ def _change_item(machine: Machine, special: str, container: Any, key: Any, *valu
 
 
 @resolves(iter)
-def _iterate(machine: Machine, iterable: Any, sentinel: Any = MISSING) -> Any:
+def _iterate(machine: Machine, iterable: object, sentinel: object = MISSING) -> object:
     if sentinel is not MISSING:
         return Call(iterators.call_until, (iterable, sentinel)) if _is_callable(machine, iterable) else MISSING
     if type(iterable) is Generator:
@@ -256,11 +256,11 @@ def _iterate(machine: Machine, iterable: Any, sentinel: Any = MISSING) -> Any:
 
 
 @resolves(callable)
-def _is_callable(machine: Machine, value: Any) -> bool:
+def _is_callable(machine: Machine, value: object) -> bool:
     return find_special(machine, value, "__call__") is not MISSING
 
 
-def _next_call(machine: Machine, iterator: Any) -> Call:
+def _next_call(machine: Machine, iterator: object) -> Call:
     method = find_special(machine, iterator, "__next__")
     if method is MISSING:
         raise type_error(machine, "'{}' object is not an iterator", iterator)
@@ -268,7 +268,7 @@ def _next_call(machine: Machine, iterator: Any) -> Call:
 
 
 @resolves(next)
-def _next(machine: Machine, iterator: Any, default: Any = MISSING) -> Any:
+def _next(machine: Machine, iterator: object, default: object = MISSING) -> object:
     if default is not MISSING:
         return Call(protocols.next_or, (*flatten(_next_call(machine, iterator)), default))
     if machine.host.type_of(iterator) is Generator:
@@ -277,7 +277,7 @@ def _next(machine: Machine, iterator: Any, default: Any = MISSING) -> Any:
 
 
 @resolves(primitives.advance)
-def _advance(machine: Machine, iterator: Any) -> Any:
+def _advance(machine: Machine, iterator: object) -> object:
     if machine.host.type_of(iterator) is Generator:
         return resume_generator(machine, iterator, None, None, in_loop=True)
     try:

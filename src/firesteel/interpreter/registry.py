@@ -29,7 +29,7 @@ RESOLVERS: dict[int, Resolver] = {}
 TWINS: dict[int, tuple[Any, Any, tuple[Any, ...]]] = {}
 
 
-def resolves(*targets: Any, needs_frame: bool = False) -> Callable[[F], F]:
+def resolves(*targets: object, needs_frame: bool = False) -> Callable[[F], F]:
     """Register a resolver. Calls that do not fit its signature go native, and so raise Python's own message.
 
     One that `needs_frame` reads the calling frame, so it also serves under `NativeCalls`.
@@ -47,7 +47,7 @@ def resolves(*targets: Any, needs_frame: bool = False) -> Callable[[F], F]:
     return register
 
 
-def twin_of(target: Any, *leading: Any) -> Callable[[F], F]:
+def twin_of(target: object, *leading: object) -> Callable[[F], F]:
     """Register a twin, which is called with `leading` before the arguments. Calls that do not fit it go native."""
 
     def register(twin: F) -> F:
@@ -57,6 +57,6 @@ def twin_of(target: Any, *leading: Any) -> Callable[[F], F]:
     return register
 
 
-def flatten(call: Call) -> tuple[Any, tuple[Any, ...], tuple[str, ...]]:
+def flatten(call: Call) -> tuple[object, tuple[object, ...], tuple[str, ...]]:
     """A call as immutable data for a twin to hold: the arguments of `apply`."""
     return call.function, (*call.args, *call.kwargs.values()), tuple(call.kwargs)

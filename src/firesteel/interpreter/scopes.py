@@ -10,6 +10,7 @@ import sys
 import traceback
 import types
 import warnings
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from . import tracebacks
@@ -24,25 +25,25 @@ from .twins import primitives, protocols, statements
 from .twins.primitives import ABSENT
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
 _MIRRORED_FRAMES = 50
 _FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
 @resolves(globals, needs_frame=True)
-def _globals(machine: Machine) -> Any:
+def _globals(machine: Machine) -> object:
     frame = machine.user_frame()
     return MISSING if frame is None else frame.globals
 
 
 @resolves(locals, needs_frame=True)
-def _locals(machine: Machine) -> Any:
+def _locals(machine: Machine) -> object:
     frame = machine.user_frame()
     return MISSING if frame is None else _variables(machine, frame)
 
 
-def _variables(machine: Machine, frame: Frame) -> Any:
+def _variables(machine: Machine, frame: Frame) -> object:
     if not frame.code.co_flags & inspect.CO_OPTIMIZED:
         return frame.namespace
     variables = {}
@@ -56,22 +57,24 @@ def _variables(machine: Machine, frame: Frame) -> Any:
 
 
 @resolves(vars, needs_frame=True)
-def _vars(machine: Machine, owner: Any = MISSING) -> Any:
+def _vars(machine: Machine, owner: object = MISSING) -> object:
     if owner is MISSING:
         return _locals(machine)
     return Call(protocols.attributes_of, (owner,)) if machine.inlines else MISSING
 
 
 @resolves(dir, needs_frame=True)
-def _dir(machine: Machine, owner: Any = MISSING) -> Any:
+def _dir(machine: Machine, owner: object = MISSING) -> object:
     if owner is MISSING:
         return then(_locals(machine), sorted)
     return Call(protocols.names_of, (owner,)) if machine.inlines else MISSING
 
 
-def _resolve_evaluation(function: Any) -> None:
+def _resolve_evaluation(function: Callable[..., object]) -> None:
     @resolves(function, needs_frame=True)
-    def evaluate(machine: Machine, source: Any, scope: Any = None, namespace: Any = None, /, **options: Any) -> Any:
+    def evaluate(
+        machine: Machine, source: Iterable[object], scope: Any = None, namespace: object = None, /, **options: object
+    ) -> object:
         scope, namespace = options.pop("globals", scope), options.pop("locals", namespace)
         caller = machine.user_frame()
         if caller is None:
@@ -90,7 +93,7 @@ def _resolve_evaluation(function: Any) -> None:
         return call if function is eval else then(call, protocols.discard)
 
 
-def _compiled(machine: Machine, source: Any, mode: str, caller: types.CodeType) -> Any:
+def _compiled(machine: Machine, source: object, mode: str, caller: types.CodeType) -> object:
     if type(source) is not str:
         return source if type(source) is types.CodeType and not source.co_freevars else MISSING
     source = source.lstrip(" \t") if mode == "eval" else source
@@ -98,7 +101,7 @@ def _compiled(machine: Machine, source: Any, mode: str, caller: types.CodeType) 
 
 
 @resolves(statements.run_code)
-def _run_code(machine: Machine, code: types.CodeType, scope: Any, namespace: Any) -> Any:
+def _run_code(machine: Machine, code: types.CodeType, scope: object, namespace: object) -> object:
     program = program_of(code)
     frame = Frame(program, [MISSING] * len(program.slot_names), scope)
     frame.namespace = namespace
@@ -109,9 +112,9 @@ _resolve_evaluation(eval)
 _resolve_evaluation(exec)
 
 
-def _resolve_inspection(function: Any) -> None:
+def _resolve_inspection(function: Callable[..., object]) -> None:
     @resolves(function, needs_frame=True)
-    def inspect_stack(machine: Machine, /, *args: Any, **kwargs: Any) -> Any:
+    def inspect_stack(machine: Machine, /, *args: Any, **kwargs: object) -> object:
         if not machine.is_real:
             return MISSING
         frames = [frame for frame in machine.frames[-_MIRRORED_FRAMES:] if not frame.is_twin]
@@ -125,64 +128,64 @@ for _function in (sys._getframe, inspect.currentframe, inspect.stack, warnings.w
 if sys.version_info >= (3, 12):
 
     @resolves(sys._getframemodulename, needs_frame=True)
-    def _module_of_frame(machine: Machine, depth: int = 0) -> Any:
+    def _module_of_frame(machine: Machine, depth: int = 0) -> object:
         frames = [frame for frame in machine.frames if not frame.is_twin]
         return machine.host.read_name(frames[-1 - depth].globals, "__name__") if depth < len(frames) else MISSING
 
 
 @resolves(sys.exception, needs_frame=True)
-def _exception(machine: Machine) -> Any:
+def _exception(machine: Machine) -> object:
     error = machine.handled()
     return MISSING if error is None else error
 
 
 @resolves(sys.exc_info, needs_frame=True)
-def _exception_info(machine: Machine) -> Any:
+def _exception_info(machine: Machine) -> object:
     error = machine.handled()
     return MISSING if error is None else _triple(machine, error)
 
 
-def _triple(machine: Machine, error: BaseException) -> tuple[Any, ...]:
+def _triple(machine: Machine, error: BaseException) -> tuple[object, ...]:
     return machine.host.type_of(error), error, machine.host.read_field(error, "__traceback__")
 
 
 @resolves(primitives.apply, needs_frame=True)
-def _apply(machine: Machine, function: Any, args: tuple[Any, ...], names: tuple[str, ...]) -> Call:
+def _apply(machine: Machine, function: object, args: tuple[object, ...], names: tuple[str, ...]) -> Call:
     split = len(args) - len(names)
     return Call(function, args[:split], dict(zip(names, args[split:])))
 
 
 @resolves(primitives.native)
-def _native(machine: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _native(machine: Machine, function: object, /, *args: object, **kwargs: object) -> object:
     return machine.native(function, args, kwargs)
 
 
 @resolves(primitives.reentered)
-def _reentered(machine: Machine, value: Any) -> bool:
+def _reentered(machine: Machine, value: object) -> bool:
     *outer, current = machine.frames
     frames = [frame for frame in outer if frame.program is current.program]
     return any(machine.host.same(read_slot(machine, frame, 0), value) for frame in frames)
 
 
 @resolves(statements.unpack)
-def _unpack(machine: Machine, iterable: Any, count: int) -> Any:
+def _unpack(machine: Machine, iterable: object, count: int) -> object:
     if type(iterable) is list:
         iterable = machine.native(tuple, (iterable,))
     return iterable if type(iterable) is tuple and len(iterable) == count else MISSING
 
 
 @resolves(statements.extend_starred)
-def _extend_starred(machine: Machine, target: Any, source: Any) -> Any:
+def _extend_starred(machine: Machine, target: object, source: object) -> object:
     return machine.native(list.extend, (target, source)) if type(source) in (list, tuple) else MISSING
 
 
 @resolves(statements.update_starred)
-def _update_starred(machine: Machine, target: Any, source: Any) -> Any:
+def _update_starred(machine: Machine, target: object, source: object) -> object:
     return machine.native(dict.update, (target, source)) if type(source) is dict else MISSING
 
 
 @resolves(statements.merge_keywords)
-def _merge_keywords(machine: Machine, target: Any, source: Any, function: Any) -> Any:
+def _merge_keywords(machine: Machine, target: dict[object, object], source: object, function: object) -> object:
     if type(source) is not dict:
         return MISSING
     names = [name for name, _ in machine.host.items(target)]
@@ -192,7 +195,7 @@ def _merge_keywords(machine: Machine, target: Any, source: Any, function: Any) -
 
 
 @resolves(statements.look_up_name)
-def _look_up_name(machine: Machine, namespace: Any, name: str) -> Any:
+def _look_up_name(machine: Machine, namespace: object, name: str) -> object:
     if type(namespace) is not dict:
         return MISSING
     value = machine.host.read_name(namespace, name)
@@ -200,13 +203,13 @@ def _look_up_name(machine: Machine, namespace: Any, name: str) -> Any:
 
 
 @resolves(statements.import_from)
-def _import_from(machine: Machine, module: Any, name: str) -> Any:
+def _import_from(machine: Machine, module: object, name: str) -> object:
     value = get_attribute(machine, module, name, ABSENT)
     return MISSING if value is ABSENT or type(value) is Call else value
 
 
 @resolves(statements.context_methods)
-def _context_methods(machine: Machine, manager: Any) -> Any:
+def _context_methods(machine: Machine, manager: object) -> object:
     methods = [find_special(machine, manager, name) for name in ("__enter__", "__exit__")]
     if not all(type(method) in PLAIN_METHODS for method in methods):
         return MISSING
@@ -214,17 +217,17 @@ def _context_methods(machine: Machine, manager: Any) -> Any:
 
 
 @resolves(statements.exit_context)
-def _exit_context(machine: Machine, exit_method: Any, error: BaseException) -> Call:
+def _exit_context(machine: Machine, exit_method: object, error: BaseException) -> Call:
     return Call(exit_method, _triple(machine, error))
 
 
 @resolves(statements.as_exception, statements.as_cause)
-def _as_exception(machine: Machine, value: Any) -> Any:
+def _as_exception(machine: Machine, value: object) -> object:
     return value if issubclass(machine.host.type_of(value), BaseException) else MISSING
 
 
 @resolves(statements.exception_matches)
-def _exception_matches(machine: Machine, error: BaseException, classes: Any) -> Any:
+def _exception_matches(machine: Machine, error: BaseException, classes: object) -> object:
     classes = classes if type(classes) is tuple else (classes,)
     if not all(issubclass(type(cls), type) and issubclass(cls, BaseException) for cls in classes):
         return MISSING

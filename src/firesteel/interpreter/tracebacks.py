@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .decoding import Program
+from .decoding import DecodedCode
 from .frames import Frame
 
 _INTERPRETER = os.path.dirname(__file__) + os.sep
@@ -15,7 +15,7 @@ _CALL_CONSTANT = compile("(0).__call__()", __file__, "eval")
 _LONG_FORM = 0x80 | 14 << 3
 
 
-def _caller(*call: Any) -> Any:
+def _caller(*call: Any) -> object:
     return call[0](*call[1], **call[2])
 
 
@@ -28,7 +28,7 @@ def _varint(number: int) -> bytes:
 
 
 @functools.lru_cache(maxsize=4096)
-def _relocated(code: types.CodeType, program: Program, pc: int) -> types.CodeType:
+def _relocated(code: types.CodeType, program: DecodedCode, pc: int) -> types.CodeType:
     """A copy of `code` with every instruction at the source position of `pc`."""
     line, end_line, *columns = program.position(pc)
     position = _varint((end_line or line) - line)
@@ -54,7 +54,7 @@ def extend_traceback(error: BaseException, frame: Frame) -> None:
     set_traceback(error, types.TracebackType(traceback_of(error), stand_in(frame), 0, frame.line))
 
 
-def call_from(frame: Frame | None, handled: BaseException | None, *call: Any) -> Any:
+def call_from(frame: Frame | None, handled: BaseException | None, *call: Any) -> object:
     """Make a native call that sees `frame` as its caller, and `handled` as the exception being handled."""
     caller = (
         _caller
@@ -72,7 +72,7 @@ def call_from(frame: Frame | None, handled: BaseException | None, *call: Any) ->
         return caller(*call)
 
 
-def beneath(frames: list[tuple[Frame, Any]], call: Callable[[], Any]) -> Callable[[], Any]:
+def beneath(frames: list[tuple[Frame, Any]], call: Callable[[], object]) -> Callable[[], Any]:
     """Wrap `call` in real frames that mirror a whole stack, given as frames with their variables, outermost first."""
     for frame, variables in reversed(frames):
         code = _relocated(_CALL_CONSTANT, frame.program, frame.pc).replace(co_consts=(call,))

@@ -4,6 +4,7 @@ import math
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 from ..registry import twin_of
@@ -36,19 +37,19 @@ def listed(iterable: Any) -> list[Any]:
     return items
 
 
-def call_with_lists(function: Any, first: int, stop: int, /, *args: Any, **kwargs: Any) -> Any:
+def call_with_lists(function: object, first: int, stop: int, /, *args: object, **kwargs: object) -> object:
     for position in range(first, stop):
         if is_iterable(args[position]) and not is_ready(args[position]):
             args = args[:position] + (listed(args[position]),) + args[position + 1 :]
     return native(function, *args, **kwargs)
 
 
-def is_ready(value: Any) -> bool:
+def is_ready(value: object) -> bool:
     return type(value) in READY
 
 
 @twin_of(list.extend)
-def extend(target: list[Any], iterable: Any, /) -> None:
+def extend(target: list[object], iterable: Any, /) -> None:
     if is_ready(iterable) or iterable is target:
         return native(list.extend, target, iterable)
     for item in iterable:
@@ -56,16 +57,16 @@ def extend(target: list[Any], iterable: Any, /) -> None:
 
 
 @twin_of(list.__iadd__)
-def extend_in_place(target: list[Any], iterable: Any, /) -> list[Any]:
+def extend_in_place(target: list[object], iterable: object, /) -> list[object]:
     extend(target, iterable)
     return target
 
 
-def assign_slice(target: list[Any], where: slice, iterable: Any) -> None:
+def assign_slice(target: list[object], where: slice, iterable: object) -> None:
     call_with_lists(list.__setitem__, 2, 3, target, where, iterable)
 
 
-def _fill(store: Any, target: Any, source: Any, extra: dict[str, Any]) -> None:
+def _fill(store: Callable[..., object], target: object, source: Any, extra: dict[str, object]) -> None:
     if source is ABSENT:
         pass
     elif is_a(source, dict) and class_entry(class_of(source), "__iter__") is dict.__iter__:
@@ -92,7 +93,7 @@ def _fill(store: Any, target: Any, source: Any, extra: dict[str, Any]) -> None:
 
 @twin_of(dict.update)
 @twin_of(dict.__init__)
-def update(target: Any, source: Any = ABSENT, /, **extra: Any) -> None:
+def update(target: object, source: object = ABSENT, /, **extra: object) -> None:
     if class_of(source) is dict:
         native(dict.update, target, source)
         source = ABSENT
@@ -100,35 +101,35 @@ def update(target: Any, source: Any = ABSENT, /, **extra: Any) -> None:
 
 
 @twin_of(dict.__ior__)
-def update_in_place(target: Any, source: Any, /) -> Any:
+def update_in_place(target: object, source: object, /) -> object:
     update(target, source)
     return target
 
 
 @twin_of(dict)
-def make_dict(source: Any = ABSENT, /, **extra: Any) -> dict[Any, Any]:
+def make_dict(source: object = ABSENT, /, **extra: object) -> dict[Any, Any]:
     if source is ABSENT:
         return extra
-    result: dict[Any, Any] = {}
+    result: dict[object, object] = {}
     update(result, source, **extra)
     return result
 
 
 @twin_of(OrderedDict.update)
 @twin_of(OrderedDict.__init__)
-def update_ordered(target: Any, source: Any = ABSENT, /, **extra: Any) -> None:
+def update_ordered(target: object, source: object = ABSENT, /, **extra: object) -> None:
     _fill(operator.setitem, target, source, extra)
 
 
 @twin_of(OrderedDict)
-def make_ordered(source: Any = ABSENT, /, **extra: Any) -> Any:
+def make_ordered(source: object = ABSENT, /, **extra: object) -> object:
     result = native(OrderedDict)
     _fill(OrderedDict.__setitem__, result, source, extra)
     return result
 
 
 @twin_of(OrderedDict.copy)
-def copy_ordered(mapping: Any, /) -> Any:
+def copy_ordered(mapping: dict[object, object], /) -> object:
     result = class_of(mapping)()
     for key in items_of(OrderedDict, mapping):
         result[key] = mapping[key]
@@ -136,7 +137,7 @@ def copy_ordered(mapping: Any, /) -> Any:
 
 
 @twin_of(OrderedDict.setdefault)
-def set_default(mapping: Any, /, key: Any, default: Any = None) -> Any:
+def set_default(mapping: dict[object, object], /, key: object, default: object = None) -> object:
     if key in mapping:
         return mapping[key]
     mapping[key] = default
@@ -144,20 +145,20 @@ def set_default(mapping: Any, /, key: Any, default: Any = None) -> Any:
 
 
 @twin_of(defaultdict)
-def make_defaultdict(factory: Any = None, source: Any = ABSENT, /, **extra: Any) -> Any:
+def make_defaultdict(factory: object = None, source: object = ABSENT, /, **extra: object) -> object:
     result = native(defaultdict, factory)
     _fill(dict.__setitem__, result, source, extra)
     return result
 
 
-def item_or_missing(mapping: Any, key: Any) -> Any:
+def item_or_missing(mapping: dict[object, object], key: object) -> object:
     """`dict.__getitem__` for a class that has `__missing__`."""
     value = dict.get(mapping, key, ABSENT)
     return special(mapping, "__missing__")(key) if value is ABSENT else value
 
 
 @twin_of(defaultdict.__missing__)
-def make_missing(mapping: Any, key: Any, /) -> Any:
+def make_missing(mapping: Any, key: object, /) -> object:
     factory = mapping.default_factory
     if factory is None:
         raise KeyError(key)
@@ -165,12 +166,12 @@ def make_missing(mapping: Any, key: Any, /) -> Any:
     return value
 
 
-def items_of(base: Any, sequence: Any) -> tuple[Any, ...]:
+def items_of(base: Any, sequence: Any) -> tuple[object, ...]:
     """The items as the native class `base` holds them, whatever a subclass overrides."""
     return tuple(sequence if class_of(sequence) is base else base.__iter__(sequence))
 
 
-def _compare(base: Any, compare: Any, left: Any, right: Any, /) -> Any:
+def _compare(base: type, compare: Callable[..., object], left: object, right: object, /) -> object:
     if not is_a(right, base):
         return NotImplemented
     left, right = items_of(base, left), items_of(base, right)
@@ -187,7 +188,7 @@ def _compare(base: Any, compare: Any, left: Any, right: Any, /) -> Any:
     return compare(len(left), len(right))
 
 
-def _find(base: Any, sequence: Any, wanted: Any, start: Any = None, stop: Any = None) -> int:
+def _find(base: object, sequence: object, wanted: object, start: Any = None, stop: Any = None) -> int:
     items = items_of(base, sequence)
     for position in range(len(items))[start:stop]:
         if items[position] is wanted or items[position] == wanted:
@@ -195,19 +196,19 @@ def _find(base: Any, sequence: Any, wanted: Any, start: Any = None, stop: Any = 
     return -1
 
 
-def _contains(base: Any, sequence: Any, wanted: Any, /) -> bool:
+def _contains(base: object, sequence: object, wanted: object, /) -> bool:
     items = items_of(base, sequence)
     return wanted in items if is_plain((items, wanted)) else _find(tuple, items, wanted) >= 0
 
 
-def _index(base: Any, sequence: Any, wanted: Any, start: Any = 0, stop: Any = None, /) -> int:
+def _index(base: Any, sequence: object, wanted: object, start: object = 0, stop: object = None, /) -> int:
     position = _find(base, sequence, wanted, start, stop)
     if position < 0:
         raise ValueError("tuple.index(x): x not in tuple" if base is tuple else f"{wanted!r} is not in {base.__name__}")
     return position
 
 
-def _count(base: Any, sequence: Any, wanted: Any, /) -> int:
+def _count(base: object, sequence: object, wanted: object, /) -> int:
     total = 0
     for item in items_of(base, sequence):
         if item is wanted or item == wanted:
@@ -217,7 +218,7 @@ def _count(base: Any, sequence: Any, wanted: Any, /) -> int:
 
 @twin_of(list.remove, list)
 @twin_of(deque.remove, deque)
-def remove(base: Any, sequence: Any, wanted: Any, /) -> None:
+def remove(base: Any, sequence: object, wanted: object, /) -> None:
     position = _find(base, sequence, wanted)
     if position < 0:
         raise ValueError("list.remove(x): x not in list" if base is list else f"{wanted!r} is not in deque")
@@ -236,7 +237,7 @@ for _base in (list, tuple, deque):
 @twin_of(dict.__ne__, False, False)
 @twin_of(OrderedDict.__eq__, True, True)
 @twin_of(OrderedDict.__ne__, True, False)
-def compare_dicts(ordered: bool, when_equal: bool, left: Any, right: Any, /) -> Any:
+def compare_dicts(ordered: bool, when_equal: bool, left: Any, right: Any, /) -> object:
     if not is_a(right, dict):
         return NotImplemented
     if dict.__len__(left) != dict.__len__(right):
@@ -252,5 +253,5 @@ def compare_dicts(ordered: bool, when_equal: bool, left: Any, right: Any, /) -> 
 
 @twin_of(types.SimpleNamespace.__eq__, operator.eq)
 @twin_of(types.SimpleNamespace.__ne__, operator.ne)
-def compare_namespaces(compare: Any, left: Any, right: Any, /) -> Any:
+def compare_namespaces(compare: Callable[..., object], left: object, right: object, /) -> object:
     return compare(vars(left), vars(right)) if is_a(right, types.SimpleNamespace) else NotImplemented

@@ -28,7 +28,7 @@ def slot_names(cls: type) -> tuple[str, ...]:
 
 
 @twin_of(object.__getstate__)  # type: ignore[attr-defined]
-def get_state(instance: Any, /) -> Any:
+def get_state(instance: object, /) -> object:
     state = (getattr(instance, "__dict__", None) or None) if field(class_of(instance), "__dictoffset__") else None
     slots = {}
     for name in slot_names(class_of(instance)):
@@ -39,7 +39,7 @@ def get_state(instance: Any, /) -> Any:
 
 
 @twin_of(object.__reduce_ex__)
-def reduce(instance: Any, protocol: Any, /) -> Any:
+def reduce(instance: Any, protocol: Any, /) -> object:
     cls = class_of(instance)
     if class_entry(cls, "__reduce__") is not object.__reduce__:
         return instance.__reduce__()
@@ -55,10 +55,10 @@ def reduce(instance: Any, protocol: Any, /) -> Any:
 
 
 @twin_of(types.SimpleNamespace.__reduce__)
-def reduce_namespace(namespace: Any, /) -> Any:
+def reduce_namespace(namespace: object, /) -> object:
     return class_of(namespace), (), vars(namespace)
 
 
 @twin_of(functools.partial.__reduce__)
-def reduce_partial(partial: Any, /) -> Any:
+def reduce_partial(partial: Any, /) -> object:
     return class_of(partial), (partial.func,), (partial.func, partial.args, partial.keywords, vars(partial) or None)

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from ..host import NativeCalls
@@ -19,9 +20,9 @@ ITERATOR_CLASSES: dict[types.CodeType, type] = {}
 _CLOSE_RETURNS_VALUE = sys.version_info >= (3, 13)
 
 
-def resume(generator: "Generator", value: Any, error: BaseException | None) -> Any:
+def resume(generator: "Generator", value: object, error: BaseException | None) -> object:
     """Send `value` or throw `error`. Called natively, it starts a machine of its own."""
-    from ..machine import Machine
+    from ..machine import Machine  # a circle for types only: the machine calls this module, and passes itself
 
     return Machine.calling(NativeCalls(), resume, (generator, value, error), {}).run()
 
@@ -34,7 +35,7 @@ def class_for_code(code: types.CodeType) -> type:
     return ITERATOR_CLASSES.get(code, types.GeneratorType)
 
 
-def finalise(generator: "Generator", result: Any) -> Any:
+def finalise(generator: "Generator", result: object) -> object:
     try:
         generator.close()
     except Exception:
@@ -42,7 +43,7 @@ def finalise(generator: "Generator", result: Any) -> Any:
     return result
 
 
-def _instantiate(cls: Any, value: Any) -> BaseException:
+def _instantiate(cls: type, value: Any) -> BaseException:
     if is_a(value, cls):
         return value
     if value is None:
@@ -50,7 +51,7 @@ def _instantiate(cls: Any, value: Any) -> BaseException:
     return cls(*value) if is_a(value, tuple) else cls(value)
 
 
-def delegate_of(shape: Any, values: tuple[Any, ...]) -> Any:
+def delegate_of(shape: Any, values: tuple[object, ...]) -> object:
     """The iterator of the `yield from` that a suspended frame is in, if any."""
     from ..frames import Frame
 
@@ -68,13 +69,13 @@ class Generator:
     def __iter__(self) -> "Generator":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return resume(self, None, None)
 
-    def send(self, value: Any, /) -> Any:
+    def send(self, value: object, /) -> object:
         return resume(self, value, None)
 
-    def throw(self, error: Any, value: Any = None, traceback: Any = None, /) -> Any:
+    def throw(self, error: Any, value: object = None, traceback: object = None, /) -> object:
         if traceback is not None and not is_a(traceback, types.TracebackType):
             raise TypeError("throw() third argument must be a traceback object")
         if is_exception_class(error):
@@ -92,7 +93,7 @@ class Generator:
             error.__traceback__ = traceback
         return resume(self, None, error)
 
-    def close(self) -> Any:
+    def close(self) -> object:
         if self.state[0] == FINISHED:
             return None
         try:
@@ -103,18 +104,20 @@ class Generator:
             return stop.value if _CLOSE_RETURNS_VALUE else None
         raise RuntimeError("generator ignored GeneratorExit")
 
-    def __del__(self, pretended: set[int] = NEVER_FINALISED, finalizing: Any = sys.is_finalizing) -> None:
+    def __del__(
+        self, pretended: set[int] = NEVER_FINALISED, finalizing: Callable[..., object] = sys.is_finalizing
+    ) -> None:
         if id(self) in pretended:
             pretended.discard(id(self))
         elif not finalizing() and vars(self).get("state", (FINISHED,))[0] == SUSPENDED:
             self.close()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("__name__", "__qualname__"):
             return getattr(self.state[1], "co_" + name.strip("_"))
         raise AttributeError(f"'generator' object has no attribute '{name}'", name=name, obj=self)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError("cannot pickle 'generator' object")
 
     def __repr__(self) -> str:
@@ -133,10 +136,10 @@ class Generator:
         return self.state[0] == SUSPENDED
 
     @property
-    def gi_yieldfrom(self) -> Any:
+    def gi_yieldfrom(self) -> object:
         return delegate_of(*self.state[2:]) if self.gi_suspended else None
 
     @property
-    def gi_frame(self) -> Any:
+    def gi_frame(self) -> object:
         """Enough of a frame for `inspect.getgeneratorstate`."""
         return None if self.state[0] == FINISHED else types.SimpleNamespace(f_code=self.state[1], f_back=None)

@@ -1,8 +1,9 @@
 """Twins of the builtins that iterate or call back."""
 
 import builtins
+from collections.abc import Callable, Iterable, Iterator
 from operator import gt, index, lt
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ..registry import twin_of
 from .primitives import (
@@ -21,13 +22,13 @@ from .primitives import (
 from .protocols import special
 
 
-class Iterator:
+class IteratorTwin:
     """Base of the lazy twins. The program sees each subclass as the builtin that it names."""
 
     def __init_subclass__(cls, stands_for: type) -> None:
         DISGUISES[id(cls)] = stands_for
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> object:
         return self
 
     @property  # type: ignore[misc]
@@ -35,43 +36,43 @@ class Iterator:
         return disguise_of(self)
 
 
-def disguise_of(iterator: Iterator) -> type:
+def disguise_of(iterator: IteratorTwin) -> type:
     return DISGUISES[id(type(iterator))]
 
 
-def iterators_of(iterables: tuple[Any, ...]) -> tuple[Any, ...]:
-    iterators: tuple[Any, ...] = ()
+def iterators_of(iterables: tuple[Any, ...]) -> tuple[Iterator[object], ...]:
+    iterators: tuple[Iterator[object], ...] = ()
     while len(iterators) < len(iterables):
         iterators += (iter(iterables[len(iterators)]),)
     return iterators
 
 
-class Map(Iterator, stands_for=map):
-    def __init__(self, function: Any, iterators: tuple[Any, ...]) -> None:
+class Map(IteratorTwin, stands_for=map):
+    def __init__(self, function: Callable[..., object], iterators: tuple[Iterator[object], ...]) -> None:
         self.function = function
         self.iterators = iterators
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         iterators = self.iterators
         if len(iterators) == 1:
             return self.function(next(iterators[0]))
-        args: tuple[Any, ...] = ()
+        args: tuple[object, ...] = ()
         for iterator in iterators:
             args += (next(iterator),)
         return self.function(*args)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return map, (self.function, *self.iterators)
 
 
-class Zip(Iterator, stands_for=zip):
-    def __init__(self, iterators: tuple[Any, ...], strict: bool) -> None:
+class Zip(IteratorTwin, stands_for=zip):
+    def __init__(self, iterators: tuple[Iterator[object], ...], strict: bool) -> None:
         self.iterators = iterators
         self.strict = strict
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         iterators = self.iterators
-        items: tuple[Any, ...] = ()
+        items: tuple[object, ...] = ()
         for iterator in iterators:
             item = advance(iterator)
             if item is EXHAUSTED:
@@ -83,11 +84,11 @@ class Zip(Iterator, stands_for=zip):
             raise StopIteration
         return items
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return (zip, self.iterators, True) if self.strict else (zip, self.iterators)
 
 
-def _check_lengths(iterators: tuple[Any, ...], position: int) -> None:
+def _check_lengths(iterators: tuple[object, ...], position: int) -> None:
     word = "shorter"
     if position == 0:
         word, position = "longer", 1
@@ -98,37 +99,37 @@ def _check_lengths(iterators: tuple[Any, ...], position: int) -> None:
         raise ValueError(f"zip() argument {position + 1} is {word} than {earlier}")
 
 
-class Enumerate(Iterator, stands_for=enumerate):
-    def __init__(self, iterator: Any, count: int) -> None:
+class Enumerate(IteratorTwin, stands_for=enumerate):
+    def __init__(self, iterator: Iterator[object], count: int) -> None:
         self.iterator = iterator
         self.count = count
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         item = next(self.iterator)
         count = self.count
         self.count = count + 1
         return count, item
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return enumerate, (self.iterator, self.count)
 
 
-class Filter(Iterator, stands_for=filter):
-    def __init__(self, predicate: Any, iterator: Any) -> None:
+class Filter(IteratorTwin, stands_for=filter):
+    def __init__(self, predicate: Callable[..., object] | None, iterator: Iterator[object]) -> None:
         self.predicate = predicate
         self.iterator = iterator
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         while True:
             item = next(self.iterator)
             if item if self.predicate is None else self.predicate(item):
                 return item
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return filter, (self.predicate, self.iterator)
 
 
-class Indexing(Iterator, stands_for=type(iter(type("Sequence", (), {"__getitem__": abs})()))):
+class Indexing(IteratorTwin, stands_for=type(iter(type("Sequence", (), {"__getitem__": abs})()))):
     """Iterates over an object that has only `__getitem__`."""
 
     def __init__(self, sequence: Any, position: int = 0, step: int = 1) -> None:
@@ -136,7 +137,7 @@ class Indexing(Iterator, stands_for=type(iter(type("Sequence", (), {"__getitem__
         self.position = position
         self.step = step
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         position = self.position
         if position >= 0:
             try:
@@ -153,7 +154,7 @@ class Reversed(Indexing, stands_for=reversed):
         return self.position + 1
 
 
-def call_until(function: Any, sentinel: Any) -> Any:
+def call_until(function: Callable[..., object], sentinel: object) -> object:
     while True:
         item = function()
         if sentinel is item or sentinel == item:
@@ -162,40 +163,40 @@ def call_until(function: Any, sentinel: Any) -> Any:
 
 
 @twin_of(map)
-def make_map(function: Any, iterable: Any, /, *others: Any) -> Map:
+def make_map(function: Callable[..., object], iterable: object, /, *others: object) -> Map:
     return Map(function, iterators_of((iterable,) + others))
 
 
 @twin_of(zip)
-def make_zip(*iterables: Any, strict: Any = False) -> Zip:
+def make_zip(*iterables: object, strict: object = False) -> Zip:
     return Zip(iterators_of(iterables), bool(strict))
 
 
 @twin_of(enumerate)
-def make_enumerate(iterable: Any, start: Any = 0) -> Enumerate:
+def make_enumerate(iterable: Iterable[object], start: SupportsIndex = 0) -> Enumerate:
     start = index(start)
     return Enumerate(iter(iterable), start)
 
 
 @twin_of(filter)
-def make_filter(predicate: Any, iterable: Any, /) -> Filter:
+def make_filter(predicate: Callable[..., object] | None, iterable: Iterable[object], /) -> Filter:
     return Filter(predicate, iter(iterable))
 
 
 @twin_of(reversed)
-def make_reversed(sequence: Any, /) -> Any:
+def make_reversed(sequence: Any, /) -> object:
     method = special(sequence, "__reversed__")
     if method is None or (method is ABSENT and class_entry(class_of(sequence), "__getitem__") is ABSENT):
         raise TypeError(f"'{type_name(sequence)}' object is not reversible")
     return Reversed(sequence, len(sequence) - 1, -1) if method is ABSENT else method()
 
 
-def make_range(*bounds: Any) -> range:
+def make_range(*bounds: SupportsIndex) -> range:
     return native(range, *map(index, bounds))
 
 
 @twin_of(any)
-def any_true(iterable: Any, /) -> bool:
+def any_true(iterable: Iterable[object], /) -> bool:
     for item in iterable:
         if item:
             return True
@@ -203,7 +204,7 @@ def any_true(iterable: Any, /) -> bool:
 
 
 @twin_of(all)
-def all_true(iterable: Any, /) -> bool:
+def all_true(iterable: Iterable[object], /) -> bool:
     for item in iterable:
         if not item:
             return False
@@ -211,13 +212,13 @@ def all_true(iterable: Any, /) -> bool:
 
 
 @twin_of(sum)
-def add_up(iterable: Any, /, start: Any = 0) -> Any:
+def add_up(iterable: Any, /, start: object = 0) -> object:
     iterator = iter(iterable)
     if is_a(start, str) or is_a(start, bytes) or is_a(start, bytearray):
         return native(sum, (), start)
     if is_plain(start):
         # The builtin adds floats with more precision than `+` does, so it gets the leading run of plain numbers.
-        numbers: list[Any] = []
+        numbers: list[object] = []
         for item in iterator:
             if not is_plain(item):
                 start = native(sum, tuple(numbers), start) + item
@@ -232,7 +233,15 @@ def add_up(iterable: Any, /, start: Any = 0) -> Any:
 
 @twin_of(max, max, gt)
 @twin_of(min, min, lt)
-def extreme(builtin: Any, beats: Any, first: Any, /, *others: Any, key: Any = None, default: Any = ABSENT) -> Any:
+def extreme(
+    builtin: object,
+    beats: Any,
+    first: Any,
+    /,
+    *others: Any,
+    key: Callable[..., object] | None = None,
+    default: Any = ABSENT,
+) -> object:
     if others:
         if default is not ABSENT:
             return native(builtin, 0, 0, default=None)
@@ -254,14 +263,14 @@ def extreme(builtin: Any, beats: Any, first: Any, /, *others: Any, key: Any = No
 
 
 @twin_of(builtins.sorted)
-def sorted_copy(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+def sorted_copy(iterable: Iterable[object], /, *, key: object = None, reverse: object = False) -> list[object]:
     items = list(iterable)
     sort(items, key=key, reverse=reverse)
     return items
 
 
 @twin_of(list.sort)
-def sort(target: list[Any], /, *, key: Any = None, reverse: Any = False) -> None:
+def sort(target: list[object], /, *, key: Any = None, reverse: object = False) -> None:
     step = -1 if reverse else 1
     items = tuple(list.copy(target))
     keys = (items if key is None else tuple(map(key, items)))[::step]

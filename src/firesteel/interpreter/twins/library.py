@@ -6,36 +6,37 @@ import functools
 import heapq
 import operator
 import types
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsIndex
 
 from ..registry import twin_of
 from .primitives import ABSENT, class_of, field
 
 
 @twin_of(functools.partial.__call__)
-def call_partial(partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_partial(partial: object, /, *args: object, **kwargs: object) -> object:
     return field(partial, "func")(*field(partial, "args") + args, **{**field(partial, "keywords"), **kwargs})
 
 
 @twin_of(staticmethod.__call__)
-def call_static(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_static(method: object, /, *args: object, **kwargs: object) -> object:
     return field(method, "__func__")(*args, **kwargs)
 
 
 @twin_of(types.FunctionType.__call__)
 @twin_of(types.MethodType.__call__)
 @twin_of(operator.call)
-def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     return function(*args, **kwargs)
 
 
 @twin_of(operator.not_)
-def negate(value: Any, /) -> bool:
+def negate(value: object, /) -> bool:
     return not value
 
 
 @twin_of(functools.reduce)
-def reduce(function: Any, iterable: Any, total: Any = ABSENT, /) -> Any:
+def reduce(function: Callable[..., object], iterable: Iterable[object], total: object = ABSENT, /) -> object:
     for item in iterable:
         total = item if total is ABSENT else function(total, item)
     if total is ABSENT:
@@ -44,23 +45,23 @@ def reduce(function: Any, iterable: Any, total: Any = ABSENT, /) -> Any:
 
 
 @twin_of(operator.itemgetter.__call__)
-def get_items(getter: Any, container: Any, /) -> Any:
-    items: tuple[Any, ...] = ()
+def get_items(getter: object, container: Any, /) -> object:
+    items: tuple[object, ...] = ()
     for key in operator.itemgetter.__reduce__(getter)[1]:
         items += (container[key],)
     return items[0] if len(items) == 1 else items
 
 
 @twin_of(operator.attrgetter.__call__)
-def get_attributes(getter: Any, owner: Any, /) -> Any:
-    items: tuple[Any, ...] = ()
+def get_attributes(getter: object, owner: object, /) -> object:
+    items: tuple[object, ...] = ()
     for path in operator.attrgetter.__reduce__(getter)[1]:
         items += (reduce(getattr, path.split("."), owner),)
     return items[0] if len(items) == 1 else items
 
 
 @twin_of(operator.methodcaller.__call__)
-def call_method(caller: Any, owner: Any, /) -> Any:
+def call_method(caller: object, owner: object, /) -> object:
     make, args = class_of(caller).__reduce__(caller)
     if make is operator.methodcaller:
         return getattr(owner, args[0])(*args[1:])
@@ -68,7 +69,7 @@ def call_method(caller: Any, owner: Any, /) -> Any:
 
 
 @twin_of(_collections._count_elements)
-def count_elements(counts: Any, iterable: Any, /) -> None:
+def count_elements(counts: Any, iterable: Iterable[object], /) -> None:
     for item in iterable:
         counts[item] = counts.get(item, 0) + 1
 
@@ -78,19 +79,19 @@ class Ranked:
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, compare: Any, obj: Any) -> None:
+    def __init__(self, compare: Callable[..., Any], obj: object) -> None:
         self.compare, self.obj = compare, obj
 
-    def __lt__(self, other: Any) -> Any:
+    def __lt__(self, other: Any) -> object:
         return self.compare(self.obj, other.obj) < 0
 
-    def __le__(self, other: Any) -> Any:
+    def __le__(self, other: Any) -> object:
         return self.compare(self.obj, other.obj) <= 0
 
-    def __gt__(self, other: Any) -> Any:
+    def __gt__(self, other: Any) -> object:
         return self.compare(self.obj, other.obj) > 0
 
-    def __ge__(self, other: Any) -> Any:
+    def __ge__(self, other: Any) -> object:
         return self.compare(self.obj, other.obj) >= 0
 
     def __eq__(self, other: Any) -> Any:
@@ -98,13 +99,15 @@ class Ranked:
 
 
 @twin_of(functools.cmp_to_key)
-def key_from_comparison(mycmp: Any) -> Any:
+def key_from_comparison(mycmp: Callable[..., object]) -> object:
     return functools.partial(Ranked, mycmp)
 
 
 @twin_of(bisect.bisect_left, False)
 @twin_of(bisect.bisect_right, True)
-def bisection(to_right: bool, /, a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> int:
+def bisection(
+    to_right: bool, /, a: Any, x: object, lo: Any = 0, hi: SupportsIndex | None = None, *, key: Any = None
+) -> int:
     if lo < 0:
         raise ValueError("lo must be non-negative")
     hi = len(a) if hi is None else hi
@@ -120,7 +123,9 @@ def bisection(to_right: bool, /, a: Any, x: Any, lo: Any = 0, hi: Any = None, *,
 
 @twin_of(bisect.insort_left, False)
 @twin_of(bisect.insort_right, True)
-def insert_sorted(to_right: bool, /, a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> None:
+def insert_sorted(
+    to_right: bool, /, a: Any, x: object, lo: object = 0, hi: Any = None, *, key: Callable[..., object] | None = None
+) -> None:
     a.insert(bisection(to_right, a, x if key is None else key(x), lo, hi, key=key), x)
 
 
@@ -142,13 +147,13 @@ def _sink(heap: list[Any], top: int) -> None:
 
 
 @twin_of(heapq.heappush)
-def heap_push(heap: list[Any], item: Any, /) -> None:
+def heap_push(heap: list[object], item: object, /) -> None:
     list.append(heap, item)
     _rise(heap, len(heap) - 1, 0)
 
 
 @twin_of(heapq.heapreplace)
-def heap_replace(heap: list[Any], item: Any, /) -> Any:
+def heap_replace(heap: list[object], item: object, /) -> object:
     if not heap:
         raise IndexError("index out of range")
     smallest, heap[0] = heap[0], item
@@ -157,7 +162,7 @@ def heap_replace(heap: list[Any], item: Any, /) -> Any:
 
 
 @twin_of(heapq.heappop)
-def heap_pop(heap: list[Any], /) -> Any:
+def heap_pop(heap: list[object], /) -> object:
     if not heap:
         raise IndexError("index out of range")
     last = list.pop(heap)
@@ -165,11 +170,11 @@ def heap_pop(heap: list[Any], /) -> Any:
 
 
 @twin_of(heapq.heappushpop)
-def heap_push_pop(heap: list[Any], item: Any, /) -> Any:
+def heap_push_pop(heap: list[Any], item: object, /) -> object:
     return heap_replace(heap, item) if heap and heap[0] < item else item
 
 
 @twin_of(heapq.heapify)
-def heapify(heap: list[Any], /) -> None:
+def heapify(heap: list[object], /) -> None:
     for position in reversed(range(len(heap) // 2)):
         _sink(heap, position)

@@ -21,13 +21,13 @@ _HOST = Host()
 _type_fields = vars(type)
 
 
-def apply(function: Any, args: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+def apply(function: Any, args: tuple[object, ...], names: tuple[str, ...]) -> Any:
     """Make a call whose last arguments are keywords."""
     split = len(args) - len(names)
     return function(*args[:split], **dict(zip(names, args[split:])))
 
 
-def native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def native(function: Any, /, *args: object, **kwargs: object) -> Any:
     """Call a builtin itself, not its twin."""
     return function(*args, **kwargs)
 
@@ -36,19 +36,19 @@ def advance(iterator: Any) -> Any:
     return next(iterator, EXHAUSTED)
 
 
-def field(owner: Any, name: str) -> Any:
+def field(owner: object, name: str) -> Any:
     """`Host.read_field`. An empty cell's content is ABSENT."""
     if type(owner) is types.CellType and _HOST.read_cell(owner) is MISSING:
         return ABSENT
     return getattr(owner, name)
 
 
-def class_of(value: Any) -> Any:
+def class_of(value: object) -> Any:
     """The type, undisguised."""
     return type(value)
 
 
-def is_a(value: Any, cls: type) -> bool:
+def is_a(value: object, cls: type) -> bool:
     """`isinstance` as C code asks it: with no `__instancecheck__` and no `__class__`."""
     return type.__subclasscheck__(cls, type(value))
 
@@ -58,7 +58,7 @@ def class_entry(cls: type, name: str) -> Any:
     return ABSENT if entry is MISSING else entry
 
 
-def bind_entry(entry: Any, instance: Any) -> Any:
+def bind_entry(entry: object, instance: object) -> Any:
     getter = class_entry(type(entry), "__get__")
     return entry if getter is ABSENT else getter(entry, instance, type(instance))
 
@@ -71,7 +71,7 @@ def class_name(cls: type) -> str:
     return name
 
 
-def type_name(value: Any) -> str:
+def type_name(value: object) -> str:
     return class_name(DISGUISES.get(id(type(value)), type(value)))
 
 
@@ -93,7 +93,7 @@ def plain_order(keys: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(keys)), key=keys.__getitem__))
 
 
-def reentered(value: Any) -> bool:
+def reentered(value: object) -> bool:
     """Whether an outer frame of the calling twin has `value` as its first argument."""
     return False
 
@@ -101,11 +101,11 @@ def reentered(value: Any) -> bool:
 class Super:
     """`super(cls, instance)` for a placeholder, which the real `super` would reject."""
 
-    def __init__(self, cls: type, instance: Any, start: type) -> None:
+    def __init__(self, cls: type, instance: object, start: type) -> None:
         fields = object.__getattribute__(self, "__dict__")
         fields.update(__thisclass__=cls, __self__=instance, __self_class__=start)
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         fields = object.__getattribute__(self, "__dict__")
         if name in fields or name in ("__dict__", "__class__"):
             return object.__getattribute__(self, name)

@@ -1,8 +1,9 @@
 """The steps of the object protocols that have to wait for a call. A *call* here is the three arguments of `apply`."""
 
 import types
+from collections.abc import Callable, Iterable
 from operator import index
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ..registry import twin_of
 from .primitives import ABSENT, apply, bind_entry, class_entry, class_name, class_of, is_a, native, type_name
@@ -11,34 +12,34 @@ Args = tuple[Any, ...]
 Names = tuple[str, ...]
 
 
-def start(function: Any, args: Args, names: Names) -> Any:
+def start(function: object, args: Args, names: Names) -> Any:
     """The outermost frame of a run."""
     return apply(function, args, names)
 
 
-def after(finish: Any, extra: Args, function: Any, args: Args, names: Names) -> Any:
+def after(finish: object, extra: Args, function: object, args: Args, names: Names) -> Any:
     return apply(finish, (apply(function, args, names),) + extra, ())
 
 
-def discard(result: Any) -> None:
+def discard(result: object) -> None:
     return None
 
 
-def is_present(result: Any) -> bool:
+def is_present(result: object) -> bool:
     return result is not ABSENT
 
 
-def call_entry(entry: Any, receiver: Any, args: Args, names: Names) -> Any:
+def call_entry(entry: object, receiver: object, args: Args, names: Names) -> object:
     return apply(bind_entry(entry, receiver), args, names)
 
 
-def special(value: Any, name: str) -> Any:
+def special(value: object, name: str) -> Any:
     """The bound special method, or ABSENT."""
     entry = class_entry(class_of(value), name)
     return entry if entry is ABSENT else bind_entry(entry, value)
 
 
-def or_else(call: Args, fallback: Args) -> Any:
+def or_else(call: Args, fallback: Args) -> object:
     try:
         return apply(*call)
     except AttributeError:
@@ -46,21 +47,21 @@ def or_else(call: Args, fallback: Args) -> Any:
     return apply(*fallback)
 
 
-def or_default(function: Any, args: Args, names: Names, default: Any) -> Any:
+def or_default(function: object, args: Args, names: Names, default: object) -> object:
     try:
         return apply(function, args, names)
     except AttributeError:
         return default
 
 
-def next_or(function: Any, args: Args, names: Names, default: Any) -> Any:
+def next_or(function: object, args: Args, names: Names, default: object) -> object:
     try:
         return apply(function, args, names)
     except StopIteration:
         return default
 
 
-def first_implemented(calls: tuple[Args, ...], otherwise: Args) -> Any:
+def first_implemented(calls: tuple[Args, ...], otherwise: Args) -> object:
     while calls:
         result = apply(*calls[0])
         if result is not NotImplemented:
@@ -69,21 +70,21 @@ def first_implemented(calls: tuple[Args, ...], otherwise: Args) -> Any:
     return apply(*otherwise)
 
 
-def reject(template: str, left: Any, right: Any) -> None:
+def reject(template: str, left: object, right: object) -> None:
     raise TypeError(native(str.format, template, type_name(left), type_name(right)))
 
 
-def repeat(method: Any, sequence: Any, count: Any) -> Any:
+def repeat(method: Callable[..., object], sequence: object, count: SupportsIndex) -> Any:
     if class_entry(class_of(count), "__index__") is ABSENT:
         raise TypeError(f"can't multiply sequence by non-int of type '{type_name(count)}'")
     return method(sequence, index(count))
 
 
-def call_with_index(method: Any, container: Any, key: Any, value: Args) -> Any:
+def call_with_index(method: Callable[..., object], container: object, key: Any, value: Args) -> object:
     return method(container, index(key), *value)
 
 
-def checked_truth(result: Any) -> bool:
+def checked_truth(result: object) -> bool:
     if class_of(result) is not bool:
         raise TypeError(f"__bool__ should return bool, returned {type_name(result)}")
     return True if result else False
@@ -96,18 +97,18 @@ def checked_length(result: Any) -> int:
     return size
 
 
-def checked_iterator(result: Any) -> Any:
+def checked_iterator(result: object) -> object:
     if class_entry(class_of(result), "__next__") is ABSENT:
         raise TypeError(f"iter() returned non-iterator of type '{type_name(result)}'")
     return result
 
 
-def is_iterable(value: Any) -> bool:
+def is_iterable(value: object) -> bool:
     cls = class_of(value)
     return class_entry(cls, "__iter__") is not ABSENT or class_entry(cls, "__getitem__") is not ABSENT
 
 
-def search(container: Any, item: Any) -> bool:
+def search(container: Iterable[object], item: object) -> bool:
     if not is_iterable(container):
         raise TypeError(f"argument of type '{type_name(container)}' is not iterable")
     for candidate in container:
@@ -116,7 +117,7 @@ def search(container: Any, item: Any) -> bool:
     return False
 
 
-def subscript_class(cls: type, key: Any) -> Any:
+def subscript_class(cls: type, key: object) -> object:
     if cls is type:
         return types.GenericAlias(type, key)
     method = getattr(cls, "__class_getitem__", None)
@@ -126,17 +127,17 @@ def subscript_class(cls: type, key: Any) -> Any:
 
 
 @twin_of(object.__ne__)
-def not_equal(left: Any, right: Any, /) -> Any:
+def not_equal(left: object, right: object, /) -> object:
     result = special(left, "__eq__")(right)
     return result if result is NotImplemented else not result
 
 
-def construct(cls: Any, args: Args, names: Names) -> Any:
+def construct(cls: type, args: Args, names: Names) -> object:
     instance = apply(cls.__new__, (cls,) + args, names)
     return initialise(instance, args, names) if is_a(instance, cls) else instance
 
 
-def initialise(instance: Any, args: Args, names: Names) -> Any:
+def initialise(instance: object, args: Args, names: Names) -> object:
     entry = class_entry(class_of(instance), "__init__")
     if class_of(entry) is types.FunctionType:
         result = apply(entry, (instance,) + args, names)
@@ -149,19 +150,19 @@ def initialise(instance: Any, args: Args, names: Names) -> Any:
     return instance
 
 
-def any_member(check: Any, value: Any, members: Args) -> bool:
+def any_member(check: Callable[..., object], value: object, members: Args) -> bool:
     for member in members:
         if check(value, member):
             return True
     return False
 
 
-def claims_class(value: Any, cls: type) -> bool:
+def claims_class(value: object, cls: type) -> bool:
     claimed = getattr(value, "__class__", None)
     return is_a(claimed, type) and type.__subclasscheck__(cls, claimed)  # type: ignore[arg-type]
 
 
-def attributes_of(owner: Any) -> Any:
+def attributes_of(owner: object) -> object:
     attributes = getattr(owner, "__dict__", ABSENT)
     if attributes is ABSENT:
         raise TypeError("vars() argument must have __dict__ attribute")
@@ -169,10 +170,10 @@ def attributes_of(owner: Any) -> Any:
 
 
 @twin_of(object.__dir__)
-def default_names(owner: Any, /) -> list[str]:
+def default_names(owner: object, /) -> list[str]:
     own: Any = getattr(owner, "__dict__", None)
     return list(dict.fromkeys([*(own if is_a(own, dict) else ()), *type.__dir__(owner.__class__)]))
 
 
-def names_of(owner: Any) -> list[str]:
+def names_of(owner: object) -> list[str]:
     return sorted(special(owner, "__dir__")())

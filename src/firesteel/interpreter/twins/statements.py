@@ -3,6 +3,7 @@
 import builtins
 import sys
 import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..registry import twin_of
@@ -31,7 +32,7 @@ def _iterate_to_unpack(iterable: Any) -> Any:
     return iter(iterable)
 
 
-def _take(iterator: Any, count: int, expected: str) -> tuple[Any, ...]:
+def _take(iterator: object, count: int, expected: str) -> tuple[Any, ...]:
     items: tuple[Any, ...] = ()
     while len(items) < count:
         item = advance(iterator)
@@ -41,7 +42,7 @@ def _take(iterator: Any, count: int, expected: str) -> tuple[Any, ...]:
     return items
 
 
-def unpack(iterable: Any, count: int) -> tuple[Any, ...]:
+def unpack(iterable: object, count: int) -> tuple[Any, ...]:
     iterator = _iterate_to_unpack(iterable)
     items = _take(iterator, count, str(count))
     if advance(iterator) is not EXHAUSTED:
@@ -49,7 +50,7 @@ def unpack(iterable: Any, count: int) -> tuple[Any, ...]:
     return items
 
 
-def unpack_starred(iterable: Any, before: int, after: int) -> tuple[Any, ...]:
+def unpack_starred(iterable: object, before: int, after: int) -> tuple[Any, ...]:
     iterator = _iterate_to_unpack(iterable)
     head = _take(iterator, before, f"at least {before + after}")
     rest = tuple(iterator)
@@ -59,19 +60,19 @@ def unpack_starred(iterable: Any, before: int, after: int) -> tuple[Any, ...]:
     return head + (list(rest[:split]),) + rest[split:]
 
 
-def extend_starred(target: list[Any], source: Any) -> None:
+def extend_starred(target: list[object], source: Iterable[object]) -> None:
     if not is_iterable(source):
         raise TypeError(f"Value after * must be an iterable, not {type_name(source)}")
     target.extend(source)
 
 
-def update_starred(target: dict[Any, Any], source: Any) -> None:
+def update_starred(target: dict[object, object], source: Any) -> None:
     if not hasattr(source, "keys"):
         raise TypeError(f"'{type_name(source)}' object is not a mapping")
     target.update(source)
 
 
-def _describe(function: Any) -> str:
+def _describe(function: object) -> str:
     name = getattr(function, "__qualname__", None)
     if name is None:
         return str(function)
@@ -79,7 +80,7 @@ def _describe(function: Any) -> str:
     return f"{name}()" if module is None or module == "builtins" else f"{module}.{name}()"
 
 
-def merge_keywords(target: dict[Any, Any], source: Any, function: Any) -> None:
+def merge_keywords(target: dict[object, object], source: Any, function: object) -> None:
     if not hasattr(source, "keys"):
         raise TypeError(f"{_describe(function)} argument after ** must be a mapping, not {type_name(source)}")
     is_dict = is_a(source, dict) and class_entry(class_of(source), "__iter__") is dict.__iter__
@@ -89,13 +90,13 @@ def merge_keywords(target: dict[Any, Any], source: Any, function: Any) -> None:
         target[name] = dict.__getitem__(source, name) if is_dict else source[name]
 
 
-def call_starred(function: Any, args: Any, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+def call_starred(function: object, args: Any, names: tuple[str, ...], values: tuple[object, ...]) -> object:
     if not is_iterable(args):
         raise TypeError(f"{_describe(function)} argument after * must be an iterable, not {type_name(args)}")
     return apply(function, tuple(args) + values, names)
 
 
-def delegate(receiver: Any, value: Any) -> tuple[bool, Any]:
+def delegate(receiver: Any, value: object) -> tuple[bool, object]:
     """One round of `yield from`: whether it is over, and the value that came."""
     try:
         return False, next(receiver) if value is None else receiver.send(value)
@@ -103,7 +104,7 @@ def delegate(receiver: Any, value: Any) -> tuple[bool, Any]:
         return True, field(stop, "value")
 
 
-def delegate_throw(receiver: Any, error: BaseException, is_handling: bool) -> tuple[bool, Any]:
+def delegate_throw(receiver: object, error: BaseException, is_handling: bool) -> tuple[bool, object]:
     """Throw into the iterator of a `yield from`. What comes back is chained to what the outer generator handles."""
     closing = is_a(error, GeneratorExit)
     method = getattr(receiver, "close" if closing else "throw", None)
@@ -123,7 +124,7 @@ def delegate_throw(receiver: Any, error: BaseException, is_handling: bool) -> tu
     raise error
 
 
-def context_methods(manager: Any) -> tuple[Any, Any]:
+def context_methods(manager: object) -> tuple[object, object]:
     enter = special(manager, "__enter__")
     leave = ABSENT if enter is ABSENT else special(manager, "__exit__")
     if leave is ABSENT:
@@ -132,7 +133,7 @@ def context_methods(manager: Any) -> tuple[Any, Any]:
     return enter, leave
 
 
-def exit_context(exit_method: Any, error: BaseException) -> Any:
+def exit_context(exit_method: Callable[..., object], error: BaseException) -> object:
     return exit_method(class_of(error), error, field(error, "__traceback__"))
 
 
@@ -151,7 +152,7 @@ def as_exception(value: Any, role: str = "exceptions") -> BaseException:
     return value
 
 
-def as_cause(value: Any) -> BaseException | None:
+def as_cause(value: object) -> BaseException | None:
     return None if value is None else as_exception(value, "exception causes")
 
 
@@ -163,14 +164,14 @@ def _exception_classes(classes: Any) -> tuple[type, ...]:
     return classes
 
 
-def exception_matches(error: Any, classes: Any) -> bool:
+def exception_matches(error: object, classes: object) -> bool:
     for cls in _exception_classes(classes):
         if is_a(error, cls):
             return True
     return False
 
 
-def split_group(error: Any, classes: Any) -> tuple[Any, Any]:
+def split_group(error: Any, classes: object) -> tuple[object, object]:
     """The part of an exception that an `except*` clause takes, and the rest."""
     for cls in _exception_classes(classes):
         if issubclass(cls, BaseExceptionGroup):
@@ -222,7 +223,7 @@ def derive_group(group: Any, members: list[BaseException]) -> Any:
     return part
 
 
-def regroup(original: Any, results: list[Any]) -> Any:
+def regroup(original: Any, results: list[Any]) -> object:
     """What a `try` with `except*` clauses raises, given what each clause raised and what none took."""
     if not is_a(original, BaseExceptionGroup):
         return results[0]
@@ -243,11 +244,11 @@ def regroup(original: Any, results: list[Any]) -> Any:
     return raised[0] if raised else None
 
 
-def has_flag(subject: Any, flag: int) -> bool:
+def has_flag(subject: object, flag: int) -> bool:
     return field(class_of(subject), "__flags__") & flag != 0
 
 
-def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def match_keys(subject: Any, keys: tuple[object, ...]) -> tuple[object, ...] | None:
     seen, values = set(), []
     for key in keys:
         if key in seen:
@@ -260,7 +261,7 @@ def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return tuple(values)
 
 
-def match_class(subject: Any, cls: Any, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+def match_class(subject: object, cls: type, keywords: tuple[str, ...], positional: int) -> tuple[object, ...] | None:
     if not is_a(cls, type):
         raise TypeError(f"called match pattern must be a {'type' if sys.version_info < (3, 12) else 'class'}")
     if not isinstance(subject, cls):
@@ -291,7 +292,7 @@ def match_class(subject: Any, cls: Any, keywords: tuple[str, ...], positional: i
     return tuple(values)
 
 
-def look_up_name(namespace: Any, name: str) -> Any:
+def look_up_name(namespace: Any, name: str) -> object:
     try:
         return namespace[name]
     except KeyError:
@@ -317,11 +318,11 @@ def run_class_body(body: Any, namespace: Any) -> Any:
     exec(body.__code__, body.__globals__, namespace, closure=body.__closure__)
 
 
-def run_code(code: types.CodeType, scope: dict[str, Any], namespace: Any) -> Any:
+def run_code(code: types.CodeType, scope: dict[str, object], namespace: Any) -> object:
     return eval(code, scope, namespace)
 
 
-def _most_derived(metaclass: Any, bases: tuple[Any, ...]) -> Any:
+def _most_derived(metaclass: type, bases: tuple[object, ...]) -> Any:
     for base in bases:
         if is_a(base, metaclass):
             metaclass = class_of(base)
@@ -334,7 +335,7 @@ def _most_derived(metaclass: Any, bases: tuple[Any, ...]) -> Any:
 
 
 @twin_of(builtins.__build_class__)
-def build_class(body: Any, name: Any, /, *written: Any, metaclass: Any = ABSENT, **keywords: Any) -> Any:
+def build_class(body: object, name: Any, /, *written: object, metaclass: type = ABSENT, **keywords: Any) -> object:
     if class_of(body) is not types.FunctionType or not is_a(name, str):
         return native(builtins.__build_class__, body, name)
     bases, substituted = (), False
@@ -365,7 +366,7 @@ def build_class(body: Any, name: Any, /, *written: Any, metaclass: Any = ABSENT,
     return cls
 
 
-def _check_class_cell(cell: Any, name: str, cls: type) -> None:
+def _check_class_cell(cell: object, name: str, cls: type) -> None:
     content = field(cell, "cell_contents")
     if content is ABSENT:
         raise RuntimeError(
@@ -375,7 +376,7 @@ def _check_class_cell(cell: Any, name: str, cls: type) -> None:
         raise TypeError(f"__class__ set to {content!r} defining {name!r} as {cls!r}")
 
 
-def type_alias(parts: tuple[Any, ...], namespace: dict[str, Any]) -> Any:
+def type_alias(parts: tuple[Any, ...], namespace: dict[str, object]) -> object:
     """Only a `type` statement can make an alias whose value is lazy."""
     name, _, compute = parts
     scope = {"__name__": namespace.get("__name__"), "<compute>": compute}
@@ -383,7 +384,7 @@ def type_alias(parts: tuple[Any, ...], namespace: dict[str, Any]) -> Any:
     return scope[name]
 
 
-def import_name(importer: Any, scope: Any, namespace: Any, names: Any, level: int, name: str) -> Any:
+def import_name(importer: Any, scope: object, namespace: object, names: Any, level: int, name: str) -> object:
     """Find a module that is already imported. Anything else is left to the import system."""
     if importer is builtins.__import__:
         module = _imported(name, scope, names or (), level)
@@ -392,7 +393,7 @@ def import_name(importer: Any, scope: Any, namespace: Any, names: Any, level: in
     return importer(name, scope, namespace, names, level)
 
 
-def _imported(name: str, scope: Any, names: tuple[str, ...], level: int) -> Any:
+def _imported(name: str, scope: Any, names: tuple[str, ...], level: int) -> object:
     if level:
         parts = (scope.get("__package__") or "").split(".")
         if len(parts) < level or not parts[0]:
@@ -410,7 +411,7 @@ def _imported(name: str, scope: Any, names: tuple[str, ...], level: int) -> Any:
     return module
 
 
-def import_from(module: Any, name: str) -> Any:
+def import_from(module: object, name: str) -> object:
     value = getattr(module, name, ABSENT)
     if value is not ABSENT:
         return value

@@ -2,7 +2,8 @@
 
 import itertools
 import operator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, SupportsIndex
 
 from ..registry import twin_of
 from .generator import ITERATOR_CLASSES
@@ -10,8 +11,8 @@ from .iterators import iterators_of
 from .primitives import ABSENT, EXHAUSTED, advance, native
 
 
-def _seen_as(cls: Any) -> Any:
-    def register(generator_function: Any) -> Any:
+def _seen_as(cls: type) -> Any:
+    def register(generator_function: Callable[..., object]) -> object:
         ITERATOR_CLASSES[generator_function.__code__] = cls
         return generator_function
 
@@ -26,18 +27,18 @@ def _chained(iterables: Any) -> Any:
 
 
 @twin_of(itertools.chain)
-def chain(*iterables: Any) -> Any:
+def chain(*iterables: object) -> Any:
     return _chained(iterables)
 
 
 @twin_of(vars(itertools.chain)["from_iterable"])
-def chain_from_iterable(cls: type, iterables: Any, /) -> Any:
+def chain_from_iterable(cls: type, iterables: Iterable[object], /) -> object:
     return _chained(iter(iterables))
 
 
 @_seen_as(itertools.count)
 @twin_of(itertools.count)
-def count(start: Any = 0, step: Any = 1) -> Any:
+def count(start: object = 0, step: Any = 1) -> Any:
     while True:
         yield start
         start = start + step
@@ -45,7 +46,7 @@ def count(start: Any = 0, step: Any = 1) -> Any:
 
 @_seen_as(itertools.repeat)
 @twin_of(itertools.repeat)
-def repeat(object: Any, times: Any = None) -> Any:
+def repeat(object: object, times: SupportsIndex | None = None) -> Any:
     while times is None:
         yield object
     for _ in range(times):
@@ -53,7 +54,7 @@ def repeat(object: Any, times: Any = None) -> Any:
 
 
 @_seen_as(itertools.cycle)
-def _cycled(iterator: Any) -> Any:
+def _cycled(iterator: Iterator[object]) -> Any:
     seen = []
     for item in iterator:
         seen.append(item)
@@ -64,12 +65,12 @@ def _cycled(iterator: Any) -> Any:
 
 
 @twin_of(itertools.cycle)
-def cycle(iterable: Any, /) -> Any:
+def cycle(iterable: Iterable[object], /) -> Any:
     return _cycled(iter(iterable))
 
 
 @_seen_as(itertools.islice)
-def _sliced(iterator: Any, wanted: int, stop: int | None, step: int) -> Any:
+def _sliced(iterator: object, wanted: int, stop: int | None, step: int) -> Any:
     position = 0
     while stop is None or position < max(stop, wanted):
         item = advance(iterator)
@@ -82,7 +83,7 @@ def _sliced(iterator: Any, wanted: int, stop: int | None, step: int) -> Any:
 
 
 @twin_of(itertools.islice)
-def islice(iterable: Any, /, *bounds: Any) -> Any:
+def islice(iterable: Iterable[object], /, *bounds: Any) -> Any:
     for bound in bounds:
         if bound is not None and not (hasattr(bound, "__index__") and bound >= 0):
             native(itertools.islice, (), *bounds)
@@ -92,36 +93,36 @@ def islice(iterable: Any, /, *bounds: Any) -> Any:
     return _sliced(iter(iterable), start or 0, stop, step or 1)
 
 
-def _picked(pools: tuple[Any, ...], choices: Any) -> Any:
+def _picked(pools: tuple[Any, ...], choices: Any) -> object:
     """For each tuple of positions from a native iterator, the items at those positions in the pools."""
     for positions in choices:
-        items: tuple[Any, ...] = ()
+        items: tuple[object, ...] = ()
         for position in positions:
             items += (pools[len(items)][position],)
         yield items
 
 
 @twin_of(itertools.product)
-def product(*iterables: Any, repeat: Any = 1) -> Any:
+def product(*iterables: Iterable[object], repeat: SupportsIndex = 1) -> object:
     pools = tuple(map(tuple, iterables))
     return _picked(pools * repeat, native(itertools.product, *map(range, map(len, pools)), repeat=repeat))
 
 
 @twin_of(itertools.combinations, itertools.combinations)
 @twin_of(itertools.combinations_with_replacement, itertools.combinations_with_replacement)
-def combinations(kind: Any, /, iterable: Any, r: Any) -> Any:
+def combinations(kind: object, /, iterable: Any, r: Any) -> object:
     pool = tuple(iterable)
     choices = native(kind, range(len(pool)), r)
     return _picked((pool,) * (len(pool) if r is None else r), choices)
 
 
 @twin_of(itertools.permutations)
-def permutations(iterable: Any, r: Any = None) -> Any:
+def permutations(iterable: object, r: object = None) -> object:
     return combinations(itertools.permutations, iterable, r)
 
 
 @_seen_as(itertools.accumulate)
-def _accumulated(iterator: Any, function: Any, total: Any) -> Any:
+def _accumulated(iterator: Iterator[object], function: Callable[..., object], total: object) -> Any:
     if total is not ABSENT:
         yield total
     for item in iterator:
@@ -130,18 +131,18 @@ def _accumulated(iterator: Any, function: Any, total: Any) -> Any:
 
 
 @twin_of(itertools.accumulate)
-def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+def accumulate(iterable: Iterable[object], func: object = None, *, initial: object = None) -> Any:
     return _accumulated(iter(iterable), operator.add if func is None else func, ABSENT if initial is None else initial)
 
 
 @_seen_as(itertools.starmap)
-def _starmapped(function: Any, iterator: Any) -> Any:
+def _starmapped(function: Callable[..., object], iterator: Any) -> Any:
     for args in iterator:
         yield function(*args)
 
 
 @_seen_as(itertools.takewhile)
-def _taken(predicate: Any, iterator: Any) -> Any:
+def _taken(predicate: Callable[..., object], iterator: Iterator[object]) -> Any:
     for item in iterator:
         if not predicate(item):
             return
@@ -149,7 +150,7 @@ def _taken(predicate: Any, iterator: Any) -> Any:
 
 
 @_seen_as(itertools.dropwhile)
-def _dropped(predicate: Any, iterator: Any) -> Any:
+def _dropped(predicate: Callable[..., object], iterator: Iterator[object]) -> Any:
     dropping = True
     for item in iterator:
         dropping = dropping and bool(predicate(item))
@@ -158,7 +159,7 @@ def _dropped(predicate: Any, iterator: Any) -> Any:
 
 
 @_seen_as(itertools.filterfalse)
-def _rejected(predicate: Any, iterator: Any) -> Any:
+def _rejected(predicate: Callable[..., object], iterator: Iterator[object]) -> Any:
     for item in iterator:
         if not (item if predicate is None else predicate(item)):
             yield item
@@ -168,7 +169,7 @@ def _rejected(predicate: Any, iterator: Any) -> Any:
 @twin_of(itertools.takewhile, _taken)
 @twin_of(itertools.dropwhile, _dropped)
 @twin_of(itertools.filterfalse, _rejected)
-def with_function(generate: Any, function: Any, iterable: Any, /) -> Any:
+def with_function(generate: Callable[..., object], function: object, iterable: Iterable[object], /) -> object:
     return generate(function, iter(iterable))
 
 
@@ -180,15 +181,15 @@ def _selected(pairs: Any) -> Any:
 
 
 @twin_of(itertools.compress)
-def compress(data: Any, selectors: Any) -> Any:
+def compress(data: Iterable[object], selectors: Iterable[object]) -> Any:
     return _selected(zip(data, selectors))
 
 
 @_seen_as(itertools.zip_longest)
-def _padded(iterators: list[Any], filler: Any) -> Any:
+def _padded(iterators: list[Any], filler: object) -> Any:
     active = len(iterators)
     while active:
-        items: tuple[Any, ...] = ()
+        items: tuple[object, ...] = ()
         for iterator in iterators:
             item = EXHAUSTED if iterator is None else advance(iterator)
             if item is EXHAUSTED and iterator is not None:
@@ -201,12 +202,12 @@ def _padded(iterators: list[Any], filler: Any) -> Any:
 
 
 @twin_of(itertools.zip_longest)
-def zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
+def zip_longest(*iterables: object, fillvalue: object = None) -> Any:
     return _padded(list(iterators_of(iterables)), fillvalue)
 
 
 @_seen_as(itertools.pairwise)
-def _paired(iterator: Any) -> Any:
+def _paired(iterator: Iterator[object]) -> Any:
     previous = ABSENT
     for item in iterator:
         if previous is not ABSENT:
@@ -215,14 +216,14 @@ def _paired(iterator: Any) -> Any:
 
 
 @twin_of(itertools.pairwise)
-def pairwise(iterable: Any, /) -> Any:
+def pairwise(iterable: Iterable[object], /) -> Any:
     return _paired(iter(iterable))
 
 
 class _Grouping:
     """What the groups of one `groupby` share: the item that has been read but not handed out, and its key."""
 
-    def __init__(self, iterator: Any, key_of: Any) -> None:
+    def __init__(self, iterator: Iterator[object], key_of: Callable[..., object] | None) -> None:
         self.iterator, self.key_of = iterator, key_of
         self.item = self.key = ABSENT
         self.group = 0
@@ -234,11 +235,11 @@ class _Grouping:
             self.item = item
         return item is not EXHAUSTED
 
-    def is_at(self, key: Any) -> bool:
+    def is_at(self, key: object) -> bool:
         return key is self.key or bool(key == self.key)
 
 
-def _group(state: _Grouping, number: int, key: Any) -> Any:
+def _group(state: _Grouping, number: int, key: object) -> Iterator[object]:
     while state.group == number and (state.item is not ABSENT or state.read()) and state.is_at(key):
         item, state.item = state.item, ABSENT
         yield item
@@ -257,11 +258,11 @@ def _groups(state: _Grouping) -> Any:
 
 
 @twin_of(itertools.groupby)
-def groupby(iterable: Any, key: Any = None) -> Any:
+def groupby(iterable: Iterable[object], key: Callable[..., object] | None = None) -> Any:
     return _groups(_Grouping(iter(iterable), key))
 
 
-def _replayed(iterator: Any, link: list[Any]) -> Any:
+def _replayed(iterator: object, link: list[Any]) -> object:
     """One reader of a shared linked list, which the reader that is furthest ahead extends."""
     while True:
         if not link:
@@ -274,22 +275,22 @@ def _replayed(iterator: Any, link: list[Any]) -> Any:
 
 
 @twin_of(itertools.tee)
-def tee(iterable: Any, n: Any = 2, /) -> tuple[Any, ...]:
+def tee(iterable: Iterable[object], n: Any = 2, /) -> tuple[object, ...]:
     if n < 0:
         raise ValueError("n must be >= 0")
     iterator, start = iter(iterable), []  # type: ignore[var-annotated]
-    readers: tuple[Any, ...] = ()
+    readers: tuple[object, ...] = ()
     while len(readers) < n:
         readers += (_replayed(iterator, start),)
     return readers
 
 
-def _batches(iterator: Any, size: int) -> Any:
+def _batches(iterator: Iterator[object], size: int) -> object:
     while batch := tuple(itertools.islice(iterator, size)):
         yield batch
 
 
-def batched(iterable: Any, n: Any) -> Any:
+def batched(iterable: Iterable[object], n: Any) -> object:
     if n < 1:
         raise ValueError("n must be at least one")
     return _batches(iter(iterable), n)

@@ -22,15 +22,15 @@ def _checked_text(text: Any, method: str) -> str:
     return text
 
 
-def to_repr(value: Any) -> str:
+def to_repr(value: object) -> str:
     return _checked_text(special(value, "__repr__")(), "__repr__")
 
 
-def to_str(value: Any) -> str:
+def to_str(value: object) -> str:
     return _checked_text(special(value, "__str__")(), "__str__")
 
 
-def to_format(value: Any, spec: Any) -> str:
+def to_format(value: object, spec: object) -> str:
     text = special(value, "__format__")(spec)
     if not is_a(text, str):
         raise TypeError(f"__format__ must return a str, not {type_name(text)}")
@@ -38,21 +38,21 @@ def to_format(value: Any, spec: Any) -> str:
 
 
 @twin_of(ascii)
-def to_ascii(value: Any, /) -> str:
+def to_ascii(value: object, /) -> str:
     return str.encode(repr(value), "ascii", "backslashreplace").decode()
 
 
 @twin_of(object.__str__)
-def default_str(value: Any, /) -> str:
+def default_str(value: object, /) -> str:
     return special(value, "__repr__")()
 
 
 @twin_of(object.__format__)
-def default_format(value: Any, spec: Any, /) -> str:
+def default_format(value: object, spec: object, /) -> str:
     return str(value) if class_of(spec) is str and not spec else native(object.__format__, value, spec)
 
 
-def _joined(items: tuple[Any, ...]) -> str:
+def _joined(items: tuple[object, ...]) -> str:
     texts = []
     for item in items:
         texts.append(repr(item))
@@ -60,12 +60,12 @@ def _joined(items: tuple[Any, ...]) -> str:
 
 
 @twin_of(list.__repr__)
-def list_repr(value: Any, /) -> str:
+def list_repr(value: object, /) -> str:
     return "[...]" if reentered(value) else f"[{_joined(items_of(list, value))}]"
 
 
 @twin_of(tuple.__repr__)
-def tuple_repr(value: Any, /) -> str:
+def tuple_repr(value: object, /) -> str:
     items = items_of(tuple, value)
     return "(...)" if reentered(value) else f"({_joined(items)}{',' if len(items) == 1 else ''})"
 
@@ -82,7 +82,7 @@ def dict_repr(value: Any, /) -> str:
 
 @twin_of(set.__repr__, set)
 @twin_of(frozenset.__repr__, frozenset)
-def set_repr(base: Any, value: Any, /) -> str:
+def set_repr(base: object, value: Any, /) -> str:
     items = tuple(value)
     if not items:
         return f"{type_name(value)}()"
@@ -112,7 +112,7 @@ def defaultdict_repr(value: Any, /) -> str:
 
 
 @twin_of(types.SimpleNamespace.__repr__)
-def namespace_repr(value: Any, /) -> str:
+def namespace_repr(value: object, /) -> str:
     name = "namespace" if class_of(value) is types.SimpleNamespace else type_name(value)
     if reentered(value):
         return f"{name}(...)"
@@ -123,26 +123,26 @@ def namespace_repr(value: Any, /) -> str:
 
 
 @twin_of(BaseException.__repr__)
-def exception_repr(error: Any, /) -> str:
+def exception_repr(error: object, /) -> str:
     args = _ARGS.__get__(error)
     return f"{class_of(error).__name__}({_joined(args)})"
 
 
 @twin_of(BaseException.__str__, str)
 @twin_of(KeyError.__str__, repr)
-def exception_str(show: Any, error: Any, /) -> str:
+def exception_str(show: Any, error: object, /) -> str:
     args = _ARGS.__get__(error)
     return show(args[0]) if len(args) == 1 else str(args) if args else ""
 
 
 @twin_of(bytes, bytes)
 @twin_of(bytearray, bytearray)
-def make_bytes(kind: Any, source: Any, /) -> Any:
+def make_bytes(kind: object, source: object, /) -> object:
     is_iterator = class_entry(class_of(source), "__next__") is not ABSENT and special(source, "__bytes__") is ABSENT
     return native(kind, listed(source) if is_iterator else source)
 
 
-def to_number(convert: Any, name: str, value: Any) -> Any:
+def to_number(convert: object, name: str, value: object) -> object:
     """`int(value)` and the like, for a class that defines the special method `name` in Python."""
     result = special(value, name)()
     kind = float if convert is float else complex if convert is complex else int
