@@ -12,7 +12,8 @@ from firesteel.float8.fsdp_utils import without_gather_wrapper
 from firesteel.float8.stored_scales import unusable_buffers, warn_of_unusable
 from firesteel.torch_private.float8 import STATE_METADATA, buffers_of, parameters_of
 
-if TYPE_CHECKING:  # A circle for types only: these functions are the bodies of that class's hooks.
+if TYPE_CHECKING:
+    # A circle for types only: these functions are the bodies of that class's hooks.
     from firesteel.float8.module import Float8Module
 
 FORMAT = 1

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from firesteel.devices.cpu.builder import Builder
+    from firesteel.devices.cpu.builder import Builder  # a circle for types only: a value holds its builder
 
 
 @dataclass(frozen=True, eq=False, repr=False)
