@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -82,7 +81,7 @@ def conform_text(buffer: Buffer, addressed: bool = True) -> str:
     return f"{buffer.name} = {'conform' if addressed else 'pass_on'}({tensor}, {buffer.sizes}, {buffer.strides})"
 
 
-def literal_text(value: Any, keep: Callable[[Any], str]) -> str:
+def literal_text(value: object, keep: Callable[[object], str]) -> str:
     """Python for a constant argument. `keep` stores what cannot be written down, and returns an expression for it."""
     if value is None or type(value) in (bool, int, str):
         return repr(value)
@@ -106,7 +105,7 @@ _PLAIN_FUNCTIONS = {
 }
 
 
-def function_text(function: Any, keep: Callable[[Any], str]) -> str:
+def function_text(function: object, keep: Callable[[object], str]) -> str:
     """Python for a function on numbers."""
     name = getattr(function, "__name__", "")
     for module in (operator, math):

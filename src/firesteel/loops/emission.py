@@ -1,7 +1,6 @@
 """Writes a nest as an `ir.Kernel`: sorts its instructions into passes over the row, and numbers its arguments."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from firesteel.core import ir
 from firesteel.core.loop_body.indexing import Computed, Index, Quotient, Variable
@@ -47,7 +46,7 @@ class _Passes:
     def loaded(self, numbers: Iterable[int]) -> set[Buffer]:
         return {self.instructions[each].attr.buffer for each in numbers if self.instructions[each].op == "load"}
 
-    def _closure(self, start: Iterable[int], follow: Any) -> set[int]:
+    def _closure(self, start: Iterable[int], follow: Callable[[int], bool]) -> set[int]:
         found, pending = set(start), list(start)
         while pending:
             number = pending.pop()
@@ -61,7 +60,7 @@ class _Passes:
         chosen = [each for each in self.live if self.stage[each] == stage and not self.in_row[each]]
         return self._in_order(each for each in chosen if each not in self.roots)
 
-    def row_block(self, stages: Sequence[int], saved: Any = ()) -> list[int]:
+    def row_block(self, stages: Sequence[int], saved: Container[int] = ()) -> list[int]:
         """What those passes compute, given that the values in `saved` can be loaded."""
         roots = [number for number, stage in self.roots.items() if stage in stages]
         needed = self._closure(roots, lambda each: each not in saved and (self.in_row[each] or each in roots))
@@ -132,7 +131,7 @@ class _Emitter:
                     return place
         return None
 
-    def _add(self, op: str, dtype: str, args: tuple[int, ...] = (), attr: Any = None) -> int:
+    def _add(self, op: str, dtype: str, args: tuple[int, ...] = (), attr: object = None) -> int:
         instruction = ir.Instruction(op, dtype, args, attr)
         if instruction not in self._known:
             self._known[instruction] = self._count

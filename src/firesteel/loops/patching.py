@@ -26,19 +26,21 @@ SHARE = 1 / 8
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8)
 
 
-def find_patches(graph: fx.Graph, pinned: Container[fx.Node], is_view: Callable[[fx.Node], bool]) -> dict[fx.Node, Any]:
+def find_patches(
+    graph: fx.Graph, pinned: Container[fx.Node], is_view: Callable[[fx.Node], bool]
+) -> dict[fx.Node, fx.Node | None]:
     """The nodes whose result is their first operand, changed.
 
     Each maps to None if it is a write, or else to the node that has already made that write through a view.
     """
     places = {node: place for place, node in enumerate(graph.nodes)}
-    patches: dict[fx.Node, Any] = {}
+    patches: dict[fx.Node, fx.Node | None] = {}
     for final in graph.find_nodes(op="call_function", target=aten.copy_.default):
         destination, version = final.args[:2]
         tensor = destination.meta["val"]
         if tensor.dtype not in _DTYPES or tensor.device.type != "cpu" or final.users:
             continue
-        found: dict[fx.Node, Any] = {}
+        found: dict[fx.Node, fx.Node | None] = {}
         while version is not destination and _elements(destination) * tensor.element_size() >= SMALLEST:
             nest = _nest(version)
             if not nest or _written(nest[-1]) > SHARE * _elements(destination) or any(n in pinned for n in nest):
@@ -83,7 +85,7 @@ def _written(node: Any) -> float:
 
 
 def _is_done_with(
-    old: Any, writers: set[fx.Node], place: int, places: dict[fx.Node, int], is_view: Callable[[fx.Node], bool]
+    old: fx.Node, writers: set[fx.Node], place: int, places: dict[fx.Node, int], is_view: Callable[[fx.Node], bool]
 ) -> bool:
     """Whether all reads of `old` are sure to come before `place`. A loop may wait until its result is needed."""
     pending, seen = [old], set(writers)

@@ -12,7 +12,7 @@ from firesteel.core.emitter import tuple_text
 from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.program import Runtime
 from firesteel.core.loop_body.tensors import Buffer, Loop, View, dtype_name
-from firesteel.core.size import symbol
+from firesteel.core.size import Size, symbol
 from firesteel.loops.calls import Claimed, Statement, literal_text
 from firesteel.loops.device import Device, DeviceFinder
 from firesteel.loops.schedule import Schedule
@@ -50,7 +50,7 @@ class GraphState:
         self.inputs: list[str] = []
         self.items: list[Item] = []
         self.updates: list[Loop] = []
-        self.constants: list[Any] = []
+        self.constants: list[object] = []
         self.bound: list[tuple[str, int]] = []
         self.functions: list[tuple[str, ir.Routine]] = []
         self.subgraphs: list[Schedule] = []
@@ -86,7 +86,7 @@ class GraphState:
         opaque = self.is_opaque(tensor)
         return Buffer(name, dtype_name(tensor.dtype), tensor.device, sizes, strides, external=True, opaque=opaque).whole
 
-    def number(self, name: str, value: Any) -> Any:
+    def number(self, name: str, value: object) -> Size | Runtime:
         """What a lowering gets for the number in the variable `name`."""
         if isinstance(value, bool | torch.SymBool):
             return Runtime(name, "bool")
@@ -99,11 +99,11 @@ class GraphState:
                 return symbol(name, 2)
         return symbol(name, value) if isinstance(value, int) else Runtime(name, "object")
 
-    def keep(self, value: Any) -> str:
+    def keep(self, value: object) -> str:
         self.constants.append(value)
         return f"constants[{len(self.constants) - 1}]"
 
-    def copy(self, view: View, strides: Sequence[Any] | None = None) -> View:
+    def copy(self, view: View, strides: Sequence[Size] | None = None) -> View:
         site = Site("aten.clone.default", view.buffer.device, (), self.names)
         copy = site.copy(view, site.allocate(view.dtype, view.sizes, strides))
         self.items += site.loops
@@ -122,7 +122,7 @@ class GraphState:
         self.items.append(statement)
         self.has_statements = True
 
-    def text(self, argument: Any, reads: list[Buffer]) -> str:
+    def text(self, argument: object, reads: list[Buffer]) -> str:
         """Python for an argument of a node. Adds the buffers that it names to `reads`."""
         if isinstance(argument, list | tuple):
             return f"[{', '.join(self.text(part, reads) for part in argument)}]"
@@ -145,14 +145,14 @@ class GraphState:
         """Runs an expression whose value is like `example`. Returns views for its tensors, and names for the rest."""
         names = [next(self.names) for _ in leaves(example)]
 
-        def pattern(part: Any) -> str:
+        def pattern(part: object) -> str:
             return tuple_text([pattern(each) for each in part]) if isinstance(part, list) else part or "_"
 
         target = pattern(fill(example, iter(names)))
         statement = Statement([f"{target} = {expression}" if names else expression], reads)
         definitions = [line for pair in zip(names, leaves(example)) for line in self.symbols.define(*pair)]
         statement.lines += definitions
-        values: list[Any] = []
+        values: list[View | str] = []
         for name, leaf in zip(names, leaves(example)):
             if not isinstance(leaf, torch.Tensor):
                 values.append(name)

@@ -75,14 +75,14 @@ class BodyBuilder:
         self.instructions: list[Instruction] = []
         self._numbers: dict[Instruction, int] = {}
 
-    def add(self, op: str, dtype: str, args: tuple[int, ...] = (), attr: Any = None) -> int:
+    def add(self, op: str, dtype: str, args: tuple[int, ...] = (), attr: object = None) -> int:
         instruction = Instruction(op, dtype, args, attr)
         number = self._numbers.setdefault(instruction, len(self.instructions))
         if number == len(self.instructions):
             self.instructions.append(instruction)
         return number
 
-    def emit(self, op: str, dtype: str, *args: "Value", attr: Any = None) -> "Value":
+    def emit(self, op: str, dtype: str, *args: "Value", attr: object = None) -> "Value":
         return Value(self, self.add(op, dtype, tuple([arg.number for arg in args]), attr), dtype)
 
     def include(

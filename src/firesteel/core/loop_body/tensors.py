@@ -6,7 +6,7 @@ readers, or fused with them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.indexing import ZERO, Index, Variable, combine, counters, unflatten
 from firesteel.core.loop_body.program import Address, BodyBuilder, CannotLower, Value
 from firesteel.core.size import Size, hint, product
+
+T = TypeVar("T")
 
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 """The operation that each kind of reduction repeats."""
@@ -154,7 +156,7 @@ def bind(own: Sequence[Index], actual: Sequence[Index]) -> dict[Variable, Index]
     }
 
 
-def replace_at(values: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
+def replace_at(values: Sequence[T], dim: int, *new: T) -> tuple[T, ...]:
     return (*values[:dim], *new, *values[dim + 1 :])
 
 

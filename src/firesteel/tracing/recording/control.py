@@ -150,7 +150,9 @@ def _record_cond(rec: "Recorder", predicate: Any, bodies: Sequence[TracedBody]) 
     return merged
 
 
-def cond(rec: "Recorder", predicate: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any]) -> Any:
+def cond(
+    rec: "Recorder", predicate: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
     if isinstance(predicate, torch.Tensor):
         if rec.decide(predicate.numel() != 1):
             raise RuntimeError("the predicate of torch.cond must have exactly one element")
@@ -184,7 +186,7 @@ class _Branches:
     outer: list[torch.Tensor]
 
 
-def _requires_grad(value: Any) -> bool:
+def _requires_grad(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
@@ -237,7 +239,9 @@ def _resized(grad: torch.Tensor, root: torch.Tensor) -> torch.Tensor:
     return aten.as_strided.default(grad.contiguous(), spec.sizes, spec.strides)
 
 
-def while_loop(rec: "Recorder", cond_fn: Any, body_fn: Any, carried: Sequence[Any]) -> Any:
+def while_loop(
+    rec: "Recorder", cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Sequence[Any]
+) -> Any:
     tape = rec.tape
     initial, structure = pytree.tree_flatten(tuple(carried))
     if not all(has_value(item) or type(item) in _INTEGERS for item in initial):
@@ -246,7 +250,7 @@ def while_loop(rec: "Recorder", cond_fn: Any, body_fn: Any, carried: Sequence[An
     def fresh(item: Any) -> Any:
         return value_of(item).spec.dense() if has_value(item) else tape.symbols.env.unbacked(int)
 
-    def traced(function: Any) -> tuple[TracedBody, list[Node]]:
+    def traced(function: Callable[..., Any]) -> tuple[TracedBody, list[Node]]:
         parameters: list[Node] = []
 
         def arguments() -> Any:

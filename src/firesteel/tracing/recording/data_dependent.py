@@ -2,12 +2,13 @@
 
 import operator
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firesteel.core.registry import recording
-from firesteel.core.size import SYMBOLIC, identity
+from firesteel.core.size import SYMBOLIC, TracedSize, identity
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import GUESS, Unsupported
@@ -22,7 +23,7 @@ aten = torch.ops.aten
 
 
 @recording(aten._local_scalar_dense.default)
-def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
+def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
     node = d.read(tensor)
     if (known := d.evaluate(node)) is not None:
         with fakes.plain_kernels():
@@ -33,7 +34,7 @@ def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
 
 
 @recording(aten.equal.default)
-def _equal(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor) -> Any:
+def _equal(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor) -> object:
     """Only PyTorch's own composites get here, to validate arguments. The graph asserts that they find nothing amiss."""
     if a.shape != b.shape:
         return False
@@ -53,12 +54,12 @@ def _assert_guess(d: "OperatorDispatcher", truth: Node) -> None:
 
 
 @recording(aten.allclose.default, aten.is_set_to.default)
-def _python_bool(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
+def _python_bool(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
     raise Unsupported("data-dependent-branch", "comparing two tensors gives a bool that depends on their data")
 
 
 @recording(aten.linalg_lstsq.default)
-def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> object:
     """Some drivers give residuals only for a matrix of full rank, which the graph asserts."""
     op, specs = aten.linalg_lstsq.default, [value_of(t).spec.specialised() for t in (a, b)]
     try:
@@ -74,8 +75,8 @@ def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *a
 
 @recording(aten.unique_consecutive.default)
 def _unique_consecutive(
-    d: "OperatorDispatcher", tensor: Any, inverse: bool = False, counts: bool = False, dim: Any = None
-) -> Any:
+    d: "OperatorDispatcher", tensor: torch.Tensor, inverse: bool = False, counts: bool = False, dim: Any = None
+) -> object:
     """Its fake rule mistakes a negative `dim`."""
     if dim is None or not -tensor.dim() <= dim < 0:
         return NotImplemented
@@ -83,7 +84,7 @@ def _unique_consecutive(
 
 
 @recording(aten._ctc_loss.default, aten._ctc_loss.Tensor)
-def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> Any:
+def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> object:
     spec = value_of(log_probs).spec
     steps, batch, _ = spec.sizes
     states = d.tape.symbols.env.unbacked(int, least=1)
@@ -95,14 +96,14 @@ def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> A
 
 
 @recording(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
-def _ctc_loss_backward(d: "OperatorDispatcher", *args: Any) -> Any:
+def _ctc_loss_backward(d: "OperatorDispatcher", *args: Any) -> object:
     op = aten._ctc_loss_backward.Tensor if isinstance(args[3], torch.Tensor) else aten._ctc_loss_backward.default
     operands = mapped(d.tape.operand, mapped(d.read, args))
     return d.fakes_for(d.tape.append(op, operands, {}, value_of(args[1]).spec.dense()))
 
 
 @recording(aten.nonzero.default)
-def _nonzero(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
+def _nonzero(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
     found = d.tape.call_once(aten.nonzero.default, d.read(tensor))
     return d.fakes_for(d.tape.call(aten.clone.default, found))
 
@@ -112,7 +113,9 @@ def _is_mask(index: Any) -> bool:
 
 
 @recording(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
-def _check_masks(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _check_masks(
+    d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any
+) -> object:
     """The fake rules accept a mask of any size."""
     dim = 0
     for index in indices:
@@ -127,7 +130,7 @@ def _check_masks(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[An
 
 
 @recording(aten.index.Tensor)
-def _index_by_mask(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any]) -> Any:
+def _index_by_mask(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any]) -> object:
     """A mask becomes its `nonzero`, so that two tensors indexed by one mask have one size."""
     if not any(map(_is_mask, indices)):
         return NotImplemented
@@ -142,7 +145,7 @@ def _index_by_mask(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[
     return d.fakes_for(d.tape.call(aten.index.Tensor, d.read(tensor), expanded))
 
 
-def _depends_on_data(d: "OperatorDispatcher", *numbers: Any) -> bool:
+def _depends_on_data(d: "OperatorDispatcher", *numbers: object) -> bool:
     return d.tape.symbolic and not all(map(d.tape.symbols.is_backed, numbers))
 
 
@@ -174,7 +177,7 @@ def _bounds(d: "OperatorDispatcher", length: Any, start: Any, end: Any, step: An
 @recording(aten.slice.Tensor)
 def _slice(
     d: "OperatorDispatcher", tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
-) -> Any:
+) -> object:
     spec = value_of(tensor).spec
     if not spec.sizes or not _depends_on_data(d, start, end, step, tensor.size(dim)):
         return NotImplemented
@@ -186,8 +189,8 @@ def _slice(
 
 @recording(aten.slice_backward.default)
 def _slice_backward(
-    d: "OperatorDispatcher", grad: torch.Tensor, size: Any, dim: int, start: Any, end: Any, step: Any
-) -> Any:
+    d: "OperatorDispatcher", grad: torch.Tensor, size: Sequence[TracedSize], dim: int, start: Any, end: Any, step: Any
+) -> object:
     if not _depends_on_data(d, start, end, step, size[dim]):
         return NotImplemented
     start, end, _ = _bounds(d, size[dim], start, end, step)
@@ -205,7 +208,7 @@ def _position(d: "OperatorDispatcher", index: Any, length: Any) -> Any:
 
 
 @recording(aten.select.int)
-def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any) -> Any:
+def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any) -> object:
     spec = value_of(tensor).spec
     if not spec.sizes or not _depends_on_data(d, index, tensor.size(dim)):
         return NotImplemented
@@ -216,7 +219,9 @@ def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any)
 
 
 @recording(aten.select_backward.default)
-def _select_backward(d: "OperatorDispatcher", grad: torch.Tensor, size: Any, dim: int, index: Any) -> Any:
+def _select_backward(
+    d: "OperatorDispatcher", grad: torch.Tensor, size: Sequence[TracedSize], dim: int, index: Any
+) -> object:
     if not _depends_on_data(d, index, size[dim]):
         return NotImplemented
     zeros = d.tape.call(aten.zeros.default, size, dtype=grad.dtype, device=grad.device)

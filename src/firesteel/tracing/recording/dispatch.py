@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from firesteel.operators import lookup
 from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
+from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording import data_dependent, preconditions, rewrites  # noqa: F401 (two register rules)
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import functional_twin
@@ -37,7 +38,7 @@ class OperatorDispatcher:
         self.recording = False
         self._callback = callback
 
-    def _handle(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def _handle(self, op: Operator, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for kind in types:
             if kind is not FakeTensor and kind.__torch_dispatch__ is not fakes.dispatch_of_plain_tensors:
                 return self._by_subclasses(op, types, args, kwargs)
@@ -57,7 +58,7 @@ class OperatorDispatcher:
             self.record(aten.fill_.Scalar, result, _filler(result.dtype))
         return result
 
-    def _by_subclasses(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def _by_subclasses(self, op: Operator, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         wrappers = tuple(kind for kind in types if kind is not FakeTensor)
         if is_dtensor(wrappers[0]):
             return NotImplemented  # PyTorch's own dispatch then hands us the operators on its shards
@@ -67,13 +68,13 @@ class OperatorDispatcher:
                 return result
         raise TypeError(f"Multiple dispatch failed for '{op}'; all __torch_dispatch__ handlers returned NotImplemented")
 
-    def _infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _infer(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op._schema.is_mutable or any(type(a) is torch.Tensor for a in leaves(args)):
             return self.mode.by_pytorch(op, args, kwargs)
         inference = self.tape.inference
         return mapped(inference.fake, inference.result(op, mapped(_spec, args), mapped(_spec, kwargs)))
 
-    def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+    def record(self, op: Operator, *args: Any, **kwargs: Any) -> Any:
         """Records one operator on fakes, and returns what it returns."""
         entry = lookup(op)
         if self.tape.symbolic and not entry.identity:
@@ -131,7 +132,7 @@ class OperatorDispatcher:
 
         return mapped(wrap, self.tape.unpack(node))
 
-    def view(self, op: Any, tensor: torch.Tensor, *args: Any, spec: Spec | None = None, **kwargs: Any) -> Any:
+    def view(self, op: Operator, tensor: torch.Tensor, *args: Any, spec: Spec | None = None, **kwargs: Any) -> Any:
         """Views cost nothing until they are read. `spec` is the result, where the caller knows better than PyTorch."""
         value = value_of(tensor)
         if any(isinstance(a, torch.Tensor) for a in leaves(args)) or not lookup(op).builtin:
@@ -154,7 +155,7 @@ class OperatorDispatcher:
         set_value(tensor, value)
         return tensor
 
-    def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _write(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         schema, twin = op._schema, functional_twin(op)
         targets = [lookup(op).argument(args, kwargs, name) for _, name in lookup(op).written]
         if not (lookup(op).builtin or torch.is_inference_mode_enabled()) and any(
@@ -238,7 +239,7 @@ class OperatorDispatcher:
         return values[node]
 
 
-def _tracking_parts(op: Any, args: Any) -> contextlib.AbstractContextManager[object]:
+def _tracking_parts(op: Operator, args: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
     """Inference skips autograd, which would have taken a composite apart where its views and writes still count."""
     skipped = torch.is_inference_mode_enabled() or any(type(a) is FakeTensor and a.is_inference() for a in args[:1])
     return global_state.tracking_views() if skipped and not fakes.tracks_itself(op) else contextlib.nullcontext()
@@ -251,7 +252,7 @@ def _filler(dtype: torch.dtype) -> bool | int | float:
     return True if dtype == torch.bool else torch.iinfo(dtype).max
 
 
-def _too_large(result: Any) -> bool:
+def _too_large(result: object) -> bool:
     if type(result) is not Spec:
         return False
     return result.symbolic or math.prod(result.sizes) > _FOLDED_ELEMENTS or result.device.type != "cpu"
@@ -261,7 +262,7 @@ def _spec(arg: Any) -> Any:
     return Spec.of(arg) if isinstance(arg, torch.Tensor) else arg
 
 
-def _options_from_out(twin: Any, options: dict[str, Any], out: Any) -> dict[str, Any]:
+def _options_from_out(twin: Operator, options: dict[str, Any], out: Any) -> dict[str, Any]:
     """`out=` also tells factories and reductions which dtype and device to work in."""
     accepted = {a.name for a in twin._schema.arguments if a.kwarg_only and options.get(a.name) is None}
     if not isinstance(out, torch.Tensor) or "dtype" in options:

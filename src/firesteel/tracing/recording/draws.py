@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core.registry import recording
+from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import define_operator
 from firesteel.tracing.recording.memory import value_of
@@ -21,7 +22,9 @@ aten = torch.ops.aten
 
 
 @recording(aten.bernoulli_.float)
-def _bernoulli(d: "OperatorDispatcher", target: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+def _bernoulli(
+    d: "OperatorDispatcher", target: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None
+) -> object:
     """`bernoulli.p` fills a contiguous tensor, so it is given the dimensions in the order of the target's memory."""
     spec = value_of(target).spec
     if generator is not None:
@@ -35,8 +38,13 @@ def _bernoulli(d: "OperatorDispatcher", target: torch.Tensor, p: float = 0.5, *,
 
 @recording(aten.normal_.default)
 def _normal(
-    d: "OperatorDispatcher", target: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Any = None
-) -> Any:
+    d: "OperatorDispatcher",
+    target: torch.Tensor,
+    mean: float = 0,
+    std: float = 1,
+    *,
+    generator: torch.Generator | None = None,
+) -> object:
     """A clone of a tensor with gaps may be contiguous, and the CPU has another algorithm for those."""
     if generator is not None or value_of(target).spec.is_dense():
         return NotImplemented
@@ -45,8 +53,13 @@ def _normal(
 
 @recording(getattr(aten.random_, "from"))
 def _integers(
-    d: "OperatorDispatcher", target: torch.Tensor, low: int, high: int | None, *, generator: Any = None
-) -> Any:
+    d: "OperatorDispatcher",
+    target: torch.Tensor,
+    low: int,
+    high: int | None,
+    *,
+    generator: torch.Generator | None = None,
+) -> object:
     """The same values as its twin, whose name is a keyword and so cannot be written in an exported program."""
     if generator is not None or high is None:
         return NotImplemented
@@ -57,7 +70,7 @@ _FACTORIES = aten.rand, aten.randn, aten.randint, aten.randperm, aten.normal, at
 
 
 @recording(*[getattr(packet, name) for packet in _FACTORIES for name in packet.overloads() if name.endswith("out")])
-def _into_out(d: "OperatorDispatcher", *args: Any, out: torch.Tensor, **options: Any) -> Any:
+def _into_out(d: "OperatorDispatcher", *args: Any, out: torch.Tensor, **options: Any) -> object:
     """Their functional twins fill a contiguous tensor."""
     if not value_of(out).spec.is_contiguous and not value_of(out).spec.is_empty:
         raise Unsupported("unsupported-operator", "random numbers are drawn into an out= that is not contiguous")
@@ -65,7 +78,7 @@ def _into_out(d: "OperatorDispatcher", *args: Any, out: torch.Tensor, **options:
 
 
 @functools.cache
-def _with_same_strides(op: Any) -> Any:
+def _with_same_strides(op: Operator) -> Any:
     """An operator that returns what `op` would write to a tensor, by drawing into a new one with its strides."""
 
     def draw(like: torch.Tensor, *numbers: float) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """From nodes of the tape to a `torch.fx` graph in the functional form that back ends take."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from firesteel.tracing.recording.trees import mapped
 aten = torch.ops.aten
 
 
-def needed(tape: Tape, roots: Sequence[Any], given: Any = ()) -> list[Node]:
+def needed(tape: Tape, roots: Sequence[object], given: Container[Node] = ()) -> list[Node]:
     """The nodes that `roots` need, down to those `given`, with the nodes that define the symbols in their sizes."""
     roots = list(roots)
     while True:
@@ -38,7 +38,7 @@ def emit(
 ) -> fx.GraphModule:
     """`writes` pairs a placeholder with its new contents."""
     graph = fx.Graph()
-    attributes: dict[str, Any] = {}
+    attributes: dict[str, object] = {}
     made: dict[Node, fx.Node] = {}
 
     def annotate(target: fx.Node, node: Node) -> fx.Node:
@@ -51,7 +51,7 @@ def emit(
             target.meta["recompute"] = node.recompute
         return target
 
-    def attribute(value: Any, stem: str) -> fx.Node:
+    def attribute(value: object, stem: str) -> fx.Node:
         name = f"{stem}{len(attributes)}"
         attributes[name] = value
         return graph.create_node("get_attr", name)

@@ -1,12 +1,14 @@
 """Finds or defines the functional twin of an operator that writes: one that returns the new contents instead."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from firesteel.core.forking import fork_safe_lock
 from firesteel.operators import lookup
+from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.trees import mapped
 
@@ -15,13 +17,13 @@ aten = torch.ops.aten
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
-def _signature(op: Any, ignoring: tuple[str, ...] = ()) -> list[tuple[str, str]]:
+def _signature(op: Operator, ignoring: tuple[str, ...] = ()) -> list[tuple[str, str]]:
     arguments = [a for a in op._schema.arguments if not a.is_out and not (a.kwarg_only and a.name in ignoring)]
     return [(a.name if a.kwarg_only else "", str(a.type)) for a in arguments]
 
 
 @functools.cache
-def functional_twin(op: Any) -> Any:
+def functional_twin(op: Operator) -> Any:
     """An operator with the same arguments, `out=` aside, that writes nothing.
 
     It returns those results of `op` that are not its arguments, and then the new contents of the written arguments.
@@ -48,7 +50,7 @@ def _library() -> torch.library.Library:
     return torch.library.Library("firesteel_functional", "FRAGMENT")
 
 
-def _define_twin(op: Any) -> Any:
+def _define_twin(op: Operator) -> Any:
     """An operator that runs `op` on copies of the arguments that it writes."""
     schema, written = op._schema, lookup(op).written
     if any(a.is_out for a in schema.arguments) and op.namespace == "aten":
@@ -81,7 +83,7 @@ def _define_twin(op: Any) -> Any:
 
 
 @functools.cache
-def in_grad_mode(op: Any) -> Any:
+def in_grad_mode(op: Operator) -> Any:
     """An operator that runs `op` with grad mode on, for kernels that otherwise leave out what their backward needs."""
 
     def run(*args: Any) -> Any:
@@ -92,7 +94,7 @@ def in_grad_mode(op: Any) -> Any:
     return define_operator(str(op).replace(".", "_"), schema[schema.index("(") :], run)
 
 
-def define_operator(name: str, signature: str, kernel: Any) -> Any:
+def define_operator(name: str, signature: str, kernel: Callable[..., Any]) -> Any:
     with _defining:
         library = _library()
         while hasattr(torch.ops.firesteel_functional, name):  # the operator has been defined anew

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -89,7 +89,7 @@ class _Probe(torch.autograd.Function):
         return make(0)
 
 
-def reachable(starts: Iterable[Any], stops: Any = ()) -> set[Any]:
+def reachable(starts: Iterable[Any], stops: Container[object] = ()) -> set[Any]:
     """The autograd nodes that a backward pass from `starts` can come to. It goes no further than `stops`."""
     seen: set[Any] = set()
     pending = list(starts)

@@ -1,7 +1,7 @@
 """From the Specs of an operator's arguments to the Specs of its results."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from firesteel.core.size import SYMBOLIC, hint, identity
 from firesteel.operators import lookup
 from firesteel.torch_private import fakes
 from firesteel.torch_private.fakes import LazyFakeMode
+from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.trees import leaves, mapped
@@ -19,7 +20,7 @@ from firesteel.tracing.recording.trees import leaves, mapped
 aten = torch.ops.aten
 
 _MISSING = object()
-_STATIC_RESULTS: dict[Any, Any] = {}
+_STATIC_RESULTS: dict[Hashable, Any] = {}
 _STATIC_LIMIT = 50_000
 
 
@@ -29,8 +30,8 @@ class Inference:
     def __init__(self, mode: LazyFakeMode, need_symbols: Callable[[], Any]) -> None:
         self._mode = mode
         self._need_symbols = need_symbols
-        self._symbolic_results: dict[Any, Any] = {}
-        self._metas: dict[Any, torch.Tensor] = {}
+        self._symbolic_results: dict[Hashable, Any] = {}
+        self._metas: dict[Hashable, torch.Tensor] = {}
         self.facts = 0  # counts runtime asserts, which a remembered result would not repeat
 
     def meta(self, spec: Spec) -> torch.Tensor:
@@ -49,7 +50,7 @@ class Inference:
         """A new fake tensor for a Spec; anything else stays as it is. Its storage says nothing about aliasing."""
         return self._mode.make(self.meta(spec), spec.device) if type(spec) is Spec else spec
 
-    def result(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def result(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         symbolic = False
 
         def freeze(arg: Any) -> Any:
@@ -85,7 +86,7 @@ class Inference:
         env = self._mode.shape_env
         return self.facts, len(env.var_to_range) if env else 0
 
-    def _compute(self, op: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
+    def _compute(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], symbolic: bool) -> Any:
         flat = leaves((args, kwargs))
         tensors = [a for a in flat if type(a) is Spec]
         if op is aten.as_strided.default:
@@ -137,7 +138,7 @@ class Inference:
             return _corrected(op, args, kwargs, result)
         return result
 
-    def _second_opinion(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+    def _second_opinion(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], error: Exception) -> Any:
         """The kernel may have refused the blank values alone: it stands only if the fake rule refuses too."""
         try:
             return self._by_pytorch(op, args, kwargs)
@@ -145,7 +146,7 @@ class Inference:
             faults.reraise_unless_refusal(second)
             raise error from None
 
-    def _by_meta_kernel(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _by_meta_kernel(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         cpu = torch.device("cpu")
         try:
             result = self._mode.by_meta_kernel(op, mapped(self.fake, args), mapped(self.fake, kwargs))
@@ -153,7 +154,7 @@ class Inference:
             return self._by_pytorch(op, args, kwargs)
         return mapped(lambda t: _spec_of(op, t, cpu), result)
 
-    def _by_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _by_pytorch(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             result = self._mode.by_pytorch(op, mapped(self.fake, args), mapped(self.fake, kwargs))
         except fakes.DataDependent:
@@ -177,7 +178,7 @@ class Inference:
         return mapped(lambda t: _spec_of(op, t, None), result)
 
 
-def _at_present_sizes(op: Any, args: Any, kwargs: Any) -> Any:
+def _at_present_sizes(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What the real kernel gives at the sizes of this trace, or None if it cannot say."""
 
     def fixed(arg: Any) -> Any:
@@ -199,7 +200,7 @@ def _at_present_sizes(op: Any, args: Any, kwargs: Any) -> Any:
         return None
 
 
-def _corrected(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+def _corrected(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
     """Fake rules get some layouts and auxiliary results wrong, where the kernel is the judge."""
     real = _at_present_sizes(op, args, kwargs)
     if real is None or len(leaves(real)) != len(leaves(result)):
@@ -221,7 +222,7 @@ def _corrected(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     return mapped(correct, result)
 
 
-def _as_unique_kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+def _as_unique_kernel(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
     """The kernels put `dim` outermost in memory, and leave empty some results that were not asked for."""
     values, *others = result
     if (dim := lookup(op).argument(args, kwargs, "dim")) is not None:
@@ -231,11 +232,11 @@ def _as_unique_kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     return values, *others
 
 
-def _is_symbolic(result: Any) -> bool:
+def _is_symbolic(result: object) -> bool:
     return result.symbolic if type(result) is Spec else isinstance(result, SYMBOLIC)
 
 
-def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
+def _takes_blanks(op: Operator, tensors: list[Spec]) -> bool:
     entry = lookup(op)
     if entry.returns == "nothing" or entry.uninitialised or not entry.pure:
         return False
@@ -243,13 +244,13 @@ def _takes_blanks(op: Any, tensors: list[Spec]) -> bool:
     return floats or len(tensors) == 1 or entry.integers is not None
 
 
-def _accepts_any_values(op: Any, tensors: list[Spec]) -> bool:
+def _accepts_any_values(op: Operator, tensors: list[Spec]) -> bool:
     """Whether a kernel that refuses blanks would refuse other values too. A mask's values decide a size."""
     masks = any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
     return not masks and lookup(op).integers == "indices"
 
 
-def _spec_of(op: Any, result: Any, device: torch.device | None) -> Any:
+def _spec_of(op: Operator, result: Any, device: torch.device | None) -> Any:
     if not isinstance(result, torch.Tensor):
         return result
     if result.layout != torch.strided or result.is_quantized or result.is_nested:

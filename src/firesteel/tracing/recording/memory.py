@@ -6,6 +6,7 @@ backwards.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class TracedValue:
         self.read_from: Node | None = None
 
     def view(
-        self, spec: Spec, op: Any = None, args: Any = (), kwargs: Any = None, index: int | None = None
+        self, spec: Spec, op: Any = None, args: Sequence[Any] = (), kwargs: Any = None, index: int | None = None
     ) -> "TracedValue":
         made = TracedValue(self.storage, spec)
         made.parent, made.op, made.args, made.kwargs, made.index = self, op, args, kwargs or {}, index
@@ -72,7 +73,7 @@ def value_of(tensor: torch.Tensor) -> TracedValue:
         raise Unsupported("unsupported-tensor", "an operator was given a tensor that the trace did not see") from None
 
 
-def has_value(tensor: Any) -> bool:
+def has_value(tensor: object) -> bool:
     return "_firesteel_value" in getattr(tensor, "__dict__", ())
 
 

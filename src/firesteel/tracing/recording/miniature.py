@@ -5,15 +5,17 @@ size and stride of the result factorises back into the original sizes.
 """
 
 import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from firesteel.core import faults
 from firesteel.core.layout import Spec
-from firesteel.core.size import SYMBOLIC, hint, identity, times
+from firesteel.core.size import SYMBOLIC, TracedSize, hint, identity, times
 from firesteel.operators import lookup
 from firesteel.torch_private.fakes import plain_kernels
+from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording.trees import leaves, mapped
 
 _PRIMES = [n for n in range(2, 200) if all(n % d for d in range(2, n))]
@@ -27,12 +29,14 @@ class NoAnswer(Exception):
     """The real kernel cannot be asked, or its answer does not carry over."""
 
 
-def has_miniature(op: Any) -> bool:
+def has_miniature(op: Operator) -> bool:
     """Whether every size of its results is a size of its arguments."""
     return torch.Tag.pointwise in op.tags or lookup(op).inference == "miniature"
 
 
-def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...] = (0, 1)) -> Any:
+def run_on_blanks(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], fills: tuple[int | None, ...] = (0, 1)
+) -> Any:
     """The Specs of `op` on tensors full of the first of `fills` that it accepts; None means arbitrary numbers."""
     op = lookup(op).stand_in or op
     if lookup(op).seeded:
@@ -74,7 +78,7 @@ def run_on_blanks(op: Any, args: Any, kwargs: Any, fills: tuple[int | None, ...]
     raise errors[0]
 
 
-def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
+def run_in_miniature(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The Specs of an operator that `has_miniature`."""
     sized = [i for i, a in enumerate(op._schema.arguments[: len(args)]) if a.name in _SIZE_ARGUMENTS]
     sizes = [n for a in leaves((args, kwargs)) if isinstance(a, Spec) for n in a.sizes] + leaves(
@@ -86,7 +90,7 @@ def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
     originals = dict(zip(_PRIMES, sorted(distinct.values(), key=hint)))
     primes = {identity(n): prime for prime, n in originals.items()}
 
-    def shrink_size(n: Any) -> int:
+    def shrink_size(n: TracedSize) -> int:
         return primes.get(identity(n), identity(n))
 
     def shrink(arg: Any) -> Any:
@@ -99,7 +103,7 @@ def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
             raise NoAnswer
         return arg.viewed(size, _shrink_strides(arg, size), 0)
 
-    def grow_number(small: int) -> Any:
+    def grow_number(small: TracedSize) -> TracedSize:
         if small == 0:
             return 0
         full = 1
@@ -122,7 +126,7 @@ def run_in_miniature(op: Any, args: Any, kwargs: Any) -> Any:
 def _shrink_strides(spec: Spec, size: list[int]) -> list[int]:
     """Strides for `size` that are ordered, equal, zero and dense exactly where those of `spec` are."""
     strides = [0] * len(size)
-    seen: dict[Any, int] = {0: 0}
+    seen: dict[Hashable, int] = {0: 0}
     reach, small_reach = 1, 1
     for dim in reversed(spec.order):
         step = identity(spec.strides[dim])

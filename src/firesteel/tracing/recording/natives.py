@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,7 +26,7 @@ _HANDLERS: dict[str, Handler] = {}
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
-def call(rec: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
+def call(rec: "Recorder", function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = None
     if isinstance(function, types.GetSetDescriptorType):
         function = function.__get__ if len(args) == 1 else function.__set__
@@ -59,20 +59,20 @@ def _handles(*names: str) -> Callable[[Function], Function]:
     "get _version",
     "get _cdata",
 )
-def _needs_real_tensor(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _needs_real_tensor(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
     raise Unsupported("unsupported-operator", f"`{name}` needs a real tensor")
 
 
 @_handles("storage_offset")
-def _storage_offset(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
+def _storage_offset(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
     if has_value(tensor):
         value_of(tensor).storage.offset_matters = True
     return function(tensor)
 
 
 @_handles("tolist")
-def _tolist(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
+def _tolist(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
     if has_value(tensor) and (known := rec.dispatcher.evaluate(rec.dispatcher.read(tensor))) is not None:
         with fakes.plain_kernels():
             return known.tolist()
@@ -83,7 +83,7 @@ def _tolist(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
 
 
 @_handles("__bool__", "is_nonzero")
-def _truth(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
+def _truth(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
     if not has_value(tensor) or rec.decide(tensor.numel() != 1):
         return function(tensor)
     node = rec.dispatcher.read(tensor)
@@ -97,7 +97,7 @@ def _truth(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
 
 
 @_handles("__int__", "__float__", "__index__")
-def _convert(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
+def _convert(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
     name = function.__name__
     if rec.decide(tensor.numel() != 1) or (name == "__index__" and tensor.is_floating_point()):
         return function(tensor)
@@ -105,23 +105,23 @@ def _convert(rec: "Recorder", function: Any, tensor: torch.Tensor, /) -> Any:
 
 
 @_handles("equal")
-def _equal(rec: "Recorder", function: Any, a: torch.Tensor, other: torch.Tensor, /) -> Any:
+def _equal(rec: "Recorder", function: Callable[..., Any], a: torch.Tensor, other: torch.Tensor, /) -> object:
     return a.shape == other.shape and (a == other).all().item()
 
 
 @_handles("allclose")
-def _allclose(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _allclose(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     return torch.isclose(*args, **kwargs).all().item()
 
 
-def _is_position(index: Any) -> bool:
+def _is_position(index: object) -> bool:
     if not isinstance(index, torch.Tensor) or index.dim() or index.dtype in (torch.bool, torch.uint8):
         return False
     return not (index.is_floating_point() or index.is_complex()) and index.device.type == "cpu"
 
 
 @_handles("__getitem__", "__setitem__")
-def _subscript(rec: "Recorder", function: Any, tensor: Any, index: Any, /, *value: Any) -> Any:
+def _subscript(rec: "Recorder", function: Callable[..., Any], tensor: Any, index: Any, /, *value: Any) -> object:
     """PyTorch's indexing would ask for the values of bounds that are tensors, so those are applied here first."""
     items = list(index) if type(index) is tuple else [index]
     if isinstance(index, torch.Tensor) and index.dtype == torch.bool and index.dim() == 0:
@@ -135,7 +135,7 @@ def _subscript(rec: "Recorder", function: Any, tensor: Any, index: Any, /, *valu
     def number(part: Any) -> Any:
         return _convert(rec, torch.Tensor.__index__, part) if isinstance(part, torch.Tensor) else part
 
-    def from_data(part: Any) -> bool:
+    def from_data(part: object) -> bool:
         return isinstance(part, SYMBOLIC) and not rec.tape.symbols.is_backed(part)
 
     for i, item in enumerate(items):
@@ -174,7 +174,7 @@ def _dimensions_indexed(item: Any) -> int:
 
 
 @_handles("narrow")
-def _narrow(rec: "Recorder", function: Any, tensor: Any, dim: Any, start: Any, length: Any, /) -> Any:
+def _narrow(rec: "Recorder", function: Callable[..., Any], tensor: Any, dim: Any, start: Any, length: Any, /) -> object:
     start = start.item() if _is_position(start) else start
     if not rec.tape.symbolic or rec.tape.symbols.is_backed(start):
         return function(tensor, dim, start, length)
@@ -186,7 +186,7 @@ def _narrow(rec: "Recorder", function: Any, tensor: Any, dim: Any, start: Any, l
 
 
 @_handles("tensor", "as_tensor", "asarray")
-def _from_data(rec: "Recorder", function: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _from_data(rec: "Recorder", function: Callable[..., Any], data: Any, /, *args: Any, **kwargs: Any) -> object:
     """A tensor from nested lists that hold symbolic numbers or tensors."""
     parts = leaves(data)
     if isinstance(data, torch.Tensor) or not any(isinstance(part, (*SYMBOLIC, torch.Tensor)) for part in parts):
@@ -210,7 +210,9 @@ def _from_data(rec: "Recorder", function: Any, data: Any, /, *args: Any, **kwarg
 
 
 @_handles("new_tensor")
-def _new_tensor(rec: "Recorder", function: Any, tensor: torch.Tensor, data: Any, /, **kwargs: Any) -> Any:
+def _new_tensor(
+    rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, data: Any, /, **kwargs: Any
+) -> object:
     if isinstance(data, torch.Tensor):
         return function(tensor, data, **kwargs)
     given = {name: value for name, value in kwargs.items() if value is not None}
@@ -218,7 +220,7 @@ def _new_tensor(rec: "Recorder", function: Any, tensor: torch.Tensor, data: Any,
 
 
 @_handles("set data")
-def _set_data(rec: "Recorder", function: Any, tensor: torch.Tensor, new: Any, /) -> None:
+def _set_data(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, new: Any, /) -> None:
     if not (has_value(tensor) and has_value(new)) or rec.tape.block is not rec.tape.top:
         raise Unsupported("unsupported-operator", "`.data` is assigned on a subclass, in a branch or in backward")
     function(tensor, new)
@@ -228,7 +230,7 @@ def _set_data(rec: "Recorder", function: Any, tensor: torch.Tensor, new: Any, /)
 
 
 @_handles("arange")
-def _arange(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _arange(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     """Here a float's value decides a size."""
     args = tuple(a.item() if _is_position(a) else a for a in args)
     args = tuple(rec.decide(a) if isinstance(a, torch.SymFloat) else a for a in args)
@@ -236,7 +238,7 @@ def _arange(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 @_handles("batch_norm")
-def _batch_norm(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _batch_norm(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     """A momentum that depends on data, as in a cumulative average, cannot be an argument of the kernel."""
     if len(args) < 7 or not isinstance(momentum := args[6], SYMBOLIC) or rec.tape.symbols.is_backed(momentum):
         return function(*args, **kwargs)
@@ -249,7 +251,7 @@ def _batch_norm(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) ->
 
 
 @_handles("tensor_split")
-def _tensor_split(rec: "Recorder", function: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _tensor_split(rec: "Recorder", function: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> object:
     if not args or not isinstance(cuts := args[0], torch.Tensor) or cuts.dtype != torch.long or cuts.dim() > 1:
         return function(tensor, *args, **kwargs)
     if cuts.dim() == 0:  # how many results there are
@@ -260,7 +262,7 @@ def _tensor_split(rec: "Recorder", function: Any, tensor: Any, /, *args: Any, **
 
 
 @_handles("one_hot")
-def _one_hot(rec: "Recorder", function: Any, tensor: torch.Tensor, num_classes: Any = -1, /) -> Any:
+def _one_hot(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, num_classes: Any = -1, /) -> object:
     """On fakes PyTorch would skip the checks of the values, and could not count the classes."""
     if tensor.dtype != torch.long or tensor.numel() == 0:
         return function(tensor, num_classes)
@@ -274,5 +276,5 @@ def _one_hot(rec: "Recorder", function: Any, tensor: torch.Tensor, num_classes: 
 
 
 @_handles("numel", "nelement")
-def _numel(rec: "Recorder", function: Any, tensor: Any, /) -> Any:
+def _numel(rec: "Recorder", function: Callable[..., Any], tensor: Any, /) -> object:
     return math.prod(tensor) if isinstance(tensor, torch.Size) else function(tensor)

@@ -4,6 +4,7 @@ Generated loops trust these. Each becomes a guard, or for a size that depends on
 call runs uncompiled, and gives eager's result or eager's error.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from firesteel.core.layout import dense_strides
 from firesteel.core.size import identity
 from firesteel.operators import lookup
+from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording.errors import GUESS
 from firesteel.tracing.recording.memory import value_of
 from firesteel.tracing.recording.trees import mapped
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 
-def require(d: "OperatorDispatcher", op: Any, args: Any) -> None:
+def require(d: "OperatorDispatcher", op: Operator, args: Sequence[Any]) -> None:
     if (rule := lookup(op).precondition) is None:
         return
     for condition in rule(

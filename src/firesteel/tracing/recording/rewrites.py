@@ -1,14 +1,15 @@
 """Operators that are not recorded as they come: a rule returns the result, or NotImplemented for the usual way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firesteel.core.layout import Spec, dense_strides
 from firesteel.core.registry import define, recording
-from firesteel.core.size import SYMBOLIC, identity
+from firesteel.core.size import SYMBOLIC, TracedSize, identity
 from firesteel.torch_private import fakes
+from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import in_grad_mode
@@ -23,11 +24,11 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 
 
-def _ask_meta(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+def _ask_meta(dispatcher: "OperatorDispatcher", op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return dispatcher.mode.by_meta_kernel(op, args, kwargs)
 
 
-def _ask_pytorch(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+def _ask_pytorch(dispatcher: "OperatorDispatcher", op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return dispatcher.mode.by_pytorch(op, args, kwargs)
 
 
@@ -35,7 +36,7 @@ def _answer(question: Callable[..., Any]) -> Rule:
     return lambda dispatcher, op, args, kwargs: question(*args)
 
 
-def _run(dispatcher: "OperatorDispatcher", op: Any, args: Any, kwargs: Any) -> Any:
+def _run(dispatcher: "OperatorDispatcher", op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with fakes.plain_kernels():
         return op(*args, **kwargs)
 
@@ -54,7 +55,7 @@ define(torch.ops.profiler._record_function_exit._RecordFunction, answer=_run)
 
 
 @recording(aten.lift_fresh.default, aten.lift_fresh_copy.default)
-def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
+def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
     if has_value(tensor):
         return NotImplemented
     with fakes.plain_kernels():
@@ -63,27 +64,29 @@ def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
 
 
 @recording(aten._unsafe_view.default, aten._reshape_alias.default)
-def _plain_view(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, stride: Any = None) -> Any:
+def _plain_view(
+    d: "OperatorDispatcher", tensor: torch.Tensor, size: Sequence[TracedSize], stride: Any = None
+) -> object:
     return d.record(aten.view.default, tensor, size)
 
 
 @recording(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
-def _plain_split(d: "OperatorDispatcher", tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
+def _plain_split(d: "OperatorDispatcher", tensor: torch.Tensor, sizes: Sequence[TracedSize], dim: int = 0) -> object:
     return d.record(aten.split_with_sizes.default if isinstance(sizes, list) else aten.split.Tensor, tensor, sizes, dim)
 
 
 @recording(aten._efficientzerotensor.default)
-def _plain_zeros(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
+def _plain_zeros(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
     return d.record(aten.zeros.default, *args, **kwargs)
 
 
 @recording(aten.detach_.default)
-def _no_data(d: "OperatorDispatcher", tensor: torch.Tensor) -> Any:
+def _no_data(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
     return tensor
 
 
 @recording(aten.copy_.default)
-def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
+def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocking: bool = False) -> object:
     spec = value_of(target).spec
     if not isinstance(source, torch.Tensor):
         return _fill(d, target, source)
@@ -97,7 +100,7 @@ def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocki
 
 
 @recording(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
-def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> Any:
+def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> object:
     """Unlike other writes, eager lets these go to an expanded tensor."""
     whole = target
     for dim, step in enumerate(value_of(target).spec.strides):
@@ -116,12 +119,18 @@ def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> Any:
 
 
 @recording(aten.polygamma_.default)
-def _polygamma(d: "OperatorDispatcher", target: torch.Tensor, n: int) -> Any:
+def _polygamma(d: "OperatorDispatcher", target: torch.Tensor, n: int) -> object:
     return d.store(target, d.tape.call(aten.polygamma.default, n, d.read(target)))
 
 
 @recording(aten.resize_.default)
-def _resize(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
+def _resize(
+    d: "OperatorDispatcher",
+    tensor: torch.Tensor,
+    size: Sequence[TracedSize],
+    *,
+    memory_format: torch.memory_format | None = None,
+) -> object:
     value = value_of(tensor)
     if [*map(identity, size)] == [*map(identity, value.spec.sizes)] and memory_format is None:
         return tensor
@@ -134,20 +143,33 @@ def _resize(d: "OperatorDispatcher", tensor: torch.Tensor, size: Any, *, memory_
 
 
 @recording(aten.resize_as_.default)
-def _resize_as(d: "OperatorDispatcher", tensor: torch.Tensor, other: torch.Tensor, *, memory_format: Any = None) -> Any:
+def _resize_as(
+    d: "OperatorDispatcher",
+    tensor: torch.Tensor,
+    other: torch.Tensor,
+    *,
+    memory_format: torch.memory_format | None = None,
+) -> object:
     return _resize(d, tensor, other.shape, memory_format=memory_format)
 
 
 @recording(aten.set_.source_Tensor)
-def _set(d: "OperatorDispatcher", tensor: torch.Tensor, source: torch.Tensor) -> Any:
+def _set(d: "OperatorDispatcher", tensor: torch.Tensor, source: torch.Tensor) -> object:
     value = value_of(source)
     return d.rebind(tensor, value.view(value.spec))
 
 
 @recording(aten.native_batch_norm.default)
 def _batch_norm(
-    d: "OperatorDispatcher", x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
-) -> Any:
+    d: "OperatorDispatcher",
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    mean: torch.Tensor | None,
+    var: torch.Tensor | None,
+    training: bool,
+    *rest: Any,
+) -> object:
     """Its schema hides that it writes the running statistics."""
     if not training or mean is None:
         return NotImplemented
@@ -155,19 +177,19 @@ def _batch_norm(
 
 
 @recording(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
-def _library_batch_norm(d: "OperatorDispatcher", x: Any, *args: Any) -> Any:
+def _library_batch_norm(d: "OperatorDispatcher", x: torch.Tensor, *args: Any) -> object:
     results = d.record(aten.native_batch_norm.default, x, *args)
     return (*results, d.record(aten.empty.memory_format, [0], dtype=torch.uint8, device=x.device))
 
 
 @recording(aten.cudnn_batch_norm_backward.default)
-def _library_batch_norm_backward(d: "OperatorDispatcher", x: Any, grad: Any, *args: Any) -> Any:
+def _library_batch_norm_backward(d: "OperatorDispatcher", x: torch.Tensor, grad: torch.Tensor, *args: Any) -> object:
     *statistics, eps, _ = args
     return d.record(aten.native_batch_norm_backward.default, grad, x, *statistics, True, eps, [True, True, True])
 
 
 @recording(aten.mkldnn_rnn_layer.default)
-def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> Any:
+def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> object:
     """Only in grad mode does it make a workspace for backward, of a size that only the kernel knows."""
     if not torch.is_grad_enabled():
         return NotImplemented
@@ -180,7 +202,7 @@ def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> Any:
 
 
 @recording(aten._assert_scalar.default)
-def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> Any:
+def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> object:
     if isinstance(condition, SYMBOLIC):
         d.tape.symbols.check(d.tape.symbols.arithmetic(bool, condition), message)
     elif not condition:
@@ -188,15 +210,15 @@ def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> Any
 
 
 @recording(aten._assert_tensor_metadata.default)
-def _assert_metadata(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
+def _assert_metadata(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
     d.mode.by_pytorch(aten._assert_tensor_metadata.default, args, kwargs)
 
 
 @recording(aten._assert_async.default, aten._assert_async.msg)
-def _assert_tensor(d: "OperatorDispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> Any:
+def _assert_tensor(d: "OperatorDispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> object:
     d.tape.append(aten._assert_async.msg, (d.read(tensor), message), {}, None, effect=True)
 
 
 @recording(aten._linalg_check_errors.default)
-def _check_linalg(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> Any:
+def _check_linalg(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
     d.tape.append(aten._linalg_check_errors.default, mapped(d.read, args), kwargs, None, effect=True)
