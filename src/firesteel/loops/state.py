@@ -145,7 +145,7 @@ class GraphState:
         """Runs an expression whose value is like `example`. Returns views for its tensors, and names for the rest."""
         names = [next(self.names) for _ in leaves(example)]
 
-        def pattern(part: object) -> str:
+        def pattern(part: list[Any] | str | None) -> str:
             return tuple_text([pattern(each) for each in part]) if isinstance(part, list) else part or "_"
 
         target = pattern(fill(example, iter(names)))

@@ -92,8 +92,8 @@ class _Outside:
     def __init__(self, body: TracedBody) -> None:
         self._body = body
 
-    def __contains__(self, node: Node) -> bool:
-        return not self._body.owns(node)
+    def __contains__(self, node: object) -> bool:
+        return not (isinstance(node, Node) and self._body.owns(node))
 
 
 def _captured(rec: "Recorder", bodies: Sequence[TracedBody]) -> list[Node]:

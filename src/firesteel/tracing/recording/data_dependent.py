@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core.registry import recording
-from firesteel.core.size import SYMBOLIC, TracedSize, identity
+from firesteel.core.size import TracedSize, identity
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import GUESS, Unsupported
@@ -163,7 +163,7 @@ def _clamped(d: "OperatorDispatcher", bound: Any, length: Any) -> Any:
 def _bounds(d: "OperatorDispatcher", length: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any, Any]:
     """The clamped start and end of a slice, and how many elements it has."""
     symbols = d.tape.symbols
-    if isinstance(step, SYMBOLIC):
+    if isinstance(step, torch.SymInt):
         symbols.check(step > 0, "slice step must be positive")
     start = _clamped(d, start or 0 if type(start) is not torch.SymInt else start, length)
     end = length if end is None or identity(end) == sys.maxsize else _clamped(d, end, length)

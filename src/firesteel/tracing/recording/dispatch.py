@@ -38,7 +38,9 @@ class OperatorDispatcher:
         self.recording = False
         self._callback = callback
 
-    def _handle(self, op: Operator, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _handle(
+        self, op: Operator, types: Sequence[type[torch.Tensor]], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         for kind in types:
             if kind is not FakeTensor and kind.__torch_dispatch__ is not fakes.dispatch_of_plain_tensors:
                 return self._by_subclasses(op, types, args, kwargs)
@@ -58,7 +60,9 @@ class OperatorDispatcher:
             self.record(aten.fill_.Scalar, result, _filler(result.dtype))
         return result
 
-    def _by_subclasses(self, op: Operator, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _by_subclasses(
+        self, op: Operator, types: Sequence[type[torch.Tensor]], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         wrappers = tuple(kind for kind in types if kind is not FakeTensor)
         if is_dtensor(wrappers[0]):
             return NotImplemented  # PyTorch's own dispatch then hands us the operators on its shards

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from firesteel.core.layout import Spec
-from firesteel.core.size import identity
+from firesteel.core.size import TracedSize, identity
 from firesteel.operators import lookup
 from firesteel.operators.views import ViewWrite
 from firesteel.tracing.recording.errors import Unsupported
@@ -92,7 +92,7 @@ def check_overlap(target: torch.Tensor, source: Any) -> None:
     if mine.spec.is_empty or theirs.spec.is_empty or not (mine.spec.is_dense() and theirs.spec.is_dense()):
         return
 
-    def span(value: TracedValue) -> tuple[int, int]:
+    def span(value: TracedValue) -> tuple[TracedSize, TracedSize]:
         root, size = value.storage.root.spec, value.spec.dtype.itemsize
         start = distances[value.storage] + value.spec.offset * size - root.offset * root.dtype.itemsize
         return start, start + value.spec.span * size

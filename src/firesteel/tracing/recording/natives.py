@@ -59,7 +59,7 @@ def _handles(*names: str) -> Callable[[Function], Function]:
     "get _version",
     "get _cdata",
 )
-def _needs_real_tensor(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _needs_real_tensor(rec: "Recorder", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
     raise Unsupported("unsupported-operator", f"`{name}` needs a real tensor")
 
@@ -72,7 +72,7 @@ def _storage_offset(rec: "Recorder", function: Callable[..., Any], tensor: torch
 
 
 @_handles("tolist")
-def _tolist(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
+def _tolist(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> Any:
     if has_value(tensor) and (known := rec.dispatcher.evaluate(rec.dispatcher.read(tensor))) is not None:
         with fakes.plain_kernels():
             return known.tolist()
@@ -257,7 +257,7 @@ def _tensor_split(rec: "Recorder", function: Callable[..., Any], tensor: Any, /,
     if cuts.dim() == 0:  # how many results there are
         sections = rec.inputs.pinned(cuts)
         return function(tensor, rec.decide(cuts.item()) if sections is None else sections, *args[1:], **kwargs)
-    dim, bounds = args[1] if len(args) > 1 else 0, [None, *_tolist(rec, None, cuts), None]
+    dim, bounds = args[1] if len(args) > 1 else 0, [None, *_tolist(rec, function, cuts), None]
     return tuple(torch.ops.aten.slice.Tensor(tensor, dim, start, end) for start, end in itertools.pairwise(bounds))
 
 

@@ -39,7 +39,7 @@ def with_plain_ones(d: "OperatorDispatcher", operand: Any) -> Any:
     """Later stages broadcast only a plain 1. So a size such as `n // 2` is fixed where it is 1, as an input's is."""
     if isinstance(operand, torch.Tensor) and (spec := value_of(operand).spec).symbolic:
         for dim, size in enumerate(spec.sizes):
-            if type(identity(size)) is int:
+            if isinstance(size, int) or type(identity(size)) is int:
                 continue
             if d.tape.symbols.known(size == 1) if size.node.hint is None else size.node.hint == 1 and bool(size == 1):
                 spec = spec.viewed((*spec.sizes[:dim], 1, *spec.sizes[dim + 1 :]), spec.strides, spec.offset)

@@ -202,7 +202,7 @@ def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> object:
 
 
 @recording(aten._assert_scalar.default)
-def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> object:
+def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> None:
     if isinstance(condition, SYMBOLIC):
         d.tape.symbols.check(d.tape.symbols.arithmetic(bool, condition), message)
     elif not condition:
@@ -210,15 +210,15 @@ def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> obj
 
 
 @recording(aten._assert_tensor_metadata.default)
-def _assert_metadata(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
+def _assert_metadata(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> None:
     d.mode.by_pytorch(aten._assert_tensor_metadata.default, args, kwargs)
 
 
 @recording(aten._assert_async.default, aten._assert_async.msg)
-def _assert_tensor(d: "OperatorDispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> object:
+def _assert_tensor(d: "OperatorDispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> None:
     d.tape.append(aten._assert_async.msg, (d.read(tensor), message), {}, None, effect=True)
 
 
 @recording(aten._linalg_check_errors.default)
-def _check_linalg(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
+def _check_linalg(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> None:
     d.tape.append(aten._linalg_check_errors.default, mapped(d.read, args), kwargs, None, effect=True)
