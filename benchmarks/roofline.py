@@ -21,9 +21,12 @@ def _product_row(name: str, function: Callable, operands: list[torch.Tensor], pa
     from firesteel.devices.cpu import targets
     from firesteel.devices.cpu.gemm import choice
     from firesteel.devices.cpu.gemm.tiling import tiling_for
+    from firesteel.runtime.driver import load_run
 
     compiled = firesteel.compile(function, fullgraph=True)
-    spin, multiply_adds = choice.arithmetic(tiling_for(targets.host(), pairs), ROUNDS, torch.get_num_threads())
+    spin, multiply_adds = choice.arithmetic(
+        tiling_for(targets.host(), pairs), ROUNDS, torch.get_num_threads(), load_run
+    )
     ours, eager, peak = fastest(lambda: compiled(*operands), lambda: function(*operands), spin)
     rates = 2 * SIZE**3 / eager, 2 * SIZE**3 / ours, 2 * multiply_adds / peak
     return [
@@ -56,6 +59,7 @@ def _pointwise_row() -> list[str]:
 def run() -> str:
     from firesteel.devices.cpu import targets
     from firesteel.devices.cpu.gemm import choice
+    from firesteel.runtime.driver import load_run
 
     def scaled(left: torch.Tensor, right: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         return torch._scaled_mm(left, right, scale, scale, out_dtype=torch.float32)
@@ -64,7 +68,7 @@ def run() -> str:
     narrow = [inputs.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn).t(), torch.tensor(0.5)]
     rows = [
         _product_row("float32", lambda left, right: left @ right, [inputs, weight.t()], False),
-        _product_row("float8", scaled, narrow, choice.pairs_pay(targets.host())),
+        _product_row("float8", scaled, narrow, choice.pairs_pay(targets.host(), load_run)),
         _pointwise_row(),
     ]
     return table(["kernel", "eager", "firesteel", "measured peak", "share of peak"], rows)

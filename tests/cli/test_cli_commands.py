@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import firesteel
-from firesteel.artifact import cache
 from firesteel.cli import main
+from firesteel.core import cache
 
 
 def test_version_needs_no_torch():

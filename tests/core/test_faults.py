@@ -21,8 +21,8 @@ STAGES = {
     "passes": "firesteel.passes.driver:Rewriter.sweep",
     "partitioning": "firesteel.passes.partitioning:choose",
     "loops": "firesteel.loops.scheduler:schedule_graph",
-    "runtime": "firesteel.runtime.program:make_plan",
-    "machine code": "firesteel.devices.cpu.linking:CpuDevice.link",
+    "runtime": "firesteel.runtime.loader:load_graph",
+    "machine code": "firesteel.devices.cpu.backend:CpuDevice.generate",
 }
 
 

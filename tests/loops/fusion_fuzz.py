@@ -14,8 +14,8 @@ import torch
 from loops.loop_support import as_tuple, copies, trace
 from torch.fx.experimental.symbolic_shapes import eval_guards
 
+from firesteel.api.native import NativeBackend
 from firesteel.loops import groups, reuse
-from firesteel.runtime import compile_native
 
 SHAPES = ("n, 4, 6", "n * 4, 6", "n, 24", "n, 2, 12", "4, n, 6", "6, 4 * n", "n, 4, 2, 3", "n * 24,")
 STATEMENTS = [
@@ -85,7 +85,7 @@ def check_seed(seed):
             small["_ROWS_IN_CHUNK"] = choices.choice([(4, 3, 2), (5,), (7, 2)])
             patches.enter_context(mock.patch.multiple(groups, **small))
         graph = trace(scope["program"], *make_inputs(rows), symbolic=symbolic)
-        compiled = compile_native(graph, check_bounds=seed % 2 == 0)
+        compiled = NativeBackend(check_bounds=seed % 2 == 0)(graph)
     for n in (rows, 4) if symbolic else (rows,):
         ours = make_inputs(n)
         if symbolic and not eval_guards(graph, *ours):

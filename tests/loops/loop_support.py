@@ -3,9 +3,8 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from firesteel.api.native import compile_native
 from firesteel.loops.schedule import NativeStep
-from firesteel.loops.scheduler import schedule_graph
-from firesteel.runtime import compile_native
 
 TOLERANCES = {torch.float32: (1e-5, 2e-5), torch.float64: (1e-12, 1e-12)}
 
@@ -20,7 +19,7 @@ def trace(function, *inputs, symbolic=False):
 
 
 def kernels_of(function, *inputs, symbolic=False):
-    steps = schedule_graph(trace(function, *inputs, symbolic=symbolic)).steps
+    steps = compile_native.schedule(trace(function, *inputs, symbolic=symbolic)).steps
     return [step.code for step in steps if isinstance(step, NativeStep)]
 
 

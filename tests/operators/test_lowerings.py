@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from loops.loop_support import check, trace
 
-from firesteel.runtime import compile_native
+from firesteel.api.native import NativeBackend, compile_native
 
 aten = torch.ops.aten
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 7.0, 1e-3, -1e4, math.inf, -math.inf, math.nan]
@@ -203,7 +203,7 @@ def test_pooling(layout):
 def test_fused_dropout_is_seeded_and_looks_random():
     x = torch.ones(256, 256)
     graph = trace(lambda x: (*aten.native_dropout(x, 0.25, True), aten.bernoulli.p(x, 0.75)), x)
-    compiled = compile_native(graph, fused_random=True)
+    compiled = NativeBackend(fused_random=True)(graph)
     torch.manual_seed(1)
     out, mask, other = compiled.run(x)
     later = compiled.run(x)[1]

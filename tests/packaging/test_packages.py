@@ -221,8 +221,8 @@ def test_damage_anywhere_is_found_or_is_harmless(net_path, tmp_path):
 
 
 def test_a_newer_format_or_a_missing_part_is_explained(net_path, tmp_path):
-    with pytest.raises(ValueError, match="version 2 of the package format.*upgrade firesteel"):
-        load(with_manifest(net_path, tmp_path / "newer", version=2))
+    with pytest.raises(ValueError, match="version 3 of the package format.*upgrade firesteel"):
+        load(with_manifest(net_path, tmp_path / "newer", version=3))
     with pytest.raises(RuntimeError, match="operator elsewhere.op.default. Import the library"):
         load(with_manifest(net_path, tmp_path / "custom", operators=["elsewhere.op.default"]))
     target = {"name": None, "triple": targets.host().triple, "features": ["future"]}

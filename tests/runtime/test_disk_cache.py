@@ -9,9 +9,10 @@ import warnings
 
 import pytest
 
-from firesteel.artifact import cache
+from firesteel.core import cache
 from firesteel.devices.cpu import jit, targets
 from firesteel.devices.cpu.builder import Module
+from firesteel.runtime import machine_code
 
 KEY, OTHER = cache.key("test", "one"), cache.key("test", "two")
 
@@ -145,7 +146,7 @@ def test_machine_code_is_reused_only_if_it_is_sound_and_for_this_processor(folde
         module = Module(target)
         with module.routine("only_in_this_test"):
             pass
-        assert jit.compile_module(module).routine("only_in_this_test").address
+        assert machine_code.address(jit.compile_routine(module, "only_in_this_test"))
         return len(compiled)
 
     host = targets.host()

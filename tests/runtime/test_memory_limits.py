@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from firesteel.core import system
+from firesteel.core.gaps import Gaps
 from firesteel.runtime import limits, pool
 from firesteel.runtime.arena import Arena
-from firesteel.runtime.gaps import Gaps
 
 COUNT = 1 << 14
 

@@ -5,8 +5,8 @@ from torch import fx
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 
+from firesteel.api.native import compile_native
 from firesteel.core import events
-from firesteel.runtime import compile_native
 
 
 def test_sizes_that_depend_on_data():

@@ -6,9 +6,9 @@ import pytest
 import torch
 from loops.loop_support import check, kernels_of, trace
 
-from firesteel.runtime import compile_native
+from firesteel.api.native import compile_native
+from firesteel.core.gaps import Gaps
 from firesteel.runtime.arena import Arena
-from firesteel.runtime.gaps import Gaps
 from firesteel.runtime.pool import Pool
 
 COUNT = 1 << 16

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.api.native import NativeBackend
 from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.layout import span
-from firesteel.runtime import compile_native
+from firesteel.runtime.cuda.replay import with_cuda_graphs
 from firesteel.runtime.eager import run_in_pytorch, runnable
 
 NAMES = ("native", "inductor", "eager", "aot_eager", "debug")
@@ -26,12 +27,8 @@ def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fu
         from firesteel.debugging import compare_with_eager
 
         return compare_with_eager
-    native = functools.partial(compile_native, check_bounds=check_bounds, fused_random=fused_random)
-    if mode == "default":
-        return native
-    from firesteel.devices.cuda import in_mode
-
-    return in_mode(native, mode)
+    native = NativeBackend(check_bounds, fused_random, tune=mode.startswith("max-autotune"))
+    return with_cuda_graphs(native) if mode in ("reduce-overhead", "max-autotune") else native
 
 
 def _through(backend: Callable[..., Any], graph: fx.GraphModule) -> CompiledGraph:

@@ -14,8 +14,11 @@ from typing import Any
 import torch
 
 from firesteel import __version__
+from firesteel.core import ir
+from firesteel.core.code import ObjectFile
 
-FORMAT, VERSION = "firesteel package", 1
+Json = Any
+FORMAT, VERSION = "firesteel package", 2
 _MANIFEST = "manifest.json"
 _CHUNK = 2**18
 _MOST_DEFLATION = 1032  # The best ratio of that method, for a package that was zipped again.
@@ -36,6 +39,7 @@ class Writer:
     def __init__(self) -> None:
         self._members: dict[str, bytes | memoryview] = {}
         self._names: dict[object, str] = {}
+        self._object_files: dict[ObjectFile, int] = {}
 
     def _add(self, key: object, pattern: str, data: bytes | memoryview) -> str:
         if key not in self._names:
@@ -43,15 +47,21 @@ class Writer:
             self._members[self._names[key]] = data
         return self._names[key]
 
-    def code(self, data: bytes) -> str:
-        return self._add(data, "code/{}.o", data)
+    def object_file(self, file: ObjectFile) -> int:
+        """Its position in the reader's `object_files`."""
+        return self._object_files.setdefault(file, len(self._object_files))
 
-    def value(self, value: Any) -> Any:
+    def value(self, value: Any) -> Json:
         """A constant as JSON. Tensors that share memory are stored once, and share it again when loaded."""
         if value is None or type(value) in (bool, int, str):
             return value
         if isinstance(value, float):
             return {"float": value.hex()}
+        if type(value).__module__ == ir.__name__:  # a part of a GPU's kernel
+            return {
+                "ir": type(value).__name__,
+                "fields": [self.value(getattr(value, name)) for name in value.__match_args__],
+            }
         if isinstance(value, tuple | list):
             return {"tuple" if isinstance(value, tuple) else "list": [self.value(item) for item in value]}
         if type(value) in _SYMBOLIC:
@@ -60,15 +70,20 @@ class Writer:
             return self._tensor(value.detach().resolve_conj().resolve_neg())
         raise TypeError(f"a package cannot hold the program's constant of type {type(value).__name__}")
 
-    def _tensor(self, tensor: torch.Tensor) -> dict[str, Any]:
+    def _tensor(self, tensor: torch.Tensor) -> dict[str, Json]:
         storage = tensor.untyped_storage()
         raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         name = self._add((storage.data_ptr(), storage.nbytes()), "data/{}", _view(raw))
         layout = [list(tensor.shape), list(tensor.stride()), tensor.storage_offset()]
         return {"tensor": name, "dtype": self.value(tensor.dtype), "layout": layout}
 
-    def save(self, path: str, manifest: dict[str, Any]) -> None:
-        manifest = {**manifest, "checksums": {name: zlib.crc32(data) for name, data in self._members.items()}}
+    def save(self, path: str, manifest: dict[str, Json]) -> None:
+        libraries = [
+            {"code": self._add(each.code, "code/{}.o", each.code), "imports": each.imports}
+            for each in self._object_files
+        ]
+        checksums = {name: zlib.crc32(data) for name, data in self._members.items()}
+        manifest = {**manifest, "libraries": libraries, "checksums": checksums}
         text = json.dumps({"format": FORMAT, "version": VERSION, "firesteel": __version__, **manifest}, indent=1)
         partial = f"{path}.{os.urandom(6).hex()}.partial"
         try:
@@ -105,22 +120,23 @@ class Reader:
         manifest = json.loads(archive.read(self._member(_MANIFEST))) if _MANIFEST in archive.namelist() else None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise ValueError("it has no manifest of one")
-        self.manifest: dict[str, Any] = manifest
-        if self.manifest.get("version") != VERSION:
+        self.manifest: dict[str, Json] = manifest
+        if self.manifest.get("version") not in range(1, VERSION + 1):
             message = (
                 f"{path} has version {self.manifest.get('version')} of the package format, from firesteel "
-                f"{self.manifest.get('firesteel')}. This is firesteel {__version__}, which reads version {VERSION}: "
+                f"{self.manifest.get('firesteel')}. This is firesteel {__version__}, which reads up to version {VERSION}: "
                 "upgrade firesteel, or package the program again."
             )
             raise UnusablePackage(ValueError(message))
         self._checksums = manifest.get("checksums", {})
+        self.object_files = [self._object_file(**each) for each in manifest["libraries"]]
 
-    def code(self, name: str) -> bytes:
+    def _object_file(self, code: str, imports: list[str]) -> ObjectFile:
         """LLVM would end the process if it were given anything but an object file."""
-        data = self._archive.read(self._member(name))
+        data = self._archive.read(self._member(code))
         if not data.startswith(_OBJECT_FILES):
-            raise ValueError(f"{name} is not an object file")
-        return data
+            raise ValueError(f"{code} is not an object file")
+        return ObjectFile(data, tuple(imports))
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         member = self._archive.getinfo(name)
@@ -134,7 +150,7 @@ class Reader:
             raise ValueError(f"{name} is not the member that the manifest was written with")
         return member
 
-    def value(self, stored: Any) -> Any:
+    def value(self, stored: Json) -> Any:
         match stored:
             case {"float": text}:
                 return float.fromhex(text)
@@ -142,6 +158,8 @@ class Reader:
                 return tuple(map(self.value, items))
             case {"list": items}:
                 return list(map(self.value, items))
+            case {"ir": name, "fields": fields}:
+                return getattr(ir, name)(*map(self.value, fields))
             case {"torch": name}:
                 return getattr(torch, name)
             case {"tensor": name, "dtype": dtype, "layout": [sizes, strides, offset]}:

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from firesteel.artifact import cache
+    from firesteel.core import cache
 
     info = cache.info()
     if arguments.action == "clear":

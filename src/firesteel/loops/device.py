@@ -1,6 +1,5 @@
-"""What the scheduler asks of a device. Package `firesteel.<device type>` offers `device(torch_device) -> Device`."""
+"""What the scheduler asks of a device."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import fx
 
+from firesteel.core.code import GpuRun, LibraryCall, NativeRun
 from firesteel.core.ir import Kernel, Routine
 
 
@@ -53,6 +53,7 @@ class Launch(NamedTuple):
 class Run(NamedTuple):
     """Launches that follow each other with no Python in between. A scalar is an "int64" or a "float64"."""
 
+    device: str
     tensors: int
     scalars: tuple[str, ...]
     launches: tuple[Launch, ...]
@@ -73,29 +74,17 @@ class Device(Protocol):
     def claim(self, node: fx.Node) -> Claim | None:
         """Asked first, for every call of an ATen operator whose results are on this device."""
 
-    def link(self, runs: Sequence[Run]) -> list[Callable[..., int]]:
-        """Compiles all the runs of one graph. Each callable takes `(*tensors, *scalars)`, from any thread.
+    def generate(self, runs: Sequence[Run], check_bounds: bool = False) -> Sequence[NativeRun | GpuRun]:
+        """The code for all the runs of one graph. Once loaded, each takes `(*tensors, *scalars)`, from any thread.
 
         It stops after the first launch with a failed check and returns that code of `ir.ERRORS`, or else 0.
         """
 
-    def function(self, routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:
-        """For a claim that is not native: `(*operands, *scalars) -> results`, copied if their strides are others."""
+    def function(self, routine: Routine) -> LibraryCall:
+        """For a claim that is not native. The call's results are copied if their strides are not the routine's."""
 
     def source(self, code: Kernel | Routine) -> str:
         """The generated code, for people to read."""
 
 
 DeviceFinder = Callable[[torch.device], Device | None]
-
-
-def find_device(device: torch.device) -> Device | None:
-    """The code generator for `device`, imported on first use; None if there is none, or it cannot be imported."""
-    if device.type not in ("cpu", "cuda"):
-        return None
-    try:
-        return importlib.import_module(f"firesteel.devices.{device.type}").device(device)
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("llvmlite", "triton"):
-            raise
-        return None

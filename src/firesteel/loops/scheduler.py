@@ -12,7 +12,7 @@ from firesteel.core.layout import is_dense, span
 from firesteel.core.loop_body.tensors import Buffer
 from firesteel.core.size import hint
 from firesteel.loops.calls import Claimed, ScalarArguments, Statement, conform_text
-from firesteel.loops.device import DeviceFinder, find_device
+from firesteel.loops.device import DeviceFinder
 from firesteel.loops.emission import emit_kernel
 from firesteel.loops.fusion import fuse
 from firesteel.loops.groups import FusionGroup
@@ -36,7 +36,7 @@ class _Launch(NamedTuple):
 
 def schedule_graph(
     module: fx.GraphModule,
-    find_device: DeviceFinder = find_device,
+    find_device: DeviceFinder,
     outer: Symbols | None = None,
     fused_random: bool = False,
 ) -> Schedule:

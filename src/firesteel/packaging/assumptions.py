@@ -1,6 +1,6 @@
 """Makes a package's stored Python test what its trace assumed, before any kernel runs.
 
-This is done when a package is loaded, so that it holds for every file of format 1, whichever release wrote it.
+This is done when a package is loaded, so that it holds for every file, whichever release wrote it.
 """
 
 import ast

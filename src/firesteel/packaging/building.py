@@ -9,14 +9,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from firesteel import passes
 from firesteel.artifact import archive, trees
-from firesteel.devices.cpu import jit, targets
-from firesteel.devices.cpu.linking import CpuDevice, releases_gil
-from firesteel.loops.device import Run
-from firesteel.loops.schedule import Schedule
+from firesteel.artifact.graphs import write_graph
+from firesteel.core.code import GraphCode
+from firesteel.devices.cpu import targets
+from firesteel.devices.cpu.backend import CpuDevice
+from firesteel.loops.generation import generate
 from firesteel.loops.scheduler import schedule_graph
 from firesteel.packaging.entry import Entry
-from firesteel.runtime.plan import make_plan
-from firesteel.runtime.source import write_source
+from firesteel.runtime.driver import load_run
 from firesteel.runtime.support import conform
 from firesteel.torch_private.programs import guards_of, is_functional, saved_guards
 
@@ -58,11 +58,10 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
 
     values = [node.meta["val"] for node in placeholders]
     conditions = [] if guards_of(values) else _saved_conditions(program, leaves)
-    device, file = CpuDevice(target), archive.Writer()
+    devices, file = {torch.device("cpu"): CpuDevice(target, load_run)}, archive.Writer()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        schedule = schedule_graph(passes.optimise(module), lambda place: device if place.type == "cpu" else None)
+        code = generate(schedule_graph(passes.optimise(module), devices.get), devices.get)
     lines = entry.lines(guards_of(values), conditions, f"graph({', '.join(arguments)})")
-    graphs = _Graphs(device, file)
     manifest = {
         "torch": torch.__version__,
         "target": {"name": target_name, "triple": target.triple, "features": sorted(target.features)},
@@ -71,9 +70,8 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
         "outputs": out_tree,
         "entry": [f"def entry({', '.join(entry.parameters)}):", *(f"    {line}" for line in lines)],
         "weights": file.value(weights),
-        "graph": graphs.graph(schedule),
-        "libraries": graphs.libraries(),
-        "operators": sorted(graphs.operators),
+        "graph": write_graph(file, code),
+        "operators": sorted(_operators(code)),
     }
     file.save(path, manifest)
 
@@ -159,42 +157,5 @@ def _replace_by_constant(node: fx.Node, value: Any) -> None:
     node.graph.erase_node(node)
 
 
-class _Graphs:
-    """Describes schedules in JSON, and collects the code and the operators that they use."""
-
-    def __init__(self, device: CpuDevice, file: archive.Writer) -> None:
-        self.device, self.file = device, file
-        self.operators: set[str] = set()
-        self._libraries: dict[jit.Library, int] = {}
-
-    def graph(self, schedule: Schedule) -> dict[str, Any]:
-        source = write_source(schedule, make_plan(schedule, ["cpu"], use_scratch=True), ["cpu"])
-        self.operators.update(schedule.library_ops)
-        return {
-            "source": source.text.splitlines(),
-            "constants": self.file.value(schedule.constants),
-            "bound": schedule.bound,
-            "messages": schedule.messages,
-            "functions": [
-                self.file.value((each.name, each.options, each.operands, each.results))
-                for _, each in schedule.functions
-            ],
-            "runs": [self._run(run) for _, run in source.runs],
-            "subgraphs": [self.graph(subgraph) for subgraph in schedule.subgraphs],
-        }
-
-    def _run(self, run: Run) -> dict[str, Any]:
-        launches = [
-            [self._word(launch.routine), list(launch.args), list(map(self._word, launch.table))]
-            for launch in self.device.launches(run)
-        ]
-        return {"release_gil": releases_gil(run), "launches": launches}
-
-    def _word(self, word: int | jit.Routine) -> int | list[Any]:
-        if isinstance(word, int):
-            return word
-        return [self._libraries.setdefault(word.library, len(self._libraries)), word.name]
-
-    def libraries(self) -> list[dict[str, Any]]:
-        jit.finish(self._libraries)
-        return [{"code": self.file.code(each.code), "imports": list(each.imports)} for each in self._libraries]
+def _operators(code: GraphCode) -> set[str]:
+    return set(code.library_ops).union(*map(_operators, code.subgraphs))

@@ -1,18 +1,22 @@
-"""Runs a package. Nothing here imports the compiler's front end, sympy or the model."""
+"""Runs a package. Nothing here imports a stage of the compiler, sympy or the model."""
 
+import dataclasses
 import functools
 import importlib
 import math
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from firesteel.artifact import archive, trees
-from firesteel.core import ir
-from firesteel.devices.cpu import driver, jit, targets
+from firesteel.artifact.graphs import read_graph
+from firesteel.core.code import GraphCode
+from firesteel.core.emitter import PythonFunction, define
+from firesteel.devices.cpu import targets
 from firesteel.packaging import assumptions
 from firesteel.runtime import support
+from firesteel.runtime.loader import load_graph
+from firesteel.runtime.machine_code import MissingSymbol
 from firesteel.torch_private.tensor_state import has_memory, unusual_keys
 
 _FLOAT32 = {"torch": "float32"}
@@ -27,15 +31,15 @@ class Package:
             manifest = file.manifest
             if reason := _lacking_processor(manifest["target"]) or _lacking_operator(manifest["operators"]):
                 raise archive.UnusablePackage(RuntimeError(f"{path} {reason}"))
-            libraries = [jit.Library(file.code(each["code"]), each["imports"]) for each in manifest["libraries"]]
-            scope = {helper.__name__: helper for helper in _HELPERS}
             try:
-                graph = _graph(file, manifest["graph"], functools.cache(lambda n, name: libraries[n].routine(name)))
-            except jit.MissingSymbol as error:
+                graph = load_graph(_with_early_assertions(read_graph(file, manifest["graph"])))
+            except MissingSymbol as error:
                 message = f"{path} was built with torch {manifest['torch']}, and {error}"
                 raise archive.UnusablePackage(RuntimeError(message)) from error
-            entry = assumptions.with_least_sizes(manifest["entry"])
-            self._entry = _define(entry, "entry", scope, graph=graph, weights=list(file.value(manifest["weights"])))
+            entry = "\n".join(assumptions.with_least_sizes(manifest["entry"]))
+            scope = {"torch": torch, "math": math, **{helper.__name__: helper for helper in _HELPERS}}
+            weights = list(file.value(manifest["weights"]))
+            self._entry = define(PythonFunction("entry", entry, scope), graph=graph.run, weights=weights)
             (self._args, self._kwargs), self._outputs = manifest["inputs"][2], manifest["outputs"]
             if len(trees.leaf_names(manifest["inputs"], "")) != self._entry.__code__.co_argcount:
                 raise ValueError("its description of the arguments does not fit its code")
@@ -86,35 +90,9 @@ def _lacking_operator(names: list[str]) -> str | None:
     return None
 
 
-def _define(lines: list[str], name: str, scope: dict[str, Any], **names: Any) -> Callable[..., Any]:
-    scope = {**scope, **names, "torch": torch, "math": math}
-    exec(compile("\n".join(lines), "<firesteel package>", "exec"), scope)
-    return scope.pop(name)
-
-
-def _graph(file: archive.Reader, graph: dict[str, Any], routine: Callable[..., jit.Routine]) -> Callable[..., Any]:
-    scope, constants = support.namespace(graph["messages"]), file.value(graph["constants"])
-    scope.update({name: constants[place] for name, place in graph["bound"]})
-    linked = []
-    for run in graph["runs"]:
-        launches = [
-            driver.Launch(routine(*called), args, [word if isinstance(word, int) else routine(*word) for word in table])
-            for called, args, table in run["launches"]
-        ]
-        linked.append(driver.sequence(launches, release_gil=run["release_gil"]))
-    # A profiler sees the same runs: a package does not keep its kernels' names.
-    scope.update(linked=linked, observed=lambda: linked)
-    subgraphs = [_graph(file, subgraph, routine) for subgraph in graph["subgraphs"]]
-    functions = [_function(*file.value(each)) for each in graph["functions"]]
-    source = assumptions.with_early_assertions(graph["source"])
-    return _define(source, "run", scope, constants=constants, subgraphs=subgraphs, functions=functions, spares=[])
-
-
-def _function(name: str, options: tuple[Any, ...], *layouts: tuple[Any, ...]) -> Callable[..., Any]:
-    from firesteel.devices.cpu import gemm
-
-    operands, results = (tuple(ir.Layout(*layout) for layout in group) for group in layouts)
-    return gemm.function(ir.Routine(name, options, operands, results))
+def _with_early_assertions(code: GraphCode) -> GraphCode:
+    source = "\n".join(assumptions.with_early_assertions(code.source.splitlines()))
+    return dataclasses.replace(code, source=source, subgraphs=list(map(_with_early_assertions, code.subgraphs)))
 
 
 # What the generated entry calls.

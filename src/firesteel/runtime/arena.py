@@ -17,8 +17,9 @@ from collections.abc import Sequence
 import torch
 
 from firesteel.core import system
-from firesteel.runtime.gaps import Gaps
-from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, SMALLEST_KEPT, Keeper, allocate
+from firesteel.core.code import SMALLEST_KEPT
+from firesteel.core.gaps import Gaps
+from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, Keeper, allocate
 from firesteel.runtime.pool import POOL, Pool
 from firesteel.torch_private.memory import reinterpret
 

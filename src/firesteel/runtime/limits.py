@@ -11,9 +11,6 @@ import torch
 from firesteel.core import system
 from firesteel.torch_private.memory import empty_on_host
 
-SMALLEST_KEPT = 1 << 16
-"""Below this many bytes the C allocator reuses memory well enough."""
-
 IDLE_SECONDS = 30.0
 """Memory that has not been lent for this long may go back to the system."""
 

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import torch
 
 from firesteel.core import system
-from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, SMALLEST_KEPT, Keeper, allocate
+from firesteel.core.code import SMALLEST_KEPT
+from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, Keeper, allocate
 from firesteel.torch_private.memory import empty_on_host, reinterpret, storage_holders
 
 _SLACK = 1 << 23

@@ -2,17 +2,24 @@
 
 import torch
 
-from firesteel.devices.cpu import driver, formats, jit, targets
+from firesteel.core.code import NativeLaunch, NativeRun
+from firesteel.devices.cpu import formats, jit, targets
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.values import PTR
+from firesteel.runtime.driver import load_run
 
 HOST = targets.host()
 RUNNABLE = [*targets.runnable(), *(HOST.with_lanes(lanes) for lanes in (4, 16) if lanes != HOST.lanes)]
 
 
+def sequence(launches):
+    jit.finish_launches(launches)
+    return load_run(NativeRun(launches))
+
+
 def run(module, *values, name="main"):
-    launch = driver.Launch(jit.compile_module(module).routine(name), [(slot, 0) for slot in range(len(values))])
-    return driver.sequence([launch])(*values)
+    launch = NativeLaunch(jit.compile_module(module).routine(name), [(slot, 0) for slot in range(len(values))])
+    return sequence([launch])(*values)
 
 
 def elementwise_module(function, dtypes, result_dtype, target, lanes=None):

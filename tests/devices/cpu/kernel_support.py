@@ -5,8 +5,9 @@ import itertools
 import torch
 
 from firesteel.core import ir
-from firesteel.devices.cpu.linking import CpuDevice
+from firesteel.devices.cpu.backend import CpuDevice
 from firesteel.loops.device import Launch, Run
+from firesteel.runtime.driver import load_run
 
 
 def dtype_name(tensor):
@@ -69,8 +70,8 @@ class Writer:
         kernel = self.kernel()
         buffers = tuple((position, 0) for position in range(len(self.tensors)))
         launch = Launch("test", kernel, buffers, tuple(range(len(self.scalars))))
-        run = Run(len(self.tensors), kernel.scalars, (launch,))
-        return CpuDevice(target).link([run], check_bounds=check_bounds)[0](*self.tensors, *self.scalars)
+        run = Run("cpu", len(self.tensors), kernel.scalars, (launch,))
+        return load_run(*CpuDevice(target, load_run).generate([run], check_bounds))(*self.tensors, *self.scalars)
 
 
 def sample(*shape, dtype=torch.float32):

@@ -5,11 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from devices.cpu import cpu_support
 from devices.cpu.cpu_support import HOST, RUNNABLE, run
 
-from firesteel.devices.cpu import driver, formats, jit, vectors
+from firesteel.core.code import NativeLaunch
+from firesteel.devices.cpu import formats, jit, vectors
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.values import F64, I32, I64, PTR
+from firesteel.runtime import machine_code
 
 
 def thread_marks():
@@ -57,16 +60,16 @@ def test_a_forked_child_runs_parallel_regions_alone(threads):
 def test_a_sequence_passes_offsets_and_stops_at_a_failure():
     out = torch.zeros(4, dtype=torch.float64)
     launches = [
-        driver.Launch(returning(0), [(0, 0), (1, 0)]),
-        driver.Launch(returning(7), [(0, 8), (2, 0)]),
-        driver.Launch(returning(0), [(0, 16), (1, 0)]),
+        NativeLaunch(returning(0), [(0, 0), (1, 0)]),
+        NativeLaunch(returning(7), [(0, 8), (2, 0)]),
+        NativeLaunch(returning(0), [(0, 16), (1, 0)]),
     ]
-    assert driver.sequence(launches)(out[1:], 1.5, -2.5) == 7
+    assert cpu_support.sequence(launches)(out[1:], 1.5, -2.5) == 7
     assert out.tolist() == [0, 1.5, -2.5, 0]
 
 
 def test_a_sequence_rejects_bad_values():
-    sequence = driver.sequence([driver.Launch(returning(0), [(0, 0), (1, 0)])])
+    sequence = cpu_support.sequence([NativeLaunch(returning(0), [(0, 0), (1, 0)])])
     with pytest.raises(TypeError, match="too few"):
         sequence(torch.zeros(2))
     with pytest.raises(TypeError):
@@ -78,9 +81,10 @@ def test_a_sequence_rejects_bad_values():
 def test_equal_modules_share_code_which_dies_with_its_last_user():
     with ThreadPoolExecutor(8) as pool:
         routines = list(pool.map(returning, [41] * 8))
-    assert len({routine.address for routine in routines}) == 1
-    library = weakref.ref(routines[0].library)
-    sequence = driver.sequence([driver.Launch(routines[0], [(0, 0), (1, 0)])])
+    jit.finish(routine.file for routine in routines)
+    assert len({machine_code.address(routine) for routine in routines}) == 1
+    library = weakref.ref(routines[0].file)
+    sequence = cpu_support.sequence([NativeLaunch(routines[0], [(0, 0), (1, 0)])])
     del routines
     gc.collect()
     assert sequence(torch.zeros(2), 0.0) == 41
@@ -93,10 +97,10 @@ def test_modules_compiled_on_several_threads_are_each_right(threads, monkeypatch
     monkeypatch.setenv("FIRESTEEL_CACHE_MB", "0")
     threads(4)
     routines = [returning(code) for code in range(1000, 1040)]
-    assert all(routine.library.pending for routine in routines)
-    jit.finish(routine.library for routine in routines)
-    assert not any(routine.library.pending for routine in routines)
-    runs = [driver.sequence([driver.Launch(routine, [(0, 0), (1, 0)])]) for routine in routines]
+    assert all(routine.file in jit.pending for routine in routines)
+    jit.finish(routine.file for routine in routines)
+    assert not any(routine.file in jit.pending for routine in routines)
+    runs = [cpu_support.sequence([NativeLaunch(routine, [(0, 0), (1, 0)])]) for routine in routines]
     assert [run(torch.zeros(2), 0.0) for run in runs] == list(range(1000, 1040))
 
 
@@ -114,9 +118,9 @@ def test_a_missing_helper_that_llvm_calls_raises(monkeypatch):
     with module.routine("main") as builder:
         builder.store(builder.intrinsic("cosh", builder.slot(1, F64)), builder.slot(0, PTR))
     assert not module.imports
-    monkeypatch.setattr(jit, "_supply", jit.address_of)
-    monkeypatch.setattr(jit, "_libraries", list)
-    with pytest.raises(jit.MissingSymbol, match="'cosh'"):
+    monkeypatch.setattr(machine_code, "_supply", machine_code.address_of)
+    monkeypatch.setattr(machine_code, "_libraries", list)
+    with pytest.raises(machine_code.MissingSymbol, match="'cosh'"):
         run(module, torch.zeros(2), 1.0)
 
 

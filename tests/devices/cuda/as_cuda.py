@@ -11,8 +11,9 @@ import pytest
 import torch
 from devices.cuda.simulator import Simulator
 
-from firesteel.devices.cuda import driver
-from firesteel.devices.cuda.linking import CudaDevice
+from firesteel.devices.cuda import building
+from firesteel.devices.cuda.backend import CudaDevice
+from firesteel.runtime.cuda import driver
 
 
 class CarryingDevice(CudaDevice):
@@ -25,7 +26,7 @@ def _carry(run, launch, rehearse, *arguments):
     tensors, scalars = arguments[: run.tensors], arguments[run.tensors :]
     memories = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in tensors}
     there = {key: torch.empty(0, dtype=torch.uint8).set_(memory).cuda() for key, memory in memories.items()}
-    if any(step.op == "check" for step in run.launches[0].code.instructions):
+    if any(step.op == "check" for step in run.kernel.instructions):
         rehearse(*arguments)  # A failed assertion on the GPU would end all later tests.
     launch(*(there[id(t.untyped_storage())][t.storage_offset() * t.element_size() :] for t in tensors), *scalars)
     for key, memory in memories.items():
@@ -50,6 +51,6 @@ def _operations(item):
 @pytest.fixture(autouse=True)
 def _as_cuda():
     with Simulator().installed() as machine:
-        device = CarryingDevice(driver.gpu(0)) if torch.cuda.is_available() else CudaDevice(machine)
+        device = CarryingDevice(driver.gpu(0, building.build)) if torch.cuda.is_available() else CudaDevice(machine)
         with mock.patch("firesteel.devices.cpu.device", lambda _: device):
             yield

@@ -22,8 +22,10 @@ from sweeps.isolation import outcomes
 import firesteel
 from benchmarks import cuda_models
 from firesteel import float8
-from firesteel.devices.cuda.linking import CudaDevice
+from firesteel.core.code import LibraryCall
+from firesteel.devices.cuda.backend import CudaDevice
 from firesteel.loops.device import Claim, Operand
+from firesteel.runtime import library
 
 _COSTLY = ("mm", "attention")
 LOWERING_TESTS = "tests/operators/test_lowerings.py"
@@ -42,12 +44,13 @@ class IdleDevice(CudaDevice):
         return [functools.partial(_vouch, launch) for launch in super().link(runs)]
 
     def function(self, routine):
-        if routine.name != "idle":
-            return super().function(routine)
-        return lambda *_: [
-            torch.empty_strided(result.sizes, result.strides, dtype=getattr(torch, result.dtype))
-            for result in routine.results
-        ]
+        return LibraryCall("idle", routine.results) if routine.name == "idle" else super().function(routine)
+
+
+def _idle(*results):
+    return lambda *_: [
+        torch.empty_strided(each.sizes, each.strides, dtype=getattr(torch, each.dtype)) for each in results
+    ]
 
 
 def _vouch(launch, *arguments):
@@ -66,7 +69,11 @@ def dry_run(name, recipe):
     if recipe != "bfloat16":
         float8.convert_to_float8_training(model, config=float8.Float8LinearConfig.from_recipe_name(recipe))
     machine = Simulator(run=False)
-    with machine.installed(), mock.patch("firesteel.devices.cpu.device", lambda _: IdleDevice(machine)):
+    with (
+        machine.installed(),
+        mock.patch("firesteel.devices.cpu.device", lambda _: IdleDevice(machine)),
+        mock.patch.dict(library.FUNCTIONS, idle=_idle),
+    ):
         compiled = firesteel.compile(model, fullgraph=True)
         for _ in range(2):
             torch.autograd.grad(compiled(x.requires_grad_()), [x, *model.parameters()], gradient)
@@ -79,7 +86,7 @@ def build_model(case):
     """How many kernels were built and how many products checked."""
     machine = dry_run(*case)
     binaries = machine.build()
-    assert machine.launches and all(binary.cubin.startswith(b"\x7fELF") for binary in binaries.values())
+    assert machine.launches and all(binary.code.startswith(b"\x7fELF") for binary in binaries.values())
     assert machine.products or case[1] in ("bfloat16", "mxfp8"), "no product reached the float8 unit"
     return {"cubins": len(binaries), "float8 products": len(machine.products)}
 

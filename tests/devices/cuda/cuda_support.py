@@ -6,8 +6,9 @@ import os
 import pytest
 import torch
 
-from firesteel.devices.cuda import driver
+from firesteel.devices.cuda import building
 from firesteel.devices.cuda.launching import Launcher
+from firesteel.runtime.cuda import driver
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -29,7 +30,7 @@ def simulator(**options):
 
 def run_kernel(writer, machine=None):
     """Runs a `cpu.kernel_support.Writer`, whose tensors are on the CPU. Returns the machine."""
-    machine = machine or (driver.gpu(0) if HAS_GPU else simulator())
+    machine = machine or (driver.gpu(0, building.build) if HAS_GPU else simulator())
     memories = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in writer.tensors}
     moved = {key: _guarded(memory, machine.device) for key, memory in memories.items()}
     tensors = [moved[id(t.untyped_storage())][_GUARD + t.storage_offset() * t.element_size() :] for t in writer.tensors]

@@ -13,16 +13,17 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from devices.cuda import rules
 from triton.runtime import interpreter
 
 from firesteel.core import ir
-from firesteel.devices.cuda import building, casts, rules
-from firesteel.devices.cuda.linking import CudaDevice
-from firesteel.devices.cuda.tiling import Target
+from firesteel.core.code import GpuTarget
+from firesteel.devices.cuda import building, casts
+from firesteel.devices.cuda.backend import CudaDevice
 from firesteel.float8 import products as float8_products
 from firesteel.torch_private import cuda as private
 
-H100 = Target(90, 132)
+H100 = GpuTarget(90, 132)
 _TORCH_TYPES = {
     tl.float8e4nv: torch.float8_e4m3fn,
     tl.float8e5: torch.float8_e5m2,

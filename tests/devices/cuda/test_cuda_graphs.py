@@ -10,7 +10,7 @@ from torch import nn
 
 import firesteel
 from firesteel import float8
-from firesteel.devices.cuda import replay
+from firesteel.runtime.cuda import replay
 
 
 class PretendGraph:

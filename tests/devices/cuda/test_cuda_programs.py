@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from devices.cuda.cuda_support import DEVICE, HAS_GPU, cuda_back_end, needs_gpu, simulator, some
+from devices.cuda.rules import broken_rules
 from torch import nn
 
 import firesteel
 from firesteel import float8
-from firesteel.devices.cuda import products
-from firesteel.devices.cuda.rules import broken_rules
-from firesteel.devices.cuda.tiling import Target
+from firesteel.core.code import GpuTarget
+from firesteel.runtime.cuda import scaled_mm
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RECIPES = ("tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8")
@@ -134,15 +134,15 @@ def test_a_gpu_without_a_float8_unit_emulates_with_one_warning():
     def product(a, b, scale_a, scale_b, out_dtype):
         return torch._scaled_mm(a, b, scale_a * 2, scale_b, out_dtype=out_dtype)
 
-    products._warn_of_emulation.cache_clear()
-    with simulator(target=Target(80, 108)).installed() as machine, pytest.warns(UserWarning) as warned:
+    scaled_mm._warn_of_emulation.cache_clear()
+    with simulator(target=GpuTarget(80, 108)).installed() as machine, pytest.warns(UserWarning) as warned:
         for call in (operands(), operands(rows=16)):
             torch.testing.assert_close(firesteel.compile(product, fullgraph=True)(**call), product(**call))
     assert ["emulated" in str(warning.message) for warning in warned] == [True] and not machine.products
 
 
 def test_the_back_end_imports_neither_llvmlite_nor_triton():
-    names = "devices.cuda.linking", "devices.cuda.replay", "runtime.program", "loops.scheduler"
+    names = "devices.cuda.backend", "runtime.cuda.replay", "api.native", "loops.scheduler"
     modules = ", ".join(f"firesteel.{name}" for name in names)
     script = f"import sys; sys.modules['llvmlite'] = sys.modules['triton'] = None; import {modules}"
     subprocess.run([sys.executable, "-c", script], check=True)

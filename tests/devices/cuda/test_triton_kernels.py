@@ -6,11 +6,13 @@ from devices.cpu.kernel_support import CASES, Writer, assert_results, blank, dty
 from devices.cuda.cuda_support import needs_gpu, run_kernel, simulator, some
 
 from firesteel.core import ir
-from firesteel.devices.cuda import building, driver, launching, tuning
+from firesteel.core.code import GpuTarget
+from firesteel.devices.cuda import building, launching, tuning
 from firesteel.devices.cuda.casts import FLOAT8
-from firesteel.devices.cuda.tiling import Target, Tiler
+from firesteel.devices.cuda.tiling import Tiler
+from firesteel.runtime.cuda import driver
 
-H100 = Target(90, 132)
+H100 = GpuTarget(90, 132)
 each_shape_kind = pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
 
 
@@ -192,11 +194,11 @@ def test_triton_s_interpreter_alone_would_round_float8_wrongly(monkeypatch):
 
 @pytest.mark.parametrize("capability", some([80, 89, 90, 100], 90))
 def test_kernels_build_without_a_gpu_and_come_back_from_the_disk(capability, monkeypatch):
-    machine = simulator(target=Target(capability, 108), run=False)
+    machine = simulator(target=GpuTarget(capability, 108), run=False)
     for writer in (float8_casts("float8_e4m3fn", clamped=True)[0], CASES["gathered"](True)[0]):
         run_kernel(writer, machine)
     binaries = machine.build()
-    assert len(binaries) == 2 and all(binary.cubin.startswith(b"\x7fELF") for binary in binaries.values())
+    assert len(binaries) == 2 and all(binary.code.startswith(b"\x7fELF") for binary in binaries.values())
     monkeypatch.setattr(building, "_compile", None)
     assert machine.build() == binaries
 
@@ -234,9 +236,9 @@ def test_tuning_leaves_an_updated_tensor_updated_once(monkeypatch):
     x = torch.zeros(1 << 21, device="cuda")
     writer = Writer(x.shape)
     writer.store(x, writer.op("add", writer.load(x), writer.const(1.0, "float32")))
-    launching.Launcher(writer.kernel(), driver.gpu(0), tune=True)(x)
+    launching.Launcher(writer.kernel(), driver.gpu(0, building.build), tune=True)(x)
     monkeypatch.setattr(tuning, "measure", None)
-    launching.Launcher(writer.kernel(), driver.gpu(0), tune=True)(x)
+    launching.Launcher(writer.kernel(), driver.gpu(0, building.build), tune=True)(x)
     assert (x == 2).all()
 
 

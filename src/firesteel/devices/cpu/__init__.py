@@ -1,15 +1,14 @@
-"""The CPU back end: fused loops become explicit vector LLVM IR, compiled and run in this process."""
+"""The CPU back end: fused loops become explicit vector LLVM IR, and then object code."""
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import torch
-
+    from firesteel.core.code import RunLoader
     from firesteel.loops.device import Device
 
 
-def device(_: "torch.device") -> "Device":
+def device(load: "RunLoader") -> "Device":
     from firesteel.devices.cpu import targets
-    from firesteel.devices.cpu.linking import CpuDevice
+    from firesteel.devices.cpu.backend import CpuDevice
 
-    return CpuDevice(targets.host())
+    return CpuDevice(targets.host(), load)

@@ -1,45 +1,24 @@
 """Checked memory accesses for routines that compute their addresses at run time, as the products do.
 
 An access must lie in a tensor of the launch, in the thread's working memory, or on a stack. Any other is skipped and
-noted. What is allowed is in one table for the process, so checked launches take turns.
+noted. The runtime lists the tensors in the table `firesteel_bounds` before each launch.
 """
 
-import ctypes
-import os
-import threading
-from collections.abc import Callable, Sequence
-
+from firesteel.core.code import BOUNDS_COUNT, BOUNDS_EXTENTS, BOUNDS_FAILED, BOUNDS_LAUNCHER, BOUNDS_SINK
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import I1, I8, I32, I64, PTR, Index, Operand, Type, Value
-
-OUT_OF_BOUNDS = -2
-"""The error code of an access outside its buffer, when those are checked."""
 
 SCRATCH_HEADER = 64
 """Bytes in front of a thread's working memory. The first word is its capacity, and the second the bytes in use."""
 
 _STACK = 1 << 17  # bytes on either side of a frame
-_FAILED, _LAUNCHER, _COUNT, _SINK, _EXTENTS, _WORDS = 0, 1, 2, 8, 40, 128
 _INSIDE = "inside"
-
-TABLE = (ctypes.c_int64 * _WORDS)()
-_turn = threading.Lock()
-os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
-
-
-def run_within(extents: Sequence[tuple[int, int]], launch: Callable[[], int]) -> int:
-    """Runs a checked launch that may touch these ranges of addresses, and returns its error code."""
-    with _turn:
-        TABLE[_FAILED], TABLE[_COUNT] = 0, len(extents)
-        TABLE[_EXTENTS : _EXTENTS + 2 * len(extents)] = [address for extent in extents for address in extent]
-        code = launch()
-        return OUT_OF_BOUNDS if TABLE[_FAILED] else code
 
 
 def share_stack(builder: Builder) -> None:
     """Lets every thread of the launch read the records on this thread's stack."""
-    builder.store(builder.allocate(I8).to(I64), builder.symbol("firesteel_bounds"), _LAUNCHER)
+    builder.store(builder.allocate(I8).to(I64), builder.symbol("firesteel_bounds"), BOUNDS_LAUNCHER)
 
 
 class CheckedModule(Module):
@@ -58,15 +37,15 @@ def _emit_inside(builder: Builder) -> None:
         with builder.when(size.eq(0) | (start >= first) & (start + size <= end) & (size > 0)):
             builder.ret(builder.const(I1, 1))
 
-    for frame in (builder.allocate(I8).to(I64), builder.load(I64, table, _LAUNCHER)):
+    for frame in (builder.allocate(I8).to(I64), builder.load(I64, table, BOUNDS_LAUNCHER)):
         allow(frame - _STACK, frame + _STACK)
-    with builder.loop(0, builder.load(I64, table, _COUNT)) as tensor:
-        allow(*(builder.load(I64, table, 2 * tensor + _EXTENTS + side) for side in (0, 1)))
+    with builder.loop(0, builder.load(I64, table, BOUNDS_COUNT)) as tensor:
+        allow(*(builder.load(I64, table, 2 * tensor + BOUNDS_EXTENTS + side) for side in (0, 1)))
     scratch = builder.call("pthread_getspecific", PTR, builder.load(I64, builder.symbol("firesteel_scratch_key")))
     with builder.when(scratch.ne(0)):
         allow(scratch.to(I64), scratch.to(I64) + SCRATCH_HEADER)
         allow(scratch.to(I64), scratch.to(I64) + builder.load(I64, scratch, 1))
-    builder.store(builder.value(1), table, _FAILED)
+    builder.store(builder.value(1), table, BOUNDS_FAILED)
 
 
 class _CheckedBuilder(Builder):
@@ -78,7 +57,7 @@ class _CheckedBuilder(Builder):
         if pointer.text.startswith("@"):  # a variable or a table of our own
             return address
         size = self.value(type.lanes if lanes is None else lanes) * (type.bits // 8)
-        sink = self.offset(self.symbol("firesteel_bounds"), I64, _SINK)
+        sink = self.offset(self.symbol("firesteel_bounds"), I64, BOUNDS_SINK)
         return self.select(self._inside(address, size), address, sink)
 
     def load(self, type: Type, pointer: Value, index: Index = 0) -> Value:

@@ -8,20 +8,15 @@ import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-from firesteel.artifact import cache
-from firesteel.core import logs
-from firesteel.devices.cuda.source import IMPORTS, Source
+from firesteel.core import cache, logs
+from firesteel.core.code import Cubin, TritonSource
+from firesteel.devices.cuda.source import IMPORTS
 
 # No contraction and no flushing of subnormals, as in PyTorch's own kernels. `debug` keeps assertions.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "debug": True, "sanitize_overflow": False}
 _parsing = threading.Lock()  # In Python 3.11 and 3.12, `ast.parse` can fail if two threads are in it.
-
-
-class Binary(NamedTuple):
-    cubin: bytes
-    shared_bytes: int
 
 
 @functools.cache
@@ -34,13 +29,13 @@ def triton_identity() -> str:
     return f"{spec.origin} {status.st_size} {status.st_mtime_ns} {os.environ.get('TRITON_PTXAS_PATH')}"
 
 
-def build(sources: Iterable[Source]) -> dict[Source, Binary]:
+def build(sources: Iterable[TritonSource]) -> dict[TritonSource, Cubin]:
     keys = {source: cache.key("cubin", triton_identity(), repr(_OPTIONS), repr(source)) for source in sources}
     binaries = {}
     for source, key in keys.items():
         if stored := cache.get(key):
             header, _, cubin = stored.partition(b"\n")
-            binaries[source] = Binary(cubin, json.loads(header)["shared_bytes"])
+            binaries[source] = Cubin(cubin, json.loads(header)["shared_bytes"])
     missing = sorted(keys.keys() - binaries.keys(), key=lambda source: -len(source.text))
     if missing:
         functions = [_define(source, keys[source]) for source in missing]
@@ -48,12 +43,12 @@ def build(sources: Iterable[Source]) -> dict[Source, Binary]:
             for source, binary in zip(missing, pool.map(_compile, missing, functions)):
                 binaries[source] = binary
                 cache.put(
-                    keys[source], b"%b\n%b" % (json.dumps({"shared_bytes": binary.shared_bytes}).encode(), binary.cubin)
+                    keys[source], b"%b\n%b" % (json.dumps({"shared_bytes": binary.shared_bytes}).encode(), binary.code)
                 )
     return binaries
 
 
-def _define(source: Source, key: str) -> Any:
+def _define(source: TritonSource, key: str) -> Any:
     """Triton reads a function's text through `inspect`, so the text is lent to `linecache` meanwhile."""
     logs.topic("kernels").debug("building for sm_%d, %d warps:\n%s", source.capability, source.warps, source.text)
     name, text = f"<firesteel kernel {key[:16]} {os.urandom(4).hex()}>", IMPORTS + source.text
@@ -66,7 +61,7 @@ def _define(source: Source, key: str) -> Any:
     return scope[source.name]
 
 
-def _compile(source: Source, function: Any) -> Binary:
+def _compile(source: TritonSource, function: Any) -> Cubin:
     """Runs the stages directly: `triton.compile` would first hash all of Triton, for a cache that we do not use."""
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
@@ -91,4 +86,4 @@ def _compile(source: Source, function: Any) -> Binary:
         code = stage(code, facts)
     if facts.get("global_scratch_size") or facts.get("profile_scratch_size"):
         raise NotImplementedError("a kernel that needs Triton's scratch memory")
-    return Binary(code, facts["shared"])
+    return Cubin(code, facts["shared"])

@@ -9,37 +9,37 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from firesteel.core import ir
+from firesteel.core.code import GpuFunction, GpuTarget, TritonSource
 from firesteel.devices.cuda import tuning
-from firesteel.devices.cuda.driver import Function
-from firesteel.devices.cuda.source import Source, program_count, write_source
+from firesteel.devices.cuda.source import program_count, write_source
 from firesteel.devices.cuda.splitting import split
-from firesteel.devices.cuda.tiling import Target, Tiler, Tiling, value_of
+from firesteel.devices.cuda.tiling import Tiler, Tiling, value_of
 
 _MOST_PLANS = 512
 
 
-class Machine(Protocol):
-    """What runs sources: a `driver.Gpu`, or a stand-in for one."""
+class GpuMachine(Protocol):
+    """What runs sources: the runtime's `Gpu`, or a stand-in for one."""
 
     device: torch.device
     name: str
-    target: Target
+    target: GpuTarget
 
-    def load(self, sources: Iterable[Source]) -> list[Function]: ...
+    def load(self, sources: Iterable[TritonSource]) -> list[GpuFunction]: ...
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """One or two launches. They take scratch tensors of `partials` after the buffers, and `extra` after the scalars."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[TritonSource, ...]
     programs: tuple[int, ...]
     partials: tuple[tuple[int, torch.dtype], ...] = ()
     extra: tuple[int, ...] = ()
 
 
 def make_plan(
-    kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: Target, misaligned: Sequence[int] = ()
-) -> Plan:
+    kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: GpuTarget, misaligned: Sequence[int] = ()
+) -> LaunchPlan:
     stages, partials, extra = [(kernel, tiling)], [], []
     if tiling.shares > 1:
         first, second, dtypes = split(kernel)
@@ -53,19 +53,19 @@ def make_plan(
             stages.append((second, Tiler(second, scalars, target).whole_rows()))
     stages = [stage for stage in stages if program_count(*stage, scalars)]
     sources = tuple(write_source(*stage, scalars, target, misaligned) for stage in stages)
-    return Plan(sources, tuple(program_count(*stage, scalars) for stage in stages), tuple(partials), tuple(extra))
+    return LaunchPlan(sources, tuple(program_count(*stage, scalars) for stage in stages), tuple(partials), tuple(extra))
 
 
 class Launcher:
     """Called with a kernel's tensors and then its scalars. With `tune`, its first large call times several tilings."""
 
-    def __init__(self, kernel: ir.Kernel, machine: Machine, tune: bool = False) -> None:
+    def __init__(self, kernel: ir.Kernel, machine: GpuMachine, tune: bool = False) -> None:
         self._kernel, self._machine, self._tune = kernel, machine, tune
         self._count = len(kernel.buffers)
         self._integers = [self._count + place for place, dtype in enumerate(kernel.scalars) if dtype == "int64"]
-        self._plans: dict[tuple[Any, ...], tuple[Plan, list[tuple[Function, int]]]] = {}
+        self._plans: dict[tuple[Any, ...], tuple[LaunchPlan, list[tuple[GpuFunction, int]]]] = {}
 
-    def likely_sources(self) -> Sequence[Source]:
+    def likely_sources(self) -> Sequence[TritonSource]:
         """What a call will need if its tensors are aligned; nothing if that depends on sizes not yet known."""
         return () if self._integers else self._plan([0.0] * len(self._kernel.scalars), ()).sources
 
@@ -79,7 +79,11 @@ class Launcher:
         return 0
 
     def _start(
-        self, plan: Plan, launches: Sequence[tuple[Function, int]], pointers: list[int], scalars: Sequence[float]
+        self,
+        plan: LaunchPlan,
+        launches: Sequence[tuple[GpuFunction, int]],
+        pointers: list[int],
+        scalars: Sequence[float],
     ) -> None:
         if plan.partials:
             scratch = [torch.empty(size, dtype=dtype, device=self._machine.device) for size, dtype in plan.partials]
@@ -88,17 +92,17 @@ class Launcher:
         for function, programs in launches:
             function(programs, arguments)
 
-    def _plan(self, scalars: Sequence[float], misaligned: Sequence[int]) -> Plan:
+    def _plan(self, scalars: Sequence[float], misaligned: Sequence[int]) -> LaunchPlan:
         kernel, machine = self._kernel, self._machine
         tiler = Tiler(kernel, scalars, machine.target, torch.are_deterministic_algorithms_enabled())
         return make_plan(kernel, tuning.best_known(tiler, machine.name), scalars, machine.target, misaligned)
 
-    def _load(self, plan: Plan) -> tuple[Plan, list[tuple[Function, int]]]:
+    def _load(self, plan: LaunchPlan) -> tuple[LaunchPlan, list[tuple[GpuFunction, int]]]:
         return plan, list(zip(self._machine.load(plan.sources), plan.programs))
 
     def _prepare(
         self, key: tuple[Any, ...], pointers: Sequence[int], arguments: Sequence[Any]
-    ) -> tuple[Plan, list[tuple[Function, int]]]:
+    ) -> tuple[LaunchPlan, list[tuple[GpuFunction, int]]]:
         tensors, scalars = arguments[: self._count], arguments[self._count :]
         if self._tune and not _misaligned(pointers):
             self._search(tensors, scalars)

@@ -12,24 +12,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from firesteel.core import ir
+from firesteel.core.code import GpuTarget, TritonSource
 from firesteel.devices.cuda import operations
 from firesteel.devices.cuda.casts import Casts
 from firesteel.devices.cuda.operations import constant
 from firesteel.devices.cuda.ranges import affine_range, fits_int32, value_ranges
-from firesteel.devices.cuda.tiling import WARP, Target, Tiling, accesses, tile_count, value_of
+from firesteel.devices.cuda.tiling import WARP, Tiling, accesses, tile_count, value_of
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
-
-
-class Source(NamedTuple):
-    """All that a binary depends on. `aligned` lists the arguments that are multiples of 16."""
-
-    name: str
-    text: str
-    signature: tuple[str, ...]
-    aligned: tuple[int, ...]
-    warps: int
-    capability: int
 
 
 class Value(NamedTuple):
@@ -46,8 +36,8 @@ def program_count(kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float]) -
 
 
 def write_source(
-    kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: Target, misaligned: Sequence[int] = ()
-) -> Source:
+    kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: GpuTarget, misaligned: Sequence[int] = ()
+) -> TritonSource:
     """With `tiling.shares` above 1 the kernel is the first of a `Split`."""
     signature = ["*" + operations.signature_type(dtype) for dtype in kernel.buffers]
     aligned = [place for place in range(len(signature)) if place not in misaligned]
@@ -57,11 +47,11 @@ def write_source(
             aligned.append(len(signature))
         signature.append(operations.signature_type(dtype))
     name = f"firesteel_{'reduction' if kernel.inner else 'pointwise'}_{zlib.crc32(kernel.text.encode()):08x}"
-    return Source(name, writer.text(name), tuple(signature), tuple(aligned), tiling.warps, target.capability)
+    return TritonSource(name, writer.text(name), tuple(signature), tuple(aligned), tiling.warps, target.capability)
 
 
 class _Writer:
-    def __init__(self, kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: Target) -> None:
+    def __init__(self, kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: GpuTarget) -> None:
         self._kernel, self._tiling = kernel, tiling
         self._casts = Casts(
             kernel.instructions, target.capability, lambda number: self._values[number].text, self._helper

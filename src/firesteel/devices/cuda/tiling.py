@@ -5,18 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from firesteel.core import ir
+from firesteel.core.code import GpuTarget
 
 WARP = 32
 _LONGEST_RESIDENT_ROW = 16384
 _MOST_SHARES = 4096
 _ATOMIC_TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64")
-
-
-class Target(NamedTuple):
-    """A GPU: its compute capability (90 for 9.0), and how many multiprocessors it has."""
-
-    capability: int
-    processors: int
 
 
 class Tiling(NamedTuple):
@@ -56,7 +50,7 @@ class Tiler:
     """Tilings of one kernel at given values of its scalars."""
 
     def __init__(
-        self, kernel: ir.Kernel, scalars: Sequence[float], target: Target, deterministic: bool = False
+        self, kernel: ir.Kernel, scalars: Sequence[float], target: GpuTarget, deterministic: bool = False
     ) -> None:
         self.kernel, self._target = kernel, target
         loops = kernel.outer + kernel.inner

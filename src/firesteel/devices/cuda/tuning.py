@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from firesteel.artifact import cache
-from firesteel.core import logs
+from firesteel.core import cache, logs
 from firesteel.devices.cuda.tiling import Tiler, Tiling
 
 _FEWEST_ITERATIONS = 1 << 20  # Below this, the launch costs more than the kernel.

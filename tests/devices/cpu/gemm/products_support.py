@@ -4,11 +4,13 @@ import dataclasses
 import math
 
 import torch
+from devices.cpu.cpu_support import sequence
 from torch import fx
 
 from firesteel.core.ir import Layout, Routine, Scalar
-from firesteel.devices.cpu import driver, gemm, targets
+from firesteel.devices.cpu import gemm, targets
 from firesteel.devices.cpu.gemm.tiling import tiling_for
+from firesteel.runtime.driver import load_run
 
 MARGIN = 256
 
@@ -61,7 +63,7 @@ def _as_asked(operand):
 def prepare(node, symbolic=False):
     """A routine, its values and its results. With `symbolic`, every size and stride but 1 is passed at run time."""
     # Nothing is timed for a target other than the host, so no product goes to a library.
-    claim = gemm.claim(node, dataclasses.replace(targets.host(), name="untimed"))
+    claim = claim_here(node, dataclasses.replace(targets.host(), name="untimed"))
     assert claim is not None and claim.native
     expected = node.meta["val"] if isinstance(node.meta["val"], tuple) else (node.meta["val"],)
     operands = [_as_asked(operand) for operand in claim.operands]
@@ -100,7 +102,7 @@ def run_node(node, tiling_name="host", symbolic=False):
 
 def run_routine(routine, values, results, tiling_name="host"):
     launch = gemm.launch(routine, tiling(tiling_name))
-    assert driver.sequence([dataclasses.replace(launch, args=[(n, 0) for n in range(len(values))])])(*values) == 0
+    assert sequence([dataclasses.replace(launch, args=[(n, 0) for n in range(len(values))])])(*values) == 0
     for _, memory in results:
         assert memory[:MARGIN].isnan().all() and memory[-MARGIN:].isnan().all(), "wrote outside the result"
     return [view for view, _ in results]
@@ -118,3 +120,7 @@ def check(operator, *args, tiling_name="host", symbolic=False, tolerance=None, *
         relative = tolerance or {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[want.dtype]
         largest = float(want.nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=relative * max(largest, 0.1), equal_nan=True)
+
+
+def claim_here(node, target=None):
+    return gemm.claim(node, target or targets.host(), load_run)

@@ -6,7 +6,12 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel.devices.cpu import targets
-from firesteel.devices.cpu.gemm import bernoulli
+from firesteel.devices.cpu.gemm.bernoulli import draw_routine
+from firesteel.runtime import bernoulli
+
+
+def draw_for(target=None):
+    return bernoulli.load_draw(draw_routine(target or targets.host()))
 
 
 def generators(seed=0):
@@ -16,14 +21,14 @@ def generators(seed=0):
 def check_fill(count, p, ours, theirs, target=None):
     memory = torch.full((count + 128,), 7, dtype=torch.uint8)
     mask = memory[64 : 64 + count].view(torch.bool)
-    assert bernoulli.fill(mask, p, ours, target)
+    assert bernoulli.fill(draw_for(target), mask, p, ours)
     assert torch.equal(mask, torch.empty(count, dtype=torch.bool).bernoulli_(p, generator=theirs))
     assert torch.equal(ours.get_state(), theirs.get_state())
     assert (memory[:64] == 7).all() and (memory[64 + count :] == 7).all()
 
 
 def test_this_pytorch_draws_as_the_routine_does():
-    assert bernoulli.matches_pytorch()
+    assert bernoulli.matches_pytorch(draw_for())
 
 
 @pytest.mark.parametrize("target", targets.runnable(), ids=lambda target: target.name)
@@ -45,15 +50,14 @@ def test_all_53_bits_decide():
             check_fill(50, p, *generators())
 
 
-def test_a_draw_by_another_thread_is_not_undone(monkeypatch):
-    (ours, theirs), routine = generators(), bernoulli._routine(targets.host())
+def test_a_draw_by_another_thread_is_not_undone():
+    (ours, theirs), routine = generators(), draw_for()
 
     def interrupted(*arguments):
         routine(*arguments)
         torch.rand(1, generator=ours)
 
-    monkeypatch.setattr(bernoulli, "_routine", lambda target: interrupted)
-    assert not bernoulli.fill(torch.empty(2000, dtype=torch.bool), 0.5, ours)
+    assert not bernoulli.fill(interrupted, torch.empty(2000, dtype=torch.bool), 0.5, ours)
     torch.rand(1, generator=theirs)
     assert torch.equal(ours.get_state(), theirs.get_state())
 
@@ -70,8 +74,10 @@ def seeded(function, x):
 @pytest.mark.parametrize("native", [True, False])
 def test_compiled_dropout_of_varying_size(native, monkeypatch):
     fill, counts = bernoulli.fill, []
-    monkeypatch.setattr(bernoulli, "matches_pytorch", lambda: native)
-    monkeypatch.setattr(bernoulli, "fill", lambda mask, *rest: counts.append(mask.numel()) or fill(mask, *rest))
+    monkeypatch.setattr(bernoulli, "_verified", lambda routine: bernoulli.load_draw(routine) if native else None)
+    monkeypatch.setattr(
+        bernoulli, "fill", lambda draw, mask, *rest: counts.append(mask.numel()) or fill(draw, mask, *rest)
+    )
     compiled = firesteel.compile(dropouts, fullgraph=True, dynamic=True)
     for x in (torch.randn(70, 51), torch.randn(3, 5)):
         torch.testing.assert_close(seeded(compiled, x), seeded(dropouts, x), rtol=0, atol=0)

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices.cpu.gemm.products_support import check, node_for, prepare, run_node, tiling
+from devices.cpu.gemm.products_support import check, claim_here, node_for, prepare, run_node, tiling
 
 import firesteel.float8.products  # noqa: F401  (defines the block-scaled operator)
 from firesteel.devices.cpu import gemm, jit, targets
 from firesteel.devices.cpu.gemm import choice, native, tiles
 from firesteel.devices.cpu.gemm.matmul import FLOAT8
 from firesteel.devices.cpu.gemm.tiling import tiling_for
+from firesteel.runtime.driver import load_run
 
 aten = torch.ops.aten
 E4M3, E5M2 = FLOAT8[:2]
@@ -154,12 +155,12 @@ def test_block_scales(block, tiling):
 
 def test_scales_for_blocks_of_columns_are_left_to_the_operator():
     arguments = *operands(4, 256, 128, dtypes=(E4M3, E4M3)), torch.rand(4, 1), torch.rand(1, 2), 128, torch.float32
-    assert gemm.claim(node_for(torch.ops.firesteel.block_scaled_mm.default, *arguments)) is None
+    assert claim_here(node_for(torch.ops.firesteel.block_scaled_mm.default, *arguments)) is None
 
 
 def test_other_types_are_left_to_pytorch():
     for dtype in (torch.float64, torch.int64, torch.complex64):
-        assert gemm.claim(node_for(aten.mm.default, *operands(3, 3, 3, dtypes=[dtype] * 2))) is None
+        assert claim_here(node_for(aten.mm.default, *operands(3, 3, 3, dtypes=[dtype] * 2))) is None
 
 
 def test_calls_from_several_threads():
@@ -176,7 +177,7 @@ def test_no_arithmetic_is_done_on_stale_working_memory(tiling_name):
     poison = node_for(aten.mm.default, torch.ones(96, 64), torch.full((64, 256), math.inf))
     for columns in (3, 9, 16, 45, 70):
         routine, values, _ = prepare(node_for(aten.mm.default, torch.zeros(96, 64), torch.ones(64, columns)))
-        launch = choice.runner(gemm.launch(routine, tiling(tiling_name)), *values)
+        launch = choice.runner(load_run, gemm.launch(routine, tiling(tiling_name)), *values)
         run_node(poison, tiling_name)
         libm.feclearexcept(invalid)
         assert launch() == 0 and not libm.fetestexcept(invalid), columns

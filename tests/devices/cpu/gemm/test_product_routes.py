@@ -8,9 +8,10 @@ from devices.cpu.gemm.products_support import node_for, prepare
 from loops.loop_support import trace
 from torch.nn import functional
 
+from firesteel.api.native import compile_native
 from firesteel.devices.cpu import gemm, targets
 from firesteel.devices.cpu.gemm import choice, libraries
-from firesteel.runtime import compile_native
+from firesteel.runtime.driver import load_run
 from firesteel.torch_private.onednn import onednn_linear
 
 
@@ -50,7 +51,7 @@ def test_a_large_product_goes_to_the_winner(winner, monkeypatch):
 
 
 def test_every_trial_runs():
-    trials = libraries._trials(torch.float32, libraries.Options(True, True))
+    trials = libraries._trials(torch.float32, libraries.Options(True, True), load_run)
     assert trials.pop("ours")() == 0
     assert trials and all(torch.as_tensor(trial()).eq(512).all() for trial in trials.values())
 

@@ -8,7 +8,8 @@ offset plus one, and an even one is the address of a constant. A read puts a new
 import enum
 import functools
 
-from firesteel.devices.cpu import driver, jit, targets
+from firesteel.core.code import EntryPoint
+from firesteel.devices.cpu import cpython, jit, targets
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Type, Value
 from firesteel.torch_private.layout import key_set_offset, tensor_handle_offset
@@ -59,7 +60,7 @@ class _Interpreter:
             case Op.METHOD:
                 self.made.set(builder.call("PyObject_VectorcallMethod", PTR, first, rest, count - 1, null))
             case Op.GET:
-                plain = driver.type_of(self.operand(1)).eq(builder.symbol("PyDict_Type"))
+                plain = cpython.type_of(self.operand(1)).eq(builder.symbol("PyDict_Type"))
                 with builder.when(~plain):
                     self.read(Op.METHOD, count)
                 with builder.when(plain):
@@ -72,13 +73,13 @@ class _Interpreter:
                 made = builder.call("PyTuple_New", PTR, count)
                 self.made.set(made)
                 with builder.when(made.ne(0)), builder.loop(0, count) as position:
-                    builder.store(driver.new_reference(self.operand(position)), driver.tuple_items(made), position)
+                    builder.store(cpython.new_reference(self.operand(position)), cpython.tuple_items(made), position)
 
     def test(self, op: Op, register: Value) -> None:
         builder, first = self.builder, self.operand(0)
         match op:
             case Op.IS | Op.TYPE_IS:
-                self.truth.set((first if op is Op.IS else driver.type_of(first)).eq(self.operand(1)).to(I32))
+                self.truth.set((first if op is Op.IS else cpython.type_of(first)).eq(self.operand(1)).to(I32))
             case Op.TRUE:
                 self.truth.set(builder.call("PyObject_IsTrue", I32, first))
             case Op.COMPARE:
@@ -88,7 +89,7 @@ class _Interpreter:
                     self.truth.set(builder.call("PyObject_IsTrue", I32, answer))
                     builder.call("Py_DecRef", VOID, answer)
             case Op.SAME_TENSOR | Op.REMEMBER_TENSOR:
-                kind = driver.type_of(first)
+                kind = cpython.type_of(first)
                 self.truth.set(int(op is Op.REMEMBER_TENSOR))
                 with builder.when(kind.eq(self.operand(2)) | kind.eq(self.operand(3))):
                     self._tensor(builder.offset(first, I8, tensor_handle_offset()), op is Op.REMEMBER_TENSOR)
@@ -136,16 +137,16 @@ class _Interpreter:
 
 
 @functools.cache
-def entry() -> jit.Routine:
+def entry() -> EntryPoint:
     """For `driver.builtin`. It returns None if the program rejects, and raises whatever an operation raises."""
     module = Module(targets.host())
     with module.function("check", [PTR, PTR, I64], PTR) as builder:
         _, arguments, given = builder.arguments
-        table = driver.state_table(builder)
+        table = cpython.state_table(builder)
         parameters, registers, widest = (builder.load(I64, table, word) for word in range(HEADER_WORDS))
-        driver.raise_if(builder, given.ne(parameters), "PyExc_TypeError", "wrong number of arguments")
+        cpython.raise_if(builder, given.ne(parameters), "PyExc_TypeError", "wrong number of arguments")
         frame = builder.call("PyMem_Calloc", PTR, registers + widest + 1, 8)
-        driver.raise_if(builder, frame.eq(0), "PyExc_MemoryError", "no memory to check guards")
+        cpython.raise_if(builder, frame.eq(0), "PyExc_MemoryError", "no memory to check guards")
         builder.copy(frame, arguments, parameters * 8)
         machine = _Interpreter(builder, builder.offset(frame, PTR, registers))
         place = builder.variable(HEADER_WORDS)
@@ -167,7 +168,7 @@ def entry() -> jit.Routine:
                     truth = machine.truth.get()
                     place.set(builder.select(truth > 0, following, builder.select(truth < 0, REJECT, otherwise)))
 
-        result = builder.variable(builder.select(place.get().eq(ACCEPT), machine.made.get(), driver.none(builder)))
+        result = builder.variable(builder.select(place.get().eq(ACCEPT), machine.made.get(), cpython.none(builder)))
         with builder.when(builder.call("PyErr_Occurred", PTR).ne(0)):
             result.set(builder.const(PTR, 0))
         builder.call("Py_IncRef", VOID, result.get())
@@ -175,4 +176,4 @@ def entry() -> jit.Routine:
             builder.call("Py_DecRef", VOID, builder.load(PTR, frame, register))
         builder.call("PyMem_Free", VOID, frame)
         builder.ret(result.get())
-    return jit.compile_module(module).routine("check")
+    return jit.compile_routine(module, "check")

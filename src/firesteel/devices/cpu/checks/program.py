@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from firesteel.devices.cpu import driver
 from firesteel.devices.cpu.checks import machine
 from firesteel.devices.cpu.checks.machine import Op
 from firesteel.torch_private import tensor_state

@@ -5,16 +5,15 @@ It joins them, the first on top, and gives 1 if their low 53 bits are below `p *
 on a copy of the generator's state, a vector at a time, and hands the state back.
 """
 
-import ctypes
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import fx
 
 from firesteel.core import ir
-from firesteel.devices.cpu import driver, jit, targets
+from firesteel.core.code import SMALLEST_DRAWN, EntryPoint, LibraryCall
+from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm.nodes import arguments_of
 from firesteel.devices.cpu.targets import Target
@@ -23,9 +22,6 @@ from firesteel.loops.device import Claim
 
 NAME = "bernoulli"
 
-_SMALLEST = 1024
-"""PyTorch draws fewer elements than this sooner than the state is copied out and back."""
-
 _BLOCK, _LAG = 624, 397
 """MT19937 keeps a block of words, and makes word `n + _BLOCK` from words `n`, `n + 1` and `n + _LAG`."""
 
@@ -33,7 +29,7 @@ _BLOCKS_AT_ONCE = 8  # They stay in the first-level cache.
 
 # The bytes of `Generator.get_state()`: an int32 one more than the block's unused words, an int64 that counts the used
 # ones, and the block with each word in an int64.
-_STATE_BYTES, _LEFT, _NEXT, _WORDS = 5056, 8, 16, 24
+_LEFT, _NEXT, _WORDS = 8, 16, 24
 
 
 def claim(node: fx.Node) -> Claim | None:
@@ -45,58 +41,20 @@ def claim(node: fx.Node) -> Claim | None:
     return Claim(NAME, (), (float(p),), orders=(tuple(range(result.dim())),), native=False)
 
 
-def function(routine: ir.Routine) -> Callable[..., tuple[torch.Tensor]]:
-    (p,), (result,) = routine.options, routine.results
-
-    def draw(*scalars: int) -> tuple[torch.Tensor]:
-        # A package gives each `ir.Scalar` back as a plain tuple.
-        sizes = [size if isinstance(size, int) else scalars[size[0]] for size in result.sizes]
-        mask = torch.empty(sizes, dtype=torch.bool, device="cpu")
-        if mask.numel() < _SMALLEST or not matches_pytorch() or not fill(mask, p, torch.default_generator):
-            mask.bernoulli_(p)
-        return (mask,)
-
-    return draw
-
-
-def fill(mask: torch.Tensor, p: float, generator: torch.Generator, target: Target | None = None) -> bool:
-    """`mask.bernoulli_(p)` for contiguous booleans. False, with nothing drawn, if another thread drew meanwhile."""
-    state = generator.get_state()
-    before = _contents(state)
-    _routine(target or targets.host())(state, mask, mask.numel(), math.ceil(p * 2**53))
-    if _contents(generator.get_state()) != before:
-        return False
-    generator.set_state(state)
-    return True
-
-
-def _contents(state: torch.Tensor) -> bytes:
-    """Unlike `torch.equal`, comparing bytes does not let another thread run."""
-    return ctypes.string_at(state.data_ptr(), _STATE_BYTES)
+def function(routine: ir.Routine, target: Target) -> LibraryCall:
+    sizes = tuple(size if isinstance(size, int) else (size.position,) for size in routine.results[0].sizes)
+    fixed = [size for size in sizes if isinstance(size, int)]
+    small = len(fixed) == len(sizes) and math.prod(fixed) < SMALLEST_DRAWN
+    return LibraryCall(NAME, (*routine.options, sizes), None if small else draw_routine(target))
 
 
 @functools.cache
-def matches_pytorch() -> bool:
-    """Whether this PyTorch draws as `fill` does. One built to draw with MKL does not, and a later version may not."""
-    ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
-    if ours.get_state().numel() != _STATE_BYTES:
-        return False
-    for p in (0.3, 0.9):
-        mask = torch.empty(3001, dtype=torch.bool, device="cpu")
-        wanted = torch.empty_like(mask).bernoulli_(p, generator=theirs)
-        fill(mask, p, ours)
-        if not torch.equal(mask, wanted) or not torch.equal(ours.get_state(), theirs.get_state()):
-            return False
-    return True
-
-
-@functools.cache
-def _routine(target: Target) -> driver.Run:
+def draw_routine(target: Target) -> EntryPoint:
+    """Its arguments are the generator's state, the mask, the number of elements, and `p * 2**53`."""
     module = Module(target)
     with module.routine("draw") as builder:
         _emit(builder, builder.slot(0, PTR), builder.slot(1, PTR), builder.slot(2), builder.slot(3))
-    launch = driver.Launch(jit.compile_module(module).routine("draw"), [(slot, 0) for slot in range(4)])
-    return driver.sequence([launch])
+    return jit.compile_routine(module, "draw")
 
 
 def _emit(builder: Builder, state: Value, mask: Value, count: Value, limit: Value) -> None:

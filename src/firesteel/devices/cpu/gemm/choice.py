@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from firesteel.artifact import cache
-from firesteel.devices.cpu import driver, targets
+from firesteel.core import cache
+from firesteel.core.code import NativeLaunch, NativeRun, RunLoader
+from firesteel.devices.cpu import jit, targets
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.tiles import multiply_add
@@ -72,9 +73,10 @@ def fastest(target: Target, question: str, prepare: Callable[[], Trials]) -> str
     return _answers[key]
 
 
-def runner(launch: driver.Launch, *values: object) -> Callable[[], object]:
+def runner(load: RunLoader, launch: NativeLaunch, *values: object) -> Callable[[], object]:
+    jit.finish_launches([launch])
     arguments = [(position, 0) for position in range(len(values))]
-    return functools.partial(driver.sequence([driver.Launch(launch.routine, arguments, launch.table)]), *values)
+    return functools.partial(load(NativeRun([NativeLaunch(launch.routine, arguments, launch.table)])), *values)
 
 
 def _emit_arithmetic(module: Module, tiling: Tiling) -> None:
@@ -91,19 +93,21 @@ def _emit_arithmetic(module: Module, tiling: Tiling) -> None:
                 builder.store(total.get(), memory, (chains + chain) * tiling.lanes)
 
 
-def arithmetic(tiling: Tiling, rounds: int, threads: int) -> tuple[Callable[[], object], int]:
+def arithmetic(tiling: Tiling, rounds: int, threads: int, load: RunLoader) -> tuple[Callable[[], object], int]:
     """A tile's multiply-adds with no memory traffic, which run at the machine's peak, and how many there are."""
     sums = tiling.rows * tiling.columns
     routine = native.compiled(_emit_arithmetic, tiling.target, tiling)
     memory = torch.ones(2 * sums, dtype=torch.float32, device="cpu")
-    return runner(driver.Launch(routine), memory, rounds, threads), threads * rounds * sums * tiling.per_word
+    return runner(load, NativeLaunch(routine), memory, rounds, threads), threads * rounds * sums * tiling.per_word
 
 
-def pairs_pay(target: Target) -> bool:
+def pairs_pay(target: Target, load: RunLoader) -> bool:
     """Some processors take more than twice as long over a dot product of pairs as over a multiply-add."""
 
     def prepare() -> Trials:
         ways = {"pairs": (True, 1 << 14), "floats": (False, 1 << 15)}
-        return {name: arithmetic(tiling_for(target, pairs), rounds, 1)[0] for name, (pairs, rounds) in ways.items()}
+        return {
+            name: arithmetic(tiling_for(target, pairs), rounds, 1, load)[0] for name, (pairs, rounds) in ways.items()
+        }
 
     return target.has_bfloat16_dot and fastest(target, "pairs or floats", prepare) != "floats"

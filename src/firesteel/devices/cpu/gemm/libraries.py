@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import fx
 
+from firesteel.core.code import RunLoader
 from firesteel.core.ir import Layout, Routine
 from firesteel.devices.cpu import targets
 from firesteel.devices.cpu.gemm import choice, matmul, native
@@ -22,7 +22,7 @@ _ASSUMED_SIZE = 256
 """Stands in for a symbolic size."""
 
 
-def _trials(dtype: torch.dtype, options: Options) -> choice.Trials:
+def _trials(dtype: torch.dtype, options: Options, load: RunLoader) -> choice.Trials:
     def ones(rows: int, columns: int, row_major: bool) -> torch.Tensor:
         tensor = torch.ones(rows * columns, dtype=dtype, device="cpu")
         return tensor.view(rows, columns) if row_major else tensor.view(columns, rows).t()
@@ -32,14 +32,14 @@ def _trials(dtype: torch.dtype, options: Options) -> choice.Trials:
     tensors = left, right, ones(rows, columns, True)
     layouts = tuple(Layout(str(dtype).removeprefix("torch."), tuple(each.shape), each.stride()) for each in tensors)
     routine = Routine("matmul", options, layouts[:2], layouts[2:])
-    launch = native.launch(matmul.bind(routine, matmul.tiling_of(routine, target)), len(tensors), target)
-    trials = {"ours": choice.runner(launch, *tensors), "pytorch": lambda: torch.mm(left, right)}
+    launch = native.launch(matmul.bind(routine, matmul.tiling_of(routine, target, load)), len(tensors), target)
+    trials = {"ours": choice.runner(load, launch, *tensors), "pytorch": lambda: torch.mm(left, right)}
     if dtype == torch.float32 and all(options[:2]) and (linear := onednn_linear()):
         trials["onednn"] = lambda: linear(left, right.t(), None)
     return trials
 
 
-def claim(node: fx.Node, target: targets.Target) -> Claim | None:
+def claim(node: fx.Node, target: targets.Target, load: RunLoader) -> Claim | None:
     """`matmul.claim_plain`, unless a library is faster for this type and layout."""
     ours, result = matmul.claim_plain(node), node.meta["val"]
     if ours is None or (result.dtype == torch.float32 and reduces_float32("matmul")):
@@ -61,7 +61,7 @@ def claim(node: fx.Node, target: targets.Target) -> Claim | None:
     options = Options(*ours.options)
     layout = Options(*options[:2])  # type: ignore[arg-type]
     winner = choice.fastest(
-        target, f"product {result.dtype} {layout[:2]} {_TRIAL}", lambda: _trials(result.dtype, layout)
+        target, f"product {result.dtype} {layout[:2]} {_TRIAL}", lambda: _trials(result.dtype, layout, load)
     )
     if winner == "onednn" and _is_linear(node, options):
         operands = Operand(node.args[-2], order=(0, 1)), Operand(node.args[-1], order=(1, 0)), *ours.operands[2:]
@@ -74,9 +74,3 @@ def _is_linear(node: fx.Node, options: Options) -> bool:
     if result.dim() != 2 or (options.alpha, options.beta) != (1, 1):
         return False
     return not options.extras or str(tuple(node.args[0].meta["val"].shape)) == str(tuple(result.shape[1:]))
-
-
-def function(routine: Routine) -> Callable[..., Sequence[torch.Tensor]]:
-    linear, biased = onednn_linear(), len(routine.operands) > 2
-    assert linear is not None
-    return lambda left, right, *rest: (linear(left, right.t(), rest[0] if biased else None),)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from firesteel.core.code import EntryPoint, RunLoader
 from firesteel.core.ir import KernelSize, Layout, Routine, Scalar
-from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.gemm import blocked, choice, native, packing, skinny, storing, tiles
 from firesteel.devices.cpu.gemm.blocked import Factor, Product
 from firesteel.devices.cpu.gemm.native import Buffer, Call, compiled
@@ -140,10 +140,12 @@ def _side(routine: Routine, right: bool) -> Side:
     return Side(matrix, dtype_of(routine.operands[right]), along_depth, options.scale_block)
 
 
-def tiling_of(routine: Routine, target: Target) -> Tiling:
+def tiling_of(routine: Routine, target: Target, load: RunLoader) -> Tiling:
     """Pairs need packed values that are exact in bfloat16. The scales of blocks of 32 are powers of two."""
     exact = all(dtype_of(layout) in (torch.bfloat16, *FLOAT8) for layout in routine.operands[:2])
-    return tiling_for(target, exact and Options(*routine.options).scale_block in (0, 32) and choice.pairs_pay(target))
+    return tiling_for(
+        target, exact and Options(*routine.options).scale_block in (0, 32) and choice.pairs_pay(target, load)
+    )
 
 
 def is_words(side: Side, tiling: Tiling) -> bool:
@@ -153,11 +155,11 @@ def is_words(side: Side, tiling: Tiling) -> bool:
     )
 
 
-def packer(tiling: Tiling, *options: Any) -> jit.Routine:
+def packer(tiling: Tiling, *options: Any) -> EntryPoint:
     return compiled(packing.emit_pack, tiling.target, tiling, Packing(*options))
 
 
-def block_function(tiling: Tiling) -> jit.Routine:
+def block_function(tiling: Tiling) -> EntryPoint:
     return compiled(tiles.emit_block, tiling.target, tiling)
 
 

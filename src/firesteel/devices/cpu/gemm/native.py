@@ -10,8 +10,9 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from firesteel.core.code import OUT_OF_MEMORY, EntryPoint, NativeLaunch
 from firesteel.core.ir import Scalar
-from firesteel.devices.cpu import bounds, driver, jit
+from firesteel.devices.cpu import bounds, jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Index, Type, Value
@@ -38,7 +39,7 @@ class Buffer(NamedTuple):
     position: int
 
 
-Argument = int | float | Scalar | Buffer | jit.Routine
+Argument = int | float | Scalar | Buffer | EntryPoint
 Field = Any
 """An `Argument` in Python, and an int64 `Value` in generated code."""
 
@@ -46,7 +47,7 @@ Record = TypeVar("Record", bound=tuple)
 
 
 class Call(NamedTuple):
-    routine: jit.Routine
+    routine: EntryPoint
     arguments: list[Argument]
 
 
@@ -110,7 +111,7 @@ def generate(emit: Callable[..., None], target: Target, *options: Any) -> Module
 
 
 @functools.cache
-def compiled(emit: Callable[..., None], target: Target, *options: Any) -> jit.Routine:
+def compiled(emit: Callable[..., None], target: Target, *options: Any) -> EntryPoint:
     """Kept for good: there are a few dozen variants in all."""
     return jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
 
@@ -193,7 +194,7 @@ def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
         held.set(builder.call("aligned_alloc", PTR, _HUGE_PAGE, grown))
         builder.call("pthread_setspecific", I32, key, held.get())
         with builder.when(held.get().eq(0)):
-            builder.ret(builder.const(I32, driver.OUT_OF_MEMORY))
+            builder.ret(builder.const(I32, OUT_OF_MEMORY))
         if "linux" in builder.target.triple:
             builder.call("madvise", I32, held.get(), grown, builder.const(I32, _MADV_HUGEPAGE))
         builder.store(grown, held.get())
@@ -201,9 +202,9 @@ def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
     return [at(held.get(), 1, start) for start in starts]
 
 
-def launch(call: Call, buffers: int, target: Target) -> driver.Launch:
+def launch(call: Call, buffers: int, target: Target) -> NativeLaunch:
     """The call, for a driver that passes `buffers` addresses and then the scalars."""
-    table: list[int | jit.Routine] = [call.routine, len(call.arguments)]
+    table: list[int | EntryPoint] = [call.routine, len(call.arguments)]
     for argument in call.arguments:
         if isinstance(argument, Buffer | Scalar):
             table += [argument.position + (buffers if isinstance(argument, Scalar) else 0), 0]
@@ -211,7 +212,7 @@ def launch(call: Call, buffers: int, target: Target) -> driver.Launch:
             table += [-1, *struct.unpack("q", struct.pack("d", argument))]
         else:
             table += [-1, argument]
-    return driver.Launch(compiled(_emit_launcher, target), table=table)
+    return NativeLaunch(compiled(_emit_launcher, target), table=table)
 
 
 def _emit_launcher(module: Module) -> None:

@@ -3,6 +3,7 @@
 import weakref
 
 from firesteel.core import ir
+from firesteel.core.code import EntryPoint
 from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.kernels import nest, split
@@ -14,10 +15,10 @@ from firesteel.devices.cpu.values import F64, I32, I64, PTR
 
 _TINY_WORK = 2**12
 
-_compiled: "weakref.WeakValueDictionary[tuple[str, Target, bool], jit.Routine]" = weakref.WeakValueDictionary()
+_compiled: "weakref.WeakValueDictionary[tuple[str, Target, bool], EntryPoint]" = weakref.WeakValueDictionary()
 
 
-def compile_kernel(kernel: ir.Kernel, target: Target, *, check_bounds: bool = False) -> jit.Routine:
+def compile_kernel(kernel: ir.Kernel, target: Target, *, check_bounds: bool = False) -> EntryPoint:
     """A routine whose slots are the buffers, the scalars and, to check bounds, each buffer's first and end address."""
     key = kernel.text, target, check_bounds
     routine = _compiled.get(key)

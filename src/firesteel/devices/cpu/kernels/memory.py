@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from firesteel.core import ir
+from firesteel.core.code import OUT_OF_BOUNDS
 from firesteel.devices.cpu import vectors
-from firesteel.devices.cpu.bounds import OUT_OF_BOUNDS
 from firesteel.devices.cpu.builder import Builder
 from firesteel.devices.cpu.values import I1, I8, I32, I64, Type, Value
 

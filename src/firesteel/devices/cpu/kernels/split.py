@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 
 from firesteel.core import ir
-from firesteel.devices.cpu.driver import OUT_OF_MEMORY
+from firesteel.core.code import OUT_OF_MEMORY
 from firesteel.devices.cpu.kernels import nest
 from firesteel.devices.cpu.kernels import plan as planning
 from firesteel.devices.cpu.kernels.body import Body

@@ -1,14 +1,13 @@
 """The device that the scheduler talks to."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import fx
 
 from firesteel.core import ir
-from firesteel.devices.cuda import products
-from firesteel.devices.cuda.launching import Launcher, Machine, make_plan
+from firesteel.core.code import GpuRun, LibraryCall
+from firesteel.devices.cuda import scaled_mm
+from firesteel.devices.cuda.launching import GpuMachine, Launcher, make_plan
 from firesteel.devices.cuda.source import IMPORTS
 from firesteel.devices.cuda.tiling import Tiler
 from firesteel.loops.device import Claim, Run
@@ -21,27 +20,29 @@ class CudaDevice:
     dtypes = frozenset(ir.ITEM_SIZES)
     host = False
 
-    def __init__(self, machine: Machine, tune: bool = False) -> None:
+    def __init__(self, machine: GpuMachine, tune: bool = False) -> None:
         self._machine, self._tune = machine, tune
 
     def claim(self, node: fx.Node) -> Claim | None:
-        return products.claim(node, self._machine.target)
+        return scaled_mm.claim(node, self._machine.target)
 
-    def link(self, runs: Sequence[Run]) -> list[Callable[..., int]]:
-        launchers: dict[ir.Kernel, Launcher] = {}
-        callables = []
+    def generate(self, runs: Sequence[Run], check_bounds: bool = False) -> list[GpuRun]:
+        generated = []
         for run in runs:
             (launch,) = run.launches
             assert isinstance(launch.code, ir.Kernel)
-            if launch.code not in launchers:
-                launchers[launch.code] = Launcher(launch.code, self._machine, self._tune)
-            places = [*(place for place, _ in launch.buffers), *(run.tensors + place for place in launch.scalars)]
-            callables.append(_permuted(launchers[launch.code], places, run.tensors + len(run.scalars)))
-        self._machine.load(source for launcher in launchers.values() for source in launcher.likely_sources())
-        return callables
+            places = (*(place for place, _ in launch.buffers), *(run.tensors + place for place in launch.scalars))
+            generated.append(GpuRun(run.device, launch.code, places, run.tensors, len(run.scalars)))
+        return generated
 
-    def function(self, routine: ir.Routine) -> Callable[..., Sequence[torch.Tensor]]:
-        return products.function(routine, self._machine.target)
+    def link(self, runs: Sequence[GpuRun]) -> list[Callable[..., int]]:
+        """Callables that build Triton code for each new case of sizes. What is already known is built now, at once."""
+        launchers = {run.kernel: Launcher(run.kernel, self._machine, self._tune) for run in runs}
+        self._machine.load(source for launcher in launchers.values() for source in launcher.likely_sources())
+        return [_permuted(launchers[run.kernel], run.places, run.tensors + run.scalars) for run in runs]
+
+    def function(self, routine: ir.Routine) -> LibraryCall:
+        return scaled_mm.function(routine, self._machine.target)
 
     def source(self, code: ir.Kernel | ir.Routine) -> str:
         if isinstance(code, ir.Routine):
@@ -55,7 +56,7 @@ def _permuted(launcher: Launcher, places: Sequence[int], count: int) -> Callable
     if list(places) == list(range(count)):
         return launcher
 
-    def call(*arguments: Any) -> int:
+    def call(*arguments: object) -> int:
         return launcher(*[arguments[place] for place in places])
 
     return call

@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from firesteel.devices.cuda.building import Binary, build
-from firesteel.devices.cuda.source import Source
-from firesteel.devices.cuda.tiling import WARP, Target
+from firesteel.core.code import Cubin, GpuFunction, GpuTarget, TritonSource
 from firesteel.torch_private.cuda import current_device, current_stream
 
-Function = Callable[[int, Sequence[float]], None]
-"""Takes the number of programs, and the arguments: addresses, then scalars."""
+Build = Callable[[Iterable[TritonSource]], dict[TritonSource, Cubin]]
 
+_WARP = 32
 _CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes.
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters. Ours never use them.
 _MAX_DYNAMIC_SHARED_BYTES = 8
@@ -38,19 +36,20 @@ def _check(status: int) -> None:
 class Gpu:
     """One device, with the kernels that it has loaded."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, build: Build) -> None:
+        self._build = build
         properties = torch.cuda.get_device_properties(index)
         self.device = torch.device("cuda", index)
         self.name = properties.name
-        self.target = Target(10 * properties.major + properties.minor, properties.multi_processor_count)
-        self._functions: dict[Source, Function] = {}
+        self.target = GpuTarget(10 * properties.major + properties.minor, properties.multi_processor_count)
+        self._functions: dict[TritonSource, GpuFunction] = {}
         handle, self._context = ctypes.c_int(), ctypes.c_void_p()
         _check(_library().cuDeviceGet(ctypes.byref(handle), index))
         _check(_library().cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))
 
-    def load(self, sources: Iterable[Source]) -> list[Function]:
+    def load(self, sources: Iterable[TritonSource]) -> list[GpuFunction]:
         sources = list(sources)
-        for source, binary in build(source for source in sources if source not in self._functions).items():
+        for source, binary in self._build(source for source in sources if source not in self._functions).items():
             self._functions[source] = self._function(source, binary)
         return [self._functions[source] for source in sources]
 
@@ -62,10 +61,10 @@ class Gpu:
         finally:
             _library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
-    def _function(self, source: Source, binary: Binary) -> Function:
+    def _function(self, source: TritonSource, binary: Cubin) -> GpuFunction:
         library, module, function = _library(), ctypes.c_void_p(), ctypes.c_void_p()
         with self._current():
-            _check(library.cuModuleLoadData(ctypes.byref(module), binary.cubin))
+            _check(library.cuModuleLoadData(ctypes.byref(module), binary.code))
             _check(library.cuModuleGetFunction(ctypes.byref(function), module, source.name.encode()))
             if binary.shared_bytes > 48 * 1024:
                 _check(library.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes))
@@ -79,7 +78,7 @@ class Gpu:
         )
         parameters = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
         pack, start, lock = layout.pack_into, library.cuLaunchKernelEx, threading.Lock()
-        index, threads, shared = self.device.index, WARP * source.warps, binary.shared_bytes
+        index, threads, shared = self.device.index, _WARP * source.warps, binary.shared_bytes
 
         def launch(programs: int, arguments: Sequence[float]) -> None:
             with lock:
@@ -97,5 +96,5 @@ class Gpu:
 
 
 @functools.cache
-def gpu(index: int) -> Gpu:
-    return Gpu(index)
+def gpu(index: int, build: Build) -> Gpu:
+    return Gpu(index, build)

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Container
 from typing import NamedTuple
 
+from firesteel.core.gaps import Gaps
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
-from firesteel.runtime.gaps import Gaps
 
 _LARGE = 1 << 20  # bytes; for a buffer this size, a return to Python costs nothing beside the kernel
 _ALIGNMENT = 64
@@ -17,7 +17,7 @@ _ALIGNMENT = 64
 Stage = PythonStep | list[NativeStep]
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     stages: list[Stage]
     offsets: dict[str, int]
     scratch_bytes: int
@@ -31,7 +31,7 @@ def _length(storage: Storage) -> int:
     return (storage.likely_bytes // _ALIGNMENT + 1) * _ALIGNMENT
 
 
-def make_plan(schedule: Schedule, hosts: Container[str], use_scratch: bool = True) -> Plan:
+def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = True) -> MemoryPlan:
     """`hosts` are the devices with `Device.host` set."""
     storages = {storage.name: storage for storage in schedule.storages}
     sizes = {name: storage.likely_bytes for name, storage in storages.items()}
@@ -66,4 +66,6 @@ def make_plan(schedule: Schedule, hosts: Container[str], use_scratch: bool = Tru
                     gaps.release(offsets[name], _length(storages[name]))
                 else:
                     freed += sizes.get(name, 0)
-    return Plan(stages, offsets, max((offset + _length(storages[name]) for name, offset in offsets.items()), default=0))
+    return MemoryPlan(
+        stages, offsets, max((offset + _length(storages[name]) for name, offset in offsets.items()), default=0)
+    )

@@ -1,27 +1,22 @@
 """Writes the Python function that runs a schedule."""
 
 from collections.abc import Container, Sequence
-from typing import NamedTuple
 
+from firesteel.core.code import SMALLEST_KEPT
 from firesteel.loops.device import Launch, Run
+from firesteel.loops.memory import MemoryPlan, Stage, tensors_of
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
-from firesteel.runtime.limits import SMALLEST_KEPT
-from firesteel.runtime.plan import Plan, Stage, tensors_of
 
 _SCRATCH = "scratch"
 
 
-class Source(NamedTuple):
-    """`text` defines `run`, which calls `runs` as `linked[k]`, or as `observed()[k]`. Each comes with its device."""
+def write_source(schedule: Schedule, plan: MemoryPlan, hosts: Container[str]) -> tuple[str, list[Run]]:
+    """The text that defines `run`, and the runs that it calls as `linked[k]`, or as `observed()[k]`.
 
-    text: str
-    runs: list[tuple[str, Run]]
-
-
-def write_source(schedule: Schedule, plan: Plan, hosts: Container[str]) -> Source:
-    """`run` takes the inputs, or else `consumed`: a list of them, which it empties so that it can free them early."""
+    `run` takes the inputs, or else `consumed`: a list of them, which it empties so that it can free them early.
+    """
     lines: list[str] = []
-    runs: list[tuple[str, Run]] = []
+    runs: list[Run] = []
     if schedule.inputs:
         lines.append(f"if consumed: {', '.join(schedule.inputs)}, = consumed; consumed.clear()")
     if any(isinstance(stage, list) for stage in plan.stages):
@@ -48,14 +43,14 @@ def write_source(schedule: Schedule, plan: Plan, hosts: Container[str]) -> Sourc
         else:
             run, arguments = _native_run(stage, plan)
             lines.append(f"if error := runs[{len(runs)}]({', '.join(arguments)}): fail(error)")
-            runs.append((stage[0].device, run))
+            runs.append(run)
         dead = [name for name in names if last_use.get(name) == place]
         if dead and place < final - 1:
             lines.append(f"del {', '.join(dead)}")
     if schedule.journalled:
         lines = ["with Journal() as journal:", *[f"    {line}" for line in lines]]
     parameters = ", ".join([f"{name}=None" for name in (*schedule.inputs, "consumed")])
-    return Source("\n    ".join([f"def run({parameters}):", *lines]) + "\n", runs)
+    return "\n    ".join([f"def run({parameters}):", *lines]) + "\n", runs
 
 
 def _tensors(stage: Stage) -> dict[str, None]:
@@ -77,7 +72,7 @@ def _on_host(storage: Storage) -> str:
     return f"{'pooled' if storage.escapes else 'private'}({layout}, {storage.nbytes})"
 
 
-def _native_run(steps: Sequence[NativeStep], plan: Plan) -> tuple[Run, list[str]]:
+def _native_run(steps: Sequence[NativeStep], plan: MemoryPlan) -> tuple[Run, list[str]]:
     tensors: dict[str, int] = {}
     scalars: dict[tuple[str, str], int] = {}
     launches = []
@@ -91,5 +86,5 @@ def _native_run(steps: Sequence[NativeStep], plan: Plan) -> tuple[Run, list[str]
         )
         positions = tuple(scalars.setdefault(key, len(scalars)) for key in zip(step.scalars, step.code.scalars))
         launches.append(Launch(step.name, step.code, buffers, positions))
-    run = Run(len(tensors), tuple(dtype for _, dtype in scalars), tuple(launches))
+    run = Run(steps[0].device, len(tensors), tuple(dtype for _, dtype in scalars), tuple(launches))
     return run, [*tensors, *(text for text, _ in scalars)]

@@ -1,0 +1,70 @@
+"""The CPU as the scheduler sees it: runs of kernels and products become object code and tables of launches."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch import fx
+
+from firesteel.core import ir
+from firesteel.core.code import LibraryCall, NativeLaunch, NativeRun, RunLoader
+from firesteel.devices.cpu import gemm, jit, kernels
+from firesteel.devices.cpu.kernels import plan
+from firesteel.devices.cpu.targets import Target
+from firesteel.loops.device import Claim, Launch, Run
+
+_BRIEF_WORK = 2**16
+
+
+class CpuDevice:
+    math = ir.MATH
+    dtypes = frozenset(ir.ITEM_SIZES)
+    host = True
+
+    def __init__(self, target: Target, load: RunLoader) -> None:
+        """`load` makes code callable, for the choices that are made by timing it."""
+        self.target, self._load = target, load
+
+    def claim(self, node: fx.Node) -> Claim | None:
+        return gemm.claim(node, self.target, self._load)
+
+    def function(self, routine: ir.Routine) -> LibraryCall:
+        return gemm.function(routine, self.target)
+
+    def source(self, code: ir.Kernel | ir.Routine) -> str:
+        if isinstance(code, ir.Routine):
+            return code.text
+        return str(kernels.kernel_module(code, self.target))
+
+    def generate(self, runs: Sequence[Run], check_bounds: bool = False) -> list[NativeRun]:
+        """With `check_bounds`, an access outside a tensor is skipped, and the call raises."""
+        generated = [
+            NativeRun(
+                [self._launch(launch, run, check_bounds) for launch in run.launches],
+                release_gil=not all(_is_brief(launch.code) for launch in run.launches),
+                checks=list(map(_check, run.launches)) if check_bounds else (),
+            )
+            for run in runs
+        ]
+        jit.finish_launches(launch for run in generated for launch in run.launches)
+        return generated
+
+    def _launch(self, launch: Launch, run: Run, check_bounds: bool) -> NativeLaunch:
+        args = [*launch.buffers, *((run.tensors + position, 0) for position in launch.scalars)]
+        if isinstance(launch.code, ir.Routine):
+            return dataclasses.replace(gemm.bind(launch.code, self.target, self._load, check_bounds), args=args)
+        if check_bounds:
+            first = run.tensors + len(run.scalars)
+            args += [(first + 2 * tensor + side, 0) for tensor, _ in launch.buffers for side in (0, 1)]
+        return NativeLaunch(kernels.compile_kernel(launch.code, self.target, check_bounds=check_bounds), args)
+
+
+def _check(launch: Launch) -> tuple[list[int], str]:
+    return [tensor for tensor, _ in launch.buffers], f"kernel {launch.name} went outside a buffer:\n{launch.code.text}"
+
+
+def _is_brief(code: ir.Kernel | ir.Routine) -> bool:
+    """Whether it surely takes microseconds: less than it costs to hand the GIL to another thread and get it back."""
+    if isinstance(code, ir.Kernel):
+        return all(isinstance(n, int) for n in code.outer + code.inner) and plan.work(code) <= _BRIEF_WORK
+    shapes = [layout.sizes for layout in code.operands + code.results]
+    return all(isinstance(n, int) for sizes in shapes for n in sizes) and sum(map(plan.estimate, shapes)) <= 2**12

@@ -1,0 +1,141 @@
+"""Maps object code into this process, and supplies the C symbols that it imports."""
+
+import ctypes
+import functools
+import os
+import re
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.core import cache
+from firesteel.core.code import BOUNDS_LENGTH, EntryPoint, ObjectFile
+from firesteel.runtime import elf
+
+if TYPE_CHECKING:  # Each function imports it for itself, since code for a GPU runs without it.
+    import llvmlite.binding as llvm
+
+_METH_FASTCALL = 0x80
+
+BOUNDS = (ctypes.c_int64 * BOUNDS_LENGTH)()
+_forked = ctypes.c_int8(0)
+_engines: "weakref.WeakKeyDictionary[ObjectFile, llvm.ExecutionEngine]" = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def _after_fork_in_child() -> None:
+    _forked.value = 1
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
+
+
+class MissingSymbol(LookupError):
+    pass
+
+
+def address(entry: EntryPoint) -> int:
+    """Valid for as long as the entry's object file lives."""
+    with _lock:
+        if entry.file not in _engines:
+            _engines[entry.file] = _load(entry.file)
+        found = _engines[entry.file].get_function_address(entry.name)
+    if not found:
+        raise LookupError(f"the module exports no function named {entry.name!r}")
+    return found
+
+
+def assemble(text: str) -> ObjectFile:
+    """For LLVM IR of the runtime's own, which any processor of this architecture can run."""
+    import llvmlite
+    import llvmlite.binding as llvm
+
+    key = cache.key("assembled", llvmlite.__version__, llvm.get_process_triple(), text)
+    with _lock:
+        if (code := cache.get(key)) is None:
+            cache.put(key, code := _machine().emit_object(llvm.parse_assembly(text)))
+    return ObjectFile(code, tuple(re.findall(r"^(?:declare \w+ )?@(\w+)(?:\(| = external)", text, re.MULTILINE)))
+
+
+def _machine() -> "llvm.TargetMachine":
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
+
+
+def _load(file: ObjectFile) -> "llvm.ExecutionEngine":
+    import llvmlite.binding as llvm
+
+    assert file.code, "LLVM would end the process if it were given no code"
+    # LLVM leaves a null address for a symbol that it cannot find, so each is found here first.
+    for name in (*file.imports, *elf.undefined_symbols(file.code)):
+        _supply(name)
+    placeholder = llvm.parse_assembly("")
+    # llvmlite's own memory manager keeps code and constants close enough for relative addressing.
+    engine = llvm.create_mcjit_compiler(placeholder, _machine(), use_lmm=True)
+    engine.remove_module(placeholder)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(file.code))
+    engine.finalize_object()
+    return engine
+
+
+@functools.cache
+def _supply(name: str) -> None:
+    import llvmlite.binding as llvm
+
+    llvm.add_symbol(name, address_of(name))
+
+
+@functools.cache
+def _libraries() -> list[ctypes.CDLL]:
+    return [ctypes.pythonapi, *(ctypes.CDLL(str(p)) for p in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))]
+
+
+@functools.cache
+def _scratch_key() -> ctypes.c_uint64:
+    """The POSIX thread key under which a thread keeps its working memory, freed when the thread ends."""
+    libc, key = ctypes.CDLL(None), ctypes.c_uint64()
+    if error := libc.pthread_key_create(ctypes.byref(key), libc.free):
+        raise OSError(error, "no thread key is left for the working memory of generated code")
+    return key
+
+
+def address_of(name: str) -> int:
+    """Where a C symbol of CPython, libc, libm or libtorch is, or one of the variables that are ours."""
+    if name == "firesteel_bounds":
+        return ctypes.addressof(BOUNDS)
+    if name == "firesteel_forked":
+        return ctypes.addressof(_forked)
+    if name == "firesteel_scratch_key":
+        return ctypes.addressof(_scratch_key())
+    for library in _libraries():
+        try:
+            return ctypes.addressof(ctypes.c_char.in_dll(library, name))
+        except ValueError:
+            continue
+    raise MissingSymbol(f"generated code needs the symbol {name!r}, which this process does not have")
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+@functools.cache
+def _definition(entry: EntryPoint) -> _MethodDef:
+    definition = _MethodDef(b"run", address(entry), _METH_FASTCALL, None)
+    # Builtins point at their definition until they are freed, which at exit may be after this module is.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, entry, _engines)))
+    return definition
+
+
+def builtin(entry: EntryPoint, state: tuple[object, ...]) -> Callable[..., Any]:
+    """A Python function around `ptr entry(ptr state, ptr arguments, i64 count)`. The entry's code is never freed."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(_definition(entry)), state, None)
