@@ -25,6 +25,7 @@ from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.core.starts import Start
 from firesteel.runtime.custom_operators import custom_calls
+from firesteel.runtime.machine_code import builtin
 from firesteel.runtime.segment import Segment, load
 from firesteel.tracing import autodiff
 
@@ -65,7 +66,7 @@ class Pipeline:
             return run
         from firesteel.devices.cpu.checks import accelerate
 
-        return accelerate(run, text)
+        return accelerate(run, text, builtin)
 
 
 def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, passes.Partition | None]:

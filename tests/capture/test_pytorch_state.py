@@ -11,6 +11,7 @@ from torch import _C
 
 import firesteel
 from firesteel.devices.cpu import checks
+from firesteel.runtime.machine_code import builtin
 from firesteel.torch_private import global_state, tensor_state
 from firesteel.torch_private.tensor_state import FACTS
 
@@ -125,7 +126,7 @@ def test_native_and_python_guards_agree_on_keys_and_storage():
     return True"""
     scope = {"keys": tensor_state.key_bits, "has_memory": tensor_state.has_memory, "slow": reached.append}
     exec(text, scope)
-    native = checks.accelerate(scope["run"], text)
+    native = checks.accelerate(scope["run"], text, builtin)
     with torch.inference_mode():
         frozen = shrunk((2, 4), 0, 64)
     good = [shrunk((2, 4), 0, 12), shrunk((2, 4), 3, 15)]

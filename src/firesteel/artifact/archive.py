@@ -124,8 +124,8 @@ class Reader:
         if self.manifest.get("version") not in range(1, VERSION + 1):
             message = (
                 f"{path} has version {self.manifest.get('version')} of the package format, from firesteel "
-                f"{self.manifest.get('firesteel')}. This is firesteel {__version__}, which reads up to version {VERSION}: "
-                "upgrade firesteel, or package the program again."
+                f"{self.manifest.get('firesteel')}. This is firesteel {__version__}, which reads up to "
+                f"version {VERSION}: upgrade firesteel, or package the program again."
             )
             raise UnusablePackage(ValueError(message))
         self._checksums = manifest.get("checksums", {})

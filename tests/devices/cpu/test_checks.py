@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from firesteel.devices.cpu.checks import accelerate
+from firesteel.runtime.machine_code import builtin
 
 
 def both(conditions, **names):
@@ -15,7 +16,7 @@ def both(conditions, **names):
     scope, fallbacks = dict(names), []
     exec(text, scope)
     original = scope["guarded"]
-    fast = accelerate(original, text)
+    fast = accelerate(original, text, builtin)
     fast.__globals__["_original"] = lambda *args: fallbacks.append(args) or original(*args)
     return original, fast, fallbacks
 

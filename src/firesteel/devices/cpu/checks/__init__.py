@@ -8,7 +8,7 @@ from typing import Any
 from firesteel.devices.cpu.checks.program import Program
 
 
-def accelerate(function: types.FunctionType, text: str) -> Callable[..., Any]:
+def accelerate(function: types.FunctionType, text: str, builtin: Callable[..., Any]) -> Callable[..., Any]:
     """An equivalent of the function whose source is `text`, and whose globals never change.
 
     Its guards are the statements `if not condition: return ...` at its start, with the assignments between them. They
@@ -41,7 +41,7 @@ def accelerate(function: types.FunctionType, text: str) -> Callable[..., Any]:
         "del _found"
     )
     definition.body = [*ast.parse(entry).body, *rest]
-    scope = {**function.__globals__, "_check": program.finish(wanted), "_original": function}
+    scope = {**function.__globals__, "_check": program.finish(wanted, builtin), "_original": function}
     exec(compile(ast.Module([definition], []), function.__code__.co_filename, "exec"), scope)
     return scope.pop(definition.name)
 

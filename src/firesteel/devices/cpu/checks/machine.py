@@ -138,7 +138,7 @@ class _Interpreter:
 
 @functools.cache
 def entry() -> EntryPoint:
-    """For `driver.builtin`. It returns None if the program rejects, and raises whatever an operation raises."""
+    """For `builtin`. It returns None if the program rejects, and raises whatever an operation raises."""
     module = Module(targets.host())
     with module.function("check", [PTR, PTR, I64], PTR) as builder:
         _, arguments, given = builder.arguments

@@ -64,12 +64,14 @@ class Program:
                 self._emit(Op.REMEMBER_TENSOR, operands, done, done)
                 self._mark(done)
 
-    def finish(self, wanted: Iterable[str]) -> Callable[..., tuple[Any, ...] | None]:
+    def finish(
+        self, wanted: Iterable[str], builtin: Callable[..., Callable[..., Any]]
+    ) -> Callable[..., tuple[Any, ...] | None]:
         """A builtin that takes the parameters, and returns the wanted variables if every condition holds."""
         self._read(Op.TUPLE, [self.variables[name] for name in wanted], _Label(machine.ACCEPT))
         self._words[: machine.HEADER_WORDS] = self._parameters, self._registers, self._widest
         table = array.array("q", [word.place if isinstance(word, _Label) else word for word in self._words])
-        return driver.builtin(machine.entry(), (table.tobytes(), self._kept))
+        return builtin(machine.entry(), (table.tobytes(), self._kept))
 
     def _described_tensor(self, condition: ast.expr) -> str | None:
         """The variable, if the condition looks at nothing but the metadata of one."""
