@@ -87,8 +87,9 @@ def test_loading_needs_no_compiler_and_no_model(net_path, tmp_path):
     script = (
         "import sys, torch, firesteel\n"
         f"firesteel.load({str(net_path)!r})(torch.ones(2, 5).long(), mask=torch.ones(2, 5), scale=2)\n"
-        "heavy = 'sympy torch._dynamo firesteel.capture firesteel.passes firesteel.devices.cpu.kernels'.split()\n"
-        "assert not set(heavy) & set(sys.modules), set(heavy) & set(sys.modules)"
+        "stages = 'interpreter capture tracing operators passes loops pipeline devices.cpu.builder'.split()\n"
+        "heavy = {'sympy', 'torch._dynamo', *(f'firesteel.{stage}' for stage in stages)}\n"
+        "assert not heavy & set(sys.modules), heavy & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
 
@@ -260,13 +261,14 @@ def test_a_failure_leaves_the_old_file(net_program, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["sse2", "neon"])
-def test_packages_of_format_version_1_still_run(name):
+@pytest.mark.parametrize("version", [1, 2])
+def test_packages_of_every_format_version_still_run(version, name):
     """The fixtures are `Net`, with any length from 3 to 64."""
     if name in [target.name for target in targets.runnable()]:
-        assert_as_eager(load(HERE / f"version1_{name}.firesteel"), 9)
+        assert_as_eager(load(HERE / f"version{version}_{name}.firesteel"), 9)
     else:
         with pytest.raises(RuntimeError, match="holds code for"):
-            load(HERE / f"version1_{name}.firesteel")
+            load(HERE / f"version{version}_{name}.firesteel")
 
 
 def test_programs_of_torch_export_are_taken_once_functional(tmp_path):

@@ -9,7 +9,7 @@ from loops.loop_support import trace
 from torch.nn import functional
 
 from firesteel.api.native import compile_native
-from firesteel.devices.cpu import gemm, targets
+from firesteel.devices.cpu import gemm, jit, targets
 from firesteel.devices.cpu.gemm import choice, libraries
 from firesteel.runtime.driver import load_run
 from firesteel.torch_private.onednn import onednn_linear
@@ -88,6 +88,7 @@ def test_every_kind_of_routine_compiles_for_other_processors(name):
         node_for(aten.convolution.default, image, torch.randn(32, 32, 3, 3), None, [1], [1], [1], False, [0], 1),
     ]
     for node in nodes:
-        launch = gemm.bind(prepare(node)[0], targets.NAMED[name])
+        launch = gemm.bind(prepare(node)[0], targets.NAMED[name], load_run)
+        jit.finish_launches([launch])
         parts = [word for word in launch.table if not isinstance(word, int)]
-        assert parts and all(part.library.code.startswith(b"\x7fELF") for part in parts)
+        assert parts and all(part.file.code.startswith(b"\x7fELF") for part in parts)
