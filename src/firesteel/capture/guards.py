@@ -15,6 +15,7 @@ from firesteel.capture.classes import ClassGuard, defines, lookup, module_of
 from firesteel.capture.history import History
 from firesteel.capture.source import Source
 from firesteel.capture.values import Number, identical
+from firesteel.core.guards import Miss
 from firesteel.interpreter import MISSING
 from firesteel.torch_private import capture as private
 
@@ -46,14 +47,6 @@ class Check:
 
     def __str__(self) -> str:
         return f"{self.subject} is {self.expected}"
-
-
-@dataclass(slots=True)
-class Miss:
-    """What a segment returns when its guard number `index` fails, with the value that it found."""
-
-    index: int
-    found: Any = None
 
 
 def show(value: Any) -> str:

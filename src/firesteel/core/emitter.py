@@ -55,11 +55,7 @@ class Emitter:
 
     def constant(self, value: object) -> str:
         """An expression that equals `value`: a literal where there is one."""
-        if value is None or type(value) is bool or (type(value) is str and len(value) < _LONGEST_LITERAL):
-            return repr(value)
-        if (type(value) is int and value.bit_length() < 64) or (type(value) is float and math.isfinite(value)):
-            return repr(value) if value > 0 else f"({value!r})"
-        return self.name(value)
+        return literal(value) or self.name(value)
 
     def name(self, value: object) -> str:
         """A global that is this very object."""
@@ -72,6 +68,17 @@ class Emitter:
     def function(self, name: str, parameters: Iterable[str], body: Iterable[str]) -> PythonFunction:
         text = f"def {name}({', '.join(parameters)}):\n" + "".join(f"{line}\n" for line in indented(body))
         return PythonFunction(name, text, dict(self.constants))
+
+
+def literal(value: object) -> str | None:
+    """Python for a short builtin scalar or a tuple of them, and None for anything else."""
+    if value is None or type(value) is bool or (type(value) is str and len(value) < _LONGEST_LITERAL):
+        return repr(value)
+    if (type(value) is int and value.bit_length() < 64) or (type(value) is float and math.isfinite(value)):
+        return f"({value!r})" if math.copysign(1, value) < 0 else repr(value)
+    if type(value) is tuple and len(value) < _LONGEST_LITERAL and all(parts := [*map(literal, value)]):
+        return tuple_text(map(str, parts))
+    return None
 
 
 def indented(lines: Iterable[str]) -> list[str]:

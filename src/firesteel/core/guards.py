@@ -1,0 +1,140 @@
+"""Guards as data: where a trace found each piece of outside state, and the tests that it must still pass.
+
+The check in Python, the native check and the explanation of a miss are all made from this.
+"""
+
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from firesteel.core.emitter import Emitter, PythonFunction
+from firesteel.core.expressions import Binding, Expression, to_python
+
+SourceLine = tuple[str, int]
+
+
+@dataclass(slots=True)
+class Origin:
+    """An object that existed before the call. Guards call it `read`, and messages `path`.
+
+    A `pinned` one is relied on by identity, so `read` may be a bare reference. `reached` then tells how the trace came
+    upon it, unless it is the function being compiled or something that the compiler itself holds.
+    """
+
+    read: Expression
+    path: str
+    value: Any
+    pinned: bool = False
+    reached: Expression | None = None
+
+
+class Condition(NamedTuple):
+    """Something that a graph assumes of its inputs."""
+
+    test: Expression
+    description: str
+
+
+@dataclass(slots=True, eq=False)
+class Guard:
+    """`test` must be true. In words, `subject` must be `expected`; `found` reads what it is instead.
+
+    `line` is the user's line that made the read, unless it is an argument's.
+    """
+
+    test: Expression
+    subject: str = ""
+    expected: str = ""
+    found: Expression | None = None
+    line: SourceLine | None = None
+
+    def __str__(self) -> str:
+        return f"{self.subject} is {self.expected}"
+
+    def explain(self, found: str) -> str:
+        return f"{self.subject} was {self.expected}, and is now {found}"
+
+
+@dataclass(slots=True)
+class Miss:
+    """What a guarded function returns when its guard number `index` fails, with the value that it found."""
+
+    index: int
+    found: object = None
+
+
+@dataclass(frozen=True)
+class GuardedFunction:
+    """A function that takes `steps`, each an assignment or a guard, and then runs `body`, with `constants` as globals.
+
+    Only the first `leading` steps come before the body, which needs the variables `results` from them. It makes any
+    others itself, inside a context that they need. `pinned` has the objects that the guards rely on by identity.
+    """
+
+    parameters: Sequence[str]
+    steps: Sequence[Binding | Guard]
+    leading: int
+    results: Sequence[str]
+    body: Sequence[str]
+    constants: Mapping[str, object]
+    pinned: Sequence[Origin] = ()
+
+    @property
+    def guards(self) -> list[Guard]:
+        return [step for step in self.steps if isinstance(step, Guard)]
+
+    def python(self) -> PythonFunction:
+        emitter = guard_emitter("c")
+        return self.starting_with(guard_lines(self.steps[: self.leading], emitter), emitter)
+
+    def starting_with(self, lines: Iterable[str], emitter: Emitter) -> PythonFunction:
+        """The function with `lines`, which `emitter` has written, in place of its leading steps."""
+        emitter.constants.update(self.constants)
+        return emitter.function("segment", self.parameters, [*lines, *self.body])
+
+    def __str__(self) -> str:
+        return self.python().text
+
+
+def guard_emitter(prefix: str, **helpers: object) -> Emitter:
+    """An emitter that calls the commonest functions of guards by their own names."""
+    plain = (Miss, attempt, identical, type, len, getattr, tuple, dict, list, int, float, str)
+    return Emitter(prefix, **{each.__name__: each for each in plain}, **helpers)
+
+
+def guard_lines(
+    steps: Iterable[Binding | Guard], emitter: Emitter, renamed: Mapping[str, str] | None = None
+) -> list[str]:
+    """One line of Python for each step."""
+    lines, count, miss = [], 0, emitter.name(Miss)
+    for step in steps:
+        if isinstance(step, Guard):
+            found = "..." if step.found is None else to_python(step.found, emitter, renamed)
+            lines.append(f"if not ({to_python(step.test, emitter, renamed)}): return {miss}({count}, {found})")
+            count += 1
+        else:
+            assert step.definition is not None
+            lines.append(f"{step.name} = {to_python(step.definition, emitter, renamed)}")
+    return lines
+
+
+def attempt(function: Callable[..., Any], errors: Any, default: object, *args: object) -> Any:
+    """A read that may fail, and gives `default` in place of one of `errors`."""
+    try:
+        return function(*args)
+    except errors:
+        return default
+
+
+def identical(left: Any, right: Any) -> bool:
+    """Equality of constants that tells 1 from True and 0.0 from -0.0, and takes NaN for NaN."""
+    if left is right:
+        return True
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, tuple | frozenset):
+        return len(left) == len(right) and all(map(identical, left, right))
+    if isinstance(left, float | complex):
+        return struct.pack("dd", left.real, left.imag) == struct.pack("dd", right.real, right.imag)
+    return bool(left == right)
