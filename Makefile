@@ -19,7 +19,7 @@ $(VENV): pyproject.toml constraints.txt
 help: ## List the targets
 	@awk -F ':.* ## ' '/^## / { print "\n" substr($$0, 4) } /^[a-z-]+:.* ## / { printf "  %-17s %s\n", $$1, $$2 }' Makefile
 
-test: lint ## Lint, then run the test suite in up to 4 processes (the default, and what CI runs)
+test: $(VENV) lint ## Lint, then run the test suite in up to 4 processes (the default, and what CI runs)
 	$(PY) -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV) ## Run ruff and mypy

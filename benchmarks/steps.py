@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.report import duration, table
 from benchmarks.worker import EAGER, FROZEN_PEER, OURS, PEER, Session, worker
-from benchmarks.workloads import WORKLOADS, Workload, training
+from benchmarks.workloads import TYPICAL, WORKLOADS, Workload, training
 
 TURNS, TURN_SECONDS = 5, 0.4
 SPIN_DOWN_SECONDS = 0.1  # OpenMP workers spin for a while after their last task, and would slow the next process.
@@ -69,9 +69,12 @@ def render(results: dict[str, Figures]) -> str:
             rows[-1] += [duration(own["step"]), f"{own['cold']:.1f} / {own['warm']:.1f} s"]
     if PEER not in compilers:
         return table(header, rows)
-    leads = [[f[PEER][kind] / f[OURS][kind] for kind in ("step", "cold", "warm")] for f in results.values()]
-    leads.append([statistics.geometric_mean(column) for column in zip(*leads)])
-    rows.append(["geometric mean", *[""] * (len(header) - 1)])
+    by_name = {name: [f[PEER][k] / f[OURS][k] for k in ("step", "cold", "warm")] for name, f in results.items()}
+    leads = list(by_name.values())
+    for title, names in {"the five float32 models": TYPICAL, "all": results}.items():
+        if all(name in results for name in names):
+            leads.append([statistics.geometric_mean(column) for column in zip(*(by_name[name] for name in names))])
+            rows.append([f"geometric mean, {title}", *[""] * (len(header) - 1)])
     for row, lead in zip(rows, leads):
         row.append(" / ".join(f"{ratio:.2f}x" for ratio in lead))
     return table([*header, "lead: step / cold / warm"], rows)

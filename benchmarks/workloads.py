@@ -147,3 +147,4 @@ WORKLOADS = {
     "gated_norm": Workload(gated_norm),
     "small_policy": Workload(small_policy, inference=True),
 }
+TYPICAL = ("mlp", "llama", "gpt2", "bert", "resnet50")  # whole models in float32, which is what most users run

@@ -23,16 +23,24 @@ def assert_same(got, want):
         assert type(got) is type(want) and got == want, (got, want)
 
 
-def compare(scenario, *, breaks=(), compilations=None, backend="eager", **options):
-    """`scenario(compile)` must observe the same either way, with exactly these ids of breaks."""
+def compare(scenario, *, breaks=(), compilations=None, backend=None, **options):
+    """`scenario(compile)` must observe the same either way, with exactly these ids of breaks.
+
+    Without a `backend` it is compiled for "eager", which tests capture alone, and then for "native".
+    """
+    torch.manual_seed(0)
+    want = scenario(lambda fn: fn)
+    for each in [backend] if backend else ["eager", "native"]:
+        _compare_compiled(scenario, want, breaks, compilations, backend=each, **options)
+
+
+def _compare_compiled(scenario, want, breaks, compilations, **options):
     made = []
 
     def compile(fn):
-        made.append(firesteel.compile(fn, fullgraph=not breaks, backend=backend, **options))
+        made.append(firesteel.compile(fn, fullgraph=not breaks, **options))
         return made[-1]
 
-    torch.manual_seed(0)
-    want = scenario(lambda fn: fn)
     torch.manual_seed(0)
     assert_same(scenario(compile), want)
     found = [firesteel.stats(compiled) for compiled in made]
