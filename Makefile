@@ -34,6 +34,9 @@ format: $(VENV) ## Let ruff fix and format the code
 kernel-diff: $(VENV) ## Show how generated code differs from that of a revision (ARGS, by default HEAD)
 	$(PY) tools/kernel_diff.py $(ARGS)
 
+walkthrough: $(VENV) ## Rewrite the dumps in docs/walkthrough.md
+	$(PY) tools/walkthrough.py
+
 demo: $(VENV) ## Train a small transformer in float8
 	$(PY) -m firesteel demo
 
