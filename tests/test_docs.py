@@ -33,7 +33,8 @@ def test_the_walkthrough_shows_real_dumps():
 
 
 def mentions(pattern):
-    found = [(page, each) for page in PAGES for each in re.findall(pattern, page.read_text())]
+    prose = {page: re.sub(r"(?ms)^```.*?^```$", "", page.read_text()) for page in PAGES}
+    found = [(page, each) for page, text in prose.items() for each in re.findall(pattern, text)]
     assert found
     return found
 

@@ -8,10 +8,9 @@ import logging.handlers
 import pathlib
 import re
 
-from torch import fx
-
 import firesteel
 from firesteel.core import events, logs
+from firesteel.passes import Partition
 from firesteel.reporting.listing import listing
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "walkthrough.md"
@@ -40,8 +39,8 @@ def dumps(page):
             exec(compile(example, "example.py", "exec"), names)
     finally:
         events.listeners.remove(seen.append)
-    stages = [event for event in seen if isinstance(event, events.Stage) and event.args]
-    joint, forward, backward = dict.fromkeys(s.args[0] for s in stages if isinstance(s.args[0], fx.GraphModule))
+    cut = next(event for event in seen if isinstance(event, events.Stage) and isinstance(event.result, Partition))
+    joint, forward, backward = cut.args[0], cut.result.forward, cut.result.backward
     gemm, loops, launch = (record.getMessage() for record in kernels[:3])
     # The guards on global modes vary with PyTorch's version, and the generated names with their number.
     guards = firesteel.explain(names["model"])(names["x"], names["weight"], []).guards

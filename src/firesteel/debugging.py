@@ -18,9 +18,9 @@ import torch
 from torch import fx
 
 import firesteel  # A circle: this back end compiles with the public `compile`, as its scripts do.
-from firesteel.core.effects import UNDEFINED
 from firesteel.core.graphs import CompiledGraph
 from firesteel.core.nodes import has_effect
+from firesteel.operators import lookup
 from firesteel.runtime.eager import runnable
 
 _IMPORTS = "from math import inf, nan\n\nimport torch\nfrom torch import device\n\nimport firesteel.float8\n"
@@ -70,7 +70,7 @@ def _can_repeat(node: fx.Node) -> bool:
     """The results of other nodes, such as random, custom and control-flow operators, are taken from PyTorch's run."""
     if getattr(node.target, "namespace", None) not in ("aten", "prims", "firesteel"):
         return node.target is operator.getitem
-    return not has_effect(node) and getattr(node.target, "overloadpacket", None) not in UNDEFINED
+    return not has_effect(node) and not lookup(node.target).uninitialised
 
 
 def _search(
