@@ -9,9 +9,15 @@ import torch
 import firesteel
 from firesteel import operators
 from firesteel.core import registry
+from firesteel.operators.decomposing import find_decomposition
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("error:firesteel")
+
+
+def forget_entries():
+    registry.lookup.cache_clear()
+    find_decomposition.cache_clear()
 
 
 @pytest.fixture
@@ -22,11 +28,11 @@ def plant(tmp_path, monkeypatch):
 
     def change(name, **facts):
         monkeypatch.setitem(registry.DECLARED, name, declared.get(name, {}) | facts)
-        registry.lookup.cache_clear()
+        forget_entries()
 
     yield change
     monkeypatch.undo()
-    registry.lookup.cache_clear()
+    forget_entries()
 
 
 def model(x, weight):

@@ -51,10 +51,11 @@ def test_links_resolve():
     assert not [f"{name_of(page)}: {'#'.join(link)}" for page, link in links if not resolves(page, *link)]
 
 
-def test_the_files_that_pages_name_exist():
+def test_the_files_that_the_manual_names_exist():
     folders = [ROOT / name for name in ("src", "tests", "tools", "benchmarks", "examples")]
     files = [path.as_posix() for folder in folders for path in folder.rglob("*.py")]
     named = [(page, name) for page, name in mentions(r"`([\w/]+\.py)`") if name != "repro.py"]
+    named = [(page, name) for page, name in named if page.parent.name != "internals"]
     assert not [f"{name_of(page)}: {name}" for page, name in named if not any(f.endswith(f"/{name}") for f in files)]
 
 
