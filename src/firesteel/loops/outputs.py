@@ -7,7 +7,7 @@ from torch import fx
 
 from firesteel.core.emitter import tuple_text
 from firesteel.core.loop_body.tensors import View
-from firesteel.core.nodes import operand
+from firesteel.core.nodes import node_argument
 from firesteel.loops.calls import Statement
 from firesteel.loops.state import GraphState
 from firesteel.operators.movement import paste
@@ -53,9 +53,11 @@ def _write_inputs(state: GraphState, writes: Sequence[fx.Node]) -> None:
     """Each new value is first computed apart, so that none sees another's write. Fusion removes that detour."""
     staged = []
     for node in writes:
-        destination, source = state.values[operand(node)], state.values[operand(node, 1)]
+        destination, source = state.values[node_argument(node)], state.values[node_argument(node, 1)]
         if source.buffer.opaque:
-            source = state.python(f"{state.view_text(source)}.clone()", operand(node, 1).meta["val"], [source.buffer])
+            source = state.python(
+                f"{state.view_text(source)}.clone()", node_argument(node, 1).meta["val"], [source.buffer]
+            )
         elif source.buffer.external:
             source = state.copy(source)
         staged.append((destination, source))
