@@ -15,7 +15,7 @@ from firesteel.devices.cpu import targets
 from firesteel.devices.cpu.backend import CpuDevice
 from firesteel.loops.generation import generate
 from firesteel.loops.scheduler import schedule_graph
-from firesteel.packaging.entry import Entry
+from firesteel.packaging.entry import EntryWriter
 from firesteel.runtime.driver import load_run
 from firesteel.runtime.support import conform
 from firesteel.torch_private.programs import guards_of, is_functional, saved_guards
@@ -37,7 +37,7 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
     names = iter(leaves)
     module, written = _functional_form(program)
 
-    entry, arguments = Entry(program.range_constraints), []
+    entry, arguments = EntryWriter(program.range_constraints), []
     weights: list[torch.Tensor] = []
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     for spec, node in zip(program.graph_signature.input_specs, placeholders):
@@ -60,7 +60,7 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
     conditions = [] if guards_of(values) else _saved_conditions(program, leaves)
     devices, file = {torch.device("cpu"): CpuDevice(target, load_run)}, archive.Writer()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        code = generate(schedule_graph(passes.optimise(module), devices.get), devices.get)
+        code = generate(schedule_graph(passes.simplify(module), devices.get), devices.get)
     lines = entry.lines(guards_of(values), conditions, f"graph({', '.join(arguments)})")
     manifest = {
         "torch": torch.__version__,
@@ -106,6 +106,7 @@ def _functional_form(program: ExportedProgram) -> tuple[fx.GraphModule, list[fx.
             _require_functional(node)
     graph = fx.Graph()
     results = graph.graph_copy(program.graph, {})
+    assert isinstance(results, tuple | list)
     signature, inputs = program.graph_signature, {}
     for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder")):
         if spec.kind.name in ("TOKEN", "CUSTOM_OBJ"):

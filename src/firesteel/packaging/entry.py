@@ -9,7 +9,7 @@ import torch
 from firesteel.torch_private.programs import expression, python_text
 
 
-class Entry:
+class EntryWriter:
     """Arguments are the variables `x0`, `x1` and so on. The lines call the helpers of `loading`."""
 
     def __init__(self, ranges: dict[Any, Any]) -> None:

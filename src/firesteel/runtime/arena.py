@@ -86,7 +86,7 @@ class Arena(Keeper):
                 return allocate(sizes, strides, dtype)
             region, start = place
             if (growth := start + length - region.touched) > 0:
-                spare = self._lender and self._lender.spare(sizes, strides, dtype, nbytes)
+                spare = self._lender.spare(sizes, strides, dtype, nbytes) if self._lender else None
                 if spare is not None or self.nbytes + growth > self._bound:
                     region.gaps.release(start, length)
                     return allocate(sizes, strides, dtype) if spare is None else spare

@@ -47,7 +47,7 @@ def _run_checked(run: NativeRun, launches: list[Callable[..., int]], *values: to
         own = [limit for tensor in tensors for limit in extents[tensor]]
         with _turn:
             BOUNDS[code.BOUNDS_FAILED], BOUNDS[code.BOUNDS_COUNT] = 0, len(tensors)
-            BOUNDS[code.BOUNDS_EXTENTS : code.BOUNDS_EXTENTS + len(own)] = own
+            BOUNDS[code.BOUNDS_EXTENTS : code.BOUNDS_EXTENTS + len(own)] = [*own]
             error = launch(*values, *(limit for extent in extents for limit in extent))
             if error == code.OUT_OF_BOUNDS or BOUNDS[code.BOUNDS_FAILED]:
                 raise AssertionError(description)

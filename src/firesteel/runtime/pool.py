@@ -82,7 +82,7 @@ class Pool(Keeper):
         """As `empty`, but only if a block of that size is idle."""
         with LOCK:
             block = self._find(nbytes)
-            return block and self._lend(block, sizes, strides, dtype)
+            return self._lend(block, sizes, strides, dtype) if block else None
 
     def let_go_of_changed(self, phase: str, details: dict[str, int]) -> None:
         """After a full garbage collection, so that a shared result's descriptor closes even if no call follows.

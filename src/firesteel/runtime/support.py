@@ -73,7 +73,7 @@ class _Operators(dict[str, Callable[..., Any]]):
     """Overloads by name, for one graph: a library may define an operator again."""
 
     def __missing__(self, name: str) -> Callable[..., Any]:
-        return self.setdefault(name, functools.reduce(getattr, name.split("."), torch.ops))
+        return self.setdefault(name, operator.attrgetter(name)(torch.ops))
 
 
 def namespace(messages: Sequence[str]) -> dict[str, Any]:

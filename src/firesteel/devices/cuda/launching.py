@@ -13,7 +13,7 @@ from firesteel.core.code import GpuFunction, GpuTarget, TritonSource
 from firesteel.devices.cuda import tuning
 from firesteel.devices.cuda.source import program_count, write_source
 from firesteel.devices.cuda.splitting import split
-from firesteel.devices.cuda.tiling import Tiler, Tiling, value_of
+from firesteel.devices.cuda.tiling import GpuTiling, Tiler, value_of
 
 _MOST_PLANS = 512
 
@@ -38,7 +38,7 @@ class LaunchPlan(NamedTuple):
 
 
 def make_plan(
-    kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: GpuTarget, misaligned: Sequence[int] = ()
+    kernel: ir.Kernel, tiling: GpuTiling, scalars: Sequence[float], target: GpuTarget, misaligned: Sequence[int] = ()
 ) -> LaunchPlan:
     stages, partials, extra = [(kernel, tiling)], [], []
     if tiling.shares > 1:

@@ -17,12 +17,12 @@ from firesteel.devices.cuda import operations
 from firesteel.devices.cuda.casts import Casts
 from firesteel.devices.cuda.operations import constant
 from firesteel.devices.cuda.ranges import affine_range, fits_int32, value_ranges
-from firesteel.devices.cuda.tiling import WARP, Tiling, accesses, tile_count, value_of
+from firesteel.devices.cuda.tiling import WARP, GpuTiling, accesses, tile_count, value_of
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
 
 
-class Value(NamedTuple):
+class TritonValue(NamedTuple):
     """`dtype` is what Triton holds, which is int32 for an int64 known to fit."""
 
     text: str
@@ -30,13 +30,13 @@ class Value(NamedTuple):
     axes: frozenset[int] = frozenset()
 
 
-def program_count(kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float]) -> int:
+def program_count(kernel: ir.Kernel, tiling: GpuTiling, scalars: Sequence[float]) -> int:
     extents = [1 if loop in tiling.serial else value_of(size, scalars) for loop, size in enumerate(kernel.outer)]
     return tile_count(extents, tiling.blocks)
 
 
 def write_source(
-    kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: GpuTarget, misaligned: Sequence[int] = ()
+    kernel: ir.Kernel, tiling: GpuTiling, scalars: Sequence[float], target: GpuTarget, misaligned: Sequence[int] = ()
 ) -> TritonSource:
     """With `tiling.shares` above 1 the kernel is the first of a `Split`."""
     signature = ["*" + operations.signature_type(dtype) for dtype in kernel.buffers]
@@ -51,7 +51,7 @@ def write_source(
 
 
 class _Writer:
-    def __init__(self, kernel: ir.Kernel, tiling: Tiling, scalars: Sequence[float], target: GpuTarget) -> None:
+    def __init__(self, kernel: ir.Kernel, tiling: GpuTiling, scalars: Sequence[float], target: GpuTarget) -> None:
         self._kernel, self._tiling = kernel, tiling
         self._casts = Casts(
             kernel.instructions, target.capability, lambda number: self._values[number].text, self._helper
@@ -75,9 +75,9 @@ class _Writer:
         self._lines: list[str] = []
         self._depth = 1
         self._helpers: dict[str, str] = {}
-        self._values: dict[int, Value] = {}
-        self._contents: dict[ir.Access, Value] = {}
-        self._loaded: list[tuple[ir.Access, Value]] = []
+        self._values: dict[int, TritonValue] = {}
+        self._contents: dict[ir.Access, TritonValue] = {}
+        self._loaded: list[tuple[ir.Access, TritonValue]] = []
         self._stored: set[int] = set()
 
     def text(self, name: str) -> str:
@@ -187,7 +187,7 @@ class _Writer:
                 self._line(f"v{number} = tl.reduce(v{number}, {self._axes.index(axis)}, {combine}, keep_dims=True)")
             if step.attr == "sum" and step.dtype in ir.FLOATS and self._resident:
                 self._line(f"v{number} = v{number} + 0.0")  # A sum of -0.0 is 0.0.
-            self._values[number] = Value(f"v{number}", step.dtype, everything - row)
+            self._values[number] = TritonValue(f"v{number}", step.dtype, everything - row)
 
     # Values
 
@@ -197,9 +197,9 @@ class _Writer:
 
     def _define(self, number: int, text: str, dtype: str, axes: frozenset[int]) -> None:
         self._line(f"v{number} = {text}")
-        self._values[number] = Value(f"v{number}", dtype, axes)
+        self._values[number] = TritonValue(f"v{number}", dtype, axes)
 
-    def _affine(self, index: ir.Affine) -> Value:
+    def _affine(self, index: ir.Affine) -> TritonValue:
         moving = [loop for loop, stride in enumerate(index.strides) if stride != 0]
         terms = [
             f"i{loop}" + ("" if index.strides[loop] == 1 else f" * {_size_text(index.strides[loop])}")
@@ -209,7 +209,7 @@ class _Writer:
             terms.append(constant(index.offset, self._index_type))
         elif index.offset != 0:
             terms.append(_size_text(index.offset))
-        return Value(" + ".join(terms), self._index_type, self._tiled(moving))
+        return TritonValue(" + ".join(terms), self._index_type, self._tiled(moving))
 
     def _instruction(self, number: int, step: ir.Instruction, loops: Sequence[int]) -> None:
         axes = frozenset[int]().union(*(self._values[source].axes for source in step.inputs))
@@ -223,7 +223,7 @@ class _Writer:
         elif step.op == "const":
             self._define(number, constant(ir.constant(step), held), held, axes)
         elif step.op == "scalar":
-            self._values[number] = Value(f"s{step.attr}", self.scalar_types[step.attr])
+            self._values[number] = TritonValue(f"s{step.attr}", self.scalar_types[step.attr])
         elif step.op == "index":
             self._define(number, *self._affine(step.attr))
         elif step.op == "cast":
@@ -320,7 +320,7 @@ class _Writer:
         plain = all(step.attr == access and step.op != "accumulate" for step in later)
         return plain and any(step.op == "store" for step in later)
 
-    def _may_race(self, store: ir.Access, load: ir.Access, loaded: Value) -> bool:
+    def _may_race(self, store: ir.Access, load: ir.Access, loaded: TritonValue) -> bool:
         """Whether another thread may still have to read what this store overwrites.
 
         A tile with fewer elements than the program has threads is loaded by several of them.

@@ -13,7 +13,7 @@ _MOST_SHARES = 4096
 _ATOMIC_TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64")
 
 
-class Tiling(NamedTuple):
+class GpuTiling(NamedTuple):
     """`blocks` has a power of two for each loop, outer ones first.
 
     With `shares` above 1, that many programs take turns at the tiles of one row. `serial` lists outer loops that each
@@ -84,22 +84,22 @@ class Tiler:
         large = [each for each in found if 8 * each[0] >= max(found)[0]]
         return sorted({loop for _, loop, _ in large}, reverse=True), min((size for _, _, size in large), default=4)
 
-    def default(self) -> Tiling:
+    def default(self) -> GpuTiling:
         return self._tiling(1, 1, 1)
 
-    def whole_rows(self) -> Tiling:
+    def whole_rows(self) -> GpuTiling:
         """One that splits no row, for a kernel that only combines partial results."""
         return self._tiling(4, 0.5, 4)._replace(shares=1)
 
-    def with_tile(self, blocks: Sequence[int], warps: int) -> Tiling:
-        return Tiling(tuple(blocks), warps, self._shares(blocks), self._serial)
+    def with_tile(self, blocks: Sequence[int], warps: int) -> GpuTiling:
+        return GpuTiling(tuple(blocks), warps, self._shares(blocks), self._serial)
 
-    def candidates(self) -> list[Tiling]:
+    def candidates(self) -> list[GpuTiling]:
         """The default first, then its neighbours: other areas, other shapes and other numbers of warps."""
         sizes = [(1, 1), (1, 2), (1, 0.5), (2, 1), (2, 2), (0.5, 1), (0.5, 0.5), (4, 2)]
         return list(dict.fromkeys(self._tiling(area, width, warps) for width in (1, 2, 0.5) for area, warps in sizes))
 
-    def _tiling(self, area: float, width: float, warps: float) -> Tiling:
+    def _tiling(self, area: float, width: float, warps: float) -> GpuTiling:
         blocks = [1] * len(self._caps)
 
         def grow(loops: Sequence[int], limit: float, cap: float = math.inf) -> None:

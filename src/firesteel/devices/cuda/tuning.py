@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from firesteel.core import cache, logs
-from firesteel.devices.cuda.tiling import Tiler, Tiling
+from firesteel.devices.cuda.tiling import GpuTiling, Tiler
 
 _FEWEST_ITERATIONS = 1 << 20  # Below this, the launch costs more than the kernel.
 _ROUNDS = 7
@@ -30,14 +30,14 @@ def is_due(tiler: Tiler, gpu: str) -> bool:
     return _is_tunable(tiler) and cache.get(_key(tiler, gpu)) is None and not torch.cuda.is_current_stream_capturing()
 
 
-def best_known(tiler: Tiler, gpu: str) -> Tiling:
+def best_known(tiler: Tiler, gpu: str) -> GpuTiling:
     stored = cache.get(_key(tiler, gpu)) if _is_tunable(tiler) else None
     return tiler.default() if stored is None else tiler.with_tile(*json.loads(stored))
 
 
-def measure(trials: Mapping[Tiling, Callable[[], None]], device: torch.device) -> dict[Tiling, float]:
+def measure(trials: Mapping[GpuTiling, Callable[[], None]], device: torch.device) -> dict[GpuTiling, float]:
     """Median milliseconds, each time from a cold L2 cache."""
-    events: dict[Tiling, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {tiling: [] for tiling in trials}
+    events: dict[GpuTiling, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {tiling: [] for tiling in trials}
     with torch.cuda.device(device):
         filler = torch.zeros(_CACHE_BYTES // 4, device=device)
         for _ in range(_ROUNDS):
@@ -54,7 +54,7 @@ def measure(trials: Mapping[Tiling, Callable[[], None]], device: torch.device) -
     }
 
 
-def record_best(tiler: Tiler, gpu: str, times: Mapping[Tiling, float]) -> None:
+def record_best(tiler: Tiler, gpu: str, times: Mapping[GpuTiling, float]) -> None:
     best, default = min(times, key=times.__getitem__), tiler.default()
     if times[best] > _NOISE * times[default]:
         best = default

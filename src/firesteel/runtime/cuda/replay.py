@@ -19,6 +19,7 @@ from torch import Tensor, fx
 
 from firesteel.core import faults, logs
 from firesteel.core.graphs import Backend, CompiledGraph
+from firesteel.core.nodes import argument
 from firesteel.torch_private.cuda import copy_each, current_stream, storage_users
 
 Run = Callable[..., Sequence[Any]]
@@ -78,7 +79,8 @@ def _obstacle(graph: fx.Graph) -> str | None:
 def _indexes_by_integers(node: fx.Node) -> bool:
     if node.target is not torch.ops.aten.index.Tensor:
         return False
-    return all(index is None or index.meta["val"].dtype in (torch.int32, torch.int64) for index in node.args[1])
+    indices = argument(node, "indices")
+    return all(index is None or index.meta["val"].dtype in (torch.int32, torch.int64) for index in indices)
 
 
 class Replayer:
