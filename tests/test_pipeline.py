@@ -9,6 +9,7 @@ from firesteel.api.native import compile_native
 from firesteel.capture.guards import Miss
 from firesteel.capture.history import History
 from firesteel.capture.trace import capture
+from firesteel.core.code import GraphCode
 from firesteel.core.starts import Entry
 from firesteel.passes.driver import Rewriter
 from firesteel.runtime.segment import load
@@ -40,10 +41,12 @@ def test_a_linked_segment_is_data_that_loads_again_and_again():
     x = torch.randn(3)
     trace = trace_of(logged_tanh, x, [])
     graph, split = pipeline.partition(trace.joint, simplify=True)
-    linked = pipeline.link(trace, graph, split, pipeline.generate(graph, compile_native))
+    code = pipeline.generate(pipeline.schedule(graph, compile_native), compile_native)
+    linked = pipeline.link(trace, graph, split, code)
+    assert isinstance(linked.forward.code, GraphCode)
     assert "def segment(args, kwargs):" in str(linked) and "def run(context" in str(linked)
     for _ in range(2):
-        segment, log = load(linked), []
+        segment, log = load(linked, compile_native.load), []
         assert_close(segment.run((x, log), {}), (x * 2).tanh())
         assert log == [3]
         assert type(segment.run((x.double(), log), {})) is Miss

@@ -1,18 +1,19 @@
 """A whole compilation: capture, simplify, partition, schedule, generate, link and load.
 
 Each stage takes data and returns data, and each of those values can be printed. A backward graph goes through the same
-stages when it is first needed (`backwards.py`).
+stages when it is first needed (`LazyBackwards`).
 """
 
+import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import fx
 
 from firesteel import passes
+from firesteel.api.native import NativeBackend
 from firesteel.api.options import Options
 from firesteel.artifact.segment import LinkedForward, LinkedSegment
-from firesteel.backwards import LazyBackwards, or_in_pytorch
 from firesteel.capture import modes
 from firesteel.capture.history import History
 from firesteel.capture.loops import Site
@@ -20,13 +21,17 @@ from firesteel.capture.segment import Trace, segment_function
 from firesteel.capture.trace import capture
 from firesteel.core import events, faults
 from firesteel.core.breaks import BreakSite
+from firesteel.core.code import GraphCode
 from firesteel.core.collection import without_collection
 from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.core.starts import Start
+from firesteel.core.wrappers import BackwardSpec, RealBackward
+from firesteel.loops.schedule import Schedule
 from firesteel.runtime.custom_operators import custom_calls
+from firesteel.runtime.eager import run_in_pytorch
 from firesteel.runtime.machine_code import builtin
-from firesteel.runtime.segment import Segment, load
+from firesteel.runtime.segment import LabelledGraph, Segment, load
 from firesteel.tracing import autodiff
 
 
@@ -48,13 +53,14 @@ class Pipeline:
             return load(LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial))
         with modes.set_aside(), autodiff.neutral_modes():
             graph, split = partition(trace.joint, options.optimise)
-            code = generate(graph, backend)
+            plan = schedule(graph, backend)
+            code = generate(plan, backend)
             linked = link(trace, graph, split, code)
-        if split is None:
-            return load(linked)
-        backwards = LazyBackwards(trace.joint, split, linked, or_in_pytorch(backend, title, tally, options.fullgraph))
-        segment = load(linked, backwards)
-        backwards.compiled = segment.graphs
+            later = or_in_pytorch(backend, title, tally, options.fullgraph)
+            backwards = LazyBackwards(trace.joint, split, linked, later) if split else None
+            segment = load(linked, functools.partial(load_code, backend=backend), backwards)
+        if backwards:
+            backwards.compiled = segment.graphs
         return segment
 
     def forget(self) -> None:
@@ -78,15 +84,82 @@ def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, pa
 
 
 @events.stage("code generation")
-def generate(graph: fx.GraphModule, backend: Backend) -> CompiledGraph:
-    """Fuses a graph into loops, and those into machine code."""
-    return backend(graph)
+def schedule(graph: fx.GraphModule, backend: Backend) -> Schedule | fx.GraphModule:
+    """Fuses a graph into loops. Any back end but the native one takes the graph as it is."""
+    return backend.schedule(graph) if isinstance(backend, NativeBackend) else graph
+
+
+@events.stage("code generation")
+def generate(plan: Schedule | fx.GraphModule, backend: Backend) -> GraphCode | CompiledGraph:
+    """Machine code as plain data, or the callable that another back end makes of a graph."""
+    if isinstance(plan, fx.GraphModule):
+        return backend(plan)
+    assert isinstance(backend, NativeBackend)
+    return backend.generate(plan)
 
 
 @events.stage("autodiff")
-def link(trace: Trace, graph: fx.GraphModule, split: passes.Partition | None, code: CompiledGraph) -> LinkedSegment:
+def link(
+    trace: Trace, graph: fx.GraphModule, split: passes.Partition | None, code: GraphCode | CompiledGraph
+) -> LinkedSegment:
     """Writes the Python around a graph's code: its autograd wrapper, and the guards and effects around that."""
     assert trace.joint is not None
     wrapper = autodiff.describe(trace.joint, split.saved, split.backward) if split else autodiff.describe(trace.joint)
     forward = LinkedForward(wrapper, code, graph, custom_calls(graph))
     return LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial, forward)
+
+
+@events.stage("code generation")
+def load_code(code: GraphCode | CompiledGraph, backend: Backend) -> CompiledGraph:
+    if isinstance(code, CompiledGraph):
+        return code
+    assert isinstance(backend, NativeBackend)
+    return backend.load(code)
+
+
+class LazyBackwards:
+    """The `BackwardCompiler` of one forward. It alone keeps the recorder and its fakes alive."""
+
+    def __init__(self, joint: autodiff.Joint, split: passes.Partition, linked: LinkedSegment, backend: Backend) -> None:
+        self._joint, self._split, self._backend = joint, split, backend
+        self._graphs = {linked.forward and linked.forward.wrapper.expected: split.backward}
+        self.compiled: list[LabelledGraph] = []
+
+    def trace(self, real: RealBackward) -> BackwardSpec:
+        with without_collection(), signals_kept_from_pytorch():
+            trace = self._joint.trace_backward(real)
+            try:
+                graph, recomputed = self._split.backward_for(self._joint.graph_with(trace))
+            except passes.MissingValue as error:
+                reason = f"this backward pass cannot be run from what the compiled forward saved: {error}"
+                raise RuntimeError(reason) from None
+            backward = autodiff.describe_backward(self._joint, real.node, trace, self._split.saved, graph, recomputed)
+        self._graphs[backward] = graph
+        return backward
+
+    def compile(self, backward: BackwardSpec) -> CompiledGraph:
+        graph = self._graphs[backward]
+        with autodiff.neutral_modes(), without_collection(), signals_kept_from_pytorch():
+            if backward.request.batched:
+                return CompiledGraph(graph)
+            self.compiled.append(("backward", graph, compiled := self._backend(graph)))
+        return compiled
+
+
+def or_in_pytorch(backend: Backend, title: str, tally: faults.Tally, fullgraph: bool) -> Backend:
+    """In a backward it is too late to run the call uncompiled, so a graph that fails to compile is left to PyTorch."""
+
+    def compile_backward(graph: fx.GraphModule) -> CompiledGraph:
+        try:
+            return load_code(generate(schedule(graph, backend), backend), backend)
+        except Exception as error:
+            faults.handle_fault(error, f"the backward of {title}", "PyTorch runs it", tally, fullgraph)
+        uncompiled = run_in_pytorch(graph)
+
+        def run(*inputs: object) -> Sequence[object]:
+            tally.count_uncompiled()
+            return uncompiled.run(*inputs)
+
+        return CompiledGraph(run, library_ops=uncompiled.library_ops)
+
+    return compile_backward

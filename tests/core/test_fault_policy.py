@@ -40,7 +40,7 @@ BROAD_HANDLERS = {
     "capture/tracer.py:real": [PROGRAMS],
     "core/signals.py:__call__": ["around the user's signal handler, whose exception is raised a little later"],
     "api/compiled.py:compiled": [RERAISES],
-    "backwards.py:compile_backward": [POLICY],
+    "pipeline.py:compile_backward": [POLICY],
     "runtime/dispatch.py:_compile": [POLICY],
     "runtime/tiering.py:counted": [POLICY],
     "interpreter/generators.py:resume_generator": [RERAISES],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from firesteel.core.code import GraphCode
 from firesteel.core.emitter import PythonFunction
 from firesteel.core.graphs import CompiledGraph
 from firesteel.core.wrappers import WrapperSpec
@@ -15,7 +16,7 @@ class LinkedForward:
     """`wrapper` calls `code`, and gives its results their place in autograd."""
 
     wrapper: WrapperSpec
-    code: CompiledGraph
+    code: GraphCode | CompiledGraph  # only the native back end gives data
     graph: fx.GraphModule  # for reports alone
     custom_calls: tuple[str, ...]  # the graph's operators that are not PyTorch's, and so may have effects
 

@@ -4,5 +4,3 @@ from firesteel.passes.partitioning import MissingValue, Partition, partition
 from firesteel.passes.simplification import simplify
 
 __all__ = ["MissingValue", "Partition", "partition", "simplify"]
-
-optimise = simplify

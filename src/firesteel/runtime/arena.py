@@ -79,28 +79,48 @@ class Arena(Keeper):
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         if not SMALLEST_KEPT <= nbytes <= self._bound or 0 in sizes:
             return allocate(sizes, strides, dtype)
-        length = _round_up(nbytes, 64) + _STAGGER
         with LOCK:
-            self._collect()
-            if (place := self._take(length)) is None:
-                return allocate(sizes, strides, dtype)
-            region, start = place
-            if (growth := start + length - region.touched) > 0:
-                spare = self._lender.spare(sizes, strides, dtype, nbytes) if self._lender else None
-                if spare is not None or self.nbytes + growth > self._bound:
-                    region.gaps.release(start, length)
-                    return allocate(sizes, strides, dtype) if spare is None else spare
-            region.recent = max(region.recent, start + length)
-            region.touched = max(region.touched, region.recent)
-            piece = region.memory[start : start + nbytes]
-            watch = weakref.ref(piece, self._returned.append)
-            self._lent[id(watch)] = watch, region, start, length
+            try:
+                return self._lend(sizes, strides, dtype, nbytes)
+            except BaseException:
+                self._recover()
+                raise
+
+    def _lend(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
+        length = _round_up(nbytes, 64) + _STAGGER
+        self._collect()
+        if (place := self._take(length)) is None:
+            return allocate(sizes, strides, dtype)
+        region, start = place
+        if (growth := start + length - region.touched) > 0:
+            spare = self._lender.spare(sizes, strides, dtype, nbytes) if self._lender else None
+            if spare is not None or self.nbytes + growth > self._bound:
+                region.gaps.release(start, length)
+                return allocate(sizes, strides, dtype) if spare is None else spare
+        region.recent = max(region.recent, start + length)
+        region.touched = max(region.touched, region.recent)
+        piece = region.memory[start : start + nbytes]
+        watch = weakref.ref(piece, self._returned.append)
+        self._lent[id(watch)] = watch, region, start, length
         return reinterpret(torch.frombuffer(piece, dtype=dtype), sizes, strides, 0)
+
+    def _recover(self) -> None:
+        """Finds the gaps anew from the live pieces, since an interrupt can leave them half updated."""
+        self._lent = {key: loan for key, loan in self._lent.items() if loan[0]() is not None}
+        for region in self._regions:
+            gaps, free = Gaps(0), 0
+            pieces = sorted((start, length) for _, owner, start, length in self._lent.values() if owner is region)
+            for start, length in (*pieces, (region.size, 0)):
+                if start > free:
+                    gaps.release(free, start - free)
+                free = start + length
+            region.gaps = gaps
 
     def _collect(self) -> None:
         while self._returned:
-            _, region, start, length = self._lent.pop(id(self._returned.popleft()))
-            region.gaps.release(start, length)
+            if loan := self._lent.pop(id(self._returned.popleft()), None):
+                _, region, start, length = loan
+                region.gaps.release(start, length)
         if (now := time.monotonic()) - self._trimmed > IDLE_SECONDS:
             self._trimmed = now
             for region in self._regions:

@@ -9,6 +9,7 @@ from torch import fx
 
 from firesteel.artifact.segment import LinkedSegment
 from firesteel.capture.guards import Check, Miss, show
+from firesteel.core.code import GraphCode
 from firesteel.core.emitter import define
 from firesteel.core.graphs import CompiledGraph
 from firesteel.core.starts import Paused
@@ -46,13 +47,16 @@ class Segment:
 
 def load(
     linked: LinkedSegment,
+    load_graph: Callable[[GraphCode], CompiledGraph] | None = None,
     backwards: BackwardCompiler | None = None,
 ) -> Segment:
-    """Makes a compilation callable."""
+    """Makes a compilation callable. `load_graph` does that for its machine code, if it has any."""
     helpers: dict[str, object] = {"save_generators": generators.save, "restore_generators": generators.restore}
     graphs = []
     if forward := linked.forward:
-        compiled = forward.code
+        if isinstance(compiled := forward.code, GraphCode):
+            assert load_graph is not None
+            compiled = load_graph(compiled)
         graphs.append(("forward", forward.graph, compiled))
         helpers["program"] = load_wrapper(forward.wrapper, compiled, backwards)
         helpers["failed"] = functools.partial(Failed, custom_calls=forward.custom_calls)
