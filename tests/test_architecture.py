@@ -37,7 +37,6 @@ WIRING = {
     "",
     "__main__",
     "api",
-    "backwards",
     "cli",
     "debugging",
     "exporting",

@@ -41,6 +41,7 @@ BROAD_HANDLERS = {
     "core/signals.py:__call__": ["around the user's signal handler, whose exception is raised a little later"],
     "api/compiled.py:compiled": [RERAISES],
     "pipeline.py:compile_backward": [POLICY],
+    "runtime/arena.py:empty": [RERAISES],
     "runtime/dispatch.py:_compile": [POLICY],
     "runtime/tiering.py:counted": [POLICY],
     "interpreter/generators.py:resume_generator": [RERAISES],
@@ -60,7 +61,7 @@ BROAD_HANDLERS = {
     "tracing/recording/inference.py:_at_present_sizes": [REFUSAL],
     "tracing/recording/inference.py:_compute": [REFUSAL, REFUSAL],
     "tracing/recording/inference.py:_second_opinion": [REFUSAL],
-    "artifact/cache.py:put": [RERAISES],
+    "core/cache.py:put": [RERAISES],
 }
 BROAD = re.compile(r"\b(Base)?Exception\b")
 
