@@ -4,21 +4,25 @@ PyTorch's shape rules need its own `SymInt`, so that is what a size is while tra
 It becomes a `Size` when the graph is lowered, and an `ir.KernelSize` inside a kernel.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from firesteel.core import expressions
+from firesteel.core.expressions import Binding, Expression, Operation, call
 from firesteel.torch_private.sizes import expression_of, traced_hint, traced_size
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Symbol(NamedTuple):
-    """An integer that the Python expression `text` gives at run time, at least `low` (None: of unknown sign)."""
+    """An integer that `value` gives at run time, at least `low` (None: of unknown sign). `text` sorts symbols."""
 
     text: str
+    value: Expression
     hint: int
     low: int | None
 
@@ -28,8 +32,6 @@ Monomial: TypeAlias = tuple[Symbol, ...]
 
 class Polynomial:
     """Never constant: arithmetic returns an int then. So `==` tells whether two sizes are known to be equal."""
-
-    __slots__ = ("terms", "_hash")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
@@ -71,17 +73,30 @@ class Polynomial:
     def __rsub__(self, other: "Size") -> "Size":
         return -self + other
 
-    def __repr__(self) -> str:
-        """A Python expression."""
+    @functools.cached_property
+    def expression(self) -> Expression:
         products = [
-            "*".join([str(factor)] * (factor != 1 or not monomial) + [symbol.text for symbol in monomial])
+            _folded("*", [factor] * (factor != 1 or not monomial) + [part.value for part in monomial])
             for monomial, factor in sorted(self.terms.items(), key=lambda term: _grade(term[0]), reverse=True)
         ]
-        return products[0] if len(products) == 1 else f"({' + '.join(products)})"
+        return _folded("+", products)
+
+    def __repr__(self) -> str:
+        """Python, to be an operand anywhere."""
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        text = repr(self.expression)
+        return text if text.isidentifier() else f"({text})"
 
 
 Size: TypeAlias = int | Polynomial
 TracedSize: TypeAlias = int | torch.SymInt
+
+
+def _folded(op: str, operands: Iterable[object]) -> Expression:
+    return functools.reduce(functools.partial(Operation, op), map(expressions.expression_of, operands))
 
 
 def _symbol_text(symbol: Symbol) -> str:
@@ -103,8 +118,12 @@ def _from_terms(terms: dict[Monomial, int]) -> Size:
     return Polynomial(terms) if any(terms) else terms.get((), 0)
 
 
-def symbol(text: str, hint: int, low: int | None = None) -> Polynomial:
-    return Polynomial({(Symbol(text, hint, low),): 1})
+def symbol(value: Expression, hint: int, low: int | None = None) -> Polynomial:
+    return Polynomial({(Symbol(repr(value), value, hint, low),): 1})
+
+
+def as_expression(size: Size) -> Expression:
+    return expressions.expression_of(size) if isinstance(size, int) else size.expression
 
 
 def identity(number: Any) -> Any:
@@ -152,8 +171,13 @@ def is_nonnegative(size: Size) -> bool:
         return True
     shifted: Size = 0
     for monomial, factor in size.terms.items():
-        shifted = shifted + factor * product(symbol(part.text, 0, 0) + (part.low or 0) for part in monomial)
+        shifted = shifted + factor * product(_above_its_bound(part) + (part.low or 0) for part in monomial)
     return all(factor > 0 for factor in _terms(shifted).values())
+
+
+def _above_its_bound(part: Symbol) -> Polynomial:
+    """Stands for how far a symbol is above `low`."""
+    return Polynomial({(Symbol(part.text, part.value, 0, 0),): 1})
 
 
 def maximum(left: Size, right: Size) -> Size:
@@ -162,7 +186,7 @@ def maximum(left: Size, right: Size) -> Size:
     if is_nonnegative(right - left):
         return right
     low = 0 if is_nonnegative(left) or is_nonnegative(right) else None
-    return symbol(f"max({left}, {right})", max(hint(left), hint(right)), low)
+    return symbol(call(Binding("max"), as_expression(left), as_expression(right)), max(hint(left), hint(right)), low)
 
 
 def divide_exactly(dividend: Size, divisor: Size) -> Size | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from firesteel.core.expressions import Operation
 from firesteel.core.ir import ITEM_SIZES, Instruction
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import Index, Quotient, Variable, counters
@@ -44,8 +45,10 @@ class _Chunks(NamedTuple):
         extent = variable.extent
         count = divide_exactly(extent, length)
         if count is None:
-            likely = (hint(extent) - 1) // length
-            count = 1 + (likely if isinstance(extent, int) else symbol(f"(({extent} - 1) // {length})", likely, 0))
+            full: Size = (hint(extent) - 1) // length
+            if not isinstance(extent, int):
+                full = symbol(Operation("//", Operation("-", extent.expression, 1), length), hint(full), 0)
+            count = full + 1
         return cls(variable, length, Variable(count), Variable(length))
 
     def parts(self) -> Iterator[tuple[list[Variable], dict[Variable, Index]]]:

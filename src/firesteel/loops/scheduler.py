@@ -20,7 +20,7 @@ from firesteel.loops.inlining import inline
 from firesteel.loops.nests import Nest, build_nests
 from firesteel.loops.reuse import overwrite_dead_operands, rebase
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
-from firesteel.loops.symbols import Symbols
+from firesteel.loops.symbols import SymbolScope
 from firesteel.loops.translation import Translation
 
 _OPERATORS_IN_NAME = 4
@@ -37,7 +37,7 @@ class _Launch(NamedTuple):
 def schedule_graph(
     module: fx.GraphModule,
     find_device: DeviceFinder,
-    outer: Symbols | None = None,
+    outer: SymbolScope | None = None,
     fused_random: bool = False,
 ) -> Schedule:
     """`module` is in the functional form of `graphs`. `outer` is given for a subgraph of `cond` or `while_loop`."""

@@ -9,6 +9,7 @@ from torch import fx
 
 from firesteel.core import ir
 from firesteel.core.emitter import tuple_text
+from firesteel.core.expressions import Binding
 from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.program import Runtime
 from firesteel.core.loop_body.tensors import Buffer, Loop, View, dtype_name
@@ -16,7 +17,7 @@ from firesteel.core.size import Size, symbol
 from firesteel.loops.calls import Claimed, Statement, literal_text
 from firesteel.loops.device import Device, DeviceFinder
 from firesteel.loops.schedule import Schedule
-from firesteel.loops.symbols import Symbols, Undefined
+from firesteel.loops.symbols import SymbolScope, Undefined
 from firesteel.operators.site import Site
 
 Item = Loop | Statement | Claimed
@@ -38,10 +39,10 @@ def fill(template: Any, parts: Iterator[Any]) -> Any:
 class GraphState:
     """`items` come in an order in which they can run; `updates` are the loops among them that overwrite inputs."""
 
-    def __init__(self, find_device: DeviceFinder, outer: Symbols | None) -> None:
+    def __init__(self, find_device: DeviceFinder, outer: SymbolScope | None) -> None:
         self.find_device = find_device
         self.devices: dict[torch.device, Device | None] = {}
-        self.symbols = Symbols(outer)
+        self.symbols = SymbolScope(outer)
         self.names: Iterator[str] = (f"t{number}" for number in itertools.count())
         self.values: dict[fx.Node, Any] = {}
         self.variables: dict[fx.Node, str] = {}  # of the nodes that are not tensors
@@ -94,10 +95,10 @@ class GraphState:
             return Runtime(name, "float64")
         if isinstance(value, torch.SymInt):
             try:
-                return self.symbols.dim(value)
+                return self.symbols.size(value)
             except (Undefined, NotImplementedError):
-                return symbol(name, 2)
-        return symbol(name, value) if isinstance(value, int) else Runtime(name, "object")
+                return symbol(Binding(name), 2)
+        return symbol(Binding(name), value) if isinstance(value, int) else Runtime(name, "object")
 
     def keep(self, value: object) -> str:
         self.constants.append(value)

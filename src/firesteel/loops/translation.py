@@ -26,7 +26,7 @@ from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.state import GraphState, fill, leaves
-from firesteel.loops.symbols import Symbols, Undefined
+from firesteel.loops.symbols import SymbolScope, Undefined
 from firesteel.operators import lookup
 from firesteel.operators.site import Position, Site
 from firesteel.torch_private.schemas import positional
@@ -64,8 +64,8 @@ class Translation(GraphState):
         self,
         module: fx.GraphModule,
         find_device: DeviceFinder,
-        schedule_subgraph: Callable[[fx.GraphModule, DeviceFinder, Symbols], Schedule],
-        outer: Symbols | None = None,
+        schedule_subgraph: Callable[[fx.GraphModule, DeviceFinder, SymbolScope], Schedule],
+        outer: SymbolScope | None = None,
         fused_random: bool = False,
     ) -> None:
         super().__init__(find_device, outer)
@@ -199,7 +199,7 @@ class Translation(GraphState):
 
     def _size_query(self, node: fx.Node, query: str) -> None:
         tensor = node.args[0].meta["val"]
-        size = self.symbols.dim(getattr(tensor, query)(*node.args[1:]))
+        size = self.symbols.size(getattr(tensor, query)(*node.args[1:]))
         self.values[node], self.variables[node] = size, f"({size})"
         if isinstance(size, int) or self.symbols.are_inputs(size):
             self._early.add(node)

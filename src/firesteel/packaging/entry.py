@@ -3,25 +3,29 @@
 from collections.abc import Iterable
 from typing import Any
 
-import sympy
 import torch
 
-from firesteel.torch_private.programs import expression, python_text
+from firesteel.core.expressions import Binding, Expression
+from firesteel.core.formulas import from_sympy, plain_stride, solve, to_size
+from firesteel.core.layout import is_dense
+from firesteel.core.size import Size, symbol
+from firesteel.torch_private.programs import expression
+from firesteel.torch_private.sizes import Expr
 
 
 class EntryWriter:
     """Arguments are the variables `x0`, `x1` and so on. The lines call the helpers of `loading`."""
 
-    def __init__(self, ranges: dict[Any, Any]) -> None:
+    def __init__(self, ranges: dict[Expr, Any]) -> None:
         self.parameters: list[str] = []
         self.written: dict[str, str] = {}  # The arguments that the program updates, and their names.
         self._ranges = ranges
-        self._origins: dict[Any, str] = {}
-        self._integers: set[Any] = set()
+        self._origins: dict[Expr, str] = {}
+        self._integers: set[Expr] = set()
         self._reads: list[str] = []
         self._checks: list[str] = []
         self._layouts: list[str] = []
-        self._sizes: list[tuple[Any, str, str]] = []
+        self._sizes: list[tuple[Expr, str, str]] = []
 
     def add(self, name: str, value: Any) -> tuple[str, str]:
         """Takes the next argument, whose value in the program is `value`. Returns its variable as given and as used."""
@@ -44,44 +48,41 @@ class EntryWriter:
             self._reads.append(f"expect_constant({variable}, {name!r}, {repr(value)!r})")
         return variable, variable
 
-    def _size(self, size: Any, text: str, title: str) -> None:
+    def _size(self, size: Expr, text: str, title: str) -> None:
         self._sizes.append((size, text, title))
         if size.is_Symbol and size not in self._origins:
             self._define(size, text, title)
 
-    def _define(self, symbol: Any, text: str, title: str) -> None:
-        self._origins[symbol] = title
-        self._reads.append(f"{symbol} = {text}")
+    def _define(self, unknown: Expr, text: str, title: str) -> None:
+        self._origins[unknown] = title
+        self._reads.append(f"{unknown} = {text}")
 
     def _layout(self, variable: str, name: str, value: torch.Tensor) -> None:
         """Another layout is copied into the program's, unless that one repeats elements or has gaps of any size."""
         sizes, strides = ([expression(each) for each in both] for both in (value.shape, value.stride()))
-        if _is_dense(sizes, strides):
-            self._layouts.append(
-                f"{variable}_ = arrange({variable}, ({''.join(f'{python_text(s)}, ' for s in strides)}))"
-            )
+        if is_dense([*map(_size, sizes)], [_size(plain_stride(stride)) for stride in strides]):
+            self._layouts.append(f"{variable}_ = arrange({variable}, ({''.join(f'{_python(s)}, ' for s in strides)}))")
             return
         for dim, stride in enumerate(strides):
             self._size(stride, f"{variable}.stride({dim})", f"stride {dim} of {name}")
         self._layouts.append(f"{variable}_ = {variable}.resolve_conj().resolve_neg()")
 
-    def lines(self, guards: Iterable[Any], conditions: Iterable[tuple[str, str]], call: str) -> list[str]:
+    def lines(self, guards: Iterable[Expr], conditions: Iterable[tuple[str, str]], call: str) -> list[str]:
         """The body of the entry, around the expression that calls the graph.
 
         `guards` are about the symbols. Each of `conditions` is Python about the arguments, and the same in words.
         """
         for size, text, _ in self._sizes:
-            unknown = [symbol for symbol in size.free_symbols if symbol not in self._origins]
-            if len(unknown) == 1 and (factor := size.coeff(unknown[0])).is_Integer and factor:
-                rest = size - factor * unknown[0]
-                self._define(unknown[0], f"({text} - ({python_text(rest)})) // {factor}", "")
+            unknown = list(size.free_symbols - self._origins.keys())
+            if len(unknown) == 1 and (value := solve(size, unknown[0], Binding(text), _variable)) is not None:
+                self._define(unknown[0], str(value), "")
         for size, text, title in self._sizes:
             if not size.free_symbols <= self._origins.keys():
                 raise ValueError(f"{title} is {size}, whose symbols cannot be found from the arguments")
             if self._origins.get(size) != title:
                 rule = "" if size.is_Integer else f" ({self._in_words(size)})"
                 self._checks.append(
-                    f"if {text} != {python_text(size)}: wrong({title!r}, {text}, {python_text(size)}, {rule!r})"
+                    f"if {text} != {_python(size)}: wrong({title!r}, {text}, {_python(size)}, {rule!r})"
                 )
         self._integers -= {size for size, text, _ in self._sizes if text not in self.parameters}
         for size, bounds in self._ranges.items():
@@ -89,7 +90,7 @@ class EntryWriter:
                 self._bound(size, bounds)
         for guard in guards:
             if guard.free_symbols <= self._origins.keys():
-                self._checks.append(f"if not ({python_text(guard)}): unmet({self._in_words(guard)!r})")
+                self._checks.append(f"if not ({_python(guard)}): unmet({self._in_words(guard)!r})")
         self._checks += [f"if not ({text}): unmet({words!r})" for text, words in conditions]
         for variable, name in self.written.items():
             others = [other for other in self.parameters if other != variable]
@@ -97,32 +98,28 @@ class EntryWriter:
         updates = [f"write_back({variable}, {variable}_)" for variable in self.written]
         return [*self._reads, *self._checks, *self._layouts, f"out = {call}", *updates, "return out"]
 
-    def _bound(self, size: Any, bounds: Any) -> None:
+    def _bound(self, size: Expr, bounds: Any) -> None:
         """The loader adds the bound of 2 that every size has. An integer argument may have a lower one."""
-        text, title = python_text(size), self._origins.get(size) or self._in_words(size)
+        text, title = _python(size), self._origins.get(size) or self._in_words(size)
         if bounds.lower.is_Integer and (bounds.lower > 2 or size in self._integers):
             self._checks.append(f"if {text} < {bounds.lower}: wrong({title!r}, {text}, 'at least {bounds.lower}', '')")
         if bounds.upper.is_Integer:
             self._checks.append(f"if {text} > {bounds.upper}: wrong({title!r}, {text}, 'at most {bounds.upper}', '')")
 
-    def _in_words(self, expr: Any) -> str:
+    def _in_words(self, expr: Expr) -> str:
         if self._origins.get(expr):
             return f"the same as {self._origins[expr]}"
-        meanings = sorted(
-            f"{symbol} is {self._origins[symbol]}" for symbol in expr.free_symbols if self._origins[symbol]
-        )
-        return python_text(expr) + (f", where {' and '.join(meanings)}" if meanings else "")
+        meanings = sorted(f"{part} is {self._origins[part]}" for part in expr.free_symbols if self._origins[part])
+        return _python(expr) + (f", where {' and '.join(meanings)}" if meanings else "")
 
 
-def _is_dense(sizes: list[Any], strides: list[Any]) -> bool:
-    """Whether the strides are those of a contiguous tensor, with its dimensions in some order."""
-    plain = [stride.replace(lambda e: type(e).__name__ == "Max", lambda e: e.args[-1]) for stride in strides]
-    waiting = [(size, stride) for size, stride in zip(sizes, plain) if size != 1]
-    span = sympy.Integer(1)
-    while waiting and 0 not in sizes:
-        following = next((pair for pair in waiting if sympy.expand(pair[1] - span) == 0), None)
-        if following is None:
-            return False
-        waiting.remove(following)
-        span *= following[0]
-    return True
+def _variable(part: Expr) -> Expression:
+    return Binding(part.name)
+
+
+def _python(expr: Expr) -> str:
+    return str(from_sympy(expr, _variable))
+
+
+def _size(expr: Expr) -> Size:
+    return to_size(expr, lambda part: symbol(from_sympy(part, _variable), hint=0))

@@ -10,30 +10,16 @@ import torch
 from torch import fx
 
 from firesteel.passes.values import SYMBOLIC, value
-from firesteel.torch_private.rewriting import expression, size_function
+from firesteel.torch_private.rewriting import expression
+from firesteel.torch_private.sizes import constant_of, operands_of
 
 aten = torch.ops.aten
 
-_FOLDED: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Max": torch.sym_max,
-    "Min": torch.sym_min,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "IntTrueDiv": operator.truediv,
-    "FloatTrueDiv": operator.truediv,
-    "FloatPow": operator.pow,
-    "PowByNatural": operator.pow,
+_STAY_SYMBOLIC = {
+    *(operator.add, operator.mul, operator.floordiv, operator.mod, operator.truediv, operator.pow),
+    *(torch.sym_max, torch.sym_min, torch.sym_float, math.trunc, math.floor, math.ceil),
 }
-_UNARY: dict[str, Callable[[Any], Any]] = {
-    "ToFloat": torch.sym_float,
-    "TruncToInt": math.trunc,
-    "FloorToInt": math.floor,
-    "CeilToInt": math.ceil,
-}
+"""The functions that can be called on symbolic numbers, to find a new node's value, without fixing them."""
 
 
 class UnknownNumber(Exception):
@@ -67,25 +53,18 @@ class Sizes:
 
     def build(self, expr: Any, backward: bool) -> Any:
         """A node or a constant with the value of a sympy expression."""
-        if expr.is_Integer:
-            return int(expr)
-        if expr.is_Number:
-            return float(expr)
+        if (constant := constant_of(expr)) is not None:
+            return constant
         if expr in self.sources:
             node, query, dim, number = self.sources[expr]
             if backward or not node.meta.get("backward"):
                 return node if query is None else self._emit(query, (node, dim), number)
-        name = size_function(expr)
-        if name == "Pow" and expr.exp.is_Integer and expr.exp > 0:
-            name, parts = "Mul", [expr.base] * int(expr.exp)
-        elif name in _FOLDED or name in _UNARY:
-            parts = expr.args
-        else:
+        function, parts = operands_of(expr)
+        if function is None or function not in _STAY_SYMBOLIC:
             raise UnknownNumber(str(expr))
         operands = [self.build(part, backward) for part in parts]
-        if name in _UNARY:
-            return self._apply(_UNARY[name], *operands)
-        return functools.reduce(functools.partial(self._apply, _FOLDED[name]), operands)
+        apply = functools.partial(self._apply, function)
+        return apply(*operands) if len(operands) == 1 else functools.reduce(apply, operands)
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         result = function(*fx.node.map_arg(operands, value))

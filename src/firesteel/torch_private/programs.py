@@ -4,17 +4,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
 
 def expression(size: Any) -> Any:
     """The sympy form of an int or a `SymInt`."""
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def python_text(expr: Any) -> str:
-    """It may use `math`, `torch` and the names of the symbols."""
-    return PythonPrinter().doprint(expr)
 
 
 def guards_of(values: list[Any]) -> list[Any]:

@@ -67,11 +67,6 @@ def size_hint(size: int | torch.SymInt) -> int:
     return 4096 if hint is None else hint
 
 
-def size_function(expr: Any) -> str:
-    """The name of the sympy class at the top of an expression, such as "Add" or "FloorDiv"."""
-    return type(expr).__name__
-
-
 @contextlib.contextmanager
 def on_real_tensors() -> Iterator[None]:
     """Operators run as they would in a program that has set no mode."""

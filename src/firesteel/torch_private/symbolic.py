@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,53 +12,16 @@ from torch._guards import SLoc, Source
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
+
+from firesteel.torch_private.sizes import constant_of as constant_of
+from firesteel.torch_private.sizes import operands_of as operands_of
 
 GuardOnData = symbolic_shapes.GuardOnDataDependentSymNode
 known_true = symbolic_shapes.statically_known_true
 
 _MOST_OPERATIONS = 8
-
-# What each kind of expression means in Python. Those with many arguments are folded from the left.
-MEANINGS: dict[type, Callable[..., Any]] = {
-    sympy.Add: operator.add,
-    sympy.Mul: operator.mul,
-    sympy.Pow: operator.pow,
-    sympy.Eq: operator.eq,
-    sympy.Ne: operator.ne,
-    sympy.Lt: operator.lt,
-    sympy.Le: operator.le,
-    sympy.Gt: operator.gt,
-    sympy.Ge: operator.ge,
-    sympy.And: operator.and_,
-    sympy.Or: operator.or_,
-    sympy.Not: torch.sym_not,
-    sympy.Abs: operator.abs,
-    sympy.Mod: operator.mod,
-    sympy.Max: torch.sym_max,
-    sympy.Min: torch.sym_min,
-    sympy.floor: math.floor,
-    sympy.ceiling: math.ceil,
-    functions.Max: torch.sym_max,
-    functions.Min: torch.sym_min,
-    functions.Mod: operator.mod,
-    functions.PythonMod: operator.mod,
-    functions.FloorDiv: operator.floordiv,
-    functions.CleanDiv: operator.floordiv,
-    functions.IntTrueDiv: operator.truediv,
-    functions.FloatTrueDiv: operator.truediv,
-    functions.PowByNatural: operator.pow,
-    functions.FloatPow: operator.pow,
-    functions.ToFloat: torch.sym_float,
-    functions.TruncToInt: math.trunc,
-    functions.FloorToInt: math.floor,
-    functions.CeilToInt: math.ceil,
-    functions.RoundToInt: round,
-    functions.Where: torch.sym_ite,
-    functions.OpaqueUnaryFn_sqrt: math.sqrt,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,14 +145,6 @@ class Environment(ShapeEnv):
         return self._estimates[expr]
 
 
-def constant_of(expr: Any) -> bool | int | float | None:
-    if expr is sympy.true or expr is sympy.false:
-        return bool(expr)
-    if not expr.is_Number:
-        return None
-    return int(expr) if expr.is_Integer else float(expr)
-
-
 @functools.lru_cache(maxsize=4096)
 def is_large(expr: Any) -> bool:
     """Whether an expression, written out, has too many operations to build on. A linear one has just one."""
@@ -207,14 +160,3 @@ def kind_of(expr: Any) -> type:
     if not isinstance(expr, sympy.Expr):
         return bool
     return int if expr.is_integer else float
-
-
-def operands_of(expr: Any) -> tuple[Callable[..., Any] | None, tuple[Any, ...]]:
-    """The Python function that computes `expr`, or None if it has none, and its arguments."""
-    if isinstance(expr, sympy.Piecewise):
-        (value, condition), *rest = expr.args
-        return torch.sym_ite, (condition, value, sympy.Piecewise(*rest))
-    if isinstance(expr, sympy.Mul) and expr.args[0].is_Rational and not expr.args[0].is_Integer:
-        numerator, denominator = expr.as_numer_denom()
-        return operator.floordiv if expr.is_integer else operator.truediv, (numerator, denominator)
-    return MEANINGS.get(type(expr)), expr.args
