@@ -14,6 +14,7 @@ from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.layout import span
 from firesteel.runtime.cuda.replay import with_cuda_graphs
 from firesteel.runtime.eager import run_in_pytorch, runnable
+from firesteel.torch_private.sizes import hint_of, python_type_of
 
 NAMES = ("native", "inductor", "eager", "aot_eager", "debug")
 
@@ -49,5 +50,5 @@ def _example(value: Any) -> Any:
 
 def _hint(number: Any) -> Any:
     if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return number.node.pytype(1) if number.node.hint is None else number.node.hint
+        return python_type_of(number)(1) if hint_of(number) is None else hint_of(number)
     return number

@@ -12,6 +12,7 @@ import torch
 from torch.export import Dim
 
 from firesteel.torch_private import exported as private
+from firesteel.torch_private.sizes import expression_of, hint_of
 from firesteel.tracing.recording import Recorder
 
 
@@ -102,17 +103,17 @@ def constrain(recorder: Recorder, sizes: list[tuple[Declared, torch.SymInt]]) ->
                 facts.append((operator.eq, spec.fn(roots[spec.root.__name__])))
             elif (factor := spec.fn(1) - spec.fn(0)) > 1:
                 if not recorder.decide((size - spec.fn(0)) % factor == 0):
-                    raise ValueError(f"{declared} is {size.node.hint} in the example, which is not {spec.__name__}")
+                    raise ValueError(f"{declared} is {hint_of(size)} in the example, which is not {spec.__name__}")
         elif isinstance(spec, Dim):
             facts.append((operator.eq, roots.setdefault(spec.__name__, size)))
         bounds = ((operator.ge, spec.min), (operator.le, spec.max))
         facts += [(compare, int(bound)) for compare, bound in bounds if bound is not None and bound != private.int_oo]
         if not all(recorder.decide(compare(size, other)) for compare, other in facts):
-            raise ValueError(f"{declared} is {size.node.hint} in the example, which {spec!r} does not allow")
+            raise ValueError(f"{declared} is {hint_of(size)} in the example, which {spec!r} does not allow")
 
 
 def require_still_varying(sizes: list[tuple[Declared, torch.SymInt]], fixed_at: dict[int, tuple[str, int]]) -> None:
     for index, (declared, size) in enumerate(sizes):
-        if size.node.expr.is_number and _hint(declared.spec) != "AUTO":
+        if expression_of(size).is_number and _hint(declared.spec) != "AUTO":
             place = "{}:{}: ".format(*fixed_at[index]) if index in fixed_at else ""
-            raise ValueError(f"{place}{declared} is to vary, and the program fixes it at {size.node.expr}")
+            raise ValueError(f"{place}{declared} is to vary, and the program fixes it at {expression_of(size)}")

@@ -16,6 +16,7 @@ from firesteel.capture import values
 from firesteel.exporting.constants import lift_constants
 from firesteel.exporting.tracing import CallSite, ExportTrace
 from firesteel.torch_private import exported as private
+from firesteel.torch_private.sizes import expression_of
 from firesteel.tracing.recording.emission import emit
 from firesteel.tracing.recording.memory import has_value
 
@@ -114,7 +115,7 @@ class _Assembly:
 
     @staticmethod
     def _follows_from_ranges(condition: Any) -> bool:
-        expr = condition.node.expr
+        expr = expression_of(condition)
         is_bound = expr.is_Relational and expr.rel_op in ("<", "<=", ">", ">=") and expr.rhs.is_number
         return not expr.free_symbols or (is_bound and expr.lhs.is_Symbol)
 
@@ -123,7 +124,7 @@ class _Assembly:
         if not tape.symbolic:
             return {}
         environment = tape.symbols.env
-        sizes = {size.node.expr: declared.spec for declared, size in self.traced.tracer.sizes}
+        sizes = {expression_of(size): declared.spec for declared, size in self.traced.tracer.sizes}
         ranges = {
             symbol: environment.var_to_range[symbol]
             for symbol in tape.symbols.bindings

@@ -20,6 +20,7 @@ from firesteel.core.breaks import BreakSite, Uncompilable
 from firesteel.core.starts import Entry
 from firesteel.exporting import dims, effects
 from firesteel.torch_private import exported as private
+from firesteel.torch_private.sizes import expression_of
 from firesteel.tracing.recording import Unsupported
 from firesteel.tracing.recording.inputs import TensorInput
 
@@ -47,7 +48,7 @@ class ExportTracer(Tracer):
     def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = super().call_native(function, args, kwargs)
         for index, (_, size) in enumerate(self.sizes):
-            if index not in self.fixed_at and size.node.expr.is_number:
+            if index not in self.fixed_at and expression_of(size).is_number:
                 self.fixed_at[index] = breaks.user_line(self.frames())
         return result
 

@@ -9,7 +9,7 @@ from torch import fx
 from firesteel.operators import lookup
 from firesteel.operators.decomposing import find_decomposition
 from firesteel.passes.values import SYMBOLIC, layout, leaves, symbols, tensors
-from firesteel.torch_private.rewriting import Interceptor, is_composite, on_fake_tensors
+from firesteel.torch_private.rewriting import Interceptor, can_decompose, on_fake_tensors
 
 aten = torch.ops.aten
 
@@ -84,7 +84,7 @@ class _TemplateRecorder:
         if op is torch.ops.prim.device.default:
             return op(*args)
         function = find_decomposition(op) or (
-            op.decompose if is_composite(op) and not lookup(op).is_primitive else None
+            op.decompose if can_decompose(op) and not lookup(op).is_primitive else None
         )
         if function is not None:
             with self.mode:

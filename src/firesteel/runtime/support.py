@@ -14,8 +14,8 @@ from firesteel.core.ir import ASSERTION, ERRORS
 from firesteel.runtime.arena import ARENA
 from firesteel.runtime.journal import Journal
 from firesteel.runtime.pool import POOL
+from firesteel.torch_private.global_state import is_profiling
 from firesteel.torch_private.memory import empty_on_host, reinterpret
-from firesteel.torch_private.profiler import is_profiling
 from firesteel.torch_private.tensor_state import is_lazy
 
 Graph = Callable[..., Sequence[Any]]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-AccumulateGrad = torch._C._functions.AccumulateGrad
+AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # not in the type stubs
 FunctionNode = torch.autograd.function.BackwardCFunction
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
@@ -20,6 +20,8 @@ bump_versions = torch._C._increment_version
 version_counter: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # raises for an inference tensor
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 hooks_of: Callable[[torch.Tensor], object] = operator.attrgetter("_backward_hooks")
+function_of: Callable[[object], Any] = operator.attrgetter("_forward_cls")  # the Function that made a node
+node_class_of: Callable[[type], type] = operator.attrgetter("_backward_cls")  # of a Function
 is_view, is_zero_tensor = torch.Tensor._is_view, torch.Tensor._is_zerotensor
 untracked_view = torch.ops.aten._unsafe_view.default  # differentiable, but no view as far as autograd knows
 
@@ -52,7 +54,7 @@ def has_saved_tensors_hooks() -> bool:
 
 def before_hooks_on_saved(function: Any, notify: Callable[[Any], None]) -> None:
     """Has `notify(node)` called when a node of `function` hands out its saved tensors for hooks to be put on them."""
-    slot = torch._C._FunctionBase._raw_saved_tensors
+    slot = vars(torch._C._FunctionBase)["_raw_saved_tensors"]
 
     def hand_out(node: Any) -> Any:
         notify(node)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import _C
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
+_C: Any = torch._C  # Its type stubs lack several of these names.
 tree_flatten = _pytree.tree_flatten
 device_mode = DeviceContext
 TensorBase = _C.TensorBase

@@ -7,7 +7,6 @@ import torch
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 copy_each = torch._foreach_copy_
-scaled_mm = torch._scaled_mm
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

@@ -19,6 +19,7 @@ DataDependent = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOu
 NoFakeKernel = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 dispatch_of_plain_tensors = torch._C._disabled_torch_dispatch_impl
+check, check_index = torch._check, torch._check_index
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -57,6 +57,7 @@ WITHOUT_EFFECT = _names(
 
 _precision = _C._get_fp32_precision_getter
 fills_empty_tensors = _C._get_deterministic_fill_uninitialized_memory
+is_profiling = _C._autograd._profiler_enabled
 anomaly_mode = _C.is_anomaly_enabled
 
 

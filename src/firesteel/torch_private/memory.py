@@ -1,8 +1,10 @@
 """The cheapest ways to make a tensor, and to ask who holds a storage."""
 
+from typing import Any
+
 import torch
 
-_allocators = torch._C._dynamo.guards  # Plain C++ helpers: naming them imports and runs nothing of Dynamo.
+_allocators: Any = torch._C._dynamo.guards  # Plain C++ helpers: naming them imports and runs nothing of Dynamo.
 
 empty_on_host = _allocators._empty_strided_cpu
 """`(sizes, strides, dtype)`: `torch.empty_strided` without the dispatcher."""

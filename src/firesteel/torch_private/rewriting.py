@@ -1,6 +1,7 @@
 """What the graph passes need of PyTorch: schemas, decomposition tables, symbols and dispatch modes."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,10 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload as Operator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+schema: Callable[[Operator], torch.FunctionSchema] = operator.attrgetter("_schema")
+table_decomposition: Callable[[Operator], Callable[..., Any] | None] = decomposition_table.get
+can_decompose = Operator._can_decompose  # whether PyTorch defines it by other operators, which `op.decompose` calls
 
 
 class NewGuard(Exception):
@@ -32,19 +37,6 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return self.handle(op, args, kwargs or {})
-
-
-def schema(op: Operator) -> torch.FunctionSchema:
-    return op._schema
-
-
-def table_decomposition(op: Operator) -> Callable[..., Any] | None:
-    return decomposition_table.get(op)
-
-
-def is_composite(op: Operator) -> bool:
-    """Whether PyTorch itself defines the operator by others, which `op.decompose` then calls."""
-    return op._can_decompose()
 
 
 def expression(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:

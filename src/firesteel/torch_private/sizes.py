@@ -69,9 +69,9 @@ def constant_of(expr: Expr) -> bool | int | float | None:
     return bool(expr) if expr.is_Boolean and expr.is_Atom else None
 
 
-def expression_of(number: Symbolic) -> Expr:
-    """Its expression, with every known equality applied."""
-    return number.node.expr
+expression_of: Callable[[Symbolic], Expr] = operator.attrgetter("node.expr")  # with every known equality applied
+hint_of: Callable[[Symbolic], Any] = operator.attrgetter("node.hint")  # its traced value; None if it depends on data
+python_type_of: Callable[[Symbolic], type] = operator.attrgetter("node.pytype")  # int, float or bool
 
 
 def lower_bound(owner: torch.SymInt, expression: Expr) -> int | None:

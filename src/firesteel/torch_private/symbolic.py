@@ -25,7 +25,7 @@ _MOST_OPERATIONS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class _Label(Source):
+class _SymbolSource(Source):
     text: str
 
     @property
@@ -48,7 +48,7 @@ class Environment(ShapeEnv):
         self.computed: set[Any] = set()  # backed symbols that the graph computes, which must not define others
         self.abbreviations: set[Any] = set()  # those of them that stand for a large expression, and must stay
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
         if (known := self._maybe_evaluate_static(orig_expr)) is not None:
             return bool(known)
         if not self._assume(orig_expr):
@@ -88,7 +88,7 @@ class Environment(ShapeEnv):
 
     def backed(self, hint: Any, is_size: bool) -> Any:
         """A new SymInt or SymFloat whose value in this trace is `hint`. A size is taken to be 2 or more."""
-        source = _Label(f"symbol{len(self.backed_var_to_val)}")
+        source = _SymbolSource(f"symbol{len(self.backed_var_to_val)}")
         create = self.create_symbol if is_size else self.create_unspecified_symbol
         symbol = create(hint, source, DimDynamic.DYNAMIC)
         return self.wrap(symbol, type(hint), hint)
@@ -116,7 +116,7 @@ class Environment(ShapeEnv):
             if kind is bool:
                 return self.create_unbacked_symbool()
             made = self.create_unbacked_symint() if kind is int else self.create_unbacked_symfloat()
-        if least is not None:
+        if least is not None and isinstance(made, torch.SymInt):
             symbolic_shapes._constrain_range_for_size(made, min=least)
         return made
 

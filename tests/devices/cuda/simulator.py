@@ -21,7 +21,7 @@ from firesteel.core.code import GpuTarget
 from firesteel.devices.cuda import building, casts
 from firesteel.devices.cuda.backend import CudaDevice
 from firesteel.float8 import products as float8_products
-from firesteel.torch_private import cuda as private
+from firesteel.torch_private import float8 as private_float8
 
 H100 = GpuTarget(90, 132)
 _TORCH_TYPES = {
@@ -173,7 +173,7 @@ class Simulator:
         """Within this, CPU tensors compile as CUDA tensors would."""
         with (
             mock.patch("firesteel.devices.cpu.device", lambda _: CudaDevice(self)),
-            mock.patch.object(private, "scaled_mm", self.scaled_mm),
+            mock.patch.object(private_float8, "scaled_mm", self.scaled_mm),
             mock.patch.object(
                 float8_products, "_uses_cuda_kernel", lambda a, b, emulate: torch.compiler.is_compiling()
             ),

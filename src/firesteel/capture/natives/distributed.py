@@ -78,7 +78,7 @@ def _dtensor_api(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 @python(__name__, "_before_sharded _after_sharded")
 def _engine_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The hooks of the compiled module itself come before and after its graph, and so are not a break in it."""
-    calls = (torch.nn.Module._wrapped_call_impl.__code__, _call_sharded.__code__)
+    calls = (private.MODULE_CALL, _call_sharded.__code__)
     is_call = [frame.code in calls for frame in tracer.frames() if not frame.is_twin]
     outermost = is_call[:1] == [True] and sum(is_call) == 1
     raise Break("distributed-hook", "a hook of DDP or FSDP communicates with other processes", silent=outermost)

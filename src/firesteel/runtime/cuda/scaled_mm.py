@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firesteel.core.code import SCALE_BLOCK
-from firesteel.torch_private import cuda
+from firesteel.torch_private import float8
 
 ALIGNMENT = 16
 
@@ -49,7 +49,7 @@ def _emulated_gemm(
 def _gemm(
     dtype: torch.dtype, fast: bool, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    return cuda.scaled_mm(_aligned(a), _aligned(b), _aligned(scale_a), _aligned(scale_b), bias, None, dtype, fast)
+    return float8.scaled_mm(_aligned(a), _aligned(b), _aligned(scale_a), _aligned(scale_b), bias, None, dtype, fast)
 
 
 def _aligned(tensor: Tensor) -> Tensor:

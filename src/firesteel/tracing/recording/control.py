@@ -12,6 +12,7 @@ from firesteel.core.size import SYMBOLIC, identity
 from firesteel.operators import lookup
 from firesteel.torch_private import autograd, fakes
 from firesteel.torch_private.fakes import pytree
+from firesteel.torch_private.sizes import expression_of
 from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import TracedStorage, has_value, value_of
@@ -118,7 +119,7 @@ def _merged(rec: "Recorder", bodies: Sequence[TracedBody], a: Any, b: Any) -> An
 
     def size(m: Any, n: Any, least: int | None = 0) -> Any:
         if identity(m) == identity(n):
-            symbols = m.node.expr.free_symbols if isinstance(m, SYMBOLIC) else ()
+            symbols = expression_of(m).free_symbols if isinstance(m, SYMBOLIC) else ()
             if not any(body.owns(rec.tape.symbols.bindings[s]) for s in symbols for body in bodies):
                 return m
         return rec.tape.symbols.env.unbacked(int, least)

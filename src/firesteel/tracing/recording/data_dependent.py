@@ -124,7 +124,7 @@ def _check_masks(
             message = f"The shape of the mask {list(index.shape)} does not match the tensor's, {list(tensor.shape)}"
             for fits in (len(indexed) == index.dim(), *map(operator.eq, indexed, index.shape)):
                 if fits is not True:
-                    torch._check_index(fits, message.__str__)
+                    fakes.check_index(fits, message.__str__)
         dim += index.dim() if _is_mask(index) else 1
     return NotImplemented
 

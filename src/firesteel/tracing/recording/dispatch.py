@@ -14,7 +14,7 @@ from firesteel.operators import lookup
 from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
-from firesteel.torch_private.rewriting import Operator
+from firesteel.torch_private.rewriting import Operator, schema
 from firesteel.tracing.recording import data_dependent, preconditions, rewrites  # noqa: F401 (two register rules)
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import functional_twin
@@ -73,7 +73,7 @@ class OperatorDispatcher:
         raise TypeError(f"Multiple dispatch failed for '{op}'; all __torch_dispatch__ handlers returned NotImplemented")
 
     def _infer(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op._schema.is_mutable or any(type(a) is torch.Tensor for a in leaves(args)):
+        if schema(op).is_mutable or any(type(a) is torch.Tensor for a in leaves(args)):
             return self.mode.by_pytorch(op, args, kwargs)
         inference = self.tape.inference
         return mapped(inference.fake, inference.result(op, mapped(_spec, args), mapped(_spec, kwargs)))
@@ -142,7 +142,7 @@ class OperatorDispatcher:
         if any(isinstance(a, torch.Tensor) for a in leaves(args)) or not lookup(op).builtin:
             raise Unsupported("unsupported-operator", f"the view {op} cannot be captured")
         if op in (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int):
-            args = (*args, 0)[: len(op._schema.arguments) - 1]
+            args = (*args, 0)[: len(schema(op).arguments) - 1]
         result: Any = spec or self.tape.inference.result(op, (value.spec, *args), kwargs)
         if op is aten.as_strided.default:
             _check_inside(value.storage, result)
@@ -160,13 +160,13 @@ class OperatorDispatcher:
         return tensor
 
     def _write(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        schema, twin = op._schema, functional_twin(op)
+        op_schema, twin = schema(op), functional_twin(op)
         targets = [lookup(op).argument(args, kwargs, name) for _, name in lookup(op).written]
         if not (lookup(op).builtin or torch.is_inference_mode_enabled()) and any(
             target is not None and target.is_inference() for target in leaves(targets)
         ):  # Whether that raises depends on how the operator writes.
             raise Unsupported("unsupported-operator", f"{op} writes to an inference tensor outside inference mode")
-        outs = {a.name for a in schema.arguments if a.is_out}
+        outs = {a.name for a in op_schema.arguments if a.is_out}
         options = {name: value for name, value in kwargs.items() if name not in outs}
         if outs:
             options = _options_from_out(twin, options, targets[0]) | options
@@ -176,18 +176,18 @@ class OperatorDispatcher:
         if any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values())):
             raise Unsupported("unsupported-operator", f"{op} draws from a generator of its own")
         parts = self.tape.unpack(self.tape.call(twin, *mapped(self.read, args), **mapped(self.read, options)))
-        parts = [parts] if len(twin._schema.returns) == 1 else list(parts)
+        parts = [parts] if len(schema(twin).returns) == 1 else list(parts)
         fresh = parts[: len(parts) - len(targets)]
         for target, new in zip(leaves(targets), leaves(parts[len(fresh) :])):
             if target is not None:
                 self.store(target, new, resizable=bool(outs))
         by_alias = {
-            next(iter(schema.arguments[position].alias_info.before_set), None): target
+            next(iter(op_schema.arguments[position].alias_info.before_set), None): target
             for (position, _), target in zip(lookup(op).written, targets)
         }
         results = [
             by_alias[next(iter(r.alias_info.before_set), None)] if r.alias_info else self.fakes_for(fresh.pop(0))
-            for r in schema.returns
+            for r in op_schema.returns
         ]
         return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -205,9 +205,9 @@ class OperatorDispatcher:
                     new = self.tape.call(aten._to_copy.default, new, dtype=value.spec.dtype)
                 return self.rebind(target, TracedStorage(new).root)
             message = f"output with shape {list(value.spec.sizes)} doesn't match the broadcast shape {list(spec.sizes)}"
-            torch._check(same_rank, lambda: message)
+            fakes.check(same_rank, lambda: message)
             for ours, theirs in zip(value.spec.sizes, spec.sizes):
-                torch._check(ours == theirs, lambda: message)
+                fakes.check(ours == theirs, lambda: message)
         if value.spec.is_expanded and not value.spec.is_empty:
             raise RuntimeError(
                 "unsupported operation: more than one element of the written-to tensor refers to a single memory "
@@ -215,7 +215,7 @@ class OperatorDispatcher:
             )
         block = self.tape.block
         if block.backward and value.storage.block is not block and not target.is_inference():
-            version = target._version
+            version = autograd.version_counter(target)
             block.undo.append(lambda: autograd.set_version(target, version))
         if not value.spec.is_empty:
             self.memory.write(value, new)
@@ -268,7 +268,7 @@ def _spec(arg: Any) -> Any:
 
 def _options_from_out(twin: Operator, options: dict[str, Any], out: Any) -> dict[str, Any]:
     """`out=` also tells factories and reductions which dtype and device to work in."""
-    accepted = {a.name for a in twin._schema.arguments if a.kwarg_only and options.get(a.name) is None}
+    accepted = {a.name for a in schema(twin).arguments if a.kwarg_only and options.get(a.name) is None}
     if not isinstance(out, torch.Tensor) or "dtype" in options:
         return {}
     return {name: getattr(out, name) for name in ("dtype", "device") if name in accepted}

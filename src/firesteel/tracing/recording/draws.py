@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core.registry import recording
-from firesteel.torch_private.rewriting import Operator
+from firesteel.torch_private.rewriting import Operator, schema
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import define_operator
 from firesteel.tracing.recording.memory import value_of
@@ -84,6 +84,6 @@ def _with_same_strides(op: Operator) -> Any:
     def draw(like: torch.Tensor, *numbers: float) -> torch.Tensor:
         return op(like.new_empty_strided(like.shape, like.stride()), *numbers).contiguous()
 
-    numbers = [f"float {argument.name}" for argument in op._schema.arguments[1:] if not argument.kwarg_only]
+    numbers = [f"float {argument.name}" for argument in schema(op).arguments[1:] if not argument.kwarg_only]
     signature = f"(Tensor like, {', '.join(numbers)}) -> Tensor"
     return define_operator(f"{op.overloadpacket.__name__}with_same_strides", signature, draw)

@@ -8,7 +8,7 @@ import torch
 
 from firesteel.core.forking import fork_safe_lock
 from firesteel.operators import lookup
-from firesteel.torch_private.rewriting import Operator
+from firesteel.torch_private.rewriting import Operator, schema
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.trees import mapped
 
@@ -18,7 +18,7 @@ _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 def _signature(op: Operator, ignoring: tuple[str, ...] = ()) -> list[tuple[str, str]]:
-    arguments = [a for a in op._schema.arguments if not a.is_out and not (a.kwarg_only and a.name in ignoring)]
+    arguments = [a for a in schema(op).arguments if not a.is_out and not (a.kwarg_only and a.name in ignoring)]
     return [(a.name if a.kwarg_only else "", str(a.type)) for a in arguments]
 
 
@@ -33,11 +33,11 @@ def functional_twin(op: Operator) -> Any:
         name = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
         packets = [getattr(aten, n) for n in (f"{name}_functional", name) if hasattr(aten, n)]
         overloads = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
-        fresh = [r for r in op._schema.returns if r.alias_info is None]
+        fresh = [r for r in schema(op).returns if r.alias_info is None]
         for ignoring in ((), _FACTORY_OPTIONS):
             for other in overloads:
-                counts = len(other._schema.returns) == len(fresh) + len(lookup(op).written)
-                if counts and not other._schema.is_mutable and _signature(other, ignoring) == _signature(op, ignoring):
+                counts = len(schema(other).returns) == len(fresh) + len(lookup(op).written)
+                if counts and not schema(other).is_mutable and _signature(other, ignoring) == _signature(op, ignoring):
                     return other
     return _define_twin(op)
 
@@ -52,17 +52,17 @@ def _library() -> torch.library.Library:
 
 def _define_twin(op: Operator) -> Any:
     """An operator that runs `op` on copies of the arguments that it writes."""
-    schema, written = op._schema, lookup(op).written
-    if any(a.is_out for a in schema.arguments) and op.namespace == "aten":
+    op_schema, written = schema(op), lookup(op).written
+    if any(a.is_out for a in op_schema.arguments) and op.namespace == "aten":
         raise Unsupported("unsupported-operator", f"{op} has no form without out=")
     name = str(op).replace(".", "_")
-    declared = str(schema)
+    declared = str(op_schema)
     declared = declared[declared.index("(") : declared.rindex(" -> ")]
-    for a in schema.arguments:
+    for a in op_schema.arguments:
         for alias in a.alias_info.before_set if a.alias_info else ():
             declared = declared.replace(f"({alias}!)", "")
-    fresh = [i for i, r in enumerate(schema.returns) if r.alias_info is None]
-    kinds = [schema.returns[i].type for i in fresh] + [schema.arguments[i].type for i, _ in written]
+    fresh = [i for i, r in enumerate(op_schema.returns) if r.alias_info is None]
+    kinds = [op_schema.returns[i].type for i in fresh] + [op_schema.arguments[i].type for i, _ in written]
     spelled = {"List[Tensor]": "Tensor[]", "Optional[Tensor]": "Tensor?", "int": "SymInt", "number": "Scalar"}
     returns = ", ".join(spelled.get(str(kind), str(kind)) for kind in kinds)
 
@@ -76,7 +76,7 @@ def _define_twin(op: Operator) -> Any:
             else:
                 kwargs[argument_name] = copies[-1]
         result = op(*args, **kwargs)
-        results = [(result if len(schema.returns) > 1 else [result])[i] for i in fresh] + copies
+        results = [(result if len(op_schema.returns) > 1 else [result])[i] for i in fresh] + copies
         return results[0] if len(results) == 1 else tuple(results)
 
     return define_operator(name, f"{declared} -> ({returns})", on_copies)
@@ -90,8 +90,8 @@ def in_grad_mode(op: Operator) -> Any:
         with torch.enable_grad():
             return op(*mapped(lambda a: a.detach() if isinstance(a, torch.Tensor) else a, args))
 
-    schema = str(op._schema)
-    return define_operator(str(op).replace(".", "_"), schema[schema.index("(") :], run)
+    op_schema = str(schema(op))
+    return define_operator(str(op).replace(".", "_"), op_schema[op_schema.index("(") :], run)
 
 
 def define_operator(name: str, signature: str, kernel: Callable[..., Any]) -> Any:

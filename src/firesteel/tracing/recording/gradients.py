@@ -54,7 +54,7 @@ def adopt_registered_backward(rec: "Recorder", results: Any) -> None:
     for result in leaves(results):
         node = result.grad_fn if isinstance(result, torch.Tensor) else None
         if isinstance(node, autograd.FunctionNode) and autograd.is_registered_formula(node):
-            vars(node)["apply"] = functools.partial(_backward, rec, node._forward_cls, node)
+            vars(node)["apply"] = functools.partial(_backward, rec, autograd.function_of(node), node)
 
 
 def positional_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:

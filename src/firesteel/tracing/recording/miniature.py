@@ -15,7 +15,8 @@ from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC, TracedSize, hint, identity, times
 from firesteel.operators import lookup
 from firesteel.torch_private.fakes import plain_kernels
-from firesteel.torch_private.rewriting import Operator
+from firesteel.torch_private.rewriting import Operator, schema
+from firesteel.torch_private.sizes import python_type_of
 from firesteel.tracing.recording.trees import leaves, mapped
 
 _PRIMES = [n for n in range(2, 200) if all(n % d for d in range(2, n))]
@@ -40,7 +41,7 @@ def run_on_blanks(
     """The Specs of `op` on tensors full of the first of `fills` that it accepts; None means arbitrary numbers."""
     op = lookup(op).stand_in or op
     if lookup(op).seeded:
-        if not any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments):
+        if not any(a.name == "generator" and a.kwarg_only for a in schema(op).arguments):
             raise NoAnswer
         kwargs = {**kwargs, "generator": torch.Generator()}
     tensors = [a for a in leaves((args, kwargs)) if isinstance(a, Spec)]
@@ -80,7 +81,7 @@ def run_on_blanks(
 
 def run_in_miniature(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The Specs of an operator that `has_miniature`."""
-    sized = [i for i, a in enumerate(op._schema.arguments[: len(args)]) if a.name in _SIZE_ARGUMENTS]
+    sized = [i for i, a in enumerate(schema(op).arguments[: len(args)]) if a.name in _SIZE_ARGUMENTS]
     sizes = [n for a in leaves((args, kwargs)) if isinstance(a, Spec) for n in a.sizes] + leaves(
         [args[i] for i in sized]
     )
@@ -95,7 +96,7 @@ def run_in_miniature(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) 
 
     def shrink(arg: Any) -> Any:
         if isinstance(arg, SYMBOLIC):
-            return arg.node.pytype(1)
+            return python_type_of(arg)(1)
         if not isinstance(arg, Spec):
             return arg
         size = [shrink_size(n) for n in arg.sizes]

@@ -13,6 +13,7 @@ from firesteel.core import signatures
 from firesteel.core.registry import Function
 from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import fakes
+from firesteel.torch_private.sizes import python_type_of
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value, set_value, value_of
 from firesteel.tracing.recording.trees import leaves, mapped
@@ -195,7 +196,7 @@ def _from_data(rec: "Recorder", function: Callable[..., Any], data: Any, /, *arg
     def sample(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
             return torch.zeros([rec.decide(n) for n in part.shape], dtype=part.dtype)
-        return part.node.pytype(0) if isinstance(part, SYMBOLIC) else part
+        return python_type_of(part)(0) if isinstance(part, SYMBOLIC) else part
 
     with fakes.no_fake_mode():
         like = function(mapped(sample, data), *args, **kwargs)

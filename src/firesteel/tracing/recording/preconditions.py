@@ -13,6 +13,7 @@ from firesteel.core.layout import dense_strides
 from firesteel.core.size import identity
 from firesteel.operators import lookup
 from firesteel.torch_private.rewriting import Operator
+from firesteel.torch_private.sizes import hint_of
 from firesteel.tracing.recording.errors import GUESS
 from firesteel.tracing.recording.memory import value_of
 from firesteel.tracing.recording.trees import mapped
@@ -41,7 +42,7 @@ def with_plain_ones(d: "OperatorDispatcher", operand: Any) -> Any:
         for dim, size in enumerate(spec.sizes):
             if isinstance(size, int) or type(identity(size)) is int:
                 continue
-            if d.tape.symbols.known(size == 1) if size.node.hint is None else size.node.hint == 1 and bool(size == 1):
+            if d.tape.symbols.known(size == 1) if hint_of(size) is None else hint_of(size) == 1 and bool(size == 1):
                 spec = spec.viewed((*spec.sizes[:dim], 1, *spec.sizes[dim + 1 :]), spec.strides, spec.offset)
                 operand = d.view(aten.slice.Tensor, operand, dim, 0, 1, spec=spec)
     return operand

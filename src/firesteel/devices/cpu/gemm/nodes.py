@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.torch_private.rewriting import schema
+
 
 def is_one(size: Any) -> bool:
     return isinstance(size, int) and size == 1
@@ -26,5 +28,5 @@ def unit_dimension(node: fx.Node, preferred: int, other: int) -> int:
 
 def arguments_of(node: fx.Node) -> list[Any]:
     """All of an operator's arguments in the order of its schema, with the defaults filled in."""
-    rest = node.target._schema.arguments[len(node.args) :]
+    rest = schema(node.target).arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
