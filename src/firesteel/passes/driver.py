@@ -15,7 +15,8 @@ from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.templates import Slot, Template, record
 from firesteel.passes.values import FLOW, SYMBOLIC, key, layout, tensors, value
 from firesteel.torch_private.fx import graph_module
-from firesteel.torch_private.rewriting import expression, has_hint
+from firesteel.torch_private.rewriting import expression
+from firesteel.torch_private.sizes import hint_of
 
 aten = torch.ops.aten
 log = logs.topic("passes")
@@ -92,7 +93,7 @@ class Rewriter:
         """The first node whose value is a bare symbol stays: it tells the back end what the symbol is."""
         numbers = (node for node in reversed(self.graph.nodes) if isinstance(value(node), torch.SymInt))
         first = {expression(value(node)): node for node in numbers}
-        binders = {node for expr, node in first.items() if expr.is_Symbol and not has_hint(value(node))}
+        binders = {node for expr, node in first.items() if expr.is_Symbol and hint_of(value(node)) is None}
         for node in reversed(self.graph.nodes):
             if not node.users and node.op in ("call_function", "get_attr") and not has_effect(node):
                 if node not in binders:

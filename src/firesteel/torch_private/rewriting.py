@@ -49,10 +49,6 @@ def expression(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return node._expr if node._hint is None else node.expr
 
 
-def has_hint(number: torch.SymInt) -> bool:
-    return number.node._hint is not None
-
-
 def size_hint(size: int | torch.SymInt) -> int:
     """The value that a size had when it was traced, for estimating costs. One that depends on data counts as large."""
     hint = size if isinstance(size, int) else size.node._hint
