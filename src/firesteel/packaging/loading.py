@@ -10,13 +10,13 @@ import torch
 
 from firesteel.artifact import archive, trees
 from firesteel.artifact.graphs import read_graph
+from firesteel.core.c_symbols import MissingSymbol
 from firesteel.core.code import GraphCode
 from firesteel.core.emitter import PythonFunction, define
 from firesteel.devices.cpu import targets
 from firesteel.packaging import assumptions
 from firesteel.runtime import support
 from firesteel.runtime.loader import load_graph
-from firesteel.runtime.machine_code import MissingSymbol
 from firesteel.torch_private.tensor_state import has_memory, unusual_keys
 
 _FLOAT32 = {"torch": "float32"}

@@ -7,12 +7,9 @@ import re
 import threading
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from firesteel.core import cache
+from firesteel.core import c_symbols, cache
 from firesteel.core.code import BOUNDS_LENGTH, EntryPoint, ObjectFile
 from firesteel.runtime import elf
 
@@ -33,10 +30,6 @@ def _after_fork_in_child() -> None:
 
 
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
-
-
-class MissingSymbol(LookupError):
-    pass
 
 
 def address(entry: EntryPoint) -> int:
@@ -94,11 +87,6 @@ def _supply(name: str) -> None:
 
 
 @functools.cache
-def _libraries() -> list[ctypes.CDLL]:
-    return [ctypes.pythonapi, *(ctypes.CDLL(str(p)) for p in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))]
-
-
-@functools.cache
 def _scratch_key() -> ctypes.c_uint64:
     """The POSIX thread key under which a thread keeps its working memory, freed when the thread ends."""
     libc, key = ctypes.CDLL(None), ctypes.c_uint64()
@@ -115,12 +103,7 @@ def address_of(name: str) -> int:
         return ctypes.addressof(_forked)
     if name == "firesteel_scratch_key":
         return ctypes.addressof(_scratch_key())
-    for library in _libraries():
-        try:
-            return ctypes.addressof(ctypes.c_char.in_dll(library, name))
-        except ValueError:
-            continue
-    raise MissingSymbol(f"generated code needs the symbol {name!r}, which this process does not have")
+    return c_symbols.address_of(name)
 
 
 class _MethodDef(ctypes.Structure):

@@ -8,6 +8,7 @@ import torch
 from devices.cpu import cpu_support
 from devices.cpu.cpu_support import HOST, RUNNABLE, run
 
+from firesteel.core import c_symbols
 from firesteel.core.code import NativeLaunch
 from firesteel.devices.cpu import formats, jit, vectors
 from firesteel.devices.cpu.builder import Module
@@ -119,8 +120,8 @@ def test_a_missing_helper_that_llvm_calls_raises(monkeypatch):
         builder.store(builder.intrinsic("cosh", builder.slot(1, F64)), builder.slot(0, PTR))
     assert not module.imports
     monkeypatch.setattr(machine_code, "_supply", machine_code.address_of)
-    monkeypatch.setattr(machine_code, "_libraries", list)
-    with pytest.raises(machine_code.MissingSymbol, match="'cosh'"):
+    monkeypatch.setattr(c_symbols, "_libraries", list)
+    with pytest.raises(c_symbols.MissingSymbol, match="'cosh'"):
         run(module, torch.zeros(2), 1.0)
 
 
