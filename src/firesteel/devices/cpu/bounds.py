@@ -7,7 +7,7 @@ noted. The runtime lists the tensors in the table `firesteel_bounds` before each
 from firesteel.core.code import BOUNDS_COUNT, BOUNDS_EXTENTS, BOUNDS_FAILED, BOUNDS_LAUNCHER, BOUNDS_SINK
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.targets import Target
-from firesteel.devices.cpu.values import I1, I8, I32, I64, PTR, Index, Operand, Type, Value
+from firesteel.devices.cpu.values import I1, I8, I32, I64, PTR, Index, IRValue, Operand, Type
 
 SCRATCH_HEADER = 64
 """Bytes in front of a thread's working memory. The first word is its capacity, and the second the bytes in use."""
@@ -33,7 +33,7 @@ def _emit_inside(builder: Builder) -> None:
     start, size = builder.arguments
     table = builder.symbol("firesteel_bounds")
 
-    def allow(first: Value, end: Value) -> None:
+    def allow(first: IRValue, end: IRValue) -> None:
         with builder.when(size.eq(0) | (start >= first) & (start + size <= end) & (size > 0)):
             builder.ret(builder.const(I1, 1))
 
@@ -49,10 +49,10 @@ def _emit_inside(builder: Builder) -> None:
 
 
 class _CheckedBuilder(Builder):
-    def _inside(self, address: Value, size: Index) -> Value:
+    def _inside(self, address: IRValue, size: Index) -> IRValue:
         return self.call(_INSIDE, I1, address.to(I64), size)
 
-    def _or_sink(self, pointer: Value, type: Type, index: Index = 0, lanes: Index | None = None) -> Value:
+    def _or_sink(self, pointer: IRValue, type: Type, index: Index = 0, lanes: Index | None = None) -> IRValue:
         address = self.offset(pointer, type, index)
         if pointer.text.startswith("@"):  # a variable or a table of our own
             return address
@@ -60,24 +60,24 @@ class _CheckedBuilder(Builder):
         sink = self.offset(self.symbol("firesteel_bounds"), I64, BOUNDS_SINK)
         return self.select(self._inside(address, size), address, sink)
 
-    def load(self, type: Type, pointer: Value, index: Index = 0) -> Value:
+    def load(self, type: Type, pointer: IRValue, index: Index = 0) -> IRValue:
         return super().load(type, self._or_sink(pointer, type, index))
 
-    def store(self, value: Value, pointer: Value, index: Index = 0) -> None:
+    def store(self, value: IRValue, pointer: IRValue, index: Index = 0) -> None:
         super().store(value, self._or_sink(pointer, value.type, index))
 
-    def atomic(self, operation: str, pointer: Value, value: Value) -> Value:
+    def atomic(self, operation: str, pointer: IRValue, value: IRValue) -> IRValue:
         return super().atomic(operation, self._or_sink(pointer, value.type), value)
 
-    def copy(self, destination: Value, source: Value, size: Index) -> None:
+    def copy(self, destination: IRValue, source: IRValue, size: Index) -> None:
         with self.when(self._inside(destination, size) & self._inside(source, size)):
             super().copy(destination, source, size)
 
-    def clear(self, destination: Value, size: Index) -> None:
+    def clear(self, destination: IRValue, size: Index) -> None:
         with self.when(self._inside(destination, size)):
             super().clear(destination, size)
 
-    def call(self, name: str, returns: Type, *operands: Operand, pure: bool = False) -> Value:
+    def call(self, name: str, returns: Type, *operands: Operand, pure: bool = False) -> IRValue:
         if not name.startswith(("llvm.masked.load", "llvm.masked.store")):
             return super().call(name, returns, *operands, pure=pure)
         values = [*map(self.value, operands)]

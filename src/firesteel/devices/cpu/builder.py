@@ -13,7 +13,21 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from firesteel.devices.cpu.targets import Target
-from firesteel.devices.cpu.values import F64, I1, I8, I32, I64, PTR, VOID, Index, Operand, Type, Value, literal, wrapped
+from firesteel.devices.cpu.values import (
+    F64,
+    I1,
+    I8,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Index,
+    IRValue,
+    Operand,
+    Type,
+    literal,
+    wrapped,
+)
 
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "mul": 1, "sdiv": 1, "udiv": 1}
@@ -73,18 +87,18 @@ class _Scope:
     kind: str  # "function", "loop" or "branch"
     lines: list[str] = field(default_factory=list)
     prologue: list[str] = field(default_factory=list)
-    known: dict[str, Value] = field(default_factory=dict)
+    known: dict[str, IRValue] = field(default_factory=dict)
 
 
-class Variable:
+class StackVariable:
     """A mutable local, which lives in a register."""
 
-    def __init__(self, builder: Builder, initial: Value) -> None:
+    def __init__(self, builder: Builder, initial: IRValue) -> None:
         self.builder, self.type = builder, initial.type
         self.address = builder.allocate(initial.type, align=16)
         self.set(initial)
 
-    def get(self) -> Value:
+    def get(self) -> IRValue:
         return self.builder.effect(self.type, f"load {self.type}, {self.address}, align 1")
 
     def set(self, value: Operand) -> None:
@@ -97,26 +111,26 @@ class Builder:
     def __init__(self, module: Module, name: str, parameters: Sequence[Type]) -> None:
         self.module, self.target, self.name = module, module.target, name
         self.scopes = [_Scope("function")]
-        self._named: list[Value] = []
+        self._named: list[IRValue] = []
         self._labels = 0
         self.arguments = [self._fresh(type, 0) for type in parameters]
 
     # Instructions
 
-    def _fresh(self, type: Type, depth: int) -> Value:
-        self._named.append(Value(self, type, f"%v{len(self._named)}", depth))
+    def _fresh(self, type: Type, depth: int) -> IRValue:
+        self._named.append(IRValue(self, type, f"%v{len(self._named)}", depth))
         return self._named[-1]
 
     def emit(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
 
-    def effect(self, type: Type, text: str) -> Value:
+    def effect(self, type: Type, text: str) -> IRValue:
         """An instruction that stays where it is written."""
         result = self._fresh(type, len(self.scopes) - 1)
         self.emit(text if type is VOID else f"{result.text} = {text}")
         return result
 
-    def pure(self, type: Type, text: str, *operands: Value) -> Value:
+    def pure(self, type: Type, text: str, *operands: IRValue) -> IRValue:
         """An instruction that depends on `operands` alone and cannot trap."""
         scopes = self.scopes
         floor = max([operand.depth for operand in operands], default=0)
@@ -133,14 +147,14 @@ class Builder:
         scopes[depth].lines.append(f"{result.text} = {text}")
         return result
 
-    def const(self, type: Type, number: float | Sequence[float]) -> Value:
+    def const(self, type: Type, number: float | Sequence[float]) -> IRValue:
         if not isinstance(number, int | float):
-            return Value(self, type, literal(type, number), 0)
-        return Value(self, type, literal(type, number), 0, number if type.is_float else wrapped(type, number))
+            return IRValue(self, type, literal(type, number), 0)
+        return IRValue(self, type, literal(type, number), 0, number if type.is_float else wrapped(type, number))
 
-    def value(self, operand: Operand, type: Type | None = None) -> Value:
+    def value(self, operand: Operand, type: Type | None = None) -> IRValue:
         """`operand` as a value of `type`; without one, Python numbers are 64 bits wide."""
-        if not isinstance(operand, Value):
+        if not isinstance(operand, IRValue):
             return self.const(type or (F64 if isinstance(operand, float) else I64), operand)
         if type is None or operand.type is type:
             return operand
@@ -148,16 +162,16 @@ class Builder:
             raise TypeError(f"expected {type}, got {operand}")
         return operand.splat(type.lanes)
 
-    def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+    def unify(self, *operands: Operand, lanes: int = 1) -> list[IRValue]:
         """The operands in one type, with at least `lanes` lanes."""
         type = None
         for operand in operands:
-            if isinstance(operand, Value) and (type is None or operand.type.lanes > type.lanes):
+            if isinstance(operand, IRValue) and (type is None or operand.type.lanes > type.lanes):
                 type = operand.type
         type = type or self.value(operands[0]).type
         return [self.value(operand, type if type.lanes >= lanes else type[lanes]) for operand in operands]
 
-    def binary(self, opcode: str, left: Operand, right: Operand) -> Value:
+    def binary(self, opcode: str, left: Operand, right: Operand) -> IRValue:
         """Any two-operand LLVM instruction; "add", "sub" and "mul" serve floats too."""
         left, right = self.unify(left, right)
         if left.type.is_float:
@@ -177,30 +191,30 @@ class Builder:
             return self.effect(left.type, text)
         return self.pure(left.type, text, left, right)
 
-    def compare(self, predicate: str, left: Operand, right: Operand) -> Value:
+    def compare(self, predicate: str, left: Operand, right: Operand) -> IRValue:
         left, right = self.unify(left, right)
         opcode = "fcmp" if left.type.is_float else "icmp"
         return self.pure(I1[left.type.lanes], f"{opcode} {predicate} {left}, {right.text}", left, right)
 
-    def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
+    def select(self, condition: IRValue, then: Operand, otherwise: Operand) -> IRValue:
         then, otherwise = self.unify(then, otherwise, lanes=condition.type.lanes)
         return self.pure(then.type, f"select {condition}, {then}, {otherwise}", condition, then, otherwise)
 
-    def min(self, left: Operand, right: Operand) -> Value:
+    def min(self, left: Operand, right: Operand) -> IRValue:
         """`left if left < right else right`, so `right` when either is NaN. One instruction on x86."""
         left, right = self.unify(left, right)
         if left.constant is not None and right.constant is not None:
             return left if left.constant < right.constant else right
         return self.select(left < right, left, right)
 
-    def max(self, left: Operand, right: Operand) -> Value:
+    def max(self, left: Operand, right: Operand) -> IRValue:
         """`left if left > right else right`, so `right` when either is NaN. One instruction on x86."""
         left, right = self.unify(left, right)
         if left.constant is not None and right.constant is not None:
             return left if left.constant > right.constant else right
         return self.select(left > right, left, right)
 
-    def call(self, name: str, returns: Type, *operands: Operand, pure: bool = False) -> Value:
+    def call(self, name: str, returns: Type, *operands: Operand, pure: bool = False) -> IRValue:
         """Calls an intrinsic, a function of this module, or one of libc, libm, libtorch or CPython."""
         values = [self.value(operand) for operand in operands]
         if name not in self.module.declarations:
@@ -209,57 +223,57 @@ class Builder:
         text = f"call {returns} @{name}({', '.join(map(repr, values))})"
         return self.pure(returns, text, *values) if pure else self.effect(returns, text)
 
-    def call_address(self, address: Value, returns: Type, *operands: Value) -> Value:
+    def call_address(self, address: IRValue, returns: Type, *operands: IRValue) -> IRValue:
         return self.effect(returns, f"call {returns} {address.text}({', '.join(map(repr, operands))})")
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
+    def intrinsic(self, name: str, *operands: Operand) -> IRValue:
         """`llvm.<name>` on operands and a result of one type: "sqrt", "floor", "copysign", "smin" and so on."""
         values = self.unify(*operands)
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values, pure=True)
 
-    def fma(self, left: Operand, right: Operand, addend: Operand) -> Value:
+    def fma(self, left: Operand, right: Operand, addend: Operand) -> IRValue:
         """`left * right + addend`, rounded once. A library call on x86 before AVX2."""
         return self.intrinsic("fma", left, right, addend)
 
-    def muladd(self, left: Operand, right: Operand, addend: Operand) -> Value:
+    def muladd(self, left: Operand, right: Operand, addend: Operand) -> IRValue:
         """`left * right + addend`, rounded once or twice, whichever is faster."""
         return self.intrinsic("fmuladd", left, right, addend)
 
-    def symbol(self, name: str) -> Value:
+    def symbol(self, name: str) -> IRValue:
         """The address of a function or table of this module, or of data in the process."""
         self.module.declarations.setdefault(name, f"@{name} = external global i8")
-        return Value(self, PTR, f"@{name}", 0)
+        return IRValue(self, PTR, f"@{name}", 0)
 
     # Memory. An index counts elements of the type accessed.
 
-    def slot(self, position: int, type: Type = I64) -> Value:
+    def slot(self, position: int, type: Type = I64) -> IRValue:
         """An argument of a routine: `PTR`, `I64` or `F64`."""
         return self.load(type, self.arguments[0], position)
 
-    def allocate(self, type: Type, count: int = 1, align: int = 64) -> Value:
+    def allocate(self, type: Type, count: int = 1, align: int = 64) -> IRValue:
         """Stack memory of the running function, so each thread of a parallel region has its own."""
         depth = max(level for level, scope in enumerate(self.scopes) if scope.kind == "function")
         result = self._fresh(PTR, depth)
         self.scopes[depth].prologue.append(f"{result.text} = alloca {type}, i32 {count}, align {align}")
         return result
 
-    def variable(self, initial: Operand, type: Type | None = None) -> Variable:
-        return Variable(self, self.value(initial, type))
+    def variable(self, initial: Operand, type: Type | None = None) -> StackVariable:
+        return StackVariable(self, self.value(initial, type))
 
-    def offset(self, pointer: Value, element: Type, index: Index) -> Value:
+    def offset(self, pointer: IRValue, element: Type, index: Index) -> IRValue:
         index = self.value(index)
         if index.constant == 0 and index.type.lanes == 1:
             return pointer
         lanes = max(pointer.type.lanes, index.type.lanes)
         return self.pure(PTR[lanes], f"getelementptr {element.element}, {pointer}, {index}", pointer, index)
 
-    def load(self, type: Type, pointer: Value, index: Index = 0) -> Value:
+    def load(self, type: Type, pointer: IRValue, index: Index = 0) -> IRValue:
         return self.effect(type, f"load {type}, {self.offset(pointer, type, index)}, align {type.bits // 8}")
 
-    def store(self, value: Value, pointer: Value, index: Index = 0) -> None:
+    def store(self, value: IRValue, pointer: IRValue, index: Index = 0) -> None:
         self.emit(f"store {value}, {self.offset(pointer, value.type, index)}, align {value.type.bits // 8}")
 
-    def stream(self, value: Value, pointer: Value) -> None:
+    def stream(self, value: IRValue, pointer: IRValue) -> None:
         """A store past the caches, to an address aligned to a register. Other threads see it after a `fence`."""
         self.module.definitions["!0"] = "!0 = !{i32 1}"
         self.emit(f"store {value}, {pointer}, align {self.target.vector_bits // 8}, !nontemporal !0")
@@ -267,17 +281,17 @@ class Builder:
     def fence(self) -> None:
         self.emit("fence seq_cst")
 
-    def prefetch(self, pointer: Value, locality: int = 3) -> None:
+    def prefetch(self, pointer: IRValue, locality: int = 3) -> None:
         """Asks for a cache line: into the first level at locality 3, the second at 2. Any address is safe."""
         self.call("llvm.prefetch.p0", VOID, pointer, *(self.const(I32, flag) for flag in (0, locality, 1)))
 
-    def copy(self, destination: Value, source: Value, size: Index) -> None:
+    def copy(self, destination: IRValue, source: IRValue, size: Index) -> None:
         self.call("llvm.memcpy.p0.p0.i64", VOID, destination, source, size, self.const(I1, 0))
 
-    def clear(self, destination: Value, size: Index) -> None:
+    def clear(self, destination: IRValue, size: Index) -> None:
         self.call("llvm.memset.p0.i64", VOID, destination, self.const(I8, 0), size, self.const(I1, 0))
 
-    def atomic(self, operation: str, pointer: Value, value: Value) -> Value:
+    def atomic(self, operation: str, pointer: IRValue, value: IRValue) -> IRValue:
         """A relaxed "add", "max", "umax", "xchg" and so on; returns what was there."""
         return self.effect(value.type, f"atomicrmw {operation} {pointer}, {value} monotonic")
 
@@ -296,7 +310,7 @@ class Builder:
         self.scopes[-1].lines += lines
 
     @contextmanager
-    def when(self, condition: Value | bool) -> Iterator[None]:
+    def when(self, condition: IRValue | bool) -> Iterator[None]:
         then, after = self._label(), self._label()
         with self._nested("branch"):
             self.emit(f"br {self.value(condition, I1)}, label %{then}, label %{after}\n{then}:")
@@ -304,7 +318,7 @@ class Builder:
             self.emit(f"br label %{after}\n{after}:")
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[IRValue]:
         """`for index in range(start, stop, step)`, with a positive step."""
         start, stop, step = self.unify(start, stop, step)
         first, last, stride = start.constant, stop.constant, step.constant
@@ -323,7 +337,7 @@ class Builder:
             self.emit(f"br {following < stop}, label %{body}, label %{after}\n{after}:")
 
     @contextmanager
-    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def repeat_while(self, condition: Callable[[], IRValue]) -> Iterator[None]:
         test, body, after = (self._label() for _ in range(3))
         with self._nested("loop"):
             self.emit(f"br label %{test}\n{test}:")
@@ -331,7 +345,7 @@ class Builder:
             yield
             self.emit(f"br label %{test}\n{after}:")
 
-    def switch(self, subject: Value, cases: Sequence[int]) -> Iterator[int]:
+    def switch(self, subject: IRValue, cases: Sequence[int]) -> Iterator[int]:
         """Used in a `for` statement, whose body writes the code of each case."""
         labels, after = {case: self._label() for case in cases}, self._label()
         table = " ".join(f"{self.const(subject.type, case)}, label %{label}" for case, label in labels.items())
@@ -343,11 +357,11 @@ class Builder:
                 self.emit(f"br label %{after}")
         self.emit(f"{after}:")
 
-    def ret(self, value: Value | None = None) -> None:
+    def ret(self, value: IRValue | None = None) -> None:
         self.emit(f"ret {'void' if value is None else value}\n{self._label()}:")
 
     @contextmanager
-    def parallel(self, count: Index, grain: Index = 1) -> Iterator[tuple[Value, Value]]:
+    def parallel(self, count: Index, grain: Index = 1) -> Iterator[tuple[IRValue, IRValue]]:
         """Runs the block on PyTorch's threads, each with its own `(begin, end)` share of `range(count)`.
 
         No more than `ceil(count / grain)` threads take part. Values made outside the block can be used inside it.
@@ -373,15 +387,15 @@ class Builder:
         grain = self.select(alone, count, grain)
         self.call("torch_parallel_for", I32, 0, count, grain, self.symbol(name), closure)
 
-    def thread_count(self) -> Value:
+    def thread_count(self) -> IRValue:
         """An upper bound on the threads of a parallel region started here: `torch.get_num_threads()`."""
         return self._ask_torch("torch_get_num_threads")
 
-    def thread_index(self) -> Value:
+    def thread_index(self) -> IRValue:
         """Inside a parallel region, which of its threads this is."""
         return self._ask_torch("torch_get_thread_idx")
 
-    def _ask_torch(self, function: str) -> Value:
+    def _ask_torch(self, function: str) -> IRValue:
         answer = self.allocate(I32, align=4)
         self.call(function, I32, answer)
         return self.load(I32, answer).to(I64)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from firesteel.devices.cpu.values import F16, F32, F64, I8, I16, I32, I64, Type, Value
+from firesteel.devices.cpu.values import F16, F32, F64, I8, I16, I32, I64, IRValue, Type
 
 _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
@@ -52,7 +52,7 @@ def _e8m0_carry() -> int:
     return 0x3F_FFFF if probe.to(torch.float8_e8m0fnu).view(torch.uint8).item() else 0x20_0000
 
 
-def widen(stored: Value, dtype: torch.dtype) -> Value:
+def widen(stored: IRValue, dtype: torch.dtype) -> IRValue:
     """The float32 value of each stored element. Float32 and float64 pass through."""
     builder = stored.builder
     if dtype not in NARROW:
@@ -75,7 +75,7 @@ def widen(stored: Value, dtype: torch.dtype) -> Value:
     return half.view(F16).to(F32) * 256.0
 
 
-def _widen_with_integers(stored: Value, dtype: torch.dtype) -> Value:
+def _widen_with_integers(stored: IRValue, dtype: torch.dtype) -> IRValue:
     builder, form = stored.builder, _FORMATS[dtype]
     code = stored.to(I32, signed=False)
     sign_bit = 1 << form.bits - 1
@@ -92,7 +92,7 @@ def _widen_with_integers(stored: Value, dtype: torch.dtype) -> Value:
     return (value.bits | (code & sign_bit) << 32 - form.bits).view(F32)
 
 
-def narrow(value: Value, dtype: torch.dtype) -> Value:
+def narrow(value: IRValue, dtype: torch.dtype) -> IRValue:
     """The stored form of each float32, rounded to nearest and ties to even. Float32 and float64 pass through."""
     builder = value.builder
     if dtype not in NARROW:
@@ -109,20 +109,20 @@ def narrow(value: Value, dtype: torch.dtype) -> Value:
     return _narrow_with_integers(value, dtype)
 
 
-def rounded(value: Value, dtype: torch.dtype) -> Value:
+def rounded(value: IRValue, dtype: torch.dtype) -> IRValue:
     """`widen(narrow(value))`: the nearest value that `dtype` holds, as float32."""
     if dtype == torch.bfloat16:
         return (_round_to_bfloat16(value) & 0xFFFF_0000).view(F32)
     return widen(narrow(value, dtype), dtype)
 
 
-def _round_to_bfloat16(value: Value) -> Value:
+def _round_to_bfloat16(value: IRValue) -> IRValue:
     """The result is in the upper half of each lane."""
     bits = value.bits
     return value.builder.select(value.is_nan(), 0x7FC0_0000, bits + 0x7FFF + (bits >> 16 & 1))
 
 
-def _narrow_with_integers(value: Value, dtype: torch.dtype) -> Value:
+def _narrow_with_integers(value: IRValue, dtype: torch.dtype) -> IRValue:
     """Lets the floating-point adder round: adding a large power of two leaves just the format's digits."""
     builder, form = value.builder, _FORMATS[dtype]
     dropped, sign_bit = 23 - form.mantissa, 1 << form.bits - 1

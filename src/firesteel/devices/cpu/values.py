@@ -1,4 +1,4 @@
-"""LLVM types, constants and SSA values. Arithmetic on a `Value` writes an instruction through its builder."""
+"""LLVM types, constants and SSA values. Arithmetic on an `IRValue` writes an instruction through its builder."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def wrapped(type: Type, number: float) -> int:
     return (int(number) + half) % (2 * half) - half
 
 
-class Value:
+class IRValue:
     """An SSA value or a constant. Python numbers and scalars beside a vector are converted and broadcast.
 
     Integers are signed: `//` and `%` truncate towards zero as in C, while `>>` is a logical shift. Equality is
@@ -109,87 +109,87 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a generated value is not known until the code runs: use Builder.when or Builder.select")
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: Operand) -> IRValue:
         return self.builder.binary("add", self, other)
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: Operand) -> IRValue:
         return self.builder.binary("sub", self, other)
 
-    def __rsub__(self, other: Operand) -> Value:
+    def __rsub__(self, other: Operand) -> IRValue:
         return self.builder.binary("sub", other, self)
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: Operand) -> IRValue:
         return self.builder.binary("mul", self, other)
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: Operand) -> IRValue:
         return self.builder.binary("fdiv", self, other)
 
-    def __rtruediv__(self, other: Operand) -> Value:
+    def __rtruediv__(self, other: Operand) -> IRValue:
         return self.builder.binary("fdiv", other, self)
 
-    def __floordiv__(self, other: Operand) -> Value:
+    def __floordiv__(self, other: Operand) -> IRValue:
         return self.builder.binary("sdiv", self, other)
 
-    def __rfloordiv__(self, other: Operand) -> Value:
+    def __rfloordiv__(self, other: Operand) -> IRValue:
         return self.builder.binary("sdiv", other, self)
 
-    def __mod__(self, other: Operand) -> Value:
+    def __mod__(self, other: Operand) -> IRValue:
         return self.builder.binary("srem", self, other)
 
-    def __rmod__(self, other: Operand) -> Value:
+    def __rmod__(self, other: Operand) -> IRValue:
         return self.builder.binary("srem", other, self)
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: Operand) -> IRValue:
         return self.builder.binary("and", self, other)
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: Operand) -> IRValue:
         return self.builder.binary("or", self, other)
 
-    def __xor__(self, other: Operand) -> Value:
+    def __xor__(self, other: Operand) -> IRValue:
         return self.builder.binary("xor", self, other)
 
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 
-    def __lshift__(self, other: Operand) -> Value:
+    def __lshift__(self, other: Operand) -> IRValue:
         return self.builder.binary("shl", self, other)
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: Operand) -> IRValue:
         return self.builder.binary("lshr", self, other)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> IRValue:
         return self.builder.pure(self.type, f"fneg {self}", self) if self.type.is_float else 0 - self
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> IRValue:
         return self ^ -1
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> IRValue:
         return self.builder.intrinsic("fabs", self) if self.type.is_float else self.builder.max(self, -self)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Operand) -> IRValue:
         return self._compare("olt", "slt", other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Operand) -> IRValue:
         return self._compare("ole", "sle", other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Operand) -> IRValue:
         return self._compare("ogt", "sgt", other)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Operand) -> IRValue:
         return self._compare("oge", "sge", other)
 
-    def eq(self, other: Operand) -> Value:
+    def eq(self, other: Operand) -> IRValue:
         return self._compare("oeq", "eq", other)
 
-    def ne(self, other: Operand) -> Value:
+    def ne(self, other: Operand) -> IRValue:
         return self._compare("une", "ne", other)
 
-    def _compare(self, of_floats: str, of_integers: str, other: Operand) -> Value:
+    def _compare(self, of_floats: str, of_integers: str, other: Operand) -> IRValue:
         return self.builder.compare(of_floats if self.type.is_float else of_integers, self, other)
 
-    def is_nan(self) -> Value:
+    def is_nan(self) -> IRValue:
         return self.builder.compare("uno", self, self)
 
-    def to(self, element: Type, *, signed: bool = True) -> Value:
+    def to(self, element: Type, *, signed: bool = True) -> IRValue:
         """Converts each lane's value. A truth value becomes 0 or 1."""
         source, goal = self.type, element[self.type.lanes]
         if goal is source:
@@ -207,16 +207,16 @@ class Value:
             opcode = "trunc" if goal.bits < source.bits else "sext" if signed else "zext"
         return self.builder.pure(goal, f"{opcode} {self} to {goal}", self)
 
-    def view(self, element: Type) -> Value:
+    def view(self, element: Type) -> IRValue:
         """The same bits as elements of another type; the number of lanes follows."""
         goal = element[self.type.lanes * self.type.bits // element.bits]
         return self if goal is self.type else self.builder.pure(goal, f"bitcast {self} to {goal}", self)
 
     @property
-    def bits(self) -> Value:
+    def bits(self) -> IRValue:
         return self.view(self.type.integer)
 
-    def splat(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> IRValue:
         """A scalar in every lane. A vector that has that many lanes already is returned as it is."""
         if self.type.lanes == lanes:
             return self
@@ -228,13 +228,13 @@ class Value:
         first = builder.pure(vector, f"insertelement {vector} poison, {self}, i32 0", self)
         return builder.pure(vector, f"shufflevector {first}, {vector} poison, {I32[lanes]} zeroinitializer", first)
 
-    def lane(self, position: Index) -> Value:
+    def lane(self, position: Index) -> IRValue:
         if self.type.lanes == 1:
             return self
         position = self.builder.value(position)
         return self.builder.pure(self.type.element, f"extractelement {self}, {position}", self, position)
 
-    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+    def shuffle(self, picks: Sequence[int], other: IRValue | None = None) -> IRValue:
         """Lanes chosen from this vector followed by `other`."""
         if other is None and len(picks) == 1:
             return self.lane(picks[0])
@@ -243,5 +243,6 @@ class Value:
         return self.builder.pure(self.type[len(picks)], text, self, other)
 
 
-Operand = Value | int | float
-Index = Value | int
+Operand = IRValue | int | float
+Index = IRValue | int
+Value = IRValue  # the name by which `maths` imports it

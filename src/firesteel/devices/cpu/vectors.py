@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from firesteel.devices.cpu.builder import Builder
-from firesteel.devices.cpu.values import I1, I32, VOID, Index, Type, Value
+from firesteel.devices.cpu.values import I1, I32, VOID, Index, IRValue, Type
 
 
-def iota(builder: Builder, type: Type) -> Value:
+def iota(builder: Builder, type: Type) -> IRValue:
     return builder.const(type, range(type.lanes))
 
 
-def first_lanes(builder: Builder, lanes: int, count: Index) -> Value:
+def first_lanes(builder: Builder, lanes: int, count: Index) -> IRValue:
     """A mask of the first `count` lanes, where `count` fits in 32 bits."""
     count = builder.value(count)
     if count.constant is not None:
@@ -18,24 +18,24 @@ def first_lanes(builder: Builder, lanes: int, count: Index) -> Value:
     return iota(builder, I32[lanes]) < count.to(I32)
 
 
-def any_lane(mask: Value) -> Value:
+def any_lane(mask: IRValue) -> IRValue:
     lanes = mask.type.lanes
     return mask if lanes == 1 else mask.builder.call(f"llvm.vector.reduce.or.v{lanes}i1", I1, mask, pure=True)
 
 
-def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def fold(vector: IRValue, combine: Callable[[IRValue, IRValue], IRValue]) -> IRValue:
     """Combines the lanes, a power of two, as a balanced tree."""
     while vector.type.lanes > 1:
         vector = combine(*halves(vector))
     return vector
 
 
-def halves(vector: Value) -> tuple[Value, Value]:
+def halves(vector: IRValue) -> tuple[IRValue, IRValue]:
     lanes = vector.type.lanes
     return vector.shuffle(range(lanes // 2)), vector.shuffle(range(lanes // 2, lanes))
 
 
-def concatenate(parts: Sequence[Value]) -> Value:
+def concatenate(parts: Sequence[IRValue]) -> IRValue:
     """Joins a power of two of vectors of one type."""
     if len(parts) == 1:
         return parts[0]
@@ -43,7 +43,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * low.type.lanes), high)
 
 
-def transpose(rows: Sequence[Value]) -> list[Value]:
+def transpose(rows: Sequence[IRValue]) -> list[IRValue]:
     """The columns of a square of n vectors of n lanes, n a power of two.
 
     Rows are interleaved within 128-bit groups first and whole groups are exchanged last, so that every step is one
@@ -68,24 +68,24 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def _masked_call(builder: Builder, name: str, returns: Type, before: list[Value], after: list[Value]) -> Value:
+def _masked_call(builder: Builder, name: str, returns: Type, before: list[IRValue], after: list[IRValue]) -> IRValue:
     """LLVM 22 dropped the alignment operand of these intrinsics, and still reads the older form."""
     return builder.call(name, returns, *before, builder.const(I32, 1), *after)
 
 
-def load_masked(builder: Builder, type: Type, address: Value, mask: Value) -> Value:
+def load_masked(builder: Builder, type: Type, address: IRValue, mask: IRValue) -> IRValue:
     """Consecutive elements, or with a vector of addresses any elements. Masked lanes are not read and give zero."""
     name = f"llvm.masked.{'load' if address.type.lanes == 1 else 'gather'}.{type.suffix}.{address.type.suffix}"
     return _masked_call(builder, name, type, [address], [mask.splat(type.lanes), builder.const(type, 0)])
 
 
-def store_masked(value: Value, address: Value, mask: Value) -> None:
+def store_masked(value: IRValue, address: IRValue, mask: IRValue) -> None:
     """The reverse of `load_masked`. Lanes are written in order."""
     name = f"llvm.masked.{'store' if address.type.lanes == 1 else 'scatter'}.{value.type.suffix}.{address.type.suffix}"
     _masked_call(value.builder, name, VOID, [value, address], [mask.splat(value.type.lanes)])
 
 
-def load_first(builder: Builder, type: Type, address: Value, count: Index | None) -> Value:
+def load_first(builder: Builder, type: Type, address: IRValue, count: Index | None) -> IRValue:
     """Reads `count` elements, from none to a whole vector (also written None). The other lanes are zero."""
     count = builder.value(type.lanes if count is None else count)
     if count.constant == type.lanes:
@@ -98,7 +98,7 @@ def load_first(builder: Builder, type: Type, address: Value, count: Index | None
     return builder.load(type, staging)
 
 
-def store_first(value: Value, address: Value, count: Index | None) -> None:
+def store_first(value: IRValue, address: IRValue, count: Index | None) -> None:
     """Writes the first `count` lanes, from none to all (also written None)."""
     builder, type = value.builder, value.type
     count = builder.value(type.lanes if count is None else count)

@@ -51,7 +51,7 @@ def test_a_large_product_goes_to_the_winner(winner, monkeypatch):
 
 
 def test_every_trial_runs():
-    trials = libraries._trials(torch.float32, libraries.Options(True, True), load_run)
+    trials = libraries._trials(torch.float32, libraries.GemmOptions(True, True), load_run)
     assert trials.pop("ours")() == 0
     assert trials and all(torch.as_tensor(trial()).eq(512).all() for trial in trials.values())
 

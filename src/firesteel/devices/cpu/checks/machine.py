@@ -11,7 +11,7 @@ import functools
 from firesteel.core.code import EntryPoint
 from firesteel.devices.cpu import cpython, jit, targets
 from firesteel.devices.cpu.builder import Builder, Module
-from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Type, Value
+from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, IRValue, Type
 from firesteel.torch_private.layout import key_set_offset, tensor_handle_offset
 
 ACCEPT, REJECT = -1, -2
@@ -40,15 +40,15 @@ class Op(enum.IntEnum):
 
 
 class _Interpreter:
-    def __init__(self, builder: Builder, operands: Value) -> None:
+    def __init__(self, builder: Builder, operands: IRValue) -> None:
         self.builder, self.operands = builder, operands
         self.made = builder.variable(0, PTR)  # What a read gave.
         self.truth = builder.variable(0, I32)  # What a test gave: 1, 0, or -1 for an exception.
 
-    def operand(self, position: int | Value) -> Value:
+    def operand(self, position: int | IRValue) -> IRValue:
         return self.builder.load(PTR, self.operands, position)
 
-    def read(self, op: Op, count: Value) -> None:
+    def read(self, op: Op, count: IRValue) -> None:
         builder, first, rest = self.builder, self.operand(0), self.builder.offset(self.operands, PTR, 1)
         null = builder.const(PTR, 0)
         match op:
@@ -75,7 +75,7 @@ class _Interpreter:
                 with builder.when(made.ne(0)), builder.loop(0, count) as position:
                     builder.store(cpython.new_reference(self.operand(position)), cpython.tuple_items(made), position)
 
-    def test(self, op: Op, register: Value) -> None:
+    def test(self, op: Op, register: IRValue) -> None:
         builder, first = self.builder, self.operand(0)
         match op:
             case Op.IS | Op.TYPE_IS:
@@ -94,7 +94,7 @@ class _Interpreter:
                 with builder.when(kind.eq(self.operand(2)) | kind.eq(self.operand(3))):
                     self._tensor(builder.offset(first, I8, tensor_handle_offset()), op is Op.REMEMBER_TENSOR)
 
-    def _tensor(self, handle: Value, remember: bool) -> None:
+    def _tensor(self, handle: IRValue, remember: bool) -> None:
         """A memo holds the dispatch keys, then the rank, dtype, device, sizes and strides. Empty, its keys are zero.
 
         A tensor whose storage ends before its last element matches no memo, and fills none.
@@ -103,13 +103,13 @@ class _Interpreter:
         keys = builder.load(I64, builder.offset(builder.load(PTR, handle), I8, key_set_offset()))
         different = builder.variable(0)
 
-        def ask(name: str, type: Type) -> Value:
+        def ask(name: str, type: Type) -> IRValue:
             answer = builder.allocate(I64, align=8)
             builder.store(builder.const(I64, 0), answer)
             different.set(different.get() | builder.call(f"aoti_torch_get_{name}", I32, handle, answer).to(I64))
             return builder.load(type, answer)
 
-        def note(value: Value, position: int | Value) -> None:
+        def note(value: IRValue, position: int | IRValue) -> None:
             if remember:
                 builder.store(value, memo, position)
             else:

@@ -10,7 +10,7 @@ from firesteel.core.ir import Layout, Routine
 from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types, emit_attention
 from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, dtype_of, packer
-from firesteel.devices.cpu.gemm.native import Buffer, Call, compiled
+from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
 from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.targets import Target
@@ -69,10 +69,10 @@ def _shapes_agree(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
 
 def _heads(position: int, layout: Layout) -> Heads:
     strides = [0 if size == 1 else stride for size, stride in zip(layout.sizes, layout.strides)]
-    return Heads(Buffer(position), layout.offset, *([0, 0, strides[0]] if len(strides) == 2 else strides[:3]))
+    return Heads(TensorArgument(position), layout.offset, *([0, 0, strides[0]] if len(strides) == 2 else strides[:3]))
 
 
-def bind(routine: Routine, tiling: Tiling) -> Call:
+def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
     backward, causal, scale = routine.options
     operands, results = _BACKWARD if backward else _FORWARD
     names = *(*operands, "mask")[: len(routine.operands)], *results
@@ -93,4 +93,4 @@ def bind(routine: Routine, tiling: Tiling) -> Call:
     }
     record = Attention(*sizes, *constants, **tensors)
     types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None)
-    return Call(compiled(emit_attention, tiling.target, tiling, types, backward), native.flatten(record))
+    return RoutineCall(compiled(emit_attention, tiling.target, tiling, types, backward), native.flatten(record))

@@ -16,9 +16,9 @@ from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm import native, tiles
 from firesteel.devices.cpu.gemm.native import ENTRY, PAD, WORD, Field, at, ceil_div, even_share, invoke, round_up
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided, load_floats, spans, store_floats
-from firesteel.devices.cpu.gemm.tiles import Block
+from firesteel.devices.cpu.gemm.tiles import CacheBlock
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import F32, F64, I32, I64, PTR, Index, Value
+from firesteel.devices.cpu.values import F32, F64, I32, I64, PTR, Index, IRValue
 
 _KEYS = 256
 _QUERIES = 480
@@ -71,21 +71,21 @@ class Types(NamedTuple):
 class _Rows(NamedTuple):
     """Float32 rows in working memory."""
 
-    start: Value
+    start: IRValue
     stride: Index
 
-    def row(self, index: Index) -> Value:
+    def row(self, index: Index) -> IRValue:
         return at(self.start, WORD, self.start.builder.value(index) * self.stride)
 
 
-def _exp(value: Value) -> Value:
+def _exp(value: IRValue) -> IRValue:
     return value.builder.select(value < _NEGLIGIBLE, 0.0, maths.exp(value.builder.max(_NEGLIGIBLE, value)))
 
 
 class _Pass:
     """What forward and backward share. `head` is the query head in hand."""
 
-    head: Value
+    head: IRValue
 
     def __init__(self, builder: Builder, tiling: Tiling, types: Types) -> None:
         self.builder, self.tiling, self.types, self.lanes = builder, tiling, types, tiling.lanes
@@ -105,15 +105,15 @@ class _Pass:
         self.wide_size = self.block_keys // tiling.columns * self.wide_pitch
         self.long_size = ceil_div(problem.width, tiling.columns) * self.long_pitch
 
-    def padded(self, columns: Value) -> Value:
+    def padded(self, columns: IRValue) -> IRValue:
         """As many columns as the tiles compute anyway."""
         return round_up(columns, self.lanes)
 
-    def address(self, tensor: Heads, head: Value, row: Index, dtype: torch.dtype | None = None) -> Value:
+    def address(self, tensor: Heads, head: IRValue, row: Index, dtype: torch.dtype | None = None) -> IRValue:
         return tensor.address((dtype or self.types.values).itemsize, self.batch, head, row)
 
     def pack(
-        self, packer: str, packed: Value, pitch: Index, tensor: Heads, head: Value, first: Value, rows: Value
+        self, packer: str, packed: IRValue, pitch: Index, tensor: Heads, head: IRValue, first: IRValue, rows: IRValue
     ) -> None:
         start, width = self.address(tensor, head, first).to(I64), self.problem.width
         if packer.endswith("transposed"):
@@ -124,19 +124,19 @@ class _Pass:
         invoke(self.builder, getattr(self.problem.packers, packer), record, packed, pitch, 0, 0, lines, 0, depth)
 
     def multiply(
-        self, sizes: tuple[Value, ...], a: _Rows, b: tuple[Index, ...], c: _Rows, adds: Value | None = None
+        self, sizes: tuple[IRValue, ...], a: _Rows, b: tuple[Index, ...], c: _Rows, adds: IRValue | None = None
     ) -> None:
         """`sizes` are rows, columns and depth; `b` is an address, a stride and a pitch."""
         addend = 0 if adds is None else self.builder.select(adds, c.start.to(I64), 0)
-        tiles.multiply(self.builder, self.problem.block, Block(*sizes, *a, *b, *c, addend, c.stride))  # type: ignore[call-arg]
+        tiles.multiply(self.builder, self.problem.block, CacheBlock(*sizes, *a, *b, *c, addend, c.stride))  # type: ignore[call-arg]
 
-    def visible(self, query: Value, first_key: Value, keys: Value) -> Value:
+    def visible(self, query: IRValue, first_key: IRValue, keys: IRValue) -> IRValue:
         """How many keys of a block the query sees; negative or zero for none."""
         return self.builder.select(self.problem.causal.ne(0), self.builder.min(query + 1 - first_key, keys), keys)
 
     def scores(
-        self, row: Value, query: Value, first_key: Value, keys: Value, columns: Value
-    ) -> Iterator[tuple[Value, Value]]:
+        self, row: IRValue, query: IRValue, first_key: IRValue, keys: IRValue, columns: IRValue
+    ) -> Iterator[tuple[IRValue, IRValue]]:
         """Loops over a row of products, giving each vector's position and its scaled and masked scores."""
         builder, lanes, dtype = self.builder, self.lanes, self.types.mask
         seen = self.visible(query, first_key, keys)
@@ -150,14 +150,14 @@ class _Pass:
                 score += load_floats(at(mask, dtype.itemsize, column), dtype, lanes, count)
             yield column, builder.select(vectors.first_lanes(builder, lanes, seen - column), score, -math.inf)
 
-    def store_row(self, source: Value, tensor: Heads, head: Value, row: Value, factor: Value | float) -> None:
+    def store_row(self, source: IRValue, tensor: Heads, head: IRValue, row: IRValue, factor: IRValue | float) -> None:
         dtype, start = self.types.values, self.address(tensor, head, row)
         for column, count in spans(self.builder, self.problem.width, self.lanes):
             value = self.builder.load(F32[self.lanes], source, column) * factor
             store_floats(value, at(start, dtype.itemsize, column), dtype, count)
 
 
-class _Forward(_Pass):
+class _ForwardPass(_Pass):
     """A task is a range of one head's queries."""
 
     def emit(self) -> None:
@@ -215,7 +215,9 @@ class _Forward(_Pass):
                 self.address(problem.logsumexp, self.head, first + row, torch.float32),
             )
 
-    def _soften(self, products: Value, output: Value, row: Value, query: Value, first_key: Value, keys: Value) -> None:
+    def _soften(
+        self, products: IRValue, output: IRValue, row: IRValue, query: IRValue, first_key: IRValue, keys: IRValue
+    ) -> None:
         """Turns a row of products into unnormalised probabilities, and rescales what came before to match."""
         builder, vector = self.builder, F32[self.lanes]
         before = builder.load(F32, self.maxima, row)
@@ -236,10 +238,10 @@ class _Forward(_Pass):
             earlier.set(builder.load(F32, self.totals, row) * decay.lane(0))
             with builder.loop(0, self.problem.width, self.lanes) as column:
                 builder.store(builder.load(vector, output, column) * decay, output, column)
-        builder.store(earlier.get() + vectors.fold(total.get(), Value.__add__), self.totals, row)
+        builder.store(earlier.get() + vectors.fold(total.get(), IRValue.__add__), self.totals, row)
 
 
-class _Backward(_Pass):
+class _BackwardPass(_Pass):
     """A task is one key head with all the query heads that share it, so that no two tasks add to one gradient."""
 
     def emit(self) -> None:
@@ -296,7 +298,7 @@ class _Backward(_Pass):
             source = at(grad_queries, WORD, (member * problem.queries + row) * self.stride)
             self.store_row(source, problem.grad_query, key_head * self.group + member, row, 1.0)
 
-    def _chunk(self, top: Value, rows: Value, first_key: Value, keys: Value, grad_query: _Rows) -> None:
+    def _chunk(self, top: IRValue, rows: IRValue, first_key: IRValue, keys: IRValue, grad_query: _Rows) -> None:
         builder, problem, panel = self.builder, self.problem, self.tiling.columns
         columns = self.padded(keys)
         for tensor, right, result in (
@@ -317,7 +319,7 @@ class _Backward(_Pass):
             self.pack("left_transposed", *self.turned, tensor, self.head, top, rows)
             self.multiply((problem.width, columns, rows), self.turned, (*factors, panel), sums, rows > 0)
 
-    def _differentiate(self, row: Value, query: Value, first_key: Value, keys: Value, columns: Value) -> None:
+    def _differentiate(self, row: IRValue, query: IRValue, first_key: IRValue, keys: IRValue, columns: IRValue) -> None:
         """Turns a query's products into probabilities, and the gradients of those into the products' gradients."""
         builder, problem, dtype, vector = self.builder, self.problem, self.types.values, F32[self.lanes]
         weights, slopes, grad_output = self.weights.row(row), self.slopes.row(row), self.packed.row(row)
@@ -325,7 +327,7 @@ class _Backward(_Pass):
         for column, count in spans(builder, problem.width, self.lanes):
             value = load_floats(at(output, dtype.itemsize, column), dtype, self.lanes, count)
             total.set(builder.muladd(value, builder.load(vector, grad_output, column), total.get()))
-        mean_slope = vectors.fold(total.get(), Value.__add__)
+        mean_slope = vectors.fold(total.get(), IRValue.__add__)
         logsumexp = builder.load(F32, self.address(problem.logsumexp, self.head, query, torch.float32))
         for column, score in self.scores(weights, query, first_key, keys, columns):
             weight = _exp(score - logsumexp)
@@ -336,7 +338,7 @@ class _Backward(_Pass):
 def emit_attention(module: Module, tiling: Tiling, types: Types, backward: bool) -> None:
     """A routine whose slots are an `Attention`."""
     with module.function("task", [PTR, I64, I64], I32, exported=False) as builder:
-        (_Backward if backward else _Forward)(builder, tiling, types).emit()
+        (_BackwardPass if backward else _ForwardPass)(builder, tiling, types).emit()
     with module.function(ENTRY, [PTR], I32) as builder:
         slots = builder.arguments[0]
         problem = native.read(builder, Attention, slots)

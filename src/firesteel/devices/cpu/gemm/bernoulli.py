@@ -17,7 +17,7 @@ from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm.nodes import arguments_of
 from firesteel.devices.cpu.targets import Target
-from firesteel.devices.cpu.values import I8, I32, I64, PTR, Value
+from firesteel.devices.cpu.values import I8, I32, I64, PTR, IRValue
 from firesteel.loops.device import Claim
 
 NAME = "bernoulli"
@@ -57,7 +57,7 @@ def draw_routine(target: Target) -> EntryPoint:
     return jit.compile_routine(module, "draw")
 
 
-def _emit(builder: Builder, state: Value, mask: Value, count: Value, limit: Value) -> None:
+def _emit(builder: Builder, state: IRValue, mask: IRValue, count: IRValue, limit: IRValue) -> None:
     lanes = builder.target.lanes
     left, used, kept = (builder.offset(state, I8, place) for place in (_LEFT, _NEXT, _WORDS))
     words = builder.allocate(I32, _BLOCK * (1 + _BLOCKS_AT_ONCE))  # the present block, then those that follow it
@@ -88,19 +88,19 @@ def _emit(builder: Builder, state: Value, mask: Value, count: Value, limit: Valu
     builder.store(position.get(), used)
 
 
-def _twisted(word: Value, following: Value, lagged: Value) -> Value:
+def _twisted(word: IRValue, following: IRValue, lagged: IRValue) -> IRValue:
     joined = (word & 0x80000000) | (following & 0x7FFFFFFF)
     return lagged ^ (joined >> 1) ^ (-(following & 1) & 0x9908B0DF)
 
 
-def _tempered(word: Value) -> Value:
+def _tempered(word: IRValue) -> IRValue:
     word ^= word >> 11
     word ^= (word << 7) & 0x9D2C5680
     word ^= (word << 15) & 0xEFC60000
     return word ^ (word >> 18)
 
 
-def _is_below(pairs: Value, limit: Value) -> Value:
+def _is_below(pairs: IRValue, limit: IRValue) -> IRValue:
     """For each pair of words, whether its 53 bits are below the limit. Halves keep the vectors' lanes narrow."""
     high, low = (_tempered(pairs.shuffle(range(half, pairs.type.lanes, 2))) for half in (0, 1))
     high, limit_high = high & 0x1FFFFF, (limit >> 32).to(I32)

@@ -15,9 +15,9 @@ from firesteel.devices.cpu.gemm import native, tiles
 from firesteel.devices.cpu.gemm.native import ENTRY, LINE, PAD, WORD, Field, at, ceil_div, even_share, invoke, round_up
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided
 from firesteel.devices.cpu.gemm.storing import Output
-from firesteel.devices.cpu.gemm.tiles import Block, Lookahead
+from firesteel.devices.cpu.gemm.tiles import CacheBlock, Lookahead
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import F32, I32, I64, PTR, Value
+from firesteel.devices.cpu.values import F32, I32, I64, PTR, IRValue
 
 _MOST_LINES_PER_TILE = 24
 _PART_LIMIT = 1056
@@ -32,7 +32,7 @@ class Factor(NamedTuple):
     item_size: Field
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     batch: Field
     rows: Field
     columns: Field
@@ -50,7 +50,7 @@ class Product(NamedTuple):
     depth_multiple: Field = 32  # of which a block's depth, in elements, is a multiple
 
 
-class _Plan(NamedTuple):
+class _Partition(NamedTuple):
     """The sizes of a part and of a block. Depth counts elements."""
 
     rows: Field
@@ -60,7 +60,7 @@ class _Plan(NamedTuple):
     task_columns: Field
 
 
-def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, packs_left: Value) -> _Plan:
+def _plan(builder: Builder, tiling: Tiling, product: Gemm, threads: IRValue, packs_left: IRValue) -> _Partition:
     """Tries each grid of parts that gives every thread one, and takes that whose slowest thread finishes first."""
     row_granule, column_granule = tiling.rows, tiling.columns
     best_cost, best_rows, best_columns = builder.variable(2**62), builder.variable(0), builder.variable(0)
@@ -90,7 +90,9 @@ def _plan(builder: Builder, tiling: Tiling, product: Product, threads: Value, pa
     widest = builder.max(product.block_words * tiling.per_word // depth, column_granule)
     block_columns = even_share(columns, widest, column_granule)
     # With no packed left operand to share, each block of columns is a task, and a faster thread takes more of them.
-    return _Plan(best_rows.get(), columns, block_columns, depth, builder.select(packs_left, columns, block_columns))
+    return _Partition(
+        best_rows.get(), columns, block_columns, depth, builder.select(packs_left, columns, block_columns)
+    )
 
 
 class _Part:
@@ -99,8 +101,8 @@ class _Part:
     def __init__(self, builder: Builder, tiling: Tiling) -> None:
         self.builder, self.tiling = builder, tiling
         self.slots, plan, task = builder.arguments
-        self.product = product = native.read(builder, Product, self.slots)
-        self.plan = native.read(builder, _Plan, plan)
+        self.product = product = native.read(builder, Gemm, self.slots)
+        self.plan = native.read(builder, _Partition, plan)
         down, across = ceil_div(product.rows, self.plan.rows), ceil_div(product.columns, self.plan.columns)
         piece, part = task // (product.batch * down * across), task % (product.batch * down * across)
         self.batch = part // (down * across)
@@ -128,11 +130,11 @@ class _Part:
         ]
         self.right, self.left, self.sums, self.transposed = native.scratch(builder, sizes)
 
-    def _pack(self, side: str, packed: Value, pitch: Value, *block: Value) -> None:
-        factor = native.locate(self.builder, Product, self.slots, side)
+    def _pack(self, side: str, packed: IRValue, pitch: IRValue, *block: IRValue) -> None:
+        factor = native.locate(self.builder, Gemm, self.slots, side)
         invoke(self.builder, getattr(self.product, side).pack, factor, packed, pitch, self.batch, *block)
 
-    def _look_ahead(self, column: Value, columns: Value, depth: Value, deep: Value) -> Value:
+    def _look_ahead(self, column: IRValue, columns: IRValue, depth: IRValue, deep: IRValue) -> IRValue:
         """A `Lookahead` for the block of the right operand that follows this one, or the next task's first."""
         builder, product, tiling = self.builder, self.product, self.tiling
         wraps, last = column + columns >= self.columns, depth + deep >= product.depth
@@ -162,7 +164,9 @@ class _Part:
                 with builder.loop(0, self.rows, tiling.chunk) as row:
                     self._chunk(row, builder.min(self.rows - row, tiling.chunk), column, columns, depth, deep)
 
-    def _chunk(self, row: Value, rows: Value, column: Value, columns: Value, depth: Value, deep: Value) -> None:
+    def _chunk(
+        self, row: IRValue, rows: IRValue, column: IRValue, columns: IRValue, depth: IRValue, deep: IRValue
+    ) -> None:
         builder, tiling, product = self.builder, self.tiling, self.product
         top, start = self.first_row + row, self.first_column + column
         packed = at(self.left, WORD, builder.select(self.keeps_left, row, 0) * self.left_stride)
@@ -181,14 +185,16 @@ class _Part:
         addend = builder.select(depth.eq(0), first_addend, c), builder.select(depth.eq(0), bias.line_stride, c_stride)
         b = self.right, tiling.columns, self.panel_pitch
         words = ceil_div(deep, tiling.per_word)
-        block = Block(rows, columns, words, a, a_stride, *b, c, c_stride, *addend, self.lookahead)
+        block = CacheBlock(rows, columns, words, a, a_stride, *b, c, c_stride, *addend, self.lookahead)
         tiles.multiply(builder, product.block, block)
         with builder.when((depth + deep >= product.depth) & product.store.ne(0)):
             self._store(c, c_stride, top, rows, start, columns)
 
-    def _store(self, sums: Value, stride: Value, top: Value, rows: Value, start: Value, columns: Value) -> None:
+    def _store(
+        self, sums: IRValue, stride: IRValue, top: IRValue, rows: IRValue, start: IRValue, columns: IRValue
+    ) -> None:
         builder, product, chunk = self.builder, self.product, self.tiling.chunk
-        output = native.locate(builder, Product, self.slots, "output")
+        output = native.locate(builder, Gemm, self.slots, "output")
         with builder.when(product.transpose.eq(0)):
             invoke(builder, product.store, output, sums, stride, self.batch, top, rows, start, columns)
         with builder.when(product.transpose.ne(0)):
@@ -197,18 +203,18 @@ class _Part:
             invoke(builder, product.store, output, self.transposed, chunk, self.batch, start, columns, top, rows)
 
 
-def _packs_left(tiling: Tiling, product: Product) -> Value:
+def _packs_left(tiling: Tiling, product: Gemm) -> IRValue:
     odd = (product.depth | product.left.matrix.values.line_stride) & tiling.per_word - 1
     return product.left_is_packed.eq(0) | odd.ne(0)
 
 
 def emit_product(module: Module, tiling: Tiling) -> None:
-    """A routine whose slots are a `Product`."""
+    """A routine whose slots are a `Gemm`."""
     with module.function("part", [PTR, PTR, I64], I32, exported=False) as builder:
         _Part(builder, tiling).emit()
     with module.function(ENTRY, [PTR], I32) as builder:
         slots = builder.arguments[0]
-        product = native.read(builder, Product, slots)
+        product = native.read(builder, Gemm, slots)
         results = product.batch * product.rows * product.columns
         with builder.when(results > 0):
             threads = native.threads_for(builder, results * builder.max(product.depth, tiling.lanes))

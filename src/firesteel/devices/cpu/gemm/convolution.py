@@ -9,7 +9,7 @@ from firesteel.core.ir import Routine
 from firesteel.devices.cpu.gemm import blocked, matmul, native, patches, winograd
 from firesteel.devices.cpu.gemm.blocked import Factor
 from firesteel.devices.cpu.gemm.matmul import Side, packer
-from firesteel.devices.cpu.gemm.native import Buffer, Call, compiled
+from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
 from firesteel.devices.cpu.gemm.nodes import arguments_of, is_plain
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided
 from firesteel.devices.cpu.gemm.patches import Axis, Convolution, Geometry
@@ -54,17 +54,17 @@ def _suits_winograd(geometry: Geometry, filters: int) -> bool:
     return winograd.PATCH**2 * (count + 6) * 1.5 < winograd.TAPS**2 * images * math.prod(sides)
 
 
-def bind(routine: Routine, tiling: Tiling) -> Call:
+def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
     target, (image, weight, *bias), (result,) = tiling.target, routine.operands, routine.results
     filters, channels, *window = map(int, weight.sizes)  # type: ignore[arg-type]
     axes = map(Axis._make, zip(image.sizes[2:], result.sizes[2:], window, *routine.options))
     geometry, taps = Geometry(image.sizes[0], channels, *axes), math.prod(window)
 
-    pixels = Side(Matrix(Strided(Buffer(0), image.offset, 0, channels, 1)), torch.float32, along_depth=True)
-    weights = Matrix(Strided(Buffer(1), weight.offset, 0, channels * taps, 1))
+    pixels = Side(Matrix(Strided(TensorArgument(0), image.offset, 0, channels, 1)), torch.float32, along_depth=True)
+    weights = Matrix(Strided(TensorArgument(1), weight.offset, 0, channels * taps, 1))
     right = Factor(weights, packer(tiling, torch.float32, True, True, 0, taps), native.WORD)
-    added = Strided(Buffer(2), bias[0].offset, 0, 0, 1) if bias else Strided()
-    output = Output(Strided(Buffer(len(routine.operands)), result.offset, 0, filters, 1), added)
+    added = Strided(TensorArgument(2), bias[0].offset, 0, 0, 1) if bias else Strided()
+    output = Output(Strided(TensorArgument(len(routine.operands)), result.offset, 0, filters, 1), added)
     store = Storing(torch.float32, Term(torch.float32, True) if bias else None)
     product = matmul.blocked_product(tiling, (1, 0, filters, channels * taps), pixels, right, output, store)
     if taps > 1 or routine.options[:2] != ((1, 1), (0, 0)):
@@ -74,6 +74,6 @@ def bind(routine: Routine, tiling: Tiling) -> Call:
     direct = Convolution(geometry, compiled(blocked.emit_product, target, tiling), product)
     convolve = compiled(patches.emit_convolution, target)
     if not _suits_winograd(geometry, filters):
-        return Call(convolve, native.flatten(direct))
+        return RoutineCall(convolve, native.flatten(direct))
     record = winograd.Winograd(packer(tiling, torch.float32, True, True), convolve, direct)
-    return Call(compiled(winograd.emit_winograd, target, tiling), native.flatten(record))
+    return RoutineCall(compiled(winograd.emit_winograd, target, tiling), native.flatten(record))

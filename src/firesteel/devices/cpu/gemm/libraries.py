@@ -10,7 +10,7 @@ from firesteel.core.code import RunLoader
 from firesteel.core.ir import Layout, Routine
 from firesteel.devices.cpu import targets
 from firesteel.devices.cpu.gemm import choice, matmul, native
-from firesteel.devices.cpu.gemm.matmul import Options
+from firesteel.devices.cpu.gemm.matmul import GemmOptions
 from firesteel.loops.device import Claim, Operand
 from firesteel.torch_private.global_state import reduces_float32
 from firesteel.torch_private.onednn import onednn_linear
@@ -22,7 +22,7 @@ _ASSUMED_SIZE = 256
 """Stands in for a symbolic size."""
 
 
-def _trials(dtype: torch.dtype, options: Options, load: RunLoader) -> choice.Trials:
+def _trials(dtype: torch.dtype, options: GemmOptions, load: RunLoader) -> choice.Trials:
     def ones(rows: int, columns: int, row_major: bool) -> torch.Tensor:
         tensor = torch.ones(rows * columns, dtype=dtype, device="cpu")
         return tensor.view(rows, columns) if row_major else tensor.view(columns, rows).t()
@@ -58,8 +58,8 @@ def claim(node: fx.Node, target: targets.Target, load: RunLoader) -> Claim | Non
         large = fast_in_libraries and math.prod(sizes) >= _LEAST_WORK and min(sizes) > matmul.SWAPPED_ROWS
     if not large:
         return ours
-    options = Options(*ours.options)
-    layout = Options(*options[:2])  # type: ignore[arg-type]
+    options = GemmOptions(*ours.options)
+    layout = GemmOptions(*options[:2])  # type: ignore[arg-type]
     winner = choice.fastest(
         target, f"product {result.dtype} {layout[:2]} {_TRIAL}", lambda: _trials(result.dtype, layout, load)
     )
@@ -69,7 +69,7 @@ def claim(node: fx.Node, target: targets.Target, load: RunLoader) -> Claim | Non
     return None if winner == "pytorch" else ours
 
 
-def _is_linear(node: fx.Node, options: Options) -> bool:
+def _is_linear(node: fx.Node, options: GemmOptions) -> bool:
     result = node.meta["val"]
     if result.dim() != 2 or (options.alpha, options.beta) != (1, 1):
         return False

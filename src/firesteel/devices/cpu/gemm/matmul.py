@@ -11,8 +11,8 @@ from torch import fx
 from firesteel.core.code import EntryPoint, RunLoader
 from firesteel.core.ir import KernelSize, Layout, Routine, Scalar
 from firesteel.devices.cpu.gemm import blocked, choice, native, packing, skinny, storing, tiles
-from firesteel.devices.cpu.gemm.blocked import Factor, Product
-from firesteel.devices.cpu.gemm.native import Buffer, Call, compiled
+from firesteel.devices.cpu.gemm.blocked import Factor, Gemm
+from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
 from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, unit_dimension
 from firesteel.devices.cpu.gemm.packing import Matrix, Packing, Strided
 from firesteel.devices.cpu.gemm.storing import Output, Storing, Term
@@ -31,7 +31,7 @@ Sizes = tuple[KernelSize, KernelSize, KernelSize, KernelSize]
 """Batch, rows, columns and depth."""
 
 
-class Options(NamedTuple):
+class GemmOptions(NamedTuple):
     """The operands are left, right, and then those that `extras` names."""
 
     left_along_depth: bool
@@ -55,7 +55,7 @@ def _claim(left: fx.Node, right: fx.Node, extras: dict[str, Operand], alpha: flo
     rank = left.meta["val"].dim()
     left_unit, right_unit = unit_dimension(left, rank - 1, rank - 2), unit_dimension(right, rank - 2, rank - 1)
     operands = Operand(left, unit=left_unit), Operand(right, unit=right_unit), *extras.values()
-    options = Options(left_unit == rank - 1, right_unit == rank - 2, tuple(extras), alpha, beta)
+    options = GemmOptions(left_unit == rank - 1, right_unit == rank - 2, tuple(extras), alpha, beta)
     return Claim("matmul", operands, tuple(options), orders=(tuple(range(rank)),))
 
 
@@ -109,7 +109,7 @@ def claim_block_scaled(node: fx.Node, target: Target) -> Claim | None:
     if str(right_scales.meta["val"].shape[1]) != str(right.meta["val"].shape[1]):
         return None
     plain = _claim(left, right, {})
-    options = Options(*plain.options)._replace(scale_block=block)
+    options = GemmOptions(*plain.options)._replace(scale_block=block)
     scales = (
         Operand(left_scales, unit=None if options.left_along_depth else 0),
         Operand(right_scales, unit=None if options.right_along_depth else 1),
@@ -124,11 +124,11 @@ def dtype_of(layout: Layout) -> torch.dtype:
 def strided(position: int, layout: Layout) -> Strided:
     """A tensor broadcast to three dimensions."""
     strides = [0 if size == 1 else stride for size, stride in zip(layout.sizes, layout.strides)]
-    return Strided(Buffer(position), layout.offset, *[0, 0, 0, *strides][-3:])
+    return Strided(TensorArgument(position), layout.offset, *[0, 0, 0, *strides][-3:])
 
 
 def _side(routine: Routine, right: bool) -> Side:
-    options = Options(*routine.options)
+    options = GemmOptions(*routine.options)
     along_depth = options.right_along_depth if right else options.left_along_depth
 
     def view(position: int) -> Strided:
@@ -144,7 +144,7 @@ def tiling_of(routine: Routine, target: Target, load: RunLoader) -> Tiling:
     """Pairs need packed values that are exact in bfloat16. The scales of blocks of 32 are powers of two."""
     exact = all(dtype_of(layout) in (torch.bfloat16, *FLOAT8) for layout in routine.operands[:2])
     return tiling_for(
-        target, exact and Options(*routine.options).scale_block in (0, 32) and choice.pairs_pay(target, load)
+        target, exact and GemmOptions(*routine.options).scale_block in (0, 32) and choice.pairs_pay(target, load)
     )
 
 
@@ -176,13 +176,13 @@ def blocked_product(
     output: Output,
     store: Storing,
     swapped: bool = False,
-) -> Product:
+) -> Gemm:
     """If `swapped`, `output` takes the transpose of the product."""
     target, in_place = tiling.target, store.dtype == torch.float32 and not swapped
     tiles_suffice = in_place and store._replace(bias=None) == Storing(store.dtype)
     tiles_suffice &= store.bias in (None, Term(torch.float32, True))
     as_it_lies = is_words(left, tiling)
-    return Product(
+    return Gemm(
         *sizes,
         left=factor(left, tiling, False, packed=tiling.pairs or not as_it_lies),
         right=right,
@@ -197,23 +197,23 @@ def blocked_product(
     )
 
 
-def product_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Output, store: Storing) -> Call:
+def product_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Output, store: Storing) -> RoutineCall:
     """The best of our ways for the number of rows, chosen when the call runs if that is not known before."""
     target, (batch, rows, columns, depth) = tiling.target, sizes
 
-    def few_rows() -> Call:
+    def few_rows() -> RoutineCall:
         shape = skinny.Shape(left.dtype, right.dtype, 1 if rows == 1 else skinny.MOST_ROWS, right.along_depth)
         function = compiled(storing.emit_store, target, store)
         record = skinny.Skinny(batch, rows, columns, depth, left.matrix.values, right.matrix.values, output, function)
-        return Call(compiled(skinny.emit_skinny, target, shape), native.flatten(record))
+        return RoutineCall(compiled(skinny.emit_skinny, target, shape), native.flatten(record))
 
-    def in_blocks(sizes: Sizes, first: Side, second: Side, swapped: bool) -> Call:
+    def in_blocks(sizes: Sizes, first: Side, second: Side, swapped: bool) -> RoutineCall:
         product = blocked_product(tiling, sizes, first, factor(second, tiling, True), output, store, swapped)
-        return Call(compiled(blocked.emit_product, target, tiling), native.flatten(product))
+        return RoutineCall(compiled(blocked.emit_product, target, tiling), native.flatten(product))
 
     general = functools.partial(in_blocks, sizes, left, right, False)
     swapped = functools.partial(in_blocks, (batch, columns, rows, depth), right, left, True)
-    ways: list[tuple[int, Callable[[], Call]]] = []
+    ways: list[tuple[int, Callable[[], RoutineCall]]] = []
     if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not left.scale_block:
         ways.append((skinny.MOST_ROWS, few_rows))
     if right.along_depth and (isinstance(columns, Scalar) or columns > SWAPPED_ROWS):
@@ -226,8 +226,8 @@ def product_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: 
     return call
 
 
-def bind(routine: Routine, tiling: Tiling) -> Call:
-    options, (left, _, *extras), (result,) = Options(*routine.options), routine.operands, routine.results
+def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
+    options, (left, _, *extras), (result,) = GemmOptions(*routine.options), routine.operands, routine.results
     batch, rows, columns = (1, *result.sizes)[-3:]
     sizes = batch, rows, columns, left.sizes[-1]
     tensors = {name: strided(2 + index, layout) for index, (name, layout) in enumerate(zip(options.extras, extras))}

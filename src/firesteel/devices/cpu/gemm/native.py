@@ -1,7 +1,7 @@
 """What all the routines here share: argument records, compiled helper functions and working memory.
 
 Sizes, strides and even the addresses of helper functions are run-time arguments, so a routine compiles once for all
-shapes. A record is a `NamedTuple` that is filled with `Argument`s in Python and read back as `Value`s natively.
+shapes. A record is a `NamedTuple` that is filled with `Argument`s in Python and read back as `IRValue`s natively.
 """
 
 import functools
@@ -15,7 +15,7 @@ from firesteel.core.ir import Scalar
 from firesteel.devices.cpu import bounds, jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.targets import Target
-from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Index, Type, Value
+from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Index, IRValue, Type
 
 LINE = 64
 """Bytes in a cache line."""
@@ -33,20 +33,20 @@ ENTRY, STATUS = "entry", I32
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 
 
-class Buffer(NamedTuple):
+class TensorArgument(NamedTuple):
     """The address of a routine's buffer argument."""
 
     position: int
 
 
-Argument = int | float | Scalar | Buffer | EntryPoint
+Argument = int | float | Scalar | TensorArgument | EntryPoint
 Field = Any
-"""An `Argument` in Python, and an int64 `Value` in generated code."""
+"""An `Argument` in Python, and an int64 `IRValue` in generated code."""
 
 Record = TypeVar("Record", bound=tuple)
 
 
-class Call(NamedTuple):
+class RoutineCall(NamedTuple):
     routine: EntryPoint
     arguments: list[Argument]
 
@@ -57,7 +57,7 @@ def flatten(record: tuple) -> list[Argument]:
 
 
 def _is_record(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, tuple) and kind not in (Scalar, Buffer)
+    return isinstance(kind, type) and issubclass(kind, tuple) and kind not in (Scalar, TensorArgument)
 
 
 def _width(kind: Any) -> int:
@@ -71,7 +71,7 @@ def _members(kind: Any) -> Iterator[tuple[str, Any, int]]:
         position += _width(member)
 
 
-def read(builder: Builder, kind: type[Record], slots: Value, first: int = 0) -> Record:
+def read(builder: Builder, kind: type[Record], slots: IRValue, first: int = 0) -> Record:
     """Loads a record. Fields that go unused cost nothing."""
     fields = [
         read(builder, member, slots, first + at) if _is_record(member) else builder.load(I64, slots, first + at)
@@ -88,12 +88,12 @@ def position(kind: Any, *path: str) -> int:
     return total
 
 
-def locate(builder: Builder, kind: type[tuple], slots: Value, name: str) -> Value:
+def locate(builder: Builder, kind: type[tuple], slots: IRValue, name: str) -> IRValue:
     """The address of a record inside another."""
     return builder.offset(slots, I64, position(kind, name))
 
 
-def write(builder: Builder, record: tuple) -> Value:
+def write(builder: Builder, record: tuple) -> IRValue:
     """Puts a record of values on the stack, and returns its address."""
     fields: list[Any] = flatten(record)
     slots = builder.allocate(I64, len(fields))
@@ -116,11 +116,11 @@ def compiled(emit: Callable[..., None], target: Target, *options: Any) -> EntryP
     return jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
 
 
-def invoke(builder: Builder, function: Value, *arguments: Index, returns: Type = VOID) -> Value:
+def invoke(builder: Builder, function: IRValue, *arguments: Index, returns: Type = VOID) -> IRValue:
     return builder.call_address(function.to(PTR), returns, *map(builder.value, arguments))
 
 
-def at(base: Value, size: Index, index: Index) -> Value:
+def at(base: IRValue, size: Index, index: Index) -> IRValue:
     """The address `index` elements of `size` bytes past `base`, which is an address or an integer."""
     return base.builder.offset(base.to(PTR), I8, base.builder.value(index) * size)
 
@@ -133,20 +133,20 @@ def round_up(number: Any, multiple: Any) -> Any:
     return ceil_div(number, multiple) * multiple
 
 
-def even_share(total: Value, limit: Index, multiple: Index) -> Value:
+def even_share(total: IRValue, limit: Index, multiple: Index) -> IRValue:
     """The size, a positive multiple, that cuts `total` into the fewest equal parts of about `limit` at most."""
     total = total.builder.max(total, 1)
     return round_up(ceil_div(total, ceil_div(total, limit)), multiple)
 
 
-def threads_for(builder: Builder, work: Value) -> Value:
+def threads_for(builder: Builder, work: IRValue) -> IRValue:
     threads = builder.variable(1)
     with builder.when(work >= 2 * WORK_PER_THREAD):
         threads.set(builder.min(builder.thread_count(), work // WORK_PER_THREAD))
     return threads.get()
 
 
-def run_tasks(builder: Builder, threads: Value, count: Value, function: str, *arguments: Index) -> Value:
+def run_tasks(builder: Builder, threads: IRValue, count: IRValue, function: str, *arguments: Index) -> IRValue:
     """Calls `i32 function(*arguments, task)` for each task, on whichever thread is free. Returns an error code."""
     shared = write(builder, (0, 0))
     status = builder.offset(shared, I64, 1)
@@ -161,10 +161,10 @@ def run_tasks(builder: Builder, threads: Value, count: Value, function: str, *ar
     return builder.load(I64, status).to(I32)
 
 
-def either(size: Scalar, limit: int, small: Call, large: Call, target: Target) -> Call:
+def either(size: Scalar, limit: int, small: RoutineCall, large: RoutineCall, target: Target) -> RoutineCall:
     """Makes one call if `size` turns out to be at most `limit`, and otherwise the other."""
     head: list[Argument] = [size, limit, small.routine, large.routine, len(small.arguments)]
-    return Call(compiled(_emit_either, target), head + small.arguments + large.arguments)
+    return RoutineCall(compiled(_emit_either, target), head + small.arguments + large.arguments)
 
 
 def _emit_either(module: Module) -> None:
@@ -174,7 +174,7 @@ def _emit_either(module: Module) -> None:
         builder.ret(invoke(builder, builder.select(size <= limit, small, large), slots, returns=I32))
 
 
-def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
+def scratch(builder: Builder, words: Sequence[Index]) -> list[IRValue]:
     """Aligned areas of these sizes for this thread alone, valid until it asks again, or returns the error code.
 
     The memory stays with the thread, so a steady state has no page faults. Huge pages keep packed blocks contiguous
@@ -202,11 +202,11 @@ def scratch(builder: Builder, words: Sequence[Index]) -> list[Value]:
     return [at(held.get(), 1, start) for start in starts]
 
 
-def launch(call: Call, buffers: int, target: Target) -> NativeLaunch:
+def launch(call: RoutineCall, buffers: int, target: Target) -> NativeLaunch:
     """The call, for a driver that passes `buffers` addresses and then the scalars."""
     table: list[int | EntryPoint] = [call.routine, len(call.arguments)]
     for argument in call.arguments:
-        if isinstance(argument, Buffer | Scalar):
+        if isinstance(argument, TensorArgument | Scalar):
             table += [argument.position + (buffers if isinstance(argument, Scalar) else 0), 0]
         elif isinstance(argument, float):
             table += [-1, *struct.unpack("q", struct.pack("d", argument))]

@@ -15,7 +15,7 @@ from firesteel.devices.cpu import formats, vectors
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm.native import ENTRY, WORD, Field, at, read
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import F32, I16, I32, I64, PTR, Index, Value
+from firesteel.devices.cpu.values import F32, I16, I32, I64, PTR, Index, IRValue
 
 PARAMETERS = [PTR, PTR] + [I64] * 6
 
@@ -29,7 +29,7 @@ class Strided(NamedTuple):
     line_stride: Field = 0
     depth_stride: Field = 0
 
-    def address(self, size: Index, batch: Index, line: Index, depth: Index) -> Value:
+    def address(self, size: Index, batch: Index, line: Index, depth: Index) -> IRValue:
         index = self.offset + self.batch_stride * batch + self.line_stride * line + self.depth_stride * depth
         return at(self.base, size, index)
 
@@ -49,16 +49,16 @@ class Packing(NamedTuple):
     taps: int = 1  # if above 1, depth runs over channels and then this many taps, and is packed the other way round
 
 
-def load_floats(address: Value, dtype: torch.dtype, lanes: int, count: Index | None = None) -> Value:
+def load_floats(address: IRValue, dtype: torch.dtype, lanes: int, count: Index | None = None) -> IRValue:
     """Consecutive elements as float32: the first `count`, and then zeros."""
     return formats.widen(vectors.load_first(address.builder, formats.storage_type(dtype)[lanes], address, count), dtype)
 
 
-def store_floats(value: Value, address: Value, dtype: torch.dtype, count: Index | None = None) -> None:
+def store_floats(value: IRValue, address: IRValue, dtype: torch.dtype, count: Index | None = None) -> None:
     vectors.store_first(formats.narrow(value, dtype), address, count)
 
 
-def spans(builder: Builder, total: Value, step: int) -> Iterator[tuple[Value, Value | None]]:
+def spans(builder: Builder, total: IRValue, step: int) -> Iterator[tuple[IRValue, IRValue | None]]:
     """Writes the caller's loop body twice: for each whole `step`, with a count of None, and for what is left."""
     whole = total & -step
     with builder.loop(0, whole, step) as start:
@@ -67,7 +67,7 @@ def spans(builder: Builder, total: Value, step: int) -> Iterator[tuple[Value, Va
         yield whole, total - whole
 
 
-class _Source:
+class _BlockReader:
     """Reads vectors of packed words out of the block that a packer was given."""
 
     def __init__(self, builder: Builder, tiling: Tiling, packing: Packing) -> None:
@@ -76,7 +76,7 @@ class _Source:
         self.values, self.scales = read(builder, Matrix, slots)
         self.origin = self.values.address(packing.dtype.itemsize, self.batch, self.first_line, self.first_depth)
 
-    def _floats(self, line: Value, depth: Value, lanes: int, count: Value | None) -> Value:
+    def _floats(self, line: IRValue, depth: IRValue, lanes: int, count: IRValue | None) -> IRValue:
         dtype, block, values = self.packing.dtype, self.packing.scale_block, self.values
         index = line * values.line_stride + depth if self.packing.along_depth else depth * values.depth_stride + line
         address = at(self.origin, dtype.itemsize, index)
@@ -94,12 +94,12 @@ class _Source:
             return floats
         return self.builder.select(vectors.first_lanes(self.builder, lanes, count), floats, 0.0)
 
-    def along_depth(self, line: Value, word: Value, count: Value | None) -> Value:
+    def along_depth(self, line: IRValue, word: IRValue, count: IRValue | None) -> IRValue:
         lanes, per_word = self.tiling.lanes, self.tiling.per_word
         floats = self._floats(line, word * per_word, lanes * per_word, count)
         return (floats.bits >> 16).to(I16).view(F32) if self.tiling.pairs else floats
 
-    def across_lines(self, line: Value, word: Value, count: Value | None) -> Value:
+    def across_lines(self, line: IRValue, word: IRValue, count: IRValue | None) -> IRValue:
         builder, lanes, first = self.builder, self.tiling.lanes, word * self.tiling.per_word
         low = self._floats(line, first, lanes, count)
         if not self.tiling.pairs:
@@ -108,14 +108,14 @@ class _Source:
         return (low.bits >> 16 | builder.select(first + 1 < self.depth, high, 0)).view(F32)
 
 
-def position(tiling: Tiling, right: bool, pitch: Value, line: Value, word: Value) -> Value:
+def position(tiling: Tiling, right: bool, pitch: IRValue, line: IRValue, word: IRValue) -> IRValue:
     """Where a word lies in a packed block."""
     if not right:
         return line * pitch + word
     return (line >> tiling.columns.bit_length() - 1) * pitch + (line & tiling.columns - 1) + word * tiling.columns
 
 
-def _square(builder: Builder, lanes: int, row: Callable[[Index], Value], unrolled: bool) -> list[Value]:
+def _square(builder: Builder, lanes: int, row: Callable[[Index], IRValue], unrolled: bool) -> list[IRValue]:
     """`row(0)` to `row(lanes - 1)`. Going through the stack is slower, and takes a fraction of the time to compile."""
     if unrolled:
         return [row(step) for step in range(lanes)]
@@ -130,13 +130,13 @@ def emit_pack(module: Module, tiling: Tiling, packing: Packing) -> None:
     lanes, shift = tiling.lanes, tiling.per_word - 1
     with module.function(ENTRY, PARAMETERS) as builder:
         packed, pitch = builder.arguments[1:3]
-        source = _Source(builder, tiling, packing)
+        source = _BlockReader(builder, tiling, packing)
         words = (source.depth + shift) >> shift
 
-        def put(line: Value, word: Value, count: Value | None) -> None:
+        def put(line: IRValue, word: IRValue, count: IRValue | None) -> None:
             """Packs a vector, or where source and layout run in different directions, a square of them."""
 
-            def row(step: Index) -> Value:
+            def row(step: Index) -> IRValue:
                 if packing.along_depth:
                     return source.along_depth(builder.min(line + step, source.lines - 1), word, count)
                 return source.across_lines(line, builder.min(word + step, words - 1), count)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.gemm import native
-from firesteel.devices.cpu.gemm.blocked import Product
+from firesteel.devices.cpu.gemm.blocked import Gemm
 from firesteel.devices.cpu.gemm.native import ENTRY, WORD, Field, at
 from firesteel.devices.cpu.gemm.packing import PARAMETERS, spans
-from firesteel.devices.cpu.values import F32, I64, Value
+from firesteel.devices.cpu.values import F32, I64, IRValue
 
 
 class Axis(NamedTuple):
@@ -38,7 +38,7 @@ class Convolution(NamedTuple):
 
     geometry: Geometry
     multiply: Field  # the routine of `blocked.emit_product`
-    product: Product
+    product: Gemm
 
 
 def emit_convolution(module: Module) -> None:
@@ -46,11 +46,11 @@ def emit_convolution(module: Module) -> None:
     with module.function(ENTRY, PARAMETERS[:1], native.STATUS) as builder:
         (images, _, down, across), multiply, _ = native.read(builder, Convolution, builder.arguments[0])
         product = native.locate(builder, Convolution, builder.arguments[0], "product")
-        builder.store(images * down.outputs * across.outputs, product, native.position(Product, "rows"))
+        builder.store(images * down.outputs * across.outputs, product, native.position(Gemm, "rows"))
         builder.ret(native.invoke(builder, multiply, product, returns=native.STATUS))
 
 
-def _copy_run(target: Value, source: Value, length: Value) -> None:
+def _copy_run(target: IRValue, source: IRValue, length: IRValue) -> None:
     """Writes zeros from the end of the run to the end of its last vector."""
     builder = target.builder
     vector = F32[builder.target.lanes]
@@ -62,7 +62,7 @@ def emit_pack_patches(module: Module) -> None:
     """A packer for the left operand of the product in a `Convolution`."""
     with module.function(ENTRY, PARAMETERS) as builder:
         factor, packed, pitch, _, first_pixel, pixels, first_depth, depth = builder.arguments
-        slots = builder.offset(factor, I64, -native.position(Convolution, "product") - native.position(Product, "left"))
+        slots = builder.offset(factor, I64, -native.position(Convolution, "product") - native.position(Gemm, "left"))
         (_, channels, down, across), _, product = native.read(builder, Convolution, slots)
         taps, lanes = down.taps * across.taps, module.target.lanes
         held, image = depth // taps, product.left.matrix.values.address(WORD, 0, 0, first_depth // taps)

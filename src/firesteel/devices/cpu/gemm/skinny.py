@@ -10,7 +10,7 @@ from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.native import ENTRY, WORD, Field, at, ceil_div, even_share, invoke
 from firesteel.devices.cpu.gemm.packing import Strided, load_floats, spans
 from firesteel.devices.cpu.gemm.storing import Output
-from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, Value
+from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, IRValue
 
 MOST_ROWS = 4
 _COLUMNS = 1024
@@ -38,7 +38,9 @@ class Shape(NamedTuple):
     along_depth: bool
 
 
-def _dot_products(shape: Shape, lefts: list[Value], right: Value, problem: Skinny, columns: Value, sums: Value) -> None:
+def _dot_products(
+    shape: Shape, lefts: list[IRValue], right: IRValue, problem: Skinny, columns: IRValue, sums: IRValue
+) -> None:
     builder, lanes = sums.builder, sums.builder.target.lanes
     streams = _STREAMS if (shape.rows + 1) * _STREAMS < builder.target.registers else _STREAMS // 2
     with builder.loop(0, columns, streams) as column:
@@ -53,14 +55,16 @@ def _dot_products(shape: Shape, lefts: list[Value], right: Value, problem: Skinn
                     total.set(builder.muladd(inputs, weight, total.get()))
         for row, row_totals in enumerate(totals):
             for step, total in enumerate(row_totals):
-                builder.store(vectors.fold(total.get(), Value.__add__), sums, column + (row * _COLUMNS + step))
+                builder.store(vectors.fold(total.get(), IRValue.__add__), sums, column + (row * _COLUMNS + step))
 
 
-def _scaled_rows(shape: Shape, lefts: list[Value], right: Value, problem: Skinny, columns: Value, sums: Value) -> None:
+def _scaled_rows(
+    shape: Shape, lefts: list[IRValue], right: IRValue, problem: Skinny, columns: IRValue, sums: IRValue
+) -> None:
     builder, lanes = sums.builder, sums.builder.target.lanes
     streams = _STREAMS if (shape.rows + 1) * _STREAMS < builder.target.registers else _STREAMS // 2
 
-    def add_rows(depths: list[Value]) -> None:
+    def add_rows(depths: list[IRValue]) -> None:
         factors = [
             [
                 load_floats(at(left, shape.left.itemsize, depth * problem.left.depth_stride), shape.left, 1)

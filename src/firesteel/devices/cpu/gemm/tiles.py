@@ -9,14 +9,14 @@ from typing import NamedTuple
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm.native import ENTRY, LINE, WORD, Field, at, ceil_div, invoke, read, write
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import BF16, F32, I64, PTR, Index, Value
+from firesteel.devices.cpu.values import BF16, F32, I64, PTR, Index, IRValue
 
 UNROLL = 4
 _LINES_AHEAD = 24
 """How far ahead `b` is fetched where each load takes a whole line, which outruns the processor's own fetching."""
 
 
-class Block(NamedTuple):
+class CacheBlock(NamedTuple):
     """Addresses are integers and strides count words. The rows of `b` are read in whole vectors."""
 
     rows: Field
@@ -45,13 +45,13 @@ class Lookahead(NamedTuple):
     done_bytes: Field = 0
 
 
-def multiply(builder: Builder, function: Value, block: Block) -> None:
+def multiply(builder: Builder, function: IRValue, block: CacheBlock) -> None:
     """Calls the function of `emit_block`."""
-    fields = [field.to(I64) if isinstance(field, Value) else field for field in block]
-    invoke(builder, function, write(builder, Block(*fields)))
+    fields = [field.to(I64) if isinstance(field, IRValue) else field for field in block]
+    invoke(builder, function, write(builder, CacheBlock(*fields)))
 
 
-def multiply_add(tiling: Tiling, left: Value, right: Value, total: Value) -> Value:
+def multiply_add(tiling: Tiling, left: IRValue, right: IRValue, total: IRValue) -> IRValue:
     builder, target = total.builder, tiling.target
     if not tiling.pairs:
         return builder.muladd(left, right, total)
@@ -62,7 +62,7 @@ def multiply_add(tiling: Tiling, left: Value, right: Value, total: Value) -> Val
     return builder.muladd((left.bits & 0xFFFF_0000).view(F32), (right.bits & 0xFFFF_0000).view(F32), total)
 
 
-def _fetch_ahead(builder: Builder, cursor: Value) -> None:
+def _fetch_ahead(builder: Builder, cursor: IRValue) -> None:
     ahead = read(builder, Lookahead, cursor)
     with builder.when(ahead.rows > 0):
         row, rows, done = (builder.variable(field) for field in (ahead.row, ahead.rows, ahead.done_bytes))
@@ -76,7 +76,7 @@ def _fetch_ahead(builder: Builder, cursor: Value) -> None:
             builder.store(variable.get(), cursor, Lookahead._fields.index(name))
 
 
-def _pinned(tiling: Tiling, value: Value) -> Value:
+def _pinned(tiling: Tiling, value: IRValue) -> IRValue:
     """The value, computed before any later load. Left alone, LLVM hoists loads until the sums spill."""
     if not tiling.fits_registers:
         return value
@@ -106,9 +106,9 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
     name, lanes = f"tile{rows}x{width}", tiling.lanes
     vector = F32[lanes]
     with module.function(name, [PTR, PTR], exported=False) as builder:
-        block, tile = read(builder, Block, builder.arguments[0]), read(builder, _Tile, builder.arguments[1])
+        block, tile = read(builder, CacheBlock, builder.arguments[0]), read(builder, _Tile, builder.arguments[1])
 
-        def each_row(base: Value, stride: Value, last_row: Value) -> list[Value]:
+        def each_row(base: IRValue, stride: IRValue, last_row: IRValue) -> list[IRValue]:
             starts = [base.to(PTR)]
             for row in range(1, rows):
                 starts.append(at(starts[-1], WORD, builder.select(last_row >= row, stride, 0)))
@@ -121,7 +121,7 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
         totals = [[builder.variable(0.0, vector) for _ in range(width)] for _ in range(rows)]
         b_row, ahead = builder.variable(tile.b.to(PTR)), builder.variable(tile.ahead.to(PTR))
 
-        def steps(depth: Value, count: int) -> None:
+        def steps(depth: IRValue, count: int) -> None:
             by_lane = tiling.by_lane and count > 1
             starts = [builder.offset(row, F32, depth) for row in a_rows]
             runs = [builder.load(F32[count], start) for start in starts] if by_lane else []
@@ -159,13 +159,15 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
     return name
 
 
-def _copy_rows(target: Value, target_stride: Index, source: Value, stride: Index, rows: Value, words: Value) -> None:
+def _copy_rows(
+    target: IRValue, target_stride: Index, source: IRValue, stride: Index, rows: IRValue, words: IRValue
+) -> None:
     with rows.builder.loop(0, rows) as row:
         rows.builder.copy(at(target, WORD, row * target_stride), at(source, WORD, row * stride), words * WORD)
 
 
 def emit_block(module: Module, tiling: Tiling) -> None:
-    """`void entry(Block *)`. A tile that would reach past the last column goes through a buffer on the stack.
+    """`void entry(CacheBlock *)`. A tile that would reach past the last column goes through a buffer on the stack.
 
     No tile is a vector wider than it must be. That vector would be stale memory, and on Intel's processors a subnormal
     in it would make each multiply-add a hundred times slower.
@@ -174,7 +176,7 @@ def emit_block(module: Module, tiling: Tiling) -> None:
     wide = {rows: _emit_tile(module, tiling, rows, tiling.vectors) for rows in (tiling.rows, 4, 2)}
     full, half = tiling.columns, ceil_div(tiling.rows, 2)
     with module.function(ENTRY, [PTR]) as builder:
-        block = read(builder, Block, builder.arguments[0])
+        block = read(builder, CacheBlock, builder.arguments[0])
         spare = builder.allocate(F32, tiling.rows * full).to(I64)
         adds, panels = block.addend.ne(0), ceil_div(block.columns, full)
         # The tiles of a strip fetch the next one: in equal shares if it is one run of memory, or else two rows each.

@@ -15,9 +15,9 @@ from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm import native, tiles
 from firesteel.devices.cpu.gemm.native import ENTRY, PAD, STATUS, WORD, Field, at, ceil_div, even_share, invoke
 from firesteel.devices.cpu.gemm.patches import Convolution
-from firesteel.devices.cpu.gemm.tiles import Block
+from firesteel.devices.cpu.gemm.tiles import CacheBlock
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import F32, I64, PTR, Index, Value
+from firesteel.devices.cpu.values import F32, I64, PTR, Index, IRValue
 
 CHANNEL_MULTIPLE = 16
 OUTPUTS, PATCH, TAPS = 4, 6, 3
@@ -33,11 +33,11 @@ class Winograd(NamedTuple):
     direct: Convolution
 
 
-def _plus(total: Value, factor: float, value: Value) -> Value:
+def _plus(total: IRValue, factor: float, value: IRValue) -> IRValue:
     return total.builder.muladd(value, factor, total)
 
 
-def _of_image(d: Sequence[Value]) -> list[Value]:
+def _of_image(d: Sequence[IRValue]) -> list[IRValue]:
     ends = [_plus(_plus(d[4 + n], -(_NEAR**2) - _FAR**2, d[2 + n]), (_NEAR * _FAR) ** 2, d[n]) for n in (0, 1)]
     pairs = []
     for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
@@ -46,12 +46,12 @@ def _of_image(d: Sequence[Value]) -> list[Value]:
     return [ends[0], *pairs, ends[1]]
 
 
-def _of_filter(g: Sequence[Value]) -> list[Value]:
+def _of_filter(g: Sequence[IRValue]) -> list[IRValue]:
     pairs = [_plus(_plus(g[0], point**2, g[2]), sign * point, g[1]) for point in (_NEAR, _FAR) for sign in (1, -1)]
     return [g[0], *pairs, g[2]]
 
 
-def _to_outputs(m: Sequence[Value]) -> list[Value]:
+def _to_outputs(m: Sequence[IRValue]) -> list[IRValue]:
     """Includes the divisors of Lagrange interpolation, which are usually put with the filter."""
     near, far = 1 / (2 * _NEAR**2 * (_NEAR**2 - _FAR**2)), 1 / (2 * _FAR**2 * (_FAR**2 - _NEAR**2))
     parts = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
@@ -61,10 +61,10 @@ def _to_outputs(m: Sequence[Value]) -> list[Value]:
 
 def _transform(
     builder: Builder,
-    along: Callable[[Sequence[Value]], list[Value]],
+    along: Callable[[Sequence[IRValue]], list[IRValue]],
     size: int,
-    get: Callable[[int, Value], Value],
-    put: Callable[[Value, int, Value], None],
+    get: Callable[[int, IRValue], IRValue],
+    put: Callable[[IRValue, int, IRValue], None],
 ) -> None:
     """Applies `along` to the columns of a square of vectors and then to the rows. Both callbacks take row, column."""
     vector = F32[builder.target.lanes]
@@ -121,13 +121,15 @@ class _Task:
                     a = at(self.images, WORD, point * self.image_plane + channel), self.image_stride
                     b = at(self.evaluated, WORD, point * self.filter_plane), panel, self.panel_pitch
                     c = at(self.sums, WORD, point * self.sum_plane).to(I64), self.sum_stride
-                    block = Block(self.patches, filters, deep, *a, *b, *c, builder.select(channel > 0, c[0], 0), c[1])
+                    block = CacheBlock(
+                        self.patches, filters, deep, *a, *b, *c, builder.select(channel > 0, c[0], 0), c[1]
+                    )
                     tiles.multiply(builder, self.product.block, block)
             with builder.loop(0, self.patches) as patch:
                 self._interpolate(patch, first, filters)
         builder.ret(vectors.any_lane(self.probe.get().is_nan()).to(STATUS) * _NOT_FINITE)
 
-    def _pixels(self, patch: Value, image: bool, origin: Value, elsewhere: Value) -> Value:
+    def _pixels(self, patch: IRValue, image: bool, origin: IRValue, elsewhere: IRValue) -> IRValue:
         """A table of the addresses of a patch's pixels, in the image or the result. Those outside are `elsewhere`."""
         builder, (_, channels, down, across), side = self.builder, self.geometry, PATCH if image else OUTPUTS
         row, number = (self.first_patch + patch) // ceil_div(across.outputs, OUTPUTS), self.first_patch + patch
@@ -154,24 +156,26 @@ class _Task:
                 builder.store(builder.select(inside, address, elsewhere), table, step * side + column)
         return table
 
-    def _putter(self, start: Value, plane: Value) -> Callable[[Value, int, Value], None]:
-        def put(row: Value, column: int, value: Value) -> None:
+    def _putter(self, start: IRValue, plane: IRValue) -> Callable[[IRValue, int, IRValue], None]:
+        def put(row: IRValue, column: int, value: IRValue) -> None:
             self.builder.store(value, at(start, WORD, row * (PATCH * plane)), plane * column)
 
         return put
 
-    def _evaluate_patch(self, patch: Value) -> None:
+    def _evaluate_patch(self, patch: IRValue) -> None:
         builder, channels = self.builder, self.geometry.channels
         pixels = self._pixels(patch, True, self.product.left.matrix.values.address(WORD, 0, 0, 0), self.zeros)
         with builder.loop(0, channels, self.tiling.lanes) as channel:
 
-            def get(row: int, column: Value) -> Value:
+            def get(row: int, column: IRValue) -> IRValue:
                 return builder.load(self.vector, builder.load(PTR, pixels, column + row * PATCH), channel)
 
             put = self._putter(at(self.images, WORD, patch * self.image_stride + channel), self.image_plane)
             _transform(builder, _of_image, PATCH, get, put)
 
-    def _evaluate_filters(self, target: Value, first: Value, filters: Value, channel: Value, deep: Value) -> None:
+    def _evaluate_filters(
+        self, target: IRValue, first: IRValue, filters: IRValue, channel: IRValue, deep: IRValue
+    ) -> None:
         builder, panel, taps = self.builder, self.tiling.columns, TAPS * TAPS
         weight = builder.offset(self.slots, I64, native.position(Winograd, "direct", "product", "right"))
         invoke(builder, self.pack, weight, self.staged, 0, 0, first, filters, channel * taps, deep * taps)
@@ -186,7 +190,7 @@ class _Task:
                 for index, value in enumerate(_of_filter(values)):
                     put(builder.value(row), index, value)
 
-    def _interpolate(self, patch: Value, first: Value, filters: Value) -> None:
+    def _interpolate(self, patch: IRValue, first: IRValue, filters: IRValue) -> None:
         builder, (result, bias, *_) = self.builder, self.product.output
         pixels = self._pixels(patch, False, result.address(WORD, 0, 0, first), self.unused)
         with builder.loop(0, filters, self.tiling.lanes) as column:
@@ -195,17 +199,17 @@ class _Task:
                 self.vector, builder.select(bias.base.ne(0), bias.address(WORD, 0, 0, first + column), self.zeros)
             )
 
-            def get(row: int, step: Index) -> Value:
+            def get(row: int, step: Index) -> IRValue:
                 return builder.load(self.vector, at(sums, WORD, self.sum_plane * step), self.sum_plane * (row * PATCH))
 
-            def put(row: Value, step: int, value: Value) -> None:
+            def put(row: IRValue, step: int, value: IRValue) -> None:
                 builder.store(value + added, builder.load(PTR, pixels, row * OUTPUTS + step), column)
                 self.probe.set((self.probe.get().bits | (value - value).bits).view(F32))
 
             _transform(builder, _to_outputs, PATCH, get, put)
 
 
-def _count_patches(geometry: Field) -> Value:
+def _count_patches(geometry: Field) -> IRValue:
     return geometry.images * ceil_div(geometry.down.outputs, OUTPUTS) * ceil_div(geometry.across.outputs, OUTPUTS)
 
 

@@ -8,8 +8,8 @@ from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.kernels import nest, split
 from firesteel.devices.cpu.kernels import plan as planning
-from firesteel.devices.cpu.kernels.body import Body
-from firesteel.devices.cpu.kernels.memory import Frame
+from firesteel.devices.cpu.kernels.body import BodyEmitter
+from firesteel.devices.cpu.kernels.memory import KernelFrame
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import F64, I32, I64, PTR
 
@@ -42,14 +42,14 @@ def kernel_module(kernel: ir.Kernel, target: Target, *, check_bounds: bool = Fal
         if split.pays(kernel, plan):
             split.emit(frame, kernel, plan)
         else:
-            nest.emit(Body(frame, kernel, plan))
+            nest.emit(BodyEmitter(frame, kernel, plan))
         builder.ret(builder.load(I32, frame.status))
     return module
 
 
-def _frame(builder: Builder, kernel: ir.Kernel) -> Frame:
+def _frame(builder: Builder, kernel: ir.Kernel) -> KernelFrame:
     buffers = len(kernel.buffers)
-    return Frame(
+    return KernelFrame(
         builder,
         [builder.slot(n, PTR) for n in range(buffers)],
         [builder.slot(buffers + n, F64 if dtype == "float64" else I64) for n, dtype in enumerate(kernel.scalars)],

@@ -6,27 +6,27 @@ from contextlib import ExitStack, contextmanager
 from firesteel.core import ir
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.kernels import operations, reductions
-from firesteel.devices.cpu.kernels.memory import Frame, Place
-from firesteel.devices.cpu.kernels.plan import WRITES, Plan, estimate, own_loops
-from firesteel.devices.cpu.values import I64, Value
+from firesteel.devices.cpu.kernels.memory import KernelFrame, Place
+from firesteel.devices.cpu.kernels.plan import WRITES, LoopPlan, estimate, own_loops
+from firesteel.devices.cpu.values import I64, IRValue
 
 _FIXED = (*WRITES, "check", "reduce")
 
 
-class Body:
+class BodyEmitter:
     """A value that is the same in every lane stays a scalar. The counter of the vector loop is its first lane's.
 
     With a `window`, outer loop 0 numbers consecutive ranges of that length of the first inner loop.
     """
 
-    def __init__(self, frame: Frame, kernel: ir.Kernel, plan: Plan, window: Value | None = None) -> None:
+    def __init__(self, frame: KernelFrame, kernel: ir.Kernel, plan: LoopPlan, window: IRValue | None = None) -> None:
         self.frame, self.builder, self.kernel, self.plan, self.window = frame, frame.builder, kernel, plan, window
         self.extents = kernel.outer + kernel.inner
-        self.counters: dict[int, Value] = {}
-        self.values: dict[int, Value] = {}
-        self.count: Value | None = None  # In the last, partial vector: how many lanes are in use.
-        self.staged: dict[int, Callable[[], Value]] = {}  # For accesses that go through a tile: the address there.
-        self.streaming: Value | None = None  # Whether the plan's streamed stores do bypass the caches in this call.
+        self.counters: dict[int, IRValue] = {}
+        self.values: dict[int, IRValue] = {}
+        self.count: IRValue | None = None  # In the last, partial vector: how many lanes are in use.
+        self.staged: dict[int, Callable[[], IRValue]] = {}  # For accesses that go through a tile: the address there.
+        self.streaming: IRValue | None = None  # Whether the plan's streamed stores do bypass the caches in this call.
         self._accumulators: dict[int, reductions.Accumulator] = {}
         self._written = {each.attr.buffer for each in kernel.instructions if each.op in WRITES}
         self._blocks: list[tuple[bool, range]] = []
@@ -45,14 +45,14 @@ class Body:
         self.counters, self.values, self.count = saved
 
     @contextmanager
-    def at(self, loop: int, counter: Value, count: Value | None = None) -> Iterator[None]:
+    def at(self, loop: int, counter: IRValue, count: IRValue | None = None) -> Iterator[None]:
         with self.scope():
             self.counters[loop] = counter
             if count is not None:
                 self.count = count
             yield
 
-    def sweep(self, loop: int, start: Value, stop: Value, emit: Callable[[], None]) -> None:
+    def sweep(self, loop: int, start: IRValue, stop: IRValue, emit: Callable[[], None]) -> None:
         """Calls `emit` for the body of a loop, and again for a partial vector at its end if there may be one.
 
         Both ends are multiples of the vector's lanes, except where the loop itself ends.
@@ -80,7 +80,7 @@ class Body:
             else:
                 self._run(numbers)
 
-    def _range(self, loop: int) -> tuple[Value, Value]:
+    def _range(self, loop: int) -> tuple[IRValue, IRValue]:
         extent = self.frame.size(self.extents[loop])
         if self.window is None or loop != len(self.kernel.outer):
             return self.builder.value(0), extent
@@ -149,7 +149,7 @@ class Body:
             if number not in self.values:
                 self._execute(number, self.kernel.instructions[number])
 
-    def _live(self) -> Value | None:
+    def _live(self) -> IRValue | None:
         return None if self.count is None else vectors.first_lanes(self.builder, self.plan.lanes, self.count)
 
     def _execute(self, number: int, instruction: ir.Instruction) -> None:
@@ -188,7 +188,7 @@ class Body:
 
     # Addresses
 
-    def first_index(self, index: ir.Affine) -> Value:
+    def first_index(self, index: ir.Affine) -> IRValue:
         """Terms are added from the outermost inwards, so that partial sums move out of loops."""
         total = self.frame.size(index.offset)
         for loop, counter in self.counters.items():
@@ -200,7 +200,7 @@ class Body:
         loop = self.plan.vector
         return index.strides[loop] if loop is not None and loop in self.counters and self.plan.lanes > 1 else 0
 
-    def _lane_offsets(self, index: ir.Affine) -> Value:
+    def _lane_offsets(self, index: ir.Affine) -> IRValue:
         stride, lanes = self._vector_stride(index), self.plan.lanes
         if isinstance(stride, ir.Scalar):
             return vectors.iota(self.builder, I64[lanes]) * self.frame.size(stride)

@@ -6,18 +6,18 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from firesteel.devices.cpu.builder import Builder
 from firesteel.devices.cpu.kernels import plan as planning
 from firesteel.devices.cpu.kernels import tiles
-from firesteel.devices.cpu.kernels.body import Body
-from firesteel.devices.cpu.values import Index, Value
+from firesteel.devices.cpu.kernels.body import BodyEmitter
+from firesteel.devices.cpu.values import Index, IRValue
 
 THREAD_WORK = 2**17
 """The least work, in elements times instructions, that pays for waking another thread."""
 
 
-def ceil_divide(dividend: Value, divisor: Index) -> Value:
+def ceil_divide(dividend: IRValue, divisor: Index) -> IRValue:
     return (dividend + divisor - 1) // divisor
 
 
-def _tile_sizes(body: Body) -> dict[int, int]:
+def _tile_sizes(body: BodyEmitter) -> dict[int, int]:
     """The loops of which one task covers a range."""
     kernel, plan = body.kernel, body.plan
     if plan.vector is None or plan.vector >= len(kernel.outer):
@@ -27,7 +27,7 @@ def _tile_sizes(body: Body) -> dict[int, int]:
     return {plan.vector: plan.lanes if kernel.inner else 256 if kernel.ordered else 2048}
 
 
-def emit(body: Body) -> None:
+def emit(body: BodyEmitter) -> None:
     """A task is one index, or one tile, of every outer loop but the ordered ones, which it runs in full."""
     builder, frame, kernel = body.builder, body.frame, body.kernel
     if 0 in kernel.outer:
@@ -74,7 +74,7 @@ def emit(body: Body) -> None:
 
 
 @contextmanager
-def flat_loop(builder: Builder, extents: Sequence[Value], begin: Value, end: Value) -> Iterator[list[Value]]:
+def flat_loop(builder: Builder, extents: Sequence[IRValue], begin: IRValue, end: IRValue) -> Iterator[list[IRValue]]:
     """The indices of iterations `begin` to `end` of a nest with no empty loop. Only a carry costs divisions."""
     if not extents:
         yield []

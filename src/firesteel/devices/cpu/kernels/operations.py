@@ -7,9 +7,9 @@ import torch
 
 from firesteel.core import ir
 from firesteel.devices.cpu import formats, maths
-from firesteel.devices.cpu.values import F32, F64, I1, I32, I64, Type, Value
+from firesteel.devices.cpu.values import F32, F64, I1, I32, I64, IRValue, Type
 
-_OPERATORS: dict[str, Callable[..., Value]] = {
+_OPERATORS: dict[str, Callable[..., IRValue]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -19,8 +19,8 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "xor": operator.xor,
     "not": operator.invert,
     "shl": operator.lshift,
-    "eq": Value.eq,
-    "ne": Value.ne,
+    "eq": IRValue.eq,
+    "ne": IRValue.ne,
 }
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "fma": "fmuladd"}
 
@@ -37,7 +37,7 @@ def is_unsigned(dtype: str) -> bool:
     return dtype == "bool" or dtype.startswith("uint")
 
 
-def apply(op: str, dtype: str, operands: list[Value], operand_dtype: str) -> Value:
+def apply(op: str, dtype: str, operands: list[IRValue], operand_dtype: str) -> IRValue:
     """`dtype` is that of the result, and `operand_dtype` that of the last operand."""
     first, builder = operands[0], operands[0].builder
     unsigned = is_unsigned(operand_dtype)
@@ -72,7 +72,7 @@ def apply(op: str, dtype: str, operands: list[Value], operand_dtype: str) -> Val
     raise NotImplementedError(f"the CPU back end has no operation {op!r} on {operand_dtype}")
 
 
-def extremum(op: str, left: Value, right: Value, dtype: str) -> Value:
+def extremum(op: str, left: IRValue, right: IRValue, dtype: str) -> IRValue:
     """ "max" or "min", which is NaN if either operand is."""
     builder = left.builder
     if dtype == "bool":
@@ -86,7 +86,7 @@ def extremum(op: str, left: Value, right: Value, dtype: str) -> Value:
     return builder.select(left.is_nan(), left, pick(left, right))
 
 
-def _divide(op: str, dividend: Value, divisor: Value, unsigned: bool) -> Value:
+def _divide(op: str, dividend: IRValue, divisor: IRValue, unsigned: bool) -> IRValue:
     """Never traps, whatever idle lanes hold, and so can move out of loops."""
     builder = dividend.builder
     dividend, divisor = builder.unify(dividend, divisor)
@@ -99,7 +99,7 @@ def _divide(op: str, dividend: Value, divisor: Value, unsigned: bool) -> Value:
     return builder.select(awkward, -dividend, result) if op == "div" else result
 
 
-def _cast(value: Value, source: str, goal: str) -> Value:
+def _cast(value: IRValue, source: str, goal: str) -> IRValue:
     if source == goal:
         return value
     if source in ir.NARROW_FLOATS:
@@ -116,7 +116,7 @@ def _cast(value: Value, source: str, goal: str) -> Value:
     return value.to(element, signed=not is_unsigned(source))
 
 
-def _truncate(value: Value, goal: str) -> Value:
+def _truncate(value: IRValue, goal: str) -> IRValue:
     """Through the width that a C++ compiler uses, so that values out of range give what they give in eager."""
     builder = value.builder
     wide = (I64 if goal in ("int64", "uint64", "uint32", "uint8") else I32)[value.type.lanes]

@@ -17,7 +17,7 @@ _MOST_STAGED = 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoopPlan:
     """Loops are numbered as in `ir.Affine`. The accesses in `staged` are contiguous along `across`, not `vector`.
 
     The stores in `streamed` may bypass the caches, and the loads in `prefetched` ask for their data ahead.
@@ -70,13 +70,13 @@ def _variation(kernel: ir.Kernel) -> list[set[int]]:
     return varies
 
 
-def choose(kernel: ir.Kernel, target: Target) -> Plan:
+def choose(kernel: ir.Kernel, target: Target) -> LoopPlan:
     varies = _variation(kernel)
     extents = kernel.outer + kernel.inner
-    plans = [Plan(None, 1)]
+    plans = [LoopPlan(None, 1)]
     for loop in reversed(range(len(extents))):
         if loop not in kernel.ordered and estimate((extents[loop],)) > 1:
-            plans.append(Plan(loop, lanes_for(kernel, loop, target), *_transposed(kernel, loop)))
+            plans.append(LoopPlan(loop, lanes_for(kernel, loop, target), *_transposed(kernel, loop)))
     best = min(plans, key=lambda plan: _cost(kernel, plan, varies, target))
     return dataclasses.replace(best, streamed=_streamed(kernel, best, target), prefetched=_prefetched(kernel, best))
 
@@ -96,7 +96,7 @@ def footprint(kernel: ir.Kernel) -> int:
     return sum(sizes.values())
 
 
-def _sweeps_memory(kernel: ir.Kernel, plan: Plan, instruction: ir.Instruction) -> bool:
+def _sweeps_memory(kernel: ir.Kernel, plan: LoopPlan, instruction: ir.Instruction) -> bool:
     """Whether an access moves on with every loop, in long contiguous runs."""
     extents = kernel.outer + kernel.inner
     return (
@@ -109,7 +109,7 @@ def _sweeps_memory(kernel: ir.Kernel, plan: Plan, instruction: ir.Instruction) -
     )
 
 
-def _prefetched(kernel: ir.Kernel, plan: Plan) -> tuple[int, ...]:
+def _prefetched(kernel: ir.Kernel, plan: LoopPlan) -> tuple[int, ...]:
     """The first load of each large buffer; later passes find their row in the cache."""
     if footprint(kernel) < 2**21 or plan.staged:
         return ()
@@ -121,7 +121,7 @@ def _prefetched(kernel: ir.Kernel, plan: Plan) -> tuple[int, ...]:
     return tuple(number for number in loads if _sweeps_memory(kernel, plan, kernel.instructions[number]))
 
 
-def _streamed(kernel: ir.Kernel, plan: Plan, target: Target) -> tuple[int, ...]:
+def _streamed(kernel: ir.Kernel, plan: LoopPlan, target: Target) -> tuple[int, ...]:
     """A store that bypasses the caches saves reading the line first."""
     extents = kernel.outer + kernel.inner
     if not target.streams_stores or not all(isinstance(n, int) for n in extents):
@@ -177,7 +177,7 @@ def _transposed(kernel: ir.Kernel, loop: int) -> tuple[int | None, tuple[int, ..
     return across, tuple(candidates[across][:_MOST_STAGED])
 
 
-def _cost(kernel: ir.Kernel, plan: Plan, varies: list[set[int]], target: Target) -> float:
+def _cost(kernel: ir.Kernel, plan: LoopPlan, varies: list[set[int]], target: Target) -> float:
     """Instructions for each outer iteration."""
     loop, width = plan.vector, min(plan.lanes, target.lanes)
     extent = 1 if loop is None else estimate(((kernel.outer + kernel.inner)[loop],))

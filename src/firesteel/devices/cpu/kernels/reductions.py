@@ -7,7 +7,7 @@ from firesteel.core import ir
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Builder
 from firesteel.devices.cpu.kernels import operations
-from firesteel.devices.cpu.values import F64, Value
+from firesteel.devices.cpu.values import F64, IRValue
 
 BLOCK_STEPS = 16
 """How many values each lane of a long float sum adds before it moves its total into a float64."""
@@ -37,12 +37,12 @@ class Accumulator:
         self.running = builder.variable(self.identity)
         self.total = builder.variable(0, F64[lanes]) if blocked and is_float_sum(instruction) else None
 
-    def _combine(self, left: Value, right: Value) -> Value:
+    def _combine(self, left: IRValue, right: IRValue) -> IRValue:
         if self.kind in ("max", "min"):
             return operations.extremum(self.kind, left, right, self.dtype)
         return (operator.add if self.kind == "sum" else operator.mul)(left, right)
 
-    def add(self, value: Value, live: Value | None) -> None:
+    def add(self, value: IRValue, live: IRValue | None) -> None:
         if live is not None:
             value = self.builder.select(live, value, self.identity)
         self.running.set(self._combine(value, self.running.get()))
@@ -52,6 +52,6 @@ class Accumulator:
             self.total.set(self.total.get() + self.running.get().to(F64))
             self.running.set(self.identity)
 
-    def result(self, *, across_lanes: bool) -> Value:
+    def result(self, *, across_lanes: bool) -> IRValue:
         value = (self.total or self.running).get()
         return (vectors.fold(value, self._combine) if across_lanes else value).to(self.identity.type)

@@ -11,16 +11,16 @@ from firesteel.core import ir
 from firesteel.core.code import OUT_OF_MEMORY
 from firesteel.devices.cpu.kernels import nest
 from firesteel.devices.cpu.kernels import plan as planning
-from firesteel.devices.cpu.kernels.body import Body
-from firesteel.devices.cpu.kernels.memory import Frame
-from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Value
+from firesteel.devices.cpu.kernels.body import BodyEmitter
+from firesteel.devices.cpu.kernels.memory import KernelFrame
+from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, IRValue
 
 _MOST_RANGES = 128
 _ENOUGH_ROWS = 64
 _STACK_BYTES = 2**14
 
 
-def pays(kernel: ir.Kernel, plan: planning.Plan) -> bool:
+def pays(kernel: ir.Kernel, plan: planning.LoopPlan) -> bool:
     passes = [position for position, block in enumerate(kernel.blocks) if block.inner]
     if len(passes) != 1 or kernel.ordered or not kernel.inner or planning.work(kernel) == 0:
         return False
@@ -33,15 +33,15 @@ def pays(kernel: ir.Kernel, plan: planning.Plan) -> bool:
     return planning.estimate(kernel.outer) < _ENOUGH_ROWS and (symbolic or row_work >= 2 * nest.THREAD_WORK)
 
 
-def _along_columns(kernel: ir.Kernel, plan: planning.Plan) -> bool:
+def _along_columns(kernel: ir.Kernel, plan: planning.LoopPlan) -> bool:
     return plan.vector is not None and plan.vector < len(kernel.outer)
 
 
-def emit(frame: Frame, kernel: ir.Kernel, plan: planning.Plan) -> None:
+def emit(frame: KernelFrame, kernel: ir.Kernel, plan: planning.LoopPlan) -> None:
     builder = frame.builder
     frame = dataclasses.replace(frame, buffers=[*frame.buffers], scalars=[*frame.scalars])
 
-    def as_size(value: Value) -> ir.KernelSize:
+    def as_size(value: IRValue) -> ir.KernelSize:
         if value.constant is not None:
             return int(value.constant)
         frame.scalars.append(value)
@@ -70,8 +70,8 @@ def emit(frame: Frame, kernel: ir.Kernel, plan: planning.Plan) -> None:
     first = _partial_kernel(extended, partials, as_size(ranges), (as_size(outputs), *dense))
     second = _combining_kernel(extended, partials, as_size(ranges), (*dense, as_size(outputs)))
     shifted = dataclasses.replace(plan, vector=None if plan.vector is None else plan.vector + 1)
-    nest.emit(Body(frame, first, shifted, window))
-    nest.emit(Body(frame, second, planning.choose(second, builder.target)))
+    nest.emit(BodyEmitter(frame, first, shifted, window))
+    nest.emit(BodyEmitter(frame, second, planning.choose(second, builder.target)))
     if not on_stack:
         builder.call("free", VOID, memory)
 

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.kernels import operations
-from firesteel.devices.cpu.kernels.body import Body
+from firesteel.devices.cpu.kernels.body import BodyEmitter
 from firesteel.devices.cpu.kernels.memory import OUT_OF_BOUNDS
-from firesteel.devices.cpu.values import I1, I64, PTR, VOID, Type, Value
+from firesteel.devices.cpu.values import I1, I64, PTR, VOID, IRValue, Type
 
 SIDE = 64
 
 
 @contextmanager
-def staged(body: Body, ranges: dict[int, tuple[Value, Value]]) -> Iterator[None]:
+def staged(body: BodyEmitter, ranges: dict[int, tuple[IRValue, IRValue]]) -> Iterator[None]:
     """Fills the tiles of loads on entry, and writes out those of stores on exit."""
     builder, frame, vector, across = body.builder, body.frame, body.plan.vector, body.plan.across
     if vector is None or across is None:
@@ -24,7 +24,7 @@ def staged(body: Body, ranges: dict[int, tuple[Value, Value]]) -> Iterator[None]
     (row, row_stop), (column, column_stop) = ranges[across], ranges[vector]
     rows, columns = row_stop - row, column_stop - column
 
-    def copy(number: int, tile: Value, element: Type, inwards: bool) -> None:
+    def copy(number: int, tile: IRValue, element: Type, inwards: bool) -> None:
         access = body.kernel.instructions[number].attr
         with body.at(across, row), body.at(vector, column):
             corner = builder.offset(frame.buffers[access.buffer], element, body.first_index(access.index))
@@ -36,7 +36,7 @@ def staged(body: Body, ranges: dict[int, tuple[Value, Value]]) -> Iterator[None]
         with builder.when(allowed):
             builder.call(_transposer(builder.module, element, inwards), VOID, tile, corner, stride, rows, columns)
 
-    def address_in(tile: Value, element: Type) -> Value:
+    def address_in(tile: IRValue, element: Type) -> IRValue:
         return builder.offset(tile, element, (body.counters[across] - row) * SIDE + (body.counters[vector] - column))
 
     stores = []
@@ -66,7 +66,7 @@ def _transposer(module: Module, element: Type, inwards: bool) -> str:
     with module.function(name, [PTR, PTR, I64, I64, I64], exported=False) as builder:
         tile, memory, stride, rows, columns = builder.arguments
 
-        def move(row: Value, column: Value, size: int) -> None:
+        def move(row: IRValue, column: IRValue, size: int) -> None:
             in_tile = [builder.offset(tile, element, (row + step) * SIDE + column) for step in range(size)]
             in_memory = [builder.offset(memory, element, (column + step) * stride + row) for step in range(size)]
             sources, destinations = (in_memory, in_tile) if inwards else (in_tile, in_memory)
