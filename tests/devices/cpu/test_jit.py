@@ -21,7 +21,8 @@ def thread_marks():
     with module.routine("main") as builder:
         marks = builder.slot(0, PTR)
         with builder.parallel(builder.slot(1)) as (begin, end), builder.loop(begin, end) as index:
-            builder.store(builder.thread_index(), marks, index)
+            builder.call("torch_get_thread_idx", I32, thread := builder.allocate(I32))
+            builder.store(builder.load(I32, thread).to(I64), marks, index)
     return module
 
 

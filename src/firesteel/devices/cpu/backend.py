@@ -1,4 +1,4 @@
-"""The CPU as the scheduler sees it: runs of kernels and products become object code and tables of launches."""
+"""The CPU as the scheduler sees it: runs of kernels and GEMMs become object code and tables of launches."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from torch import fx
 
 from firesteel.core import ir
 from firesteel.core.code import LibraryCall, NativeLaunch, NativeRun, RunLoader
-from firesteel.devices.cpu import gemm, jit, kernels
+from firesteel.core.registry import lookup
+from firesteel.devices.cpu import bernoulli, gemm, jit, kernels
 from firesteel.devices.cpu.kernels import plan
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Claim, Launch, Run
@@ -25,10 +26,14 @@ class CpuDevice:
         self.target, self._load = target, load
 
     def claim(self, node: fx.Node) -> Claim | None:
+        if lookup(node.target).routine == "dropout_mask":
+            return bernoulli.claim(node)
         return gemm.claim(node, self.target, self._load)
 
     def function(self, routine: ir.Routine) -> LibraryCall:
-        return gemm.function(routine, self.target)
+        if routine.name == bernoulli.NAME:
+            return bernoulli.function(routine, self.target)
+        return LibraryCall("linear", (len(routine.operands) > 2,))
 
     def source(self, code: ir.Kernel | ir.Routine) -> str:
         if isinstance(code, ir.Routine):

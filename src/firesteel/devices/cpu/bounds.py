@@ -1,4 +1,4 @@
-"""Checked memory accesses for routines that compute their addresses at run time, as the products do.
+"""Checked memory accesses for routines that compute their addresses at run time, as the GEMMs do.
 
 An access must lie in a tensor of the launch, in the thread's working memory, or on a stack. Any other is skipped and
 noted. The runtime lists the tensors in the table `firesteel_bounds` before each launch.
@@ -10,7 +10,7 @@ from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import I1, I8, I32, I64, PTR, Index, IRValue, Operand, Type
 
 SCRATCH_HEADER = 64
-"""Bytes in front of a thread's working memory. The first word is its capacity, and the second the bytes in use."""
+"""Bytes in front of a thread's working memory. The first int64 is its capacity, and the second the bytes in use."""
 
 _STACK = 1 << 17  # bytes on either side of a frame
 _INSIDE = "inside"

@@ -389,13 +389,6 @@ class Builder:
 
     def thread_count(self) -> IRValue:
         """An upper bound on the threads of a parallel region started here: `torch.get_num_threads()`."""
-        return self._ask_torch("torch_get_num_threads")
-
-    def thread_index(self) -> IRValue:
-        """Inside a parallel region, which of its threads this is."""
-        return self._ask_torch("torch_get_thread_idx")
-
-    def _ask_torch(self, function: str) -> IRValue:
         answer = self.allocate(I32, align=4)
-        self.call(function, I32, answer)
+        self.call("torch_get_num_threads", I32, answer)
         return self.load(I32, answer).to(I64)

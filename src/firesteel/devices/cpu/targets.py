@@ -15,7 +15,7 @@ class Target:
     cpu: str
     features: frozenset[str]
     vector_bits: int
-    checked: bool = False  # whether products test each access to memory; see `bounds`
+    checked: bool = False  # whether GEMMs test each access to memory; see `bounds`
 
     @property
     def is_x86(self) -> bool:

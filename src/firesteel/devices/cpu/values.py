@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from firesteel.devices.cpu.builder import Builder  # a circle for types only: a value holds its builder
@@ -246,3 +246,12 @@ class IRValue:
 Operand = IRValue | int | float
 Index = IRValue | int
 Value = IRValue  # the name by which `maths` imports it
+Integer = TypeVar("Integer", int, IRValue)
+
+
+def ceil_div(number: Integer, divisor: Integer | int) -> Integer:
+    return (number + divisor - 1) // divisor
+
+
+def round_up(number: Integer, multiple: Integer | int) -> Integer:
+    return ceil_div(number, multiple) * multiple

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from devices.cpu.gemm.products_support import check, claim_here, node_for, prepare, run_routine
+from devices.cpu.gemm.gemm_support import check, claim_here, node_for, prepare, run_routine
 
 from firesteel.devices.cpu import targets
 

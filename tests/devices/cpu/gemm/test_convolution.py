@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from devices.cpu.gemm.products_support import check, claim_here, node_for, run_node
+from devices.cpu.gemm.gemm_support import check, claim_here, node_for, run_node
 
 from firesteel.devices.cpu.gemm import convolution
 

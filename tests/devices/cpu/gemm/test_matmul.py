@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices.cpu.gemm.products_support import check, claim_here, node_for, prepare, run_node, tiling
+from devices.cpu.gemm.gemm_support import check, claim_here, node_for, prepare, run_node, tiling
 
 import firesteel.float8.products  # noqa: F401  (defines the block-scaled operator)
 from firesteel.devices.cpu import gemm, jit, targets
-from firesteel.devices.cpu.gemm import choice, native, tiles
+from firesteel.devices.cpu.gemm import choice, microkernels, native
 from firesteel.devices.cpu.gemm.matmul import FLOAT8
 from firesteel.devices.cpu.gemm.tiling import tiling_for
 from firesteel.runtime.driver import load_run
@@ -187,9 +187,9 @@ def test_no_arithmetic_is_done_on_stale_working_memory(tiling_name):
 def test_the_inner_loop_keeps_its_sums_in_registers(name):
     target = targets.NAMED[name]
     shape = tiling_for(target, target.has_bfloat16_dot)
-    assembly = jit.assembly(native.generate(tiles.emit_block, target, shape))
+    assembly = jit.assembly(native.generate(microkernels.emit_block, target, shape))
     product = re.compile(r"\t(vdpbf16ps|bfdot)\t" if shape.pairs else r"\t(vfmadd\w+|fmla)\t")
     loops = [match[2] for match in re.finditer(r"(\.LBB\w+):\n((?:(?!\n\.LBB).)*?)\t\1\n", assembly, re.DOTALL)]
     hottest = max(loops, key=lambda loop: len(product.findall(loop)))
-    assert len(product.findall(hottest)) == tiles.UNROLL * shape.rows * shape.vectors
+    assert len(product.findall(hottest)) == microkernels.UNROLL * shape.rows * shape.vectors
     assert not re.search(r"%rsp|\[sp", hottest)

@@ -9,9 +9,9 @@ from torch import fx
 from firesteel.core.ir import Layout, Routine
 from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types, emit_attention
-from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, dtype_of, packer
+from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, broadcast_strides, dtype_of, packer
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
-from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain
+from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, same_sizes
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Claim, Operand
@@ -27,11 +27,10 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
     query, key, value = (given[name].meta["val"] for name in _FORWARD[0])
     if dropout != 0 or not isinstance(causal, bool) or not _is_constant(scale) or not all(map(is_plain, tensors)):
         return None
-    if query.dtype not in FLOATS or {
-        tensor.meta["val"].dtype for name, tensor in given.items() if name != "logsumexp"
-    } != {query.dtype}:
+    dtypes = {tensor.meta["val"].dtype for name, tensor in given.items() if name != "logsumexp"}
+    if query.dtype not in FLOATS or len(dtypes) > 1:
         return None
-    # Our products here are float32, and PyTorch's use the bfloat16 unit.
+    # Our GEMMs here are float32, and PyTorch's use the bfloat16 unit.
     if query.dtype == torch.bfloat16 and target.has_bfloat16_dot:
         return None
     if not _shapes_agree(query, key, value) or any(r.dim() == 4 and not is_one(r.stride(3)) for r in node.meta["val"]):
@@ -42,33 +41,31 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
         if added.dtype not in (query.dtype, torch.float32) or added.dim() not in (2, 4):
             return None
         full = (*query.shape[:3], key.shape[2])[-added.dim() :]
-        if not _same(added.shape[-1], full[-1]) or not all(is_one(a) or _same(a, b) for a, b in zip(added.shape, full)):
+        broadcasts = all(is_one(size) or same_sizes(size, wanted) for size, wanted in zip(added.shape, full))
+        if not broadcasts or not same_sizes(added.shape[-1], full[-1]):
             return None
         operands.append(Operand(mask, unit=added.dim() - 1))
     return Claim("attention", tuple(operands), (backward, causal, scale))
 
 
-def _is_constant(scale: Any) -> bool:
+def _is_constant(scale: object) -> bool:
     return scale is None or (isinstance(scale, int | float) and math.isfinite(scale))
-
-
-def _same(left: Any, right: Any) -> bool:
-    """Whether two sizes are equal as they are written."""
-    return str(left) == str(right)
 
 
 def _shapes_agree(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     """The kernel checks nothing, so whatever is not certain is left to PyTorch."""
-    if not query.dim() == key.dim() == value.dim() == 4 or any(_same(size, 0) for size in (*query.shape, *key.shape)):
+    if not query.dim() == key.dim() == value.dim() == 4 or any(
+        same_sizes(size, 0) for size in (*query.shape, *key.shape)
+    ):
         return False
     heads, key_heads = query.shape[1], key.shape[1]
     grouped = isinstance(heads, int) and isinstance(key_heads, int) and heads % key_heads == 0
     pairs = [*zip(key.shape, value.shape), (query.shape[0], key.shape[0]), (query.shape[3], key.shape[3])]
-    return (grouped or _same(heads, key_heads)) and all(_same(*pair) for pair in pairs)
+    return (grouped or same_sizes(heads, key_heads)) and all(same_sizes(*pair) for pair in pairs)
 
 
 def _heads(position: int, layout: Layout) -> Heads:
-    strides = [0 if size == 1 else stride for size, stride in zip(layout.sizes, layout.strides)]
+    strides = broadcast_strides(layout)
     return Heads(TensorArgument(position), layout.offset, *([0, 0, strides[0]] if len(strides) == 2 else strides[:3]))
 
 
@@ -88,9 +85,7 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
     )
     sizes = batch, heads, key_heads, queries, keys, width
     constants = math.nan if scale is None else float(scale), int(causal), block_function(tiling), packers
-    tensors: dict[str, Any] = {
-        name: _heads(position, layout) for position, (name, layout) in enumerate(layouts.items())
-    }
+    tensors: dict[str, Any] = {name: _heads(k, layout) for k, (name, layout) in enumerate(layouts.items())}
     record = Attention(*sizes, *constants, **tensors)
     types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None)
     return RoutineCall(compiled(emit_attention, tiling.target, tiling, types, backward), native.flatten(record))

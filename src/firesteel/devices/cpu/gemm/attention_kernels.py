@@ -1,4 +1,4 @@
-"""Tiled attention, forward and backward, in float32 on the matrix product's packers and tiles.
+"""Tiled attention, forward and backward, in float32 on the GEMM's packers and micro-kernels.
 
 Scores exist only for a chunk of queries by a block of keys at a time. Forward keeps a running maximum and sum for each
 query; backward recomputes the probabilities from the logarithm of that sum. Keys that a causal chunk cannot see are
@@ -13,17 +13,17 @@ import torch
 
 from firesteel.devices.cpu import maths, vectors
 from firesteel.devices.cpu.builder import Builder, Module
-from firesteel.devices.cpu.gemm import native, tiles
-from firesteel.devices.cpu.gemm.native import ENTRY, PAD, WORD, Field, at, ceil_div, even_share, invoke, round_up
+from firesteel.devices.cpu.gemm import microkernels, native
+from firesteel.devices.cpu.gemm.microkernels import CacheBlock
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, Field, at, even_share, invoke
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided, load_floats, spans, store_floats
-from firesteel.devices.cpu.gemm.tiles import CacheBlock
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import F32, F64, I32, I64, PTR, Index, IRValue
+from firesteel.devices.cpu.values import F32, F64, I32, I64, PTR, Index, IRValue, ceil_div, round_up
 
 _KEYS = 256
 _QUERIES = 480
 _NEGLIGIBLE = -80.0
-"""Below this, an exponential is taken as zero, so that no subnormal number slows the products down."""
+"""Below this, an exponential is taken as zero, so that no subnormal number slows the GEMMs down."""
 
 
 Heads = Strided
@@ -31,7 +31,7 @@ Heads = Strided
 
 
 class Packers(NamedTuple):
-    """For the left and right operands of a product, from a tensor's rows or from its columns."""
+    """For the left and right operands of a GEMM, from a tensor's rows or from its columns."""
 
     left: Field
     right: Field
@@ -75,7 +75,7 @@ class _Rows(NamedTuple):
     stride: Index
 
     def row(self, index: Index) -> IRValue:
-        return at(self.start, WORD, self.start.builder.value(index) * self.stride)
+        return at(self.start, ELEMENT, self.start.builder.value(index) * self.stride)
 
 
 def _exp(value: IRValue) -> IRValue:
@@ -128,7 +128,7 @@ class _Pass:
     ) -> None:
         """`sizes` are rows, columns and depth; `b` is an address, a stride and a pitch."""
         addend = 0 if adds is None else self.builder.select(adds, c.start.to(I64), 0)
-        tiles.multiply(self.builder, self.problem.block, CacheBlock(*sizes, *a, *b, *c, addend, c.stride))  # type: ignore[call-arg]
+        microkernels.multiply(self.builder, self.problem.block, CacheBlock(*sizes, *a, *b, *c, addend, c.stride))  # type: ignore[call-arg]
 
     def visible(self, query: IRValue, first_key: IRValue, keys: IRValue) -> IRValue:
         """How many keys of a block the query sees; negative or zero for none."""
@@ -137,7 +137,7 @@ class _Pass:
     def scores(
         self, row: IRValue, query: IRValue, first_key: IRValue, keys: IRValue, columns: IRValue
     ) -> Iterator[tuple[IRValue, IRValue]]:
-        """Loops over a row of products, giving each vector's position and its scaled and masked scores."""
+        """Loops over a row of dot products, giving each vector's position and its scaled and masked scores."""
         builder, lanes, dtype = self.builder, self.lanes, self.types.mask
         seen = self.visible(query, first_key, keys)
         mask = (
@@ -180,7 +180,7 @@ class _ForwardPass(_Pass):
             builder.store(builder.const(F32, -math.inf), self.maxima, row)
             builder.store(builder.const(F32, 0.0), self.totals, row)
 
-        builder.clear(sums, builder.select(problem.keys.eq(0), count * self.stride * WORD, 0))
+        builder.clear(sums, builder.select(problem.keys.eq(0), count * self.stride * ELEMENT, 0))
         all_keys = self.visible(first + count - 1, builder.value(0), problem.keys)
         with builder.loop(0, all_keys, self.block_keys) as first_key:
             held = builder.min(all_keys - first_key, self.block_keys)
@@ -218,7 +218,7 @@ class _ForwardPass(_Pass):
     def _soften(
         self, products: IRValue, output: IRValue, row: IRValue, query: IRValue, first_key: IRValue, keys: IRValue
     ) -> None:
-        """Turns a row of products into unnormalised probabilities, and rescales what came before to match."""
+        """Turns a row of dot products into unnormalised probabilities, and rescales what came before to match."""
         builder, vector = self.builder, F32[self.lanes]
         before = builder.load(F32, self.maxima, row)
         running, total = builder.variable(before, vector), builder.variable(0.0, vector)
@@ -261,7 +261,7 @@ class _BackwardPass(_Pass):
             memory[6],
         )
 
-        builder.clear(grad_queries, builder.select(problem.keys.eq(0), sizes[3] * WORD, 0))
+        builder.clear(grad_queries, builder.select(problem.keys.eq(0), sizes[3] * ELEMENT, 0))
         with builder.loop(0, problem.keys, self.block_keys) as first_key:
             held = builder.min(problem.keys - first_key, self.block_keys)
             self.pack("right", self.keys, self.wide_pitch, problem.key, key_head, first_key, held)
@@ -269,12 +269,14 @@ class _BackwardPass(_Pass):
             self.pack("right_transposed", self.keys_turned, self.long_pitch, problem.key, key_head, first_key, held)
             gradients = (self.grad_keys, problem.grad_key), (self.grad_values, problem.grad_value)
             for sums, _ in gradients:
-                builder.clear(sums.start, problem.width * self.score_stride * WORD)
+                builder.clear(sums.start, problem.width * self.score_stride * ELEMENT)
             with builder.loop(0, self.group) as member, builder.loop(0, problem.queries, chunk) as top:
                 self.head, rows = key_head * self.group + member, builder.min(problem.queries - top, chunk)
                 seen = self.visible(top + rows - 1, first_key, held)
                 with builder.when(seen > 0):
-                    result = _Rows(at(grad_queries, WORD, (member * problem.queries + top) * self.stride), self.stride)
+                    result = _Rows(
+                        at(grad_queries, ELEMENT, (member * problem.queries + top) * self.stride), self.stride
+                    )
                     self._chunk(top, rows, first_key, seen, result)
             for sums, tensor in gradients:
                 source = native.write(
@@ -293,9 +295,9 @@ class _BackwardPass(_Pass):
                     problem.width,
                 )
                 with builder.loop(0, held) as row:
-                    self.store_row(at(unturned, WORD, row * self.stride), tensor, key_head, first_key + row, 1.0)
+                    self.store_row(at(unturned, ELEMENT, row * self.stride), tensor, key_head, first_key + row, 1.0)
         with builder.loop(0, self.group) as member, builder.loop(0, problem.queries) as row:
-            source = at(grad_queries, WORD, (member * problem.queries + row) * self.stride)
+            source = at(grad_queries, ELEMENT, (member * problem.queries + row) * self.stride)
             self.store_row(source, problem.grad_query, key_head * self.group + member, row, 1.0)
 
     def _chunk(self, top: IRValue, rows: IRValue, first_key: IRValue, keys: IRValue, grad_query: _Rows) -> None:

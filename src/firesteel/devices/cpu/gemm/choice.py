@@ -1,4 +1,4 @@
-"""Decides by measurement where PyTorch's libraries beat our product, and whether bfloat16 dot products pay.
+"""Decides by measurement where PyTorch's libraries beat our GEMM, and whether bfloat16 dot products pay.
 
 Each question is asked once for a machine, takes some tens of milliseconds, and has its answer kept in the disk cache.
 """
@@ -14,7 +14,7 @@ from firesteel.core.code import NativeLaunch, NativeRun, RunLoader
 from firesteel.devices.cpu import jit, targets
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.gemm import native
-from firesteel.devices.cpu.gemm.tiles import multiply_add
+from firesteel.devices.cpu.gemm.microkernels import multiply_add
 from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import F32, PTR
@@ -98,7 +98,7 @@ def arithmetic(tiling: Tiling, rounds: int, threads: int, load: RunLoader) -> tu
     sums = tiling.rows * tiling.columns
     routine = native.compiled(_emit_arithmetic, tiling.target, tiling)
     memory = torch.ones(2 * sums, dtype=torch.float32, device="cpu")
-    return runner(load, NativeLaunch(routine), memory, rounds, threads), threads * rounds * sums * tiling.per_word
+    return runner(load, NativeLaunch(routine), memory, rounds, threads), threads * rounds * sums * tiling.pack_factor
 
 
 def pairs_pay(target: Target, load: RunLoader) -> bool:

@@ -8,14 +8,14 @@ from torch import fx
 from firesteel.core.ir import Routine
 from firesteel.devices.cpu.gemm import blocked, matmul, native, patches, winograd
 from firesteel.devices.cpu.gemm.blocked import Factor
+from firesteel.devices.cpu.gemm.epilogues import Epilogue, Output, Term
 from firesteel.devices.cpu.gemm.matmul import Side, packer
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
-from firesteel.devices.cpu.gemm.nodes import arguments_of, is_plain
+from firesteel.devices.cpu.gemm.nodes import arguments_of, is_plain, same_sizes
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided
 from firesteel.devices.cpu.gemm.patches import Axis, Convolution, Geometry
-from firesteel.devices.cpu.gemm.storing import Output, Storing, Term
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.targets import Target
+from firesteel.devices.cpu.values import ceil_div
 from firesteel.loops.device import Claim, Operand
 from firesteel.torch_private.global_state import reduces_float32
 
@@ -24,7 +24,7 @@ _LEAST_FILTERS = 16
 """With fewer, most of a tile's columns would be wasted."""
 
 
-def claim(node: fx.Node, target: Target) -> Claim | None:
+def claim(node: fx.Node) -> Claim | None:
     image, weight, bias, stride, padding, dilation, transposed, _, groups = arguments_of(node)
     tensors = [image, weight] if bias is None else [image, weight, bias]
     if transposed or groups != 1 or not all(is_plain(t) and t.meta["val"].dtype == torch.float32 for t in tensors):
@@ -34,7 +34,7 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
         return None
     if not all(isinstance(number, int) for number in (*shape, *stride, *padding, *dilation)):
         return None
-    if shape[0] < _LEAST_FILTERS or 0 in shape or (bias is not None and str(bias.meta["val"].numel()) != str(shape[0])):
+    if shape[0] < _LEAST_FILTERS or 0 in shape or (bias and not same_sizes(bias.meta["val"].numel(), shape[0])):
         return None
     operands = [Operand(image, order=_CHANNELS_LAST), Operand(weight, order=(0, 1, 2, 3))]
     operands += [] if bias is None else [Operand(bias, unit=0)]
@@ -50,7 +50,7 @@ def _suits_winograd(geometry: Geometry, filters: int) -> bool:
     if any(count < 32 or count % winograd.CHANNEL_MULTIPLE for count in (geometry.channels, filters)):
         return False
     images, *sides = (size if isinstance(size, int) else 16 for size in (geometry.images, *(a.outputs for a in axes)))
-    count = images * math.prod(native.ceil_div(side, winograd.OUTPUTS) for side in sides)
+    count = images * math.prod(ceil_div(side, winograd.OUTPUTS) for side in sides)
     return winograd.PATCH**2 * (count + 6) * 1.5 < winograd.TAPS**2 * images * math.prod(sides)
 
 
@@ -62,16 +62,16 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
 
     pixels = Side(Matrix(Strided(TensorArgument(0), image.offset, 0, channels, 1)), torch.float32, along_depth=True)
     weights = Matrix(Strided(TensorArgument(1), weight.offset, 0, channels * taps, 1))
-    right = Factor(weights, packer(tiling, torch.float32, True, True, 0, taps), native.WORD)
+    right = Factor(weights, packer(tiling, torch.float32, True, True, 0, taps), native.ELEMENT)
     added = Strided(TensorArgument(2), bias[0].offset, 0, 0, 1) if bias else Strided()
     output = Output(Strided(TensorArgument(len(routine.operands)), result.offset, 0, filters, 1), added)
-    store = Storing(torch.float32, Term(torch.float32, True) if bias else None)
-    product = matmul.blocked_product(tiling, (1, 0, filters, channels * taps), pixels, right, output, store)
+    store = Epilogue(torch.float32, Term(torch.float32, True) if bias else None)
+    gemm = matmul.blocked_gemm(tiling, (1, 0, filters, channels * taps), pixels, right, output, store)
     if taps > 1 or routine.options[:2] != ((1, 1), (0, 0)):
-        left = Factor(pixels.matrix, compiled(patches.emit_pack_patches, target), native.WORD)
-        product = product._replace(left=left, left_is_packed=0, depth_multiple=taps * min(channels, 8))
+        left = Factor(pixels.matrix, compiled(patches.emit_pack_patches, target), native.ELEMENT)
+        gemm = gemm._replace(left=left, left_is_packed=0, depth_multiple=taps * min(channels, 8))
 
-    direct = Convolution(geometry, compiled(blocked.emit_product, target, tiling), product)
+    direct = Convolution(geometry, compiled(blocked.emit_gemm, target, tiling), gemm)
     convolve = compiled(patches.emit_convolution, target)
     if not _suits_winograd(geometry, filters):
         return RoutineCall(convolve, native.flatten(direct))

@@ -1,4 +1,4 @@
-"""Hands a large product to PyTorch's own kernel or to oneDNN where one of them is faster, as with AMX."""
+"""Hands a large GEMM to PyTorch's own kernel or to oneDNN where one of them is faster, as with AMX."""
 
 import dataclasses
 import math
@@ -8,9 +8,11 @@ from torch import fx
 
 from firesteel.core.code import RunLoader
 from firesteel.core.ir import Layout, Routine
+from firesteel.core.nodes import node_argument
 from firesteel.devices.cpu import targets
 from firesteel.devices.cpu.gemm import choice, matmul, native
 from firesteel.devices.cpu.gemm.matmul import GemmOptions
+from firesteel.devices.cpu.gemm.nodes import same_sizes
 from firesteel.loops.device import Claim, Operand
 from firesteel.torch_private.global_state import reduces_float32
 from firesteel.torch_private.onednn import onednn_linear
@@ -44,27 +46,23 @@ def claim(node: fx.Node, target: targets.Target, load: RunLoader) -> Claim | Non
     ours, result = matmul.claim_plain(node), node.meta["val"]
     if ours is None or (result.dtype == torch.float32 and reduces_float32("matmul")):
         return None
-    sizes = [
-        size if isinstance(size, int) else _ASSUMED_SIZE
-        for size in (*result.shape[-2:], node.args[-1].meta["val"].shape[-2])
-    ]
+    depth = ours.operands[0].node.meta["val"].shape[-1]
+    sizes = [size if isinstance(size, int) else _ASSUMED_SIZE for size in (*result.shape[-2:], depth)]
     if result.dtype != torch.float32 and "amx-bf16" in target.features:
         large = math.prod(sizes) >= _LEAST_WORK_WITH_AMX and min(sizes) >= 16
     else:
         # Without a matrix unit, the libraries have no fast float16 or bfloat16 path that is worth timing.
-        fast_in_libraries = result.dtype == torch.float32 or (
-            result.dtype == torch.bfloat16 and target.has_bfloat16_dot
-        )
-        large = fast_in_libraries and math.prod(sizes) >= _LEAST_WORK and min(sizes) > matmul.SWAPPED_ROWS
+        fast = result.dtype == torch.float32 or (result.dtype == torch.bfloat16 and target.has_bfloat16_dot)
+        large = fast and math.prod(sizes) >= _LEAST_WORK and min(sizes) > matmul.SWAPPED_ROWS
     if not large:
         return ours
     options = GemmOptions(*ours.options)
-    layout = GemmOptions(*options[:2])  # type: ignore[arg-type]
-    winner = choice.fastest(
-        target, f"product {result.dtype} {layout[:2]} {_TRIAL}", lambda: _trials(result.dtype, layout, load)
-    )
+    layout = GemmOptions(options.left_along_depth, options.right_along_depth)
+    question = f"gemm {result.dtype} {layout[:2]} {_TRIAL}"
+    winner = choice.fastest(target, question, lambda: _trials(result.dtype, layout, load))
     if winner == "onednn" and _is_linear(node, options):
-        operands = Operand(node.args[-2], order=(0, 1)), Operand(node.args[-1], order=(1, 0)), *ours.operands[2:]
+        left, right, *bias = ours.operands
+        operands = Operand(left.node, order=(0, 1)), Operand(right.node, order=(1, 0)), *bias
         return dataclasses.replace(ours, name="linear", operands=operands, native=False, library=True)
     return None if winner == "pytorch" else ours
 
@@ -73,4 +71,4 @@ def _is_linear(node: fx.Node, options: GemmOptions) -> bool:
     result = node.meta["val"]
     if result.dim() != 2 or (options.alpha, options.beta) != (1, 1):
         return False
-    return not options.extras or str(tuple(node.args[0].meta["val"].shape)) == str(tuple(result.shape[1:]))
+    return not options.extras or same_sizes(tuple(node_argument(node).meta["val"].shape), tuple(result.shape[1:]))

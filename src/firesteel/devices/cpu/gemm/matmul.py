@@ -1,4 +1,4 @@
-"""Claims the matrix-product operators, and puts together the call for each from the generic parts."""
+"""Claims the GEMM operators, and puts together the call for each from the generic parts."""
 
 import dataclasses
 import functools
@@ -10,12 +10,13 @@ from torch import fx
 
 from firesteel.core.code import EntryPoint, RunLoader
 from firesteel.core.ir import KernelSize, Layout, Routine, Scalar
-from firesteel.devices.cpu.gemm import blocked, choice, native, packing, skinny, storing, tiles
+from firesteel.core.nodes import node_argument
+from firesteel.devices.cpu.gemm import blocked, choice, epilogues, microkernels, native, packing, skinny
 from firesteel.devices.cpu.gemm.blocked import Factor, Gemm
+from firesteel.devices.cpu.gemm.epilogues import Epilogue, Output, Term
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
-from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, unit_dimension
+from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, same_sizes, unit_dimension
 from firesteel.devices.cpu.gemm.packing import Matrix, Packing, Strided
-from firesteel.devices.cpu.gemm.storing import Output, Storing, Term
 from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Claim, Operand
@@ -24,7 +25,7 @@ FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.f
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 SWAPPED_ROWS = 64
-"""Up to this many rows, a product with a linear layer's weight is transposed so that the weight needs no packing."""
+"""Up to this many rows, a GEMM with a linear layer's weight is transposed so that the weight needs no packing."""
 
 
 Sizes = tuple[KernelSize, KernelSize, KernelSize, KernelSize]
@@ -43,7 +44,7 @@ class GemmOptions(NamedTuple):
 
 
 class Side(NamedTuple):
-    """An operand of a product, seen as lines by depth."""
+    """An operand of a GEMM, seen as lines by depth."""
 
     matrix: Matrix
     dtype: torch.dtype
@@ -66,10 +67,10 @@ def _broadcast(node: fx.Node) -> Operand:
 
 def claim_plain(node: fx.Node) -> Claim | None:
     """`mm`, `bmm`, `addmm` and `baddbmm`."""
-    *added, left, right = node.args
+    *added, left, right = tensors = [node_argument(node, position) for position in range(len(node.args))]
     alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-    dtypes = {tensor.meta["val"].dtype for tensor in (node, *node.args)}
-    if len(dtypes) > 1 or dtypes.isdisjoint(FLOATS) or not all(map(is_plain, node.args)):
+    dtypes = {tensor.meta["val"].dtype for tensor in (node, *tensors)}
+    if len(dtypes) > 1 or dtypes.isdisjoint(FLOATS) or not all(map(is_plain, tensors)):
         return None
     if not (isinstance(alpha, int | float) and isinstance(beta, int | float)) or alpha == 0:
         return None
@@ -77,7 +78,7 @@ def claim_plain(node: fx.Node) -> Claim | None:
     return _claim(left, right, extras, alpha=float(alpha), beta=float(beta))
 
 
-def claim_scaled(node: fx.Node, target: Target) -> Claim | None:
+def claim_scaled(node: fx.Node) -> Claim | None:
     """`_scaled_mm` with one scale for each operand, or for each of their rows and columns."""
     left, right, left_scale, right_scale, bias, result_scale, *_ = arguments_of(node)
     if result_scale is not None or node.meta["val"].dtype not in FLOATS:
@@ -97,7 +98,7 @@ def claim_scaled(node: fx.Node, target: Target) -> Claim | None:
     return _claim(left, right, extras)
 
 
-def claim_block_scaled(node: fx.Node, target: Target) -> Claim | None:
+def claim_block_scaled(node: fx.Node) -> Claim | None:
     """`firesteel.block_scaled_mm`. The scales are multiplied in as the operands are packed."""
     left, right, left_scales, right_scales, block, _ = arguments_of(node)
     dtypes = [tensor.meta["val"].dtype for tensor in (left, right, left_scales, right_scales, node)]
@@ -106,7 +107,7 @@ def claim_block_scaled(node: fx.Node, target: Target) -> Claim | None:
     if not isinstance(block, int) or block <= 0 or block % 32:
         return None
     # The operator also takes one scale for a block of columns, which the packers do not.
-    if str(right_scales.meta["val"].shape[1]) != str(right.meta["val"].shape[1]):
+    if not same_sizes(right_scales.meta["val"].shape[1], right.meta["val"].shape[1]):
         return None
     plain = _claim(left, right, {})
     options = GemmOptions(*plain.options)._replace(scale_block=block)
@@ -121,10 +122,13 @@ def dtype_of(layout: Layout) -> torch.dtype:
     return getattr(torch, layout.dtype)
 
 
+def broadcast_strides(layout: Layout) -> list[KernelSize]:
+    return [0 if size == 1 else stride for size, stride in zip(layout.sizes, layout.strides)]
+
+
 def strided(position: int, layout: Layout) -> Strided:
     """A tensor broadcast to three dimensions."""
-    strides = [0 if size == 1 else stride for size, stride in zip(layout.sizes, layout.strides)]
-    return Strided(TensorArgument(position), layout.offset, *[0, 0, 0, *strides][-3:])
+    return Strided(TensorArgument(position), layout.offset, *[0, 0, 0, *broadcast_strides(layout)][-3:])
 
 
 def _side(routine: Routine, right: bool) -> Side:
@@ -143,16 +147,8 @@ def _side(routine: Routine, right: bool) -> Side:
 def tiling_of(routine: Routine, target: Target, load: RunLoader) -> Tiling:
     """Pairs need packed values that are exact in bfloat16. The scales of blocks of 32 are powers of two."""
     exact = all(dtype_of(layout) in (torch.bfloat16, *FLOAT8) for layout in routine.operands[:2])
-    return tiling_for(
-        target, exact and GemmOptions(*routine.options).scale_block in (0, 32) and choice.pairs_pay(target, load)
-    )
-
-
-def is_words(side: Side, tiling: Tiling) -> bool:
-    """Whether the tiles can read it as their left operand, as it lies."""
-    return (
-        side.along_depth and not side.scale_block and side.dtype == (torch.bfloat16 if tiling.pairs else torch.float32)
-    )
+    exact &= GemmOptions(*routine.options).scale_block in (0, 32)
+    return tiling_for(target, exact and choice.pairs_pay(target, load))
 
 
 def packer(tiling: Tiling, *options: Any) -> EntryPoint:
@@ -160,7 +156,7 @@ def packer(tiling: Tiling, *options: Any) -> EntryPoint:
 
 
 def block_function(tiling: Tiling) -> EntryPoint:
-    return compiled(tiles.emit_block, tiling.target, tiling)
+    return compiled(microkernels.emit_block, tiling.target, tiling)
 
 
 def factor(side: Side, tiling: Tiling, right: bool, packed: bool = True) -> Factor:
@@ -168,61 +164,56 @@ def factor(side: Side, tiling: Tiling, right: bool, packed: bool = True) -> Fact
     return Factor(side.matrix, pack, side.dtype.itemsize)
 
 
-def blocked_product(
-    tiling: Tiling,
-    sizes: Sizes,
-    left: Side,
-    right: Factor,
-    output: Output,
-    store: Storing,
-    swapped: bool = False,
+def blocked_gemm(
+    tiling: Tiling, sizes: Sizes, left: Side, right: Factor, output: Output, store: Epilogue, swapped: bool = False
 ) -> Gemm:
-    """If `swapped`, `output` takes the transpose of the product."""
+    """If `swapped`, `output` takes the transpose of the result."""
     target, in_place = tiling.target, store.dtype == torch.float32 and not swapped
-    tiles_suffice = in_place and store._replace(bias=None) == Storing(store.dtype)
-    tiles_suffice &= store.bias in (None, Term(torch.float32, True))
-    as_it_lies = is_words(left, tiling)
+    no_epilogue = in_place and store._replace(bias=None) == Epilogue(store.dtype)
+    no_epilogue &= store.bias in (None, Term(torch.float32, True))
+    packed_dtype = torch.bfloat16 if tiling.pairs else torch.float32
+    as_it_lies = left.along_depth and not left.scale_block and left.dtype == packed_dtype
     return Gemm(
         *sizes,
         left=factor(left, tiling, False, packed=tiling.pairs or not as_it_lies),
         right=right,
         output=output,
         block=block_function(tiling),
-        store=0 if tiles_suffice else compiled(storing.emit_store, target, store),
+        epilogue=0 if no_epilogue else compiled(epilogues.emit_epilogue, target, store),
         transpose=packer(tiling_for(target), torch.float32, False, False) if swapped else 0,
         left_is_packed=int(as_it_lies),
         sums_in_place=int(in_place),
         block_depth=tiling.depth,
-        block_words=tiling.block_words,
+        block_elements=tiling.block_elements,
     )
 
 
-def product_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Output, store: Storing) -> RoutineCall:
-    """The best of our ways for the number of rows, chosen when the call runs if that is not known before."""
+def gemm_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Output, store: Epilogue) -> RoutineCall:
+    """The best kernel for the number of rows, chosen when the call runs if that is not known before."""
     target, (batch, rows, columns, depth) = tiling.target, sizes
 
     def few_rows() -> RoutineCall:
         shape = skinny.Shape(left.dtype, right.dtype, 1 if rows == 1 else skinny.MOST_ROWS, right.along_depth)
-        function = compiled(storing.emit_store, target, store)
+        function = compiled(epilogues.emit_epilogue, target, store)
         record = skinny.Skinny(batch, rows, columns, depth, left.matrix.values, right.matrix.values, output, function)
         return RoutineCall(compiled(skinny.emit_skinny, target, shape), native.flatten(record))
 
     def in_blocks(sizes: Sizes, first: Side, second: Side, swapped: bool) -> RoutineCall:
-        product = blocked_product(tiling, sizes, first, factor(second, tiling, True), output, store, swapped)
-        return RoutineCall(compiled(blocked.emit_product, target, tiling), native.flatten(product))
+        gemm = blocked_gemm(tiling, sizes, first, factor(second, tiling, True), output, store, swapped)
+        return RoutineCall(compiled(blocked.emit_gemm, target, tiling), native.flatten(gemm))
 
     general = functools.partial(in_blocks, sizes, left, right, False)
     swapped = functools.partial(in_blocks, (batch, columns, rows, depth), right, left, True)
-    ways: list[tuple[int, Callable[[], RoutineCall]]] = []
+    variants: list[tuple[int, Callable[[], RoutineCall]]] = []
     if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not left.scale_block:
-        ways.append((skinny.MOST_ROWS, few_rows))
+        variants.append((skinny.MOST_ROWS, few_rows))
     if right.along_depth and (isinstance(columns, Scalar) or columns > SWAPPED_ROWS):
-        ways.append((SWAPPED_ROWS, swapped))
+        variants.append((SWAPPED_ROWS, swapped))
     if not isinstance(rows, Scalar):
-        return next((way for limit, way in ways if rows <= limit), general)()
+        return next((variant for limit, variant in variants if rows <= limit), general)()
     call = general()
-    for limit, way in reversed(ways):
-        call = native.either(rows, limit, way(), call, target)
+    for limit, variant in reversed(variants):
+        call = native.either(rows, limit, variant(), call, target)
     return call
 
 
@@ -233,10 +224,10 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
     tensors = {name: strided(2 + index, layout) for index, (name, layout) in enumerate(zip(options.extras, extras))}
     terms = {name: Term(dtype_of(layout), tensors[name].depth_stride != 0) for name, layout in zip(tensors, extras)}
     output = Output(strided(len(routine.operands), result), **tensors)
-    store = Storing(dtype_of(result), **terms, alpha=options.alpha, beta=options.beta)
+    store = Epilogue(dtype_of(result), **terms, alpha=options.alpha, beta=options.beta)
     sides = [_side(routine, False), _side(routine, True)]
     if columns == 1 and not tensors:
-        # A matrix times a vector is, transposed, a product with one row.
+        # A matrix times a vector is, transposed, a GEMM with one row.
         sizes, output = (batch, 1, rows, left.sizes[-1]), Output(output.result._replace(depth_stride=1))
         sides.reverse()
-    return product_call(tiling, sizes, sides[0], sides[1], output, store)
+    return gemm_call(tiling, sizes, sides[0], sides[1], output, store)

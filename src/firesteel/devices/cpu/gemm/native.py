@@ -15,15 +15,15 @@ from firesteel.core.ir import Scalar
 from firesteel.devices.cpu import bounds, jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.targets import Target
-from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Index, IRValue, Type
+from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, Index, IRValue, Type, ceil_div, round_up
 
 LINE = 64
 """Bytes in a cache line."""
 
-WORD = 4
-"""Bytes in a float32, or in a pair of bfloat16."""
+ELEMENT = 4
+"""Bytes in a packed element: a float32, or a pair of bfloat16."""
 
-PAD = LINE // WORD
+PAD = LINE // ELEMENT
 """Added to strides, so that rows or panels do not compete for the same cache sets."""
 
 WORK_PER_THREAD = 1 << 17
@@ -56,7 +56,7 @@ def flatten(record: tuple) -> list[Argument]:
     return [argument for arguments in nested for argument in arguments]
 
 
-def _is_record(kind: Any) -> bool:
+def _is_record(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, tuple) and kind not in (Scalar, TensorArgument)
 
 
@@ -102,7 +102,7 @@ def write(builder: Builder, record: tuple) -> IRValue:
     return slots
 
 
-def generate(emit: Callable[..., None], target: Target, *options: Any) -> Module:
+def generate(emit: Callable[..., None], target: Target, *options: object) -> Module:
     """The module that `emit(module, *options)` writes. It exports the function `ENTRY`."""
     # The launcher reads only the driver's tables.
     module = (bounds.CheckedModule if target.checked and emit is not _emit_launcher else Module)(target)
@@ -111,7 +111,7 @@ def generate(emit: Callable[..., None], target: Target, *options: Any) -> Module
 
 
 @functools.cache
-def compiled(emit: Callable[..., None], target: Target, *options: Any) -> EntryPoint:
+def compiled(emit: Callable[..., None], target: Target, *options: object) -> EntryPoint:
     """Kept for good: there are a few dozen variants in all."""
     return jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
 
@@ -123,14 +123,6 @@ def invoke(builder: Builder, function: IRValue, *arguments: Index, returns: Type
 def at(base: IRValue, size: Index, index: Index) -> IRValue:
     """The address `index` elements of `size` bytes past `base`, which is an address or an integer."""
     return base.builder.offset(base.to(PTR), I8, base.builder.value(index) * size)
-
-
-def ceil_div(number: Any, divisor: Any) -> Any:
-    return (number + divisor - 1) // divisor
-
-
-def round_up(number: Any, multiple: Any) -> Any:
-    return ceil_div(number, multiple) * multiple
 
 
 def even_share(total: IRValue, limit: Index, multiple: Index) -> IRValue:
@@ -174,14 +166,15 @@ def _emit_either(module: Module) -> None:
         builder.ret(invoke(builder, builder.select(size <= limit, small, large), slots, returns=I32))
 
 
-def scratch(builder: Builder, words: Sequence[Index]) -> list[IRValue]:
+def scratch(builder: Builder, elements: Sequence[Index]) -> list[IRValue]:
     """Aligned areas of these sizes for this thread alone, valid until it asks again, or returns the error code.
 
     The memory stays with the thread, so a steady state has no page faults. Huge pages keep packed blocks contiguous
     in the physically indexed caches.
     """
     *starts, size = itertools.accumulate(
-        (round_up(area, PAD) * WORD for area in words), initial=builder.value(bounds.SCRATCH_HEADER)
+        (round_up(builder.value(area), PAD) * ELEMENT for area in elements),
+        initial=builder.value(bounds.SCRATCH_HEADER),
     )
     key = builder.load(I64, builder.symbol("firesteel_scratch_key"))
     held = builder.variable(builder.call("pthread_getspecific", PTR, key))

@@ -5,11 +5,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.torch_private.rewriting import schema
+from firesteel.torch_private.rewriting import Operator, schema
 
 
-def is_one(size: Any) -> bool:
+def is_one(size: object) -> bool:
     return isinstance(size, int) and size == 1
+
+
+def same_sizes(left: object, right: object) -> bool:
+    """Whether two sizes, or two tuples of them, are equal as they are written."""
+    return str(left) == str(right)
 
 
 def is_plain(node: fx.Node) -> bool:
@@ -28,5 +33,6 @@ def unit_dimension(node: fx.Node, preferred: int, other: int) -> int:
 
 def arguments_of(node: fx.Node) -> list[Any]:
     """All of an operator's arguments in the order of its schema, with the defaults filled in."""
+    assert isinstance(node.target, Operator)
     rest = schema(node.target).arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]

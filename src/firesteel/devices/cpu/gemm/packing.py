@@ -1,4 +1,4 @@
-"""Copies a block of an operand into the layout that the tiles read, converting and scaling it on the way.
+"""Copies a block of an operand into the layout that the micro-kernels read, converting and scaling it on the way.
 
 Both operands are seen as `lines` by `depth`: the lines are the rows of the left one and the columns of the right one.
 A packer is `void entry(Matrix *, ptr packed, pitch, batch, first_line, lines, first_depth, depth)`. It writes whole
@@ -13,7 +13,7 @@ import torch
 
 from firesteel.devices.cpu import formats, vectors
 from firesteel.devices.cpu.builder import Builder, Module
-from firesteel.devices.cpu.gemm.native import ENTRY, WORD, Field, at, read
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, Field, at, read
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import F32, I16, I32, I64, PTR, Index, IRValue
 
@@ -68,7 +68,7 @@ def spans(builder: Builder, total: IRValue, step: int) -> Iterator[tuple[IRValue
 
 
 class _BlockReader:
-    """Reads vectors of packed words out of the block that a packer was given."""
+    """Reads vectors of packed elements out of the block that a packer was given."""
 
     def __init__(self, builder: Builder, tiling: Tiling, packing: Packing) -> None:
         self.builder, self.tiling, self.packing = builder, tiling, packing
@@ -81,12 +81,12 @@ class _BlockReader:
         index = line * values.line_stride + depth if self.packing.along_depth else depth * values.depth_stride + line
         address = at(self.origin, dtype.itemsize, index)
         # Runs are too short for the processor to learn, so each load asks for its like some runs further on.
-        ahead = values.line_stride if self.packing.along_depth else values.depth_stride * self.tiling.per_word
+        ahead = values.line_stride if self.packing.along_depth else values.depth_stride * self.tiling.pack_factor
         self.builder.prefetch(at(address, dtype.itemsize, ahead * max(self.tiling.lanes, 8)))
         floats = load_floats(address, dtype, lanes, count)
         if not block:
             return floats
-        address = self.scales.address(WORD, self.batch, self.first_line + line, (self.first_depth + depth) // block)
+        address = self.scales.address(ELEMENT, self.batch, self.first_line + line, (self.first_depth + depth) // block)
         if not self.packing.along_depth:
             return floats * load_floats(address, torch.float32, lanes, count)
         floats *= self.builder.load(F32, address)
@@ -94,13 +94,13 @@ class _BlockReader:
             return floats
         return self.builder.select(vectors.first_lanes(self.builder, lanes, count), floats, 0.0)
 
-    def along_depth(self, line: IRValue, word: IRValue, count: IRValue | None) -> IRValue:
-        lanes, per_word = self.tiling.lanes, self.tiling.per_word
-        floats = self._floats(line, word * per_word, lanes * per_word, count)
+    def along_depth(self, line: IRValue, element: IRValue, count: IRValue | None) -> IRValue:
+        lanes, pack_factor = self.tiling.lanes, self.tiling.pack_factor
+        floats = self._floats(line, element * pack_factor, lanes * pack_factor, count)
         return (floats.bits >> 16).to(I16).view(F32) if self.tiling.pairs else floats
 
-    def across_lines(self, line: IRValue, word: IRValue, count: IRValue | None) -> IRValue:
-        builder, lanes, first = self.builder, self.tiling.lanes, word * self.tiling.per_word
+    def across_lines(self, line: IRValue, element: IRValue, count: IRValue | None) -> IRValue:
+        builder, lanes, first = self.builder, self.tiling.lanes, element * self.tiling.pack_factor
         low = self._floats(line, first, lanes, count)
         if not self.tiling.pairs:
             return low
@@ -108,11 +108,11 @@ class _BlockReader:
         return (low.bits >> 16 | builder.select(first + 1 < self.depth, high, 0)).view(F32)
 
 
-def position(tiling: Tiling, right: bool, pitch: IRValue, line: IRValue, word: IRValue) -> IRValue:
-    """Where a word lies in a packed block."""
+def position(tiling: Tiling, right: bool, pitch: IRValue, line: IRValue, element: IRValue) -> IRValue:
+    """Where a packed element lies in its block."""
     if not right:
-        return line * pitch + word
-    return (line >> tiling.columns.bit_length() - 1) * pitch + (line & tiling.columns - 1) + word * tiling.columns
+        return line * pitch + element
+    return (line >> tiling.columns.bit_length() - 1) * pitch + (line & tiling.columns - 1) + element * tiling.columns
 
 
 def _square(builder: Builder, lanes: int, row: Callable[[Index], IRValue], unrolled: bool) -> list[IRValue]:
@@ -127,30 +127,32 @@ def _square(builder: Builder, lanes: int, row: Callable[[Index], IRValue], unrol
 
 def emit_pack(module: Module, tiling: Tiling, packing: Packing) -> None:
     """With `tiling.pairs` the values, once scaled, must be exact in bfloat16."""
-    lanes, shift = tiling.lanes, tiling.per_word - 1
+    lanes, shift = tiling.lanes, tiling.pack_factor - 1
     with module.function(ENTRY, PARAMETERS) as builder:
         packed, pitch = builder.arguments[1:3]
         source = _BlockReader(builder, tiling, packing)
-        words = (source.depth + shift) >> shift
+        elements = (source.depth + shift) >> shift
 
-        def put(line: IRValue, word: IRValue, count: IRValue | None) -> None:
+        def put(line: IRValue, element: IRValue, count: IRValue | None) -> None:
             """Packs a vector, or where source and layout run in different directions, a square of them."""
 
             def row(step: Index) -> IRValue:
                 if packing.along_depth:
-                    return source.along_depth(builder.min(line + step, source.lines - 1), word, count)
-                return source.across_lines(line, builder.min(word + step, words - 1), count)
+                    return source.along_depth(builder.min(line + step, source.lines - 1), element, count)
+                return source.across_lines(line, builder.min(element + step, elements - 1), count)
 
-            where = position(tiling, packing.right, pitch, line, word)
+            where = position(tiling, packing.right, pitch, line, element)
             if packing.along_depth != packing.right:
                 read_vector = source.along_depth if packing.along_depth else source.across_lines
-                return builder.store(read_vector(line, word, count), packed, where)
+                return builder.store(read_vector(line, element, count), packed, where)
             unrolled = count is None and not packing.scale_block
             for step, column in enumerate(vectors.transpose(_square(builder, lanes, row, unrolled))):
                 if packing.taps > 1:
-                    deep = (word + step).to(I32)
+                    deep = (element + step).to(I32)
                     tap, channel = (builder.binary(op, deep, packing.taps).to(I64) for op in ("urem", "udiv"))
-                    moved = builder.select(word + step < words, tap * (words // packing.taps) + channel, word + step)
+                    moved = builder.select(
+                        element + step < elements, tap * (elements // packing.taps) + channel, element + step
+                    )
                     builder.store(column, packed, position(tiling, True, pitch, line, moved))
                 else:
                     builder.store(column, packed, where + step * (tiling.columns if packing.right else pitch))
@@ -161,6 +163,6 @@ def emit_pack(module: Module, tiling: Tiling, packing: Packing) -> None:
                 for depth, count in spans(builder, source.depth, lanes << shift):
                     put(line, depth >> shift, count)
         else:
-            with builder.loop(0, words, outer_step) as word:
+            with builder.loop(0, elements, outer_step) as element:
                 for line, count in spans(builder, source.lines, lanes):
-                    put(line, word, count)
+                    put(line, element, count)

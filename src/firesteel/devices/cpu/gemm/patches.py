@@ -1,4 +1,4 @@
-"""Convolution as a matrix product: the left operand's packer gathers each output pixel's patch of the image.
+"""Convolution as a GEMM: the left operand's packer gathers each output pixel's patch of the image.
 
 Images are channels-last. A block of depth is a range of channels at every tap of the filter. It is packed tap by tap,
 so that patches are copied in runs; the weight's packer reorders its rows to match (`Packing.taps`).
@@ -10,7 +10,7 @@ from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.blocked import Gemm
-from firesteel.devices.cpu.gemm.native import ENTRY, WORD, Field, at
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, Field, at
 from firesteel.devices.cpu.gemm.packing import PARAMETERS, spans
 from firesteel.devices.cpu.values import F32, I64, IRValue
 
@@ -34,20 +34,20 @@ class Geometry(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """The product's `rows` are not known in Python if a size is symbolic, so the routine fills them in."""
+    """The GEMM's `rows` are not known in Python if a size is symbolic, so the routine fills them in."""
 
     geometry: Geometry
-    multiply: Field  # the routine of `blocked.emit_product`
-    product: Gemm
+    multiply: Field  # the routine of `blocked.emit_gemm`
+    gemm: Gemm
 
 
 def emit_convolution(module: Module) -> None:
     """A routine whose slots are a `Convolution`."""
     with module.function(ENTRY, PARAMETERS[:1], native.STATUS) as builder:
         (images, _, down, across), multiply, _ = native.read(builder, Convolution, builder.arguments[0])
-        product = native.locate(builder, Convolution, builder.arguments[0], "product")
-        builder.store(images * down.outputs * across.outputs, product, native.position(Gemm, "rows"))
-        builder.ret(native.invoke(builder, multiply, product, returns=native.STATUS))
+        gemm = native.locate(builder, Convolution, builder.arguments[0], "gemm")
+        builder.store(images * down.outputs * across.outputs, gemm, native.position(Gemm, "rows"))
+        builder.ret(native.invoke(builder, multiply, gemm, returns=native.STATUS))
 
 
 def _copy_run(target: IRValue, source: IRValue, length: IRValue) -> None:
@@ -55,17 +55,17 @@ def _copy_run(target: IRValue, source: IRValue, length: IRValue) -> None:
     builder = target.builder
     vector = F32[builder.target.lanes]
     for start, count in spans(builder, length, vector.lanes):
-        builder.store(vectors.load_first(builder, vector, at(source, WORD, start), count), target, start)
+        builder.store(vectors.load_first(builder, vector, at(source, ELEMENT, start), count), target, start)
 
 
 def emit_pack_patches(module: Module) -> None:
-    """A packer for the left operand of the product in a `Convolution`."""
+    """A packer for the left operand of the GEMM in a `Convolution`."""
     with module.function(ENTRY, PARAMETERS) as builder:
         factor, packed, pitch, _, first_pixel, pixels, first_depth, depth = builder.arguments
-        slots = builder.offset(factor, I64, -native.position(Convolution, "product") - native.position(Gemm, "left"))
-        (_, channels, down, across), _, product = native.read(builder, Convolution, slots)
+        slots = builder.offset(factor, I64, -native.position(Convolution, "gemm") - native.position(Gemm, "left"))
+        (_, channels, down, across), _, gemm = native.read(builder, Convolution, slots)
         taps, lanes = down.taps * across.taps, module.target.lanes
-        held, image = depth // taps, product.left.matrix.values.address(WORD, 0, 0, first_depth // taps)
+        held, image = depth // taps, gemm.left.matrix.values.address(ELEMENT, 0, 0, first_depth // taps)
         # With all the channels and no dilation, a row of taps is one run of memory.
         merged = builder.select(held.eq(channels) & across.dilation.eq(1), across.taps, 1)
         with builder.loop(0, pixels) as line:
@@ -79,9 +79,9 @@ def emit_pack_patches(module: Module) -> None:
             easy = (top >= 0) & (left >= 0) & (right < across.size) & (slack >= lanes) & merged.eq(across.taps)
             with builder.when(easy), builder.loop(0, down.taps) as tap_y:
                 source = at(
-                    image, WORD, ((number * down.size + top + tap_y * down.dilation) * across.size + left) * channels
+                    image, ELEMENT, ((number * down.size + top + tap_y * down.dilation) * across.size + left) * channels
                 )
-                target = at(packed, WORD, line * pitch + tap_y * merged * held)
+                target = at(packed, ELEMENT, line * pitch + tap_y * merged * held)
                 with builder.loop(0, merged * held, lanes) as step:
                     builder.store(builder.load(F32[lanes], source, step), target, step)
             with (
@@ -92,9 +92,9 @@ def emit_pack_patches(module: Module) -> None:
                 y, x = top + tap_y * down.dilation, left + tap_x * across.dilation
                 start, end = builder.max(x, 0), builder.min(x + merged, across.size)
                 inside = builder.select((y >= 0) & (y < down.size), end - start, 0)
-                target = at(packed, WORD, line * pitch + (tap_y * across.taps + tap_x) * held)
+                target = at(packed, ELEMENT, line * pitch + (tap_y * across.taps + tap_x) * held)
                 with builder.when(inside < merged):
-                    builder.clear(target, merged * held * WORD)
+                    builder.clear(target, merged * held * ELEMENT)
                 with builder.when(inside > 0):
-                    source = at(image, WORD, ((number * down.size + y) * across.size + start) * channels)
-                    _copy_run(at(target, WORD, (start - x) * held), source, inside * held)
+                    source = at(image, ELEMENT, ((number * down.size + y) * across.size + start) * channels)
+                    _copy_run(at(target, ELEMENT, (start - x) * held), source, inside * held)

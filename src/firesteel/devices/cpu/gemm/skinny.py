@@ -1,4 +1,4 @@
-"""Products with a few rows, as in decoding. They read the right operand once, where it lies, and pack nothing."""
+"""GEMMs with a few rows, as in decoding. They read the right operand once, where it lies, and pack nothing."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,10 @@ import torch
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm import native
-from firesteel.devices.cpu.gemm.native import ENTRY, WORD, Field, at, ceil_div, even_share, invoke
+from firesteel.devices.cpu.gemm.epilogues import Output
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, Field, at, even_share, invoke
 from firesteel.devices.cpu.gemm.packing import Strided, load_floats, spans
-from firesteel.devices.cpu.gemm.storing import Output
-from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, IRValue
+from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, IRValue, ceil_div, round_up
 
 MOST_ROWS = 4
 _COLUMNS = 1024
@@ -30,7 +30,7 @@ class Skinny(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """`rows` is at least the product's. With `along_depth` both operands have unit stride in depth."""
+    """`rows` is at least the GEMM's. With `along_depth` both operands have unit stride in depth."""
 
     left: torch.dtype
     right: torch.dtype
@@ -84,7 +84,7 @@ def _scaled_rows(
                 builder.store(total, sums, column + row * _COLUMNS)
 
     for row in range(shape.rows):
-        builder.clear(at(sums, WORD, row * _COLUMNS), native.round_up(columns, lanes) * WORD)
+        builder.clear(at(sums, ELEMENT, row * _COLUMNS), round_up(columns, lanes) * ELEMENT)
     whole = problem.depth & -streams
     with builder.loop(0, whole, streams) as depth:
         add_rows([depth + step for step in range(streams)])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from firesteel.core import faults
-from firesteel.devices.cpu.gemm.native import LINE, WORD
+from firesteel.devices.cpu.gemm.native import ELEMENT, LINE
 from firesteel.devices.cpu.targets import Target
 
 _ASSUMED_CACHE = 512 << 10
@@ -13,7 +13,7 @@ _ASSUMED_CACHE = 512 << 10
 
 @dataclass(frozen=True)
 class Tiling:
-    """Operands are packed as 32-bit words: float32 values, or with `pairs` two bfloat16 that follow in depth.
+    """Operands are packed as 32-bit elements: float32 values, or with `pairs` two bfloat16 that follow in depth.
 
     A target without a bfloat16 dot product emulates one, which is of use only for testing the layout.
     """
@@ -37,14 +37,15 @@ class Tiling:
     @property
     def whole_lines(self) -> bool:
         """Whether a vector fills a cache line."""
-        return self.lanes * WORD == LINE
+        return self.lanes * ELEMENT == LINE
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
     @property
-    def per_word(self) -> int:
+    def pack_factor(self) -> int:
+        """How many of an operand's values make one packed element."""
         return 2 if self.pairs else 1
 
     @property
@@ -54,13 +55,13 @@ class Tiling:
 
     @property
     def depth(self) -> int:
-        """The usual words of depth in a block."""
+        """The usual depth of a block, in packed elements."""
         return 768 if self.whole_lines else 512
 
     @property
-    def block_words(self) -> int:
+    def block_elements(self) -> int:
         """The size of a packed block of the right operand, which stays in the second-level cache."""
-        return min(second_level_cache() * (4 if self.whole_lines else 3) // 8, 1 << 20) // WORD
+        return min(second_level_cache() * (4 if self.whole_lines else 3) // 8, 1 << 20) // ELEMENT
 
 
 def tiling_for(target: Target, pairs: bool = False) -> Tiling:

@@ -1,7 +1,7 @@
 """3x3 convolution by Winograd's minimal filtering F(4x4, 3x3), with a quarter of the multiplications.
 
 Each 6x6 patch of the image and each filter is evaluated at 36 points. There the convolution is 36 independent matrix
-products over the channels, whose results are interpolated back to 4x4 outputs. The points on each axis are 0, ±5/8,
+GEMMs over the channels, whose results are interpolated back to 4x4 outputs. The points on each axis are 0, ±5/8,
 ±3/2 and infinity, which round better than small integers do.
 
 A value that is not finite would spread over its whole patch, so if an output is not finite the direct form runs again.
@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Builder, Module
-from firesteel.devices.cpu.gemm import native, tiles
-from firesteel.devices.cpu.gemm.native import ENTRY, PAD, STATUS, WORD, Field, at, ceil_div, even_share, invoke
+from firesteel.devices.cpu.gemm import microkernels, native
+from firesteel.devices.cpu.gemm.microkernels import CacheBlock
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, STATUS, Field, at, even_share, invoke
 from firesteel.devices.cpu.gemm.patches import Convolution
-from firesteel.devices.cpu.gemm.tiles import CacheBlock
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import F32, I64, PTR, Index, IRValue
+from firesteel.devices.cpu.values import F32, I64, PTR, Index, IRValue, ceil_div, round_up
 
 CHANNEL_MULTIPLE = 16
 OUTPUTS, PATCH, TAPS = 4, 6, 3
 _POINTS = PATCH * PATCH
 _NEAR, _FAR = 0.625, 1.5
-_MOST_PATCHES, _MOST_WORDS = 120, 1 << 20
+_MOST_PATCHES, _MOST_ELEMENTS = 120, 1 << 20
 _NOT_FINITE = 1
 
 
@@ -72,9 +72,9 @@ def _transform(
     with builder.loop(0, size) as column:
         results = along([get(row, column) for row in range(size)])
         for index, result in enumerate(results):
-            builder.store(result, at(between, WORD * vector.lanes, column), index * PATCH * vector.lanes)
+            builder.store(result, at(between, ELEMENT * vector.lanes, column), index * PATCH * vector.lanes)
     with builder.loop(0, len(results)) as row:
-        start = at(between, WORD * vector.lanes * PATCH, row)
+        start = at(between, ELEMENT * vector.lanes * PATCH, row)
         for index, result in enumerate(along([builder.load(vector, start, n * vector.lanes) for n in range(size)])):
             put(row, index, result)
 
@@ -85,15 +85,15 @@ class _Task:
     def __init__(self, builder: Builder, tiling: Tiling) -> None:
         self.builder, self.tiling, self.vector = builder, tiling, F32[tiling.lanes]
         self.slots, most_patches, most_filters, task = builder.arguments
-        self.pack, _, (self.geometry, _, self.product) = native.read(builder, Winograd, self.slots)
-        ranges = ceil_div(self.product.columns, most_filters)
+        self.pack, _, (self.geometry, _, self.gemm) = native.read(builder, Winograd, self.slots)
+        ranges = ceil_div(self.gemm.columns, most_filters)
         self.first_patch, self.first_filter = task // ranges * most_patches, task % ranges * most_filters
         self.patches = builder.min(_count_patches(self.geometry) - self.first_patch, most_patches)
-        self.filters = builder.min(self.product.columns - self.first_filter, most_filters)
+        self.filters = builder.min(self.gemm.columns - self.first_filter, most_filters)
         # With few patches a block of evaluated filters is used just once or twice, so it has to stay in the cache.
         few = self.patches < 40
         self.block_filters = builder.select(few, tiling.columns, max(tiling.columns, 64))
-        limit = builder.select(few, builder.max(self.product.block_words // (_POINTS * tiling.columns), 64), 256)
+        limit = builder.select(few, builder.max(self.gemm.block_elements // (_POINTS * tiling.columns), 64), 256)
         self.block_channels = even_share(self.geometry.channels, limit, CHANNEL_MULTIPLE)
         self.panel_pitch = self.block_channels * tiling.columns
         self.image_plane, self.image_stride = self.geometry.channels, _POINTS * self.geometry.channels + PAD
@@ -107,7 +107,7 @@ class _Task:
 
     def emit(self) -> None:
         builder, channels, panel = self.builder, self.geometry.channels, self.tiling.columns
-        builder.clear(self.zeros, channels * WORD)
+        builder.clear(self.zeros, channels * ELEMENT)
         with builder.loop(0, self.patches) as patch:
             self._evaluate_patch(patch)
         with builder.loop(0, self.filters, self.block_filters) as start:
@@ -115,16 +115,16 @@ class _Task:
             with builder.loop(0, channels, self.block_channels) as channel:
                 deep = builder.min(channels - channel, self.block_channels)
                 with builder.loop(0, filters, panel) as column:
-                    target = at(self.evaluated, WORD, column * self.block_channels)
+                    target = at(self.evaluated, ELEMENT, column * self.block_channels)
                     self._evaluate_filters(target, first + column, builder.min(filters - column, panel), channel, deep)
                 with builder.loop(0, _POINTS) as point:
-                    a = at(self.images, WORD, point * self.image_plane + channel), self.image_stride
-                    b = at(self.evaluated, WORD, point * self.filter_plane), panel, self.panel_pitch
-                    c = at(self.sums, WORD, point * self.sum_plane).to(I64), self.sum_stride
+                    a = at(self.images, ELEMENT, point * self.image_plane + channel), self.image_stride
+                    b = at(self.evaluated, ELEMENT, point * self.filter_plane), panel, self.panel_pitch
+                    c = at(self.sums, ELEMENT, point * self.sum_plane).to(I64), self.sum_stride
                     block = CacheBlock(
                         self.patches, filters, deep, *a, *b, *c, builder.select(channel > 0, c[0], 0), c[1]
                     )
-                    tiles.multiply(builder, self.product.block, block)
+                    microkernels.multiply(builder, self.gemm.block, block)
             with builder.loop(0, self.patches) as patch:
                 self._interpolate(patch, first, filters)
         builder.ret(vectors.any_lane(self.probe.get().is_nan()).to(STATUS) * _NOT_FINITE)
@@ -137,7 +137,7 @@ class _Task:
             row % ceil_div(down.outputs, OUTPUTS) * OUTPUTS,
             number % ceil_div(across.outputs, OUTPUTS) * OUTPUTS,
         )
-        height, width, pitch = down.outputs, across.outputs, self.product.columns
+        height, width, pitch = down.outputs, across.outputs, self.gemm.columns
         if image:
             top, left, height, width, pitch = (
                 top - down.padding,
@@ -152,36 +152,36 @@ class _Task:
             for column in range(side):
                 x = left + column
                 inside = builder.compare("ult", y, height) & builder.compare("ult", x, width)
-                address = at(origin, WORD, ((first_row + y) * width + x) * pitch)
+                address = at(origin, ELEMENT, ((first_row + y) * width + x) * pitch)
                 builder.store(builder.select(inside, address, elsewhere), table, step * side + column)
         return table
 
     def _putter(self, start: IRValue, plane: IRValue) -> Callable[[IRValue, int, IRValue], None]:
         def put(row: IRValue, column: int, value: IRValue) -> None:
-            self.builder.store(value, at(start, WORD, row * (PATCH * plane)), plane * column)
+            self.builder.store(value, at(start, ELEMENT, row * (PATCH * plane)), plane * column)
 
         return put
 
     def _evaluate_patch(self, patch: IRValue) -> None:
         builder, channels = self.builder, self.geometry.channels
-        pixels = self._pixels(patch, True, self.product.left.matrix.values.address(WORD, 0, 0, 0), self.zeros)
+        pixels = self._pixels(patch, True, self.gemm.left.matrix.values.address(ELEMENT, 0, 0, 0), self.zeros)
         with builder.loop(0, channels, self.tiling.lanes) as channel:
 
             def get(row: int, column: IRValue) -> IRValue:
                 return builder.load(self.vector, builder.load(PTR, pixels, column + row * PATCH), channel)
 
-            put = self._putter(at(self.images, WORD, patch * self.image_stride + channel), self.image_plane)
+            put = self._putter(at(self.images, ELEMENT, patch * self.image_stride + channel), self.image_plane)
             _transform(builder, _of_image, PATCH, get, put)
 
     def _evaluate_filters(
         self, target: IRValue, first: IRValue, filters: IRValue, channel: IRValue, deep: IRValue
     ) -> None:
         builder, panel, taps = self.builder, self.tiling.columns, TAPS * TAPS
-        weight = builder.offset(self.slots, I64, native.position(Winograd, "direct", "product", "right"))
+        weight = builder.offset(self.slots, I64, native.position(Winograd, "direct", "gemm", "right"))
         invoke(builder, self.pack, weight, self.staged, 0, 0, first, filters, channel * taps, deep * taps)
         with builder.loop(0, deep) as step, builder.loop(0, filters, self.tiling.lanes) as column:
-            source = at(self.staged, WORD, step * (taps * panel) + column)
-            put = self._putter(at(target, WORD, step * panel + column), self.filter_plane)
+            source = at(self.staged, ELEMENT, step * (taps * panel) + column)
+            put = self._putter(at(target, ELEMENT, step * panel + column), self.filter_plane)
             columns = [
                 _of_filter([builder.load(self.vector, source, (y * TAPS + x) * panel) for y in range(TAPS)])
                 for x in range(TAPS)
@@ -191,16 +191,18 @@ class _Task:
                     put(builder.value(row), index, value)
 
     def _interpolate(self, patch: IRValue, first: IRValue, filters: IRValue) -> None:
-        builder, (result, bias, *_) = self.builder, self.product.output
-        pixels = self._pixels(patch, False, result.address(WORD, 0, 0, first), self.unused)
+        builder, (result, bias, *_) = self.builder, self.gemm.output
+        pixels = self._pixels(patch, False, result.address(ELEMENT, 0, 0, first), self.unused)
         with builder.loop(0, filters, self.tiling.lanes) as column:
-            sums = at(self.sums, WORD, patch * self.sum_stride + column)
+            sums = at(self.sums, ELEMENT, patch * self.sum_stride + column)
             added = builder.load(
-                self.vector, builder.select(bias.base.ne(0), bias.address(WORD, 0, 0, first + column), self.zeros)
+                self.vector, builder.select(bias.base.ne(0), bias.address(ELEMENT, 0, 0, first + column), self.zeros)
             )
 
             def get(row: int, step: Index) -> IRValue:
-                return builder.load(self.vector, at(sums, WORD, self.sum_plane * step), self.sum_plane * (row * PATCH))
+                return builder.load(
+                    self.vector, at(sums, ELEMENT, self.sum_plane * step), self.sum_plane * (row * PATCH)
+                )
 
             def put(row: IRValue, step: int, value: IRValue) -> None:
                 builder.store(value + added, builder.load(PTR, pixels, row * OUTPUTS + step), column)
@@ -219,19 +221,19 @@ def emit_winograd(module: Module, tiling: Tiling) -> None:
         _Task(builder, tiling).emit()
     with module.function(ENTRY, [PTR], STATUS) as builder:
         slots = builder.arguments[0]
-        _, convolve, (geometry, _, product) = native.read(builder, Winograd, slots)
-        patches, filters = _count_patches(geometry), product.columns
+        _, convolve, (geometry, _, gemm) = native.read(builder, Winograd, slots)
+        patches, filters = _count_patches(geometry), gemm.columns
         threads = native.threads_for(builder, patches * _POINTS * filters * geometry.channels)
         # Tasks that share patches evaluate them again, and likewise filters, so the longer side is the one to cut.
-        limit = builder.max(builder.min(_MOST_WORDS // (_POINTS * geometry.channels), _MOST_PATCHES), 4 * tiling.rows)
-        down = builder.max(ceil_div(patches, limit), 1)
-        down = builder.select(
-            2 * patches > filters, builder.min(native.round_up(down, threads), ceil_div(patches, 24)), down
+        limit = builder.max(
+            builder.min(_MOST_ELEMENTS // (_POINTS * geometry.channels), _MOST_PATCHES), 4 * tiling.rows
         )
+        down = builder.max(ceil_div(patches, limit), 1)
+        down = builder.select(2 * patches > filters, builder.min(round_up(down, threads), ceil_div(patches, 24)), down)
         most_patches = ceil_div(builder.max(patches, 1), builder.max(down, 1))
         down = ceil_div(patches, most_patches)
         across = builder.select((down % threads).eq(0) | (down > 4 * threads), 1, threads)
-        most_filters = native.round_up(ceil_div(filters, across), tiling.columns)
+        most_filters = round_up(ceil_div(filters, across), tiling.columns)
         tasks = down * ceil_div(filters, most_filters)
         status = native.run_tasks(builder, threads, tasks, "task", slots, most_patches, most_filters)
         with builder.when(status.eq(_NOT_FINITE)):

@@ -7,14 +7,10 @@ from firesteel.devices.cpu.builder import Builder
 from firesteel.devices.cpu.kernels import plan as planning
 from firesteel.devices.cpu.kernels import tiles
 from firesteel.devices.cpu.kernels.body import BodyEmitter
-from firesteel.devices.cpu.values import Index, IRValue
+from firesteel.devices.cpu.values import IRValue, ceil_div
 
 THREAD_WORK = 2**17
 """The least work, in elements times instructions, that pays for waking another thread."""
-
-
-def ceil_divide(dividend: IRValue, divisor: Index) -> IRValue:
-    return (dividend + divisor - 1) // divisor
 
 
 def _tile_sizes(body: BodyEmitter) -> dict[int, int]:
@@ -34,7 +30,7 @@ def emit(body: BodyEmitter) -> None:
         return
     sizes = _tile_sizes(body)
     extents = [frame.size(extent) for extent in kernel.outer]
-    counts = {loop: ceil_divide(extents[loop], sizes.get(loop, 1)) for loop in range(len(extents))}
+    counts = {loop: ceil_div(extents[loop], sizes.get(loop, 1)) for loop in range(len(extents))}
     shared = [loop for loop, count in counts.items() if loop not in kernel.ordered and count.constant != 1]
     tasks = builder.value(1)
     for loop in shared:
@@ -48,7 +44,7 @@ def emit(body: BodyEmitter) -> None:
         begin, end = builder.value(0), tasks
         if shared and (work.constant is None or work.constant >= 2 * THREAD_WORK):
             threads = builder.max(work // THREAD_WORK, 1)
-            begin, end = nest.enter_context(builder.parallel(tasks, ceil_divide(tasks, threads)))
+            begin, end = nest.enter_context(builder.parallel(tasks, ceil_div(tasks, threads)))
         if body.plan.streamed and frame.bounds is None:
             body.streaming = builder.value(planning.cache_bytes(builder.thread_count())) < planning.footprint(kernel)
             nest.callback(builder.fence)
@@ -83,7 +79,7 @@ def flat_loop(builder: Builder, extents: Sequence[IRValue], begin: IRValue, end:
             yield [index]
     else:
         last = extents[-1]
-        with builder.loop(begin // last, ceil_divide(end, last)) as line:
+        with builder.loop(begin // last, ceil_div(end, last)) as line:
             leading, rest = [], line
             for extent in reversed(extents[1:-1]):
                 leading.append(builder.binary("urem", rest, extent))

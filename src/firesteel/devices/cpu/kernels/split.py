@@ -13,7 +13,7 @@ from firesteel.devices.cpu.kernels import nest
 from firesteel.devices.cpu.kernels import plan as planning
 from firesteel.devices.cpu.kernels.body import BodyEmitter
 from firesteel.devices.cpu.kernels.memory import KernelFrame
-from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, IRValue
+from firesteel.devices.cpu.values import I8, I32, I64, PTR, VOID, IRValue, ceil_div
 
 _MOST_RANGES = 128
 _ENOUGH_ROWS = 64
@@ -49,8 +49,8 @@ def emit(frame: KernelFrame, kernel: ir.Kernel, plan: planning.LoopPlan) -> None
 
     length = frame.size(kernel.inner[0])
     unit = 4096 if plan.vector == len(kernel.outer) else 32 if _along_columns(kernel, plan) else 1
-    window = builder.max(nest.ceil_divide(length, unit * _MOST_RANGES), 1) * unit
-    ranges, outputs = nest.ceil_divide(length, window), frame.product(kernel.outer)
+    window = builder.max(ceil_div(length, unit * _MOST_RANGES), 1) * unit
+    ranges, outputs = ceil_div(length, window), frame.product(kernel.outer)
     reduces = {number: each for number, each in enumerate(kernel.instructions) if each.op == "reduce"}
     each_size = ranges * outputs * 8
     size = each_size * len(reduces) + 8

@@ -1,15 +1,15 @@
 """The micro-kernels: `c = addend + a @ b` for one cache block, a register tile at a time.
 
-`a` has words of depth side by side and any row stride, so a float32 row-major matrix needs no packing. A strip of its
+`a` has unit stride in depth and any row stride, so a float32 row-major matrix needs no packing. A strip of its
 rows stays in the first-level cache while panels of `b`, each `Tiling.columns` wide, stream from the second.
 """
 
 from typing import NamedTuple
 
 from firesteel.devices.cpu.builder import Builder, Module
-from firesteel.devices.cpu.gemm.native import ENTRY, LINE, WORD, Field, at, ceil_div, invoke, read, write
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, LINE, Field, at, invoke, read, write
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import BF16, F32, I64, PTR, Index, IRValue
+from firesteel.devices.cpu.values import BF16, F32, I64, PTR, Index, IRValue, ceil_div
 
 UNROLL = 4
 _LINES_AHEAD = 24
@@ -17,7 +17,7 @@ _LINES_AHEAD = 24
 
 
 class CacheBlock(NamedTuple):
-    """Addresses are integers and strides count words. The rows of `b` are read in whole vectors."""
+    """Addresses are integers and strides count packed elements. The rows of `b` are read in whole vectors."""
 
     rows: Field
     columns: Field
@@ -25,7 +25,7 @@ class CacheBlock(NamedTuple):
     a: Field
     a_stride: Field
     b: Field
-    b_stride: Field  # from one word of depth to the next
+    b_stride: Field  # from one step of depth to the next
     b_pitch: Field  # from one panel to the next
     c: Field
     c_stride: Field
@@ -87,7 +87,7 @@ def _pinned(tiling: Tiling, value: IRValue) -> IRValue:
 
 
 class _Tile(NamedTuple):
-    """The arguments of a tile. Every `UNROLL` words it fetches `ahead` and `ahead + gap`, and moves on by `pace`."""
+    """The arguments of a tile. Every `UNROLL` steps it fetches `ahead` and `ahead + gap`, and moves on by `pace`."""
 
     a: Field
     b: Field
@@ -111,11 +111,11 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
         def each_row(base: IRValue, stride: IRValue, last_row: IRValue) -> list[IRValue]:
             starts = [base.to(PTR)]
             for row in range(1, rows):
-                starts.append(at(starts[-1], WORD, builder.select(last_row >= row, stride, 0)))
+                starts.append(at(starts[-1], ELEMENT, builder.select(last_row >= row, stride, 0)))
             return starts
 
         for start in each_row(tile.c, tile.c_stride, tile.last_row):
-            for line in range(ceil_div(width * lanes * WORD, LINE)):
+            for line in range(ceil_div(width * lanes * ELEMENT, LINE)):
                 builder.prefetch(at(start, LINE, line))
         a_rows = each_row(tile.a, block.a_stride, tile.last_row)
         totals = [[builder.variable(0.0, vector) for _ in range(width)] for _ in range(rows)]
@@ -129,7 +129,7 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
                 rights = [builder.load(vector, b_row.get(), column * lanes) for column in range(width)]
                 for column in range(width if tiling.whole_lines else 0):
                     builder.prefetch(at(b_row.get(), LINE, _LINES_AHEAD + column))
-                b_row.set(at(b_row.get(), WORD, block.b_stride))
+                b_row.set(at(b_row.get(), ELEMENT, block.b_stride))
                 for row in range(rows):
                     if by_lane:
                         left = runs[row].shuffle([step] * lanes)
@@ -160,10 +160,12 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
 
 
 def _copy_rows(
-    target: IRValue, target_stride: Index, source: IRValue, stride: Index, rows: IRValue, words: IRValue
+    target: IRValue, target_stride: Index, source: IRValue, stride: Index, rows: IRValue, elements: IRValue
 ) -> None:
     with rows.builder.loop(0, rows) as row:
-        rows.builder.copy(at(target, WORD, row * target_stride), at(source, WORD, row * stride), words * WORD)
+        rows.builder.copy(
+            at(target, ELEMENT, row * target_stride), at(source, ELEMENT, row * stride), elements * ELEMENT
+        )
 
 
 def emit_block(module: Module, tiling: Tiling) -> None:
@@ -182,25 +184,26 @@ def emit_block(module: Module, tiling: Tiling) -> None:
         # The tiles of a strip fetch the next one: in equal shares if it is one run of memory, or else two rows each.
         # A row is fetched backwards, or with a stride of whole pages it would crowd the cache set that is being read.
         dense = block.a_stride <= block.depth + 2 * LINE
-        pace = builder.select(dense, ceil_div(tiling.rows * UNROLL * WORD, builder.max(panels, 1)), -UNROLL * WORD)
-        share = builder.select(dense, block.depth // UNROLL * pace, block.a_stride * WORD)
-        lead = tiling.rows * WORD * block.a_stride + builder.select(dense, 0, block.depth * WORD - LINE)
+        strip_step = builder.value(tiling.rows * UNROLL * ELEMENT)
+        pace = builder.select(dense, ceil_div(strip_step, builder.max(panels, 1)), -UNROLL * ELEMENT)
+        share = builder.select(dense, block.depth // UNROLL * pace, block.a_stride * ELEMENT)
+        lead = tiling.rows * ELEMENT * block.a_stride + builder.select(dense, 0, block.depth * ELEMENT - LINE)
         with builder.loop(0, block.rows, tiling.rows) as row:
             rows = builder.min(block.rows - row, tiling.rows)
-            a = block.a + row * block.a_stride * WORD
+            a = block.a + row * block.a_stride * ELEMENT
             widest = builder.symbol(wide[tiling.rows])
             for limit in (4, 2):
                 widest = builder.select(rows <= limit, builder.symbol(wide[limit]), widest)
             with builder.loop(0, panels) as panel:
                 columns = builder.min(block.columns - panel * full, full)
-                c = block.c + (row * block.c_stride + panel * full) * WORD
-                addend = block.addend + (row * block.addend_stride + panel * full) * WORD
+                c = block.c + (row * block.c_stride + panel * full) * ELEMENT
+                addend = block.addend + (row * block.addend_stride + panel * full) * ELEMENT
                 ragged = (columns & tiling.lanes - 1).ne(0)
                 with builder.when(ragged & adds):
                     _copy_rows(spare, full, addend, block.addend_stride, rows, columns)
                 tile = _Tile(
                     a=a,
-                    b=block.b + panel * block.b_pitch * WORD,
+                    b=block.b + panel * block.b_pitch * ELEMENT,
                     c=builder.select(ragged, spare, c),
                     addend=builder.select(adds, builder.select(ragged, spare, addend), 0),
                     last_row=rows - 1,
@@ -208,7 +211,7 @@ def emit_block(module: Module, tiling: Tiling) -> None:
                     c_stride=builder.select(ragged, full, block.c_stride),
                     addend_stride=builder.select(ragged, full, block.addend_stride),
                     pace=pace,
-                    gap=builder.select(dense, LINE, half * WORD * block.a_stride),
+                    gap=builder.select(dense, LINE, half * ELEMENT * block.a_stride),
                 )
                 function = widest
                 for width, name in narrow.items():

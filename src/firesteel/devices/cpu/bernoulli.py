@@ -13,9 +13,9 @@ from torch import fx
 
 from firesteel.core import ir
 from firesteel.core.code import SMALLEST_DRAWN, EntryPoint, LibraryCall
+from firesteel.core.nodes import argument
 from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Builder, Module
-from firesteel.devices.cpu.gemm.nodes import arguments_of
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import I8, I32, I64, PTR, IRValue
 from firesteel.loops.device import Claim
@@ -34,8 +34,7 @@ _LEFT, _NEXT, _WORDS = 8, 16, 24
 
 def claim(node: fx.Node) -> Claim | None:
     """For `aten.bernoulli.p`. The passes have made its result boolean wherever that draws the same."""
-    _, p, generator = arguments_of(node)
-    result = node.meta["val"]
+    p, generator, result = argument(node, "p"), argument(node, "generator"), node.meta["val"]
     if generator is not None or not isinstance(p, int | float) or not 0 <= p <= 1 or result.dtype != torch.bool:
         return None
     return Claim(NAME, (), (float(p),), orders=(tuple(range(result.dim())),), native=False)

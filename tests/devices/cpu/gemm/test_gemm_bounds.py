@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from devices.cpu.gemm.products_support import claim_here, node_for
+from devices.cpu.gemm.gemm_support import claim_here, node_for
 
 import firesteel
 from firesteel.core.ir import Layout, Routine
@@ -35,7 +35,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_products_stay_within_their_tensors(name):
+def test_gemms_stay_within_their_tensors(name):
     function, shapes = CASES[name]
     torch.manual_seed(0)
     inputs = [(torch.randn(shape) / 4).requires_grad_() for shape in shapes]

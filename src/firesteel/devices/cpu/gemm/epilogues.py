@@ -1,6 +1,6 @@
-"""Turns float32 sums into results: scales them, adds the bias and rounds to the result's type.
+"""A GEMM's epilogue turns float32 sums into results: it scales them, adds the bias and rounds to the result's type.
 
-A store is `void entry(Output *, ptr sums, sums_stride, batch, first_row, rows, first_column, columns)`. The sums may
+It is `void entry(Output *, ptr sums, sums_stride, batch, first_row, rows, first_column, columns)`. The sums may
 lie in the result itself. Here the `line` of a `Strided` is the row, and its `depth` the column.
 """
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from firesteel.devices.cpu.builder import Module
-from firesteel.devices.cpu.gemm.native import ENTRY, WORD, at, read
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, at, read
 from firesteel.devices.cpu.gemm.packing import PARAMETERS, Strided, load_floats, spans, store_floats
 
 
@@ -27,7 +27,7 @@ class Term(NamedTuple):
     varies: bool
 
 
-class Storing(NamedTuple):
+class Epilogue(NamedTuple):
     """`result = alpha * (sums * row_scales * column_scales) + beta * bias`, with the terms that are present."""
 
     dtype: torch.dtype
@@ -38,7 +38,7 @@ class Storing(NamedTuple):
     beta: float = 1.0
 
 
-def emit_store(module: Module, storing: Storing) -> None:
+def emit_epilogue(module: Module, epilogue: Epilogue) -> None:
     lanes = module.target.lanes
     with module.function(ENTRY, PARAMETERS) as builder:
         slots, sums, sums_stride, batch, first_row, rows, first_column, columns = builder.arguments
@@ -47,24 +47,24 @@ def emit_store(module: Module, storing: Storing) -> None:
             starts = {
                 name: getattr(output, name).address(term.dtype.itemsize, batch, first_row + row, first_column)
                 for name in ("row_scales", "column_scales", "bias")
-                if (term := getattr(storing, name))
+                if (term := getattr(epilogue, name))
             }
             constants = {
-                name: load_floats(start, getattr(storing, name).dtype, 1)
+                name: load_floats(start, getattr(epilogue, name).dtype, 1)
                 for name, start in starts.items()
-                if not getattr(storing, name).varies
+                if not getattr(epilogue, name).varies
             }
-            result = output.result.address(storing.dtype.itemsize, batch, first_row + row, first_column)
+            result = output.result.address(epilogue.dtype.itemsize, batch, first_row + row, first_column)
             for column, count in spans(builder, columns, lanes):
                 terms = dict(constants)
                 for name in sorted(starts.keys() - constants.keys()):
-                    dtype = getattr(storing, name).dtype
+                    dtype = getattr(epilogue, name).dtype
                     terms[name] = load_floats(at(starts[name], dtype.itemsize, column), dtype, lanes, count)
-                value = load_floats(at(sums, WORD, row * sums_stride + column), torch.float32, lanes, count)
+                value = load_floats(at(sums, ELEMENT, row * sums_stride + column), torch.float32, lanes, count)
                 for name in ("row_scales", "column_scales"):
                     value = value * terms[name] if name in terms else value
-                if storing.alpha != 1:
-                    value *= storing.alpha
-                if storing.bias:
-                    value += terms["bias"] if storing.beta == 1 else terms["bias"] * storing.beta
-                store_floats(value, at(result, storing.dtype.itemsize, column), storing.dtype, count)
+                if epilogue.alpha != 1:
+                    value *= epilogue.alpha
+                if epilogue.bias:
+                    value += terms["bias"] if epilogue.beta == 1 else terms["bias"] * epilogue.beta
+                store_floats(value, at(result, epilogue.dtype.itemsize, column), epilogue.dtype, count)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel.devices.cpu import targets
-from firesteel.devices.cpu.gemm.bernoulli import draw_routine
+from firesteel.devices.cpu.bernoulli import draw_routine
 from firesteel.runtime import bernoulli
 
 

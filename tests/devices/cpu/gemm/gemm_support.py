@@ -62,7 +62,7 @@ def _as_asked(operand):
 
 def prepare(node, symbolic=False):
     """A routine, its values and its results. With `symbolic`, every size and stride but 1 is passed at run time."""
-    # Nothing is timed for a target other than the host, so no product goes to a library.
+    # Nothing is timed for a target other than the host, so no GEMM goes to a library.
     claim = claim_here(node, dataclasses.replace(targets.host(), name="untimed"))
     assert claim is not None and claim.native
     expected = node.meta["val"] if isinstance(node.meta["val"], tuple) else (node.meta["val"],)

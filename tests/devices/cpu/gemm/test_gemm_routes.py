@@ -1,10 +1,10 @@
-"""The products inside compiled graphs, and the choice between them and PyTorch's libraries."""
+"""The GEMMs inside compiled graphs, and the choice between them and PyTorch's libraries."""
 
 import itertools
 
 import pytest
 import torch
-from devices.cpu.gemm.products_support import node_for, prepare
+from devices.cpu.gemm.gemm_support import node_for, prepare
 from loops.loop_support import trace
 from torch.nn import functional
 
@@ -41,7 +41,7 @@ def test_convolutions_keep_eagers_strides():
 
 
 @pytest.mark.parametrize("winner", ["ours", "pytorch", "onednn"])
-def test_a_large_product_goes_to_the_winner(winner, monkeypatch):
+def test_a_large_gemm_goes_to_the_winner(winner, monkeypatch):
     if winner == "onednn" and onednn_linear() is None:
         pytest.skip("this PyTorch is built without oneDNN")
     monkeypatch.setattr(choice, "fastest", lambda *_: winner)
