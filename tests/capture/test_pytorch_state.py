@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import _C
 
 import firesteel
+from firesteel.core.emitter import define
+from firesteel.core.expressions import Binding, Operation, call
+from firesteel.core.guards import Guard, GuardedFunction
 from firesteel.devices.cpu import checks
 from firesteel.runtime.machine_code import builtin
 from firesteel.torch_private import global_state, tensor_state
@@ -118,22 +121,21 @@ def shrunk(size, offset, elements):
 
 
 def test_native_and_python_guards_agree_on_keys_and_storage():
-    usual, reached = shrunk((2, 4), 0, 64), []
-    text = f"""def run(x):
-    if not (keys(x) == {tensor_state.key_bits(usual)}): return slow(False)
-    if not (x.shape == (2, 4) and x.stride() == (8, 1)): return slow(False)
-    if not (has_memory(x)): return slow(False)
-    return True"""
-    scope = {"keys": tensor_state.key_bits, "has_memory": tensor_state.has_memory, "slow": reached.append}
-    exec(text, scope)
-    native = checks.accelerate(scope["run"], text, builtin)
+    usual, given = shrunk((2, 4), 0, 64), Binding("x")
+    tests = [
+        call(tensor_state.key_bits, given).equals(tensor_state.key_bits(usual)),
+        Operation("and", given.attribute("shape").equals((2, 4)), given.method("stride").equals((8, 1))),
+        call(tensor_state.has_memory, given),
+    ]
+    function = GuardedFunction(["x"], [*map(Guard, tests)], len(tests), [], ["return True"], {})
+    python = define(function.python())
+    native = checks.accelerate(python, function, builtin)
     with torch.inference_mode():
         frozen = shrunk((2, 4), 0, 64)
     good = [shrunk((2, 4), 0, 12), shrunk((2, 4), 3, 15)]
     bad = [shrunk((2, 4), 0, 11), shrunk((2, 4), 3, 14), shrunk((2, 4), 0, 0), frozen, usual._neg_view()]
-    for run in (scope["run"], native):
-        assert [run(x) for each in good + bad for x in (usual, each)] == [True] * 4 + [True, None] * 5
-    assert len(reached) == 10
+    for run in (python, native):
+        assert [run(x) is True for each in good + bad for x in (usual, each)] == [True] * 4 + [True, False] * 5
 
 
 def test_no_kernel_reads_a_tensor_without_memory():

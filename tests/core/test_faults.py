@@ -16,7 +16,7 @@ STAGES = {
     "interpreter": "firesteel.interpreter.machine:new_frame",
     "capture": "firesteel.capture.heap:Heap.change",
     "recording": "firesteel.tracing.recording:Recorder.add_tensor",
-    "rebuilding": "firesteel.capture.rebuild:Builder.commit",
+    "rebuilding": "firesteel.capture.rebuild:Rebuilder.commit",
     "autodiff": "firesteel.tracing.autodiff.backward_trace:BackwardTrace.run",
     "passes": "firesteel.passes.driver:Rewriter.sweep",
     "partitioning": "firesteel.passes.partitioning:choose",

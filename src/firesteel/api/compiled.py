@@ -15,8 +15,8 @@ from typing import Any
 from torch import nn
 
 from firesteel.api.options import Options
-from firesteel.capture.guards import Miss
 from firesteel.capture.replay import RealInterpreter
+from firesteel.core.guards import Miss
 from firesteel.pipeline import Pipeline
 from firesteel.runtime.dispatch import Dispatcher
 from firesteel.runtime.segment import SIGNALS

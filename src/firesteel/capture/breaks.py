@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from firesteel.capture.classes import module_of
 from firesteel.core.breaks import OWN_FOLDER, REMEDIES, STANDARD_LIBRARY, TORCH_FOLDER, is_library
+from firesteel.core.class_guards import module_of
 from firesteel.interpreter import Frame, Suspend
 
 ASSERTED = "a condition on which the program raises an exception has come true"

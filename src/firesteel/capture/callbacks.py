@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.guards import Miss
 from firesteel.capture.history import History
-from firesteel.capture.rebuild import Builder
-from firesteel.capture.source import tuple_text
+from firesteel.capture.rebuild import Rebuilder
 from firesteel.capture.tracer import Tracer
+from firesteel.core.emitter import define, indented, tuple_text
+from firesteel.core.expressions import (
+    Binding,
+)
+from firesteel.core.guards import GuardedFunction, Miss
 from firesteel.torch_private import capture as private
 from firesteel.tracing.recording import Recorder
 
@@ -60,7 +63,7 @@ class Callbacks:
         self._backwards.append(Backward(tracer, self.roots, current, self._backwards))
         return self._backwards[-1]
 
-    def emit_context(self, builder: Builder) -> str:
+    def emit_context(self, builder: Rebuilder) -> str:
         """The expression for one run's context. The trace's placeholders stay in it, for the backward to find."""
         assert self.forward is not None
         self.roots = [root for root, _ in self.forward.backward_roots.values()]
@@ -87,12 +90,12 @@ def _state_of(root: Any) -> Any:
 
 
 @dataclass
-class Plan:
+class BackwardPython:
     """The Python of one backward. `load(context)` gives its extra inputs and the function that commits its effects."""
 
     outputs: Sequence[Any]
+    function: GuardedFunction
     guarded: Callable[[list[Any]], Any]
-    text: str
 
     def load(self, context: list[Any]) -> Any:
         loaded = self.guarded(context)
@@ -112,23 +115,23 @@ class Backward:
         index = self._places.get(id(root))
         if index is None:
             return root
-        return self.tracer.guards.adopt(self._context[index], f"context[{index}]", f"vars(ctx{index})")
+        return self.tracer.guards.adopt(self._context[index], Binding("context").item(index), f"vars(ctx{index})")
 
     def abandon(self) -> None:
         if self in self._active:
             self._active.remove(self)
 
-    def finish(self) -> Plan:
+    def finish(self) -> BackwardPython:
         self.abandon()
         tracer, guards = self.tracer, self.tracer.guards
-        builder = Builder(tracer)
+        builder = Rebuilder(tracer)
         builder.commit()
         guards.finish()
         guards.history.advance()
-        inputs = tuple_text(origin.name for origin in tracer.tensors.inputs)
-        commit = ["def commit(out):", *(f"    {line}" for line in builder.lines or ["pass"])]
-        function, text = guards.source.define(["context"], [*guards.lines, *commit, f"return {inputs}, commit"])
-        return Plan(builder.outputs, function, text)
+        inputs = tuple_text(guards.text(origin.read) for origin in tracer.tensors.inputs)
+        commit = ["def commit(out):", *indented(builder.lines or ["pass"])]
+        function = guards.function(["context"], [*commit, f"return {inputs}, commit"])
+        return BackwardPython(builder.outputs, function, define(function.python()))
 
 
 def needs_backward(outputs: Sequence[Any]) -> bool:

@@ -7,8 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firesteel.capture import values
-from firesteel.capture.guards import Guards, Origin, show
-from firesteel.capture.source import tuple_text
+from firesteel.capture.guards import Guards, show
+from firesteel.core.expressions import (
+    Expression,
+    call,
+    expression_of,
+    tuple_of,
+)
+from firesteel.core.guards import Origin
 from firesteel.interpreter import MISSING, Call
 
 
@@ -109,19 +115,19 @@ class Heap:
             self.make(value, None if values.container_base(cls) or issubclass(cls, tuple) else recipe)
         return value
 
-    def expression(self, value: Any) -> str | None:
+    def expression(self, value: Any) -> Expression | None:
         """How the guards can name a value, or None if it is made during the call."""
         cls = type(value)
         if cls in values.SCALARS:
-            return self.guards.source.constant(value)
+            return expression_of(value)
         if cls is values.Number:
-            return value.name
+            return value.read
         if id(value) in self.made or cls in values.VARYING or self.guards.is_placeholder(value):
             return None
         if cls is tuple and id(value) not in self.guards.origins:
             items = [self.expression(item) for item in value]
-            return None if None in items else tuple_text(filter(None, items))
-        return self.guards.origin(value).name
+            return tuple_of(items) if all(items) else None
+        return self.guards.origin(value).read
 
     def path(self, value: Any) -> str:
         known = None if values.is_constant(value) else self.guards.origins.get(id(value))
@@ -144,7 +150,7 @@ class Heap:
             else:
                 origin = self.guards.origin(instance)
                 ordinary = type(type(instance).__getattribute__) is types.WrapperDescriptorType
-                read = f"{origin.name}.__dict__" if ordinary else f"{self.guards.source.name(own_dict)}({origin.name})"
+                read = origin.read.attribute("__dict__") if ordinary else call(own_dict, origin.read)
                 if id(found) in self.guards.origins:
                     self.guards.adopt(found, read, f"vars({origin.path})")
                 else:
@@ -187,20 +193,25 @@ class Heap:
             self.writes_seen += 1
             return overlay.written[key]
         if key not in overlay.read:
-            name, text = overlay.origin.name, self.expression(key)
-            if text is None:  # a key that is made during the call cannot be in there yet
+            if (read := self._entry(overlay.origin, key)) is None:  # a key made during the call cannot be in there yet
                 return MISSING
-            read = f"{name}.get({text}, MISSING)" if type(mapping) is dict else f"dict.get({name}, {text}, MISSING)"
             found = dict.get(self._actual(mapping), key, MISSING)
             overlay.read[key] = self.guards.adopt(found, read, self.item_path(overlay.origin, key))
         return overlay.read[key]
 
+    def _entry(self, mapping: Origin, key: object) -> Expression | None:
+        if (known := self.expression(key)) is None:
+            return None
+        if type(mapping.value) is dict:
+            return mapping.read.method("get", known, MISSING)
+        return call(dict.get, mapping.read, known, MISSING)
+
     def forget_absence(self, mapping: Any, key: Any) -> None:
         """Stop depending on an entry being absent, where it is a cache that the trace itself is about to fill."""
         overlay = self._overlay(mapping)
-        if overlay.read.get(key) is MISSING:
+        if overlay.read.get(key) is MISSING and (read := self._entry(overlay.origin, key)):
             del overlay.read[key]
-            self.guards.retract(self.item_path(overlay.origin, key))
+            self.guards.retract(read.is_(MISSING))
 
     def written_item(self, mapping: Any, key: Any) -> Any:
         """What the trace has stored under a key of an old dict, or MISSING. This adds no guard."""
@@ -281,22 +292,21 @@ class Heap:
         guards, origin = self.guards, overlay.origin
         actual = self._actual(origin.value)
         copy = _empty_like(origin.value, base)
-        reader = guards.source.name(base)
+        iterator = call(base.__iter__, origin.read)
         if base is collections.deque:
-            guards.require_equal(f"{origin.name}.maxlen", copy.maxlen, f"{origin.path}.maxlen")
+            guards.require_equal(origin.read.attribute("maxlen"), copy.maxlen, f"{origin.path}.maxlen")
         if base is list or base is collections.deque:
             items = list(base.__iter__(actual))
-            name = origin.name if type(actual) is list else guards.load(f"[*{reader}.__iter__({origin.name})]")
-            guards.require(f"len({name}) == {len(items)}", f"len({origin.path})", str(len(items)), f"len({name})")
-            copy.extend([guards.adopt(x, f"{name}[{i}]", f"{origin.path}[{i}]") for i, x in enumerate(items)])
+            read = origin.read if type(actual) is list else guards.load(call(list, iterator))
+            guards.require_length(read, len(items), f"len({origin.path})")
+            copy.extend([guards.adopt(x, read.item(i), f"{origin.path}[{i}]") for i, x in enumerate(items)])
             return copy
         keys = tuple(base.__iter__(actual))
-        iterable = origin.name if type(origin.value) is base else f"{reader}.__iter__({origin.name})"
+        read = call(tuple, origin.read if type(origin.value) is base else iterator)
         if all(type(key) is str for key in keys):
-            read = f"tuple({iterable})"
-            guards.require(f"{read} == {guards.source.name(keys)}", f"the keys of {origin.path}", show(keys), read)
+            guards.require(read.equals(keys), f"the keys of {origin.path}", show(keys), read)
         else:
-            guards.adopt(keys, f"tuple({iterable})", f"keys({origin.path})", exact=True)
+            guards.adopt(keys, read, f"keys({origin.path})", exact=True)
             for key in keys:
                 if id(key) in guards.origins and not isinstance(key, tuple):
                     guards.used_as_key(key)
@@ -304,8 +314,8 @@ class Heap:
             return set.copy(actual)
         for key in keys:
             if key not in overlay.read:
-                text = self.expression(key)
-                read = f"{origin.name}[{text}]" if type(origin.value) is base else f"dict.get({origin.name}, {text})"
+                known = self.expression(key)
+                read = origin.read.item(known) if type(origin.value) is base else call(dict.get, origin.read, known)
                 found = dict.__getitem__(actual, key)
                 overlay.read[key] = guards.adopt(found, read, self.item_path(origin, key))
             copy[key] = overlay.read[key]

@@ -9,6 +9,11 @@ import torch
 
 from firesteel.capture.breaks import Break
 from firesteel.capture.guards import Guards, show
+from firesteel.core.expressions import (
+    Operation,
+    Reference,
+    call,
+)
 from firesteel.interpreter import Call
 from firesteel.torch_private import capture as private
 from firesteel.torch_private import global_state
@@ -79,10 +84,9 @@ class Modes:
 
     def depend_on(self, setting: Setting) -> None:
         if setting not in self._initial:
-            source = self._guards.source
             state = self._initial[setting] = setting.read()
-            read = f"{source.name(setting.read)}()"
-            self._guards.require(f"{read} == {source.constant(state)}", setting.name, show(state), read)
+            read = call(setting.read)
+            self._guards.require(read.equals(state), setting.name, show(state), read)
 
     @contextlib.contextmanager
     def using(self, setting: Setting) -> Iterator[None]:
@@ -99,7 +103,7 @@ class Modes:
         return self._left.get(setting, self._initial[setting]) if setting.shared else setting.read()
 
     def _require_same(self, read: Callable[[], Any], name: str) -> None:
-        self._guards.require_same(f"{self._guards.source.name(read)}()", read(), name)
+        self._guards.require_same(call(read), read(), name)
 
     def leave_scope(self, manager: Any) -> Scope:
         if not self.scopes or self.scopes[-1].manager is not manager:
@@ -133,29 +137,29 @@ class Modes:
     @contextlib.contextmanager
     def traced(self) -> Iterator[None]:
         """Guard the state that every operator consults, and leave the thread as it was found."""
-        guards, source = self._guards, self._guards.source
+        guards = self._guards
         self.depend_on(GRAD)
         for name, read in _CONSULTED.items():
             self._require_same(read, name)
         for name, read in global_state.kernel_settings(torch.cuda.is_available()).items():
-            guards.require_equal(f"{source.name(read)}()", read(), name)
+            guards.require_equal(call(read), read(), name)
         if private.deterministic():
             self._require_same(global_state.fills_empty_tensors, "fill_uninitialized_memory")
         if global_state.anomaly_mode():
             self._require_same(global_state.checks_for_nan, "anomaly mode's check_nan")
-        active = " or ".join(f"{source.name(read)}()" for read in _UNSUPPORTED.values())
-        level = f"{source.name(private.forward_ad_state)}['_current_level']"
-        guards.require(f"not ({active}) and {level} < 0", "a mode that sees every operator", "absent")
+        level = Reference(private.forward_ad_state).item("_current_level")
+        active = Operation("or", *map(call, _UNSUPPORTED.values()), Operation(">=", level, 0))
+        guards.require(Operation("not", active), "a mode that sees every operator", "absent")
         if torch.is_grad_enabled():
             self._require_same(private.has_foreign_saved_tensor_hooks, "the presence of saved_tensors_hooks")
             self._require_same(global_state.skips_autograd, "dispatch below autograd")
         if private.any_autocast():
             self.depend_on(AUTOCAST)
         count = private.function_mode_count()
-        guards.require_equal(f"{source.name(private.function_mode_count)}()", count, "the number of function modes")
+        guards.require_equal(call(private.function_mode_count), count, "the number of function modes")
         modes = [private.function_mode_at(index) for index in range(count)]
         for index, mode in enumerate(modes):
-            guards.adopt(mode, f"{source.name(private.function_mode_at)}({index})", f"function mode {index}")
+            guards.adopt(mode, call(private.function_mode_at, index), f"function mode {index}")
         # Function modes are the user's Python, so the interpreter runs them in PyTorch's place.
         self.function_modes, self.modes_on_entry = modes.copy(), modes
         with set_aside():

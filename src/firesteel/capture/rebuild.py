@@ -12,11 +12,11 @@ import torch
 
 from firesteel.capture import values
 from firesteel.capture.breaks import Break, title
-from firesteel.capture.guards import attempt
 from firesteel.capture.heap import Effect, Made, Opaque, own_dict
-from firesteel.capture.source import tuple_text
 from firesteel.capture.transients import without_transient_writes
 from firesteel.capture.values import Local, Number, Snapshot, Text
+from firesteel.core.emitter import tuple_text
+from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 
@@ -29,11 +29,11 @@ _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__"
 _EXCEPTION_FIELDS = ("args", "__cause__", "__context__", "__suppress_context__", "__traceback__")
 
 
-class Builder:
+class Rebuilder:
     """`lines` assume that the sequence `out` holds a real value for each placeholder in `outputs`."""
 
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._heap, self._source = tracer, tracer.heap, tracer.guards.source
+        self._tracer, self._heap, self._emitter = tracer, tracer.heap, tracer.guards.emitter
         self.lines: list[str] = []
         self.outputs: list[Any] = []
         self.keep_placeholders = False
@@ -63,9 +63,9 @@ class Builder:
         """An expression for a value of the trace."""
         cls, key = type(value), id(value)
         if cls in values.SCALARS:
-            return self._source.constant(value)
+            return self._emitter.constant(value)
         if cls is Number or cls is Local:
-            return value.name
+            return self._heap.guards.text(value.read)
         if key in self._names:
             return self._names[key]
         if cls is Snapshot:
@@ -74,19 +74,19 @@ class Builder:
         if cls is Text:
             return self._bind(value, self.call(Call(value.function, value.args, value.kwargs)))
         if self._tracer.is_placeholder(value):
-            return self._source.name(value) if self.keep_placeholders else self._output(value)
+            return self._emitter.name(value) if self.keep_placeholders else self._output(value)
         if key in self._heap.made:
             return self._made(self._heap.made[key])
         if key in self._heap.guards.origins:
-            return self._heap.guards.origins[key].name
+            return self._heap.guards.text(self._heap.guards.origins[key].read)
         if values.is_constant(value):
-            return self._source.name(value)
+            return self._emitter.name(value)
         if issubclass(cls, tuple) or cls in (slice, frozenset, types.MethodType) or _is_bound_native(value):
             return self._made(Made(value, 0))
-        return self._source.name(value)
+        return self._emitter.name(value)
 
     def _bind(self, value: Any, expression: str) -> str:
-        name = self._names[id(value)] = self._source.variable("n")
+        name = self._names[id(value)] = self._emitter.variable("n")
         self._alive.append(value)
         self.lines.append(f"{name} = {expression}")
         return name
@@ -99,7 +99,7 @@ class Builder:
         if not effect.stack:
             return self.call(call)
         text = f"{self.value(call.function)}, {self.value(call.args)}, {self._dict(call.kwargs)}"
-        *outer, relay = [self._source.name(_relay(*frame)) for frame in effect.stack]
+        *outer, relay = [self._emitter.name(_relay(*frame)) for frame in effect.stack]
         for caller in reversed(outer):
             text, relay = f"{relay}, ({text}), {{}}", caller
         return f"{relay}({text})"
@@ -119,7 +119,7 @@ class Builder:
             return name
         if (cls := tensors.class_of(value)) is not torch.Tensor:
             converted = f"{self.value(_as_subclass)}({name}, {self.value(cls)})"
-            name = self._output_names[id(value)] = self._source.variable("n")
+            name = self._output_names[id(value)] = self._emitter.variable("n")
             self.lines.append(f"{name} = {converted}")
         if id(value) in tensors.attributes and (attributes := tensors.dict_of(value)):
             self.lines.append(f"vars({name}).update({self._dict(attributes)})")
@@ -149,12 +149,12 @@ class Builder:
         if cls is super:
             return self.call(Call(super, (value.__thisclass__, value.__self__)))
         if cls is types.BuiltinFunctionType and values.has_fixed_identity(value):
-            return self._source.name(value)
+            return self._emitter.name(value)
         if _is_bound_native(value):
             return self.call(Call(_bind_native, (value.__self__, value.__qualname__)))
         if cls is types.CellType:
             name = self._bind(value, f"{self.value(cls)}()")
-            if (contents := attempt(getattr, ValueError, value, "cell_contents")) is not MISSING:
+            if (contents := attempt(getattr, ValueError, MISSING, value, "cell_contents")) is not MISSING:
                 self.lines.append(f"{name}.cell_contents = {self.value(contents)}")
             return name
         if cls is types.FunctionType:
@@ -225,7 +225,7 @@ class Builder:
             return
         for slot in vars(cls).values():
             if type(slot) is types.MemberDescriptorType:
-                if (item := attempt(slot.__get__, AttributeError, value)) is not MISSING:
+                if (item := attempt(slot.__get__, AttributeError, MISSING, value)) is not MISSING:
                     if item is not None or not _is_native(cls):
                         self.lines.append(f"{self.value(slot)}.__set__({name}, {self.value(item)})")
 

@@ -10,12 +10,17 @@ import torch
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
-from firesteel.capture.guards import Guards, Line, Origin
-from firesteel.capture.rebuild import Builder
-from firesteel.capture.source import tuple_text
+from firesteel.capture.guards import Guards
+from firesteel.capture.rebuild import Rebuilder
 from firesteel.capture.tracer import Tracer
 from firesteel.core import events
-from firesteel.core.emitter import PythonFunction, indented
+from firesteel.core.emitter import indented, tuple_text
+from firesteel.core.expressions import (
+    Binding,
+    Expression,
+    call,
+)
+from firesteel.core.guards import Condition, Guard, GuardedFunction, Origin, SourceLine
 from firesteel.core.starts import Paused
 from firesteel.interpreter import MISSING, Frame
 from firesteel.torch_private import capture as private
@@ -30,10 +35,12 @@ class Trace:
     parameters: Sequence[str]  # of the segment's function
     guards: Guards  # every read of outside state, and the names that the other fields use
     joint: Joint | None  # the tensor operations with their expected backward, if there are any
-    inputs: Sequence[tuple[Origin | values.Number, Line]]  # of the graph, each with the user's line that first used it
+    inputs: Sequence[
+        tuple[Origin | values.Number, SourceLine | None]
+    ]  # of the graph, each with the user's line that first used it
     epilogue: Sequence[str]  # Python that commits the effects and returns the result, given the graph's outputs `out`
     generators: tuple[torch.device, ...]  # the devices on which the graph draws random numbers
-    locks: Sequence[str]  # that the program takes
+    locks: Sequence[Expression]  # that the program takes
     has_context: bool  # whether the epilogue keeps objects for the Python of a backward
     has_overrides: bool  # whether `__torch_function__`, which the trace has followed, could run again in the graph
     trivial: bool  # whether it does nothing but reach a break
@@ -47,7 +54,7 @@ def finish_trace(parameters: Sequence[str], callbacks: Callbacks, tracer: Tracer
     """`outcome` is the result of the traced code, or the frames at which it stopped."""
     guards, recorder = tracer.guards, tracer.recorder
     tracer.tensors.require_late_changes_hold()
-    builder = Builder(tracer)
+    builder = Rebuilder(tracer)
     builder.commit()
     result = _paused(builder, tracer, outcome) if type(outcome) is Stopped else builder.value(outcome)
     for change in tracer.modes.changes():
@@ -78,38 +85,47 @@ def finish_trace(parameters: Sequence[str], callbacks: Callbacks, tracer: Tracer
     return trace
 
 
-def segment_function(trace: Trace) -> PythonFunction:
+def segment_function(trace: Trace) -> GuardedFunction:
     """The function that checks the guards, runs the graph and then the epilogue. `runtime.segment` defines its helpers.
 
     This follows code generation, which may rely on more of the sizes than the trace did.
     """
-    guards, source, run = trace.guards, trace.guards.source, []
+    guards, emitter, first = trace.guards, trace.guards.emitter, None
+    run: list[str] = []
     if joint := trace.joint:
-        names, first = [origin.name for origin, _ in trace.inputs], len(guards.lines)
-        for index, condition in joint.conditions():
-            test = condition.template.format_map(dict(zip(joint.rec.inputs.variables, names)))
-            if index is None:
-                guards.require(test, "the inputs", f"such that {condition.description}", "Ellipsis")
-            else:
-                origin, line = trace.inputs[index]
-                guards.require(test, origin.path, f"such that {condition.description}", names[index], line)
-        source.namespace.update(joint.rec.names.constants)
-        run = guards.lines[first:]
-        del guards.lines[first:]
-        run += [f"generators = save_generators({source.name(trace.generators)})"] * bool(trace.generators)
+        reads = [origin.read for origin, _ in trace.inputs]
+        conditions = (_guard(trace, *each) for each in joint.conditions())
+        first = guards.require_of_graph(map(Binding, joint.rec.inputs.variables, reads), conditions)
+        run += [f"generators = save_generators({emitter.name(trace.generators)})"] * bool(trace.generators)
         run += [
             f"context = {'[]' if trace.has_context else 'None'}",
             "try:",
-            f"    out = program({', '.join(['context', *names])})",
+            f"    out = program({', '.join(['context', *map(guards.text, reads)])})",
             "except Exception as error:",
             *["    restore_generators(generators)"] * bool(trace.generators),
             "    return failed(error)",
         ]
-        if trace.has_overrides:
-            run = [f"with {source.name(private.without_torch_function)}():", *indented(run)]
-    body = locks.under_locks(trace.locks, guards, [*guards.lines, *run, *trace.epilogue])
-    text = f"def segment({', '.join(trace.parameters)}):\n" + "".join(f"    {line}\n" for line in body)
-    return PythonFunction("segment", text, source.namespace)
+    if not trace.locks and not (joint and trace.has_overrides):
+        return guards.function(trace.parameters, [*run, *trace.epilogue])
+    # The graph's conditions belong inside these contexts, and so move into the body.
+    lines = guards.lines()
+    first = len(lines) if first is None else first
+    run = [*lines[first:], *run]
+    if joint and trace.has_overrides:
+        run = [f"with {emitter.name(private.without_torch_function)}():", *indented(run)]
+    body = [*run, *trace.epilogue]
+    if trace.locks:  # The guards run once to learn that the program takes the locks, and again beneath them.
+        body = [f"with {guards.text(call(locks.holding, *trace.locks))}:", *indented([*lines[:first], *body])]
+    return guards.function(trace.parameters, body, first)
+
+
+def _guard(trace: Trace, index: int | None, condition: Condition) -> Guard:
+    """For a condition on the graph's input number `index`, or on several."""
+    expected = f"such that {condition.description}"
+    if index is None:
+        return Guard(condition.test, "the inputs", expected, None, trace.guards.where())
+    origin, line = trace.inputs[index]
+    return Guard(condition.test, origin.path, expected, origin.read, line or trace.guards.where())
 
 
 @dataclass(slots=True)
@@ -119,7 +135,7 @@ class Stopped:
     frames: list[Frame]
 
 
-def _paused(builder: Builder, tracer: Tracer, stopped: Stopped) -> str:
+def _paused(builder: Rebuilder, tracer: Tracer, stopped: Stopped) -> str:
     texts = []
     for frame in stopped.frames:
         held = frame.values()
@@ -129,8 +145,8 @@ def _paused(builder: Builder, tracer: Tracer, stopped: Stopped) -> str:
                 held[index] = MISSING
         texts.append(tuple_text(map(builder.value, held)))
     shapes = tuple(frame.shape for frame in stopped.frames)
-    source = tracer.guards.source
-    return f"{source.name(Paused)}({source.name(shapes)}, {tuple_text(texts)})"
+    emitter = tracer.guards.emitter
+    return f"{emitter.name(Paused)}({emitter.name(shapes)}, {tuple_text(texts)})"
 
 
 def _has_overrides(tracer: Tracer) -> bool:

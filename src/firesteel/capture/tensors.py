@@ -16,12 +16,12 @@ from firesteel.capture.breaks import Break, title
 from firesteel.capture.modes import OVERRIDES
 from firesteel.capture.values import Number, Text, is_tensor
 from firesteel.core import faults
+from firesteel.core.guards import Origin
 from firesteel.interpreter import MISSING
 from firesteel.torch_private import capture as private
 from firesteel.tracing.recording import Recorder
 
 if TYPE_CHECKING:
-    from firesteel.capture.guards import Origin
     from firesteel.capture.tracer import Tracer
 
 _PASSED_AS_IS = (*values.VALUE_TYPES, *values.IDENTITY_TYPES)

@@ -18,6 +18,11 @@ from firesteel.capture.tracer import Tracer
 from firesteel.capture.values import Local
 from firesteel.core import events
 from firesteel.core.breaks import BreakSite, GraphBreak, Uncompilable
+from firesteel.core.expressions import (
+    Binding,
+    Operation,
+    call,
+)
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.interpreter import MISSING, Frame, Machine, Suspend
 
@@ -35,18 +40,16 @@ def _start_tracing(start: Start, tracer: Tracer) -> Machine:
 def _enter(entry: Entry, tracer: Tracer) -> Machine:
     guards = tracer.guards
     guards.pin(entry.function, "self" if not inspect.isroutine(entry.function) else "")
-    guards.require(f"len(args) == {len(entry.args)}", "the number of arguments", str(len(entry.args)), "len(args)")
-    keys = tuple(entry.kwargs)
-    condition = f"tuple(kwargs) == {guards.source.name(keys)}" if keys else "not kwargs"
-    guards.require(condition, "the keyword arguments", str(keys), "tuple(kwargs)")
+    positional, named, keys = Binding("args"), Binding("kwargs"), tuple(entry.kwargs)
+    guards.require_length(positional, len(entry.args), "the number of arguments")
+    found = call(tuple, named)
+    guards.require(found.equals(keys) if keys else Operation("not", named), "the keyword arguments", str(keys), found)
     names = _parameter_names(entry.function)
     args = [
-        guards.adopt(arg, f"args[{index}]", names[index] if index < len(names) else f"argument_{index}")
+        guards.adopt(arg, positional.item(index), names[index] if index < len(names) else f"argument_{index}")
         for index, arg in enumerate(entry.args)
     ]
-    kwargs = {
-        key: guards.adopt(arg, f"kwargs[{guards.source.constant(key)}]", key) for key, arg in entry.kwargs.items()
-    }
+    kwargs = {key: guards.adopt(arg, named.item(key), key) for key, arg in entry.kwargs.items()}
     return Machine.calling(tracer, entry.function, tuple(args), kwargs)
 
 
@@ -56,14 +59,14 @@ def _resume(paused: Paused, tracer: Tracer) -> Machine:
     for depth, frame in enumerate(frames_of(paused)):
         held, names = frame.values(), frame.code.co_varnames
         for index, value in enumerate(held):
-            name = f"frames[{depth}][{index}]"
+            read = Binding("frames").item(depth).item(index)
             if index < frame.local_count and value is not MISSING:
-                guards.require(f"{name} is not MISSING", "a local", "bound", name)
-                held[index] = Local(value, name, names[index] if index < len(names) else name)
+                guards.require(Operation("is not", read, MISSING), "a local", "bound", read)
+                held[index] = Local(value, read, names[index] if index < len(names) else str(read))
             elif value is frame.globals and value is not None:
-                guards.adopt(value, name, f"vars({dict.get(value, '__name__', 'globals')})")
+                guards.adopt(value, read, f"vars({dict.get(value, '__name__', 'globals')})")
             else:
-                held[index] = guards.adopt(value, name, f"a value on the stack of {frame.code.co_name}")
+                held[index] = guards.adopt(value, read, f"a value on the stack of {frame.code.co_name}")
         frames.append(Frame.from_values(frame.shape, held))
     return Machine(tracer, frames)
 

@@ -11,8 +11,7 @@ import torch
 
 from firesteel.capture import abandoned, breaks, natives, values
 from firesteel.capture.breaks import ASSERTED, Break, Fault, Raised, title
-from firesteel.capture.classes import defines
-from firesteel.capture.guards import Guards, attempt
+from firesteel.capture.guards import Guards
 from firesteel.capture.heap import Heap, Opaque
 from firesteel.capture.history import History
 from firesteel.capture.locks import Hold
@@ -21,6 +20,12 @@ from firesteel.capture.modes import Modes
 from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
 from firesteel.core import faults, signals
+from firesteel.core.class_guards import defines
+from firesteel.core.expressions import (
+    Operation,
+    call,
+)
+from firesteel.core.guards import attempt, identical
 from firesteel.interpreter import MISSING, Call, Deferred, Frame, Generator, Host, Machine
 from firesteel.tracing.recording import Recorder, Unsupported
 
@@ -103,7 +108,7 @@ class Tracer(Host):
         """The present value of a varying number or string, on which the segment then depends."""
         cls = type(value)
         if cls is Number:
-            self.guards.require_equal(value.name, value.hint, value.path)
+            self.guards.require_equal(value.read, value.hint, value.path)
             return value.hint
         if cls is Text:
             return self.real(value.function, *self.plain(value.args), **self.plain(value.kwargs))
@@ -139,11 +144,10 @@ class Tracer(Host):
     def observe(self, function: Any, *args: Any, path: str = "", exact: bool = False) -> Any:
         """Make a call that only reads outside state, now and again among the guards of every later call."""
         args = tuple(self.concrete(arg) for arg in args)
-        texts = [self.heap.expression(part) for part in (function, *args)]
-        if None in texts:
+        reads = [self.heap.expression(part) for part in (function, *args)]
+        if not all(reads):
             raise Break("native-call", f"{title(function)} reads outside state through an object made in this call")
-        source = self.guards.source
-        read = f"attempt({texts[0]}, {source.name(_ABSENCE)}, {', '.join(map(str, texts[1:]))})"
+        read = call(attempt, reads[0], _ABSENCE, MISSING, *reads[1:])
         path = path or f"{title(function)}({', '.join(map(self.heap.path, args))})"
         try:
             value = function(*args)
@@ -243,16 +247,15 @@ class Tracer(Host):
         self.heap.set_item(namespace, name, value)
 
     def read_cell(self, cell: types.CellType) -> Any:
-        found = attempt(getattr, ValueError, cell, "cell_contents")
+        found = attempt(getattr, ValueError, MISSING, cell, "cell_contents")
         if not self.heap.is_old(cell):
             return found
 
         def read() -> Any:
             origin = self.guards.origin(cell)
-            text = self.guards.load(f"attempt(getattr, ValueError, {origin.name}, 'cell_contents')")
-            return self.guards.adopt(
-                self.heap.pending_field(cell, "cell_contents", found), text, origin.path.lstrip("&")
-            )
+            contents = self.guards.load(call(attempt, getattr, ValueError, MISSING, origin.read, "cell_contents"))
+            present = self.heap.pending_field(cell, "cell_contents", found)
+            return self.guards.adopt(present, contents, origin.path.lstrip("&"))
 
         return self.heap.read_field(cell, "cell_contents", read)
 
@@ -307,17 +310,17 @@ class Tracer(Host):
         if type(left) in values.VARYING or type(right) in values.VARYING:
             if self.type_of(left) is not self.type_of(right):
                 return False
-            return values.identical(*self._hook(self.plain, (left, right)))
+            return identical(*self._hook(self.plain, (left, right)))
         if type(left) is type(right):
             one, other = self.guards.origins.get(id(left)), self.guards.origins.get(id(right))
             if one and other and not (one.pinned and other.pinned):
-                self.guards.require(f"{one.name} is not {other.name}", one.path, f"not {other.path}", one.name)
+                self.guards.require(Operation("is not", one.read, other.read), one.path, f"not {other.path}", one.read)
         return False
 
     def force(self, deferred: Deferred) -> Any:
         assert isinstance(deferred, Local)
         if deferred.seen is MISSING:
-            deferred.seen = self.guards.adopt(deferred.value, deferred.name, deferred.path)
+            deferred.seen = self.guards.adopt(deferred.value, deferred.read, deferred.path)
         return deferred.seen
 
     def back_edge(self) -> None:
@@ -341,23 +344,21 @@ class Tracer(Host):
     def _read_field(self, owner: Any, name: str) -> Any:
         guards, found = self.guards, self.heap.pending_field(owner, name, getattr(owner, name))
         origin = guards.origin(owner)
-        read, path = f"getattr({origin.name}, {name!r})", f"{origin.path}.{name}"
-        if name.isidentifier():
-            read = f"{origin.name}.{name}"
+        read, path = origin.read.attribute(name), f"{origin.path}.{name}"
         if name in ("__globals__", "__builtins__"):
             if name == "__globals__" and not origin.pinned:
                 guards.require_same(read, found, path)
-            guards.pin(found, f"vars({dict.get(found, '__name__', 'globals')})")
+            guards.pin(found, f"vars({dict.get(found, '__name__', 'globals')})", read)
         elif name == "__closure__":
             self.read_field(owner, "__code__")  # which fixes the number of cells
             for index, (cell, variable) in enumerate(zip(found or (), owner.__code__.co_freevars)):
                 if origin.pinned:
-                    guards.pin(cell, f"&{variable}")
+                    guards.pin(cell, f"&{variable}", read.item(index))
                 else:
-                    guards.adopt(cell, f"{read}[{index}]", f"&{variable}")
+                    guards.adopt(cell, read.item(index), f"&{variable}")
         elif origin.pinned and type(owner) in _IMMUTABLE:
             if type(found) not in values.SCALARS:
-                guards.pin(found, path)
+                guards.pin(found, path, read)
         else:
             return guards.adopt(found, read, path, exact=name == "__defaults__" and origin.pinned)
         return found

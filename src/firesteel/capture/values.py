@@ -3,29 +3,31 @@
 import collections
 import enum
 import re
-import struct
 import types
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from firesteel.capture.classes import module_of
+from firesteel.core.class_guards import module_of
+from firesteel.core.expressions import (
+    Expression,
+)
 from firesteel.interpreter import MISSING, Deferred
 from firesteel.torch_private import capture as private
 from firesteel.torch_private.distributed import is_placement
 
 
 class Number:
-    """An int or float that differs between calls. The guards compute it, in Python, as the variable `name`.
+    """An int or float that differs between calls. The guards compute it, in Python, by `read`.
 
     Inside a `Text` it may also be a string.
     """
 
-    __slots__ = ("hint", "name", "path")
+    __slots__ = ("hint", "path", "read")
 
-    def __init__(self, hint: Any, name: str, path: str) -> None:
-        self.hint, self.name, self.path = hint, name, path
+    def __init__(self, hint: Any, read: Expression, path: str) -> None:
+        self.hint, self.read, self.path = hint, read, path
 
 
 class Text:
@@ -49,10 +51,10 @@ class Snapshot:
 class Local(Deferred):
     """A local of a resumed frame. It is guarded only if the segment loads it."""
 
-    __slots__ = ("name", "path", "seen", "value")
+    __slots__ = ("path", "read", "seen", "value")
 
-    def __init__(self, value: Any, name: str, path: str) -> None:
-        self.value, self.name, self.path = value, name, path
+    def __init__(self, value: object, read: Expression, path: str) -> None:
+        self.value, self.read, self.path = value, read, path
         self.seen: Any = MISSING
 
 
@@ -111,19 +113,6 @@ def is_constant(value: Any) -> bool:
     """Whether a value is a scalar, or a plain tuple or frozenset of constants."""
     cls = type(value)
     return cls in SCALARS or ((cls is tuple or cls is frozenset) and all(map(is_constant, value)))
-
-
-def identical(left: Any, right: Any) -> bool:
-    """Equality of constants that tells 1 from True and 0.0 from -0.0, and takes NaN for NaN."""
-    if left is right:
-        return True
-    if type(left) is not type(right):
-        return False
-    if isinstance(left, tuple | frozenset):
-        return len(left) == len(right) and all(map(identical, left, right))  # type: ignore[arg-type]
-    if isinstance(left, float | complex):
-        return struct.pack("dd", left.real, left.imag) == struct.pack("dd", right.real, right.imag)
-    return bool(left == right)
 
 
 def present(value: Any) -> Any:

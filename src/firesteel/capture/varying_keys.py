@@ -5,11 +5,18 @@ The guards can compute such a key, so one segment serves all its values.
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import values
-from firesteel.capture.source import tuple_text
 from firesteel.capture.values import Number, Text
+from firesteel.core.expressions import (
+    Expression,
+    Operation,
+    call,
+    expression_of,
+    tuple_of,
+)
 from firesteel.interpreter import MISSING
 
 if TYPE_CHECKING:
@@ -33,17 +40,19 @@ def access(tracer: Tracer, method: Any, container: Any, key: Any, *rest: Any) ->
             return MISSING
         if not -size <= present < size:
             return MISSING
-        length = guards.load(f"list.__len__({origin.name})")
-        guards.require(f"-{length} <= {key.name} < {length}", key.path, f"an index of {origin.path}", key.name)
+        length = guards.load(call(list.__len__, origin.read))
+        inside = Operation(
+            "and", Operation("<=", call(operator.neg, length), key.read), Operation("<", key.read, length)
+        )
+        guards.require(inside, key.path, f"an index of {origin.path}", key.read)
     if is_write:
         return heap.change(method, container, key, *rest)
-    text = f"{origin.name}, {_text(tracer, key)}"
     if isinstance(container, list):
-        found, read = list.__getitem__(container, present), f"list.__getitem__({text})"
+        found, read = list.__getitem__(container, present), call(list.__getitem__, origin.read, _computed(key))
     else:
-        found, read = dict.get(container, present, MISSING), f"dict.get({text}, MISSING)"
+        found, read = dict.get(container, present, MISSING), call(dict.get, origin.read, _computed(key), MISSING)
     if name == "__contains__":
-        guards.require_same(f"({read} is not MISSING)", found is not MISSING, f"a varying key in {origin.path}")
+        guards.require_same(Operation("is not", read, MISSING), found is not MISSING, f"a varying key in {origin.path}")
         return found is not MISSING
     if found is MISSING and name == "__getitem__":
         return MISSING
@@ -60,10 +69,9 @@ def _is_computable(key: Any) -> bool:
     return all(type(part) in values.SCALARS or _is_computable(part) for part in parts)
 
 
-def _text(tracer: Tracer, key: Any) -> str:
-    source = tracer.guards.source
+def _computed(key: object) -> Expression:
     if type(key) is Text:
-        return f"{source.name(key.function)}(*{_text(tracer, key.args)})"
+        return call(key.function, *map(_computed, key.args))
     if type(key) is tuple:
-        return tuple_text(_text(tracer, part) for part in key)
-    return key.name if type(key) is Number else source.constant(key)
+        return tuple_of(map(_computed, key))
+    return key.read if type(key) is Number else expression_of(key)

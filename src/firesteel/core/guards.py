@@ -4,12 +4,12 @@ The check in Python, the native check and the explanation of a miss are all made
 """
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from firesteel.core.emitter import Emitter, PythonFunction
-from firesteel.core.expressions import Binding, Expression, to_python
+from firesteel.core.expressions import Binding, Expression, dependencies, to_python
 
 SourceLine = tuple[str, int]
 
@@ -63,6 +63,9 @@ class Miss:
     index: int
     found: object = None
 
+    def __bool__(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True)
 class GuardedFunction:
@@ -85,22 +88,20 @@ class GuardedFunction:
         return [step for step in self.steps if isinstance(step, Guard)]
 
     def python(self) -> PythonFunction:
-        emitter = guard_emitter("c")
-        return self.starting_with(guard_lines(self.steps[: self.leading], emitter), emitter)
-
-    def starting_with(self, lines: Iterable[str], emitter: Emitter) -> PythonFunction:
-        """The function with `lines`, which `emitter` has written, in place of its leading steps."""
-        emitter.constants.update(self.constants)
+        emitter = Emitter("c", **self.constants)
+        lines = guard_lines(self.steps[: self.leading], emitter)
         return emitter.function("segment", self.parameters, [*lines, *self.body])
 
     def __str__(self) -> str:
         return self.python().text
 
 
-def guard_emitter(prefix: str, **helpers: object) -> Emitter:
-    """An emitter that calls the commonest functions of guards by their own names."""
-    plain = (Miss, attempt, identical, type, len, getattr, tuple, dict, list, int, float, str)
-    return Emitter(prefix, **{each.__name__: each for each in plain}, **helpers)
+def with_definitions(guards: Iterable[Guard]) -> Iterator[Binding | Guard]:
+    """Steps for guards that stand alone: each variable is assigned before the first guard that needs it."""
+    seen: set[str] = set()
+    for guard in guards:
+        yield from (binding for binding in dependencies(guard.test, seen) if binding.definition is not None)
+        yield guard
 
 
 def guard_lines(

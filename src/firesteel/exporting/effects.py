@@ -9,6 +9,7 @@ from firesteel.capture import values
 from firesteel.capture.breaks import Break, title
 from firesteel.capture.heap import Effect
 from firesteel.capture.tracer import Tracer
+from firesteel.core.guards import identical
 from firesteel.torch_private import exported as private
 
 
@@ -68,4 +69,4 @@ def _leaves_no_trace(tracer: Tracer, effect: Effect, target: Any) -> bool:
 
 
 def _same(left: Any, right: Any) -> bool:
-    return left is right or (values.is_constant(left) and values.identical(left, right))
+    return left is right or (values.is_constant(left) and identical(left, right))

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from firesteel import runtime
-from firesteel.capture.guards import Miss
 from firesteel.core import events, faults, logs
 from firesteel.core.breaks import REMEDIES, BreakSite, GraphBreak, GraphBreakError, Uncompilable, calling_frame
 from firesteel.core.forking import fork_safe_lock
+from firesteel.core.guards import GuardedFunction, Miss
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.runtime.autograd import raised_after_graph
 from firesteel.runtime.custom_operators import failing_again
@@ -54,7 +54,10 @@ class Compiler(Protocol):
     def compile(self, start: Start, title: str, tally: faults.Tally, report: Callable[[BreakSite], None]) -> Segment:
         """The segment from `start` to the end of the call or to its next break. It may raise `Uncompilable`."""
 
-    def accelerate(self, run: Callable[..., object], text: str) -> Callable[..., object]:
+    def show(self, found: object) -> str:
+        """A value that failed a guard, in words."""
+
+    def accelerate(self, run: Callable[..., object], function: GuardedFunction) -> Callable[..., object]:
         """The function of a segment, with its guards in machine code."""
 
     def forget(self) -> None: ...
@@ -140,8 +143,12 @@ class Dispatcher:
                 if id(segment) not in missed:
                     if type(result := segment.run(*start.arguments())) is not Miss:
                         return result
-                    line = segment.checks[result.index].line or self._interpreter.line(start)
-                    missed[id(segment)] = events.Recompiled(*line, segment.explain(result))
+                    guard = segment.checks[result.index]
+                    line, why = (
+                        guard.line or self._interpreter.line(start),
+                        guard.explain(self._compiler.show(result.found)),
+                    )
+                    missed[id(segment)] = events.Recompiled(*line, why)
             with _lock:
                 if point.segments is not known:
                     continue

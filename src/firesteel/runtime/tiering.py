@@ -15,7 +15,7 @@ def speed_up_when_hot(
     segment: Segment, accelerate: Callable[..., Any], place: str, tally: faults.Tally, fullgraph: bool
 ) -> None:
     run: Any = segment.run
-    text, owner, calls = segment.text, weakref.ref(segment), 0
+    function, owner, calls = segment.function, weakref.ref(segment), 0
 
     def counted(*arguments: Any) -> Any:
         nonlocal calls
@@ -23,7 +23,7 @@ def speed_up_when_hot(
         if calls >= HOT_CALLS and (hot := owner()) is not None and hot.run is not run:
             hot.run = run
             try:
-                hot.run = accelerate(run, text)
+                hot.run = accelerate(run, function)
             except Exception as error:
                 faults.handle_fault(error, f"the guards of {place}", "they stay in Python", tally, fullgraph)
         return run(*arguments)

@@ -1,3 +1,5 @@
+import ast
+import builtins
 import math
 import sys
 import types
@@ -5,20 +7,48 @@ import types
 import pytest
 import torch
 
+from firesteel.core.emitter import define
+from firesteel.core.expressions import Binding, Operation, Reference, call, expression_of, tuple_of
+from firesteel.core.guards import Guard, GuardedFunction, Miss
 from firesteel.devices.cpu.checks import accelerate
 from firesteel.runtime.machine_code import builtin
+
+SYMBOLS = {ast.Is: "is", ast.IsNot: "is not", ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.GtE: ">="}
+SYMBOLS |= {ast.And: "and", ast.Or: "or", ast.Not: "not", ast.Add: "+", ast.Sub: "-", ast.Mod: "%"}
+
+
+def parsed(text, names):
+    """The expression that a piece of Python spells."""
+
+    def tree(node):
+        match node:
+            case ast.Constant(value):
+                return expression_of(value)
+            case ast.Name(name):
+                return Binding(name) if name in "xyv" else Reference((vars(builtins) | names)[name])
+            case ast.Tuple(items):
+                return tuple_of(map(tree, items))
+            case ast.Attribute(owner, name):
+                return tree(owner).attribute(name)
+            case ast.Subscript(owner, key):
+                return tree(owner).item(tree(key))
+            case ast.Call(function, arguments):
+                return call(tree(function), *map(tree, arguments))
+            case ast.Compare(left, [op], [right]) | ast.BinOp(left, op, right):
+                return Operation(SYMBOLS[type(op)], tree(left), tree(right))
+        return Operation(SYMBOLS[type(node.op)], *map(tree, getattr(node, "values", None) or [node.operand]))
+
+    return tree(ast.parse(text, mode="eval").body)
 
 
 def both(conditions, **names):
     """A guarded function in Python and accelerated, and the list of times that the latter fell back on the former."""
-    lines = [line if " = " in line else f"if not ({line}): return ('miss', {n})" for n, line in enumerate(conditions)]
-    text = "\n    ".join(["def guarded(x, y):", *lines, "return 'hit', x, locals().get('v') is None or v"])
-    scope, fallbacks = dict(names), []
-    exec(text, scope)
-    original = scope["guarded"]
-    fast = accelerate(original, text, builtin)
-    fast.__globals__["_original"] = lambda *args: fallbacks.append(args) or original(*args)
-    return original, fast, fallbacks
+    results = ["v"] * conditions[0].startswith("v = ")
+    steps = [Binding("v", parsed(conditions[0][4:], names))] if results else []
+    steps += [Guard(parsed(line, names)) for line in conditions[len(results) :]]
+    function = GuardedFunction(["x", "y"], steps, len(steps), results, [f"return 'hit', x, {''.join(results)}"], {})
+    original, fallbacks = define(function.python()), []
+    return original, accelerate(lambda *args: fallbacks.append(args) or original(*args), function, builtin), fallbacks
 
 
 def outcome(function, *args):
@@ -54,14 +84,14 @@ GUARDS = [
     ["x is None or y is not None and not x"],
     ["x == x", "x != y"],
     ["x < y or x >= 5"],
-    ["0 < x <= y"],
+    ["0 < x and x <= y"],
     ["v = x.get('a', y)", "v is five"],
     ["v = x.a", "v == y"],
     ["v = x[y]", "not (v is None or v == 2)"],
-    ["v = x[:1]", "len(v) == 1", "tuple(x) == (1, 2)"],
-    ["x in (y, 5)"],
-    ["all(item > y for item in x)"],
-    ["max(*x) == 2", "x.count(y)"],
+    ["v = x[slice(1)]", "len(v) == 1", "tuple(x) == (1, 2)"],
+    ["(y, 5).count(x)"],
+    ["(x - (y + 1)) % 3 == 0", "(x, y) != (1, 0)"],
+    ["max(x) == 2", "x.count(y)"],
 ]
 
 
@@ -75,7 +105,7 @@ def test_native_guards_pass_exactly_when_python_does(conditions):
             expected = outcome(original, x, y)
             hit = isinstance(expected, tuple) and expected[0] == "hit"
             assert outcome(fast, x, y) == expected
-            assert len(fallbacks) == (not hit and not isinstance(expected, type))  # an error is raised at once
+            assert len(fallbacks) == isinstance(expected, Miss)  # an error is raised at once
             hits += hit
     assert 0 < hits < len(VALUES) ** 2
 

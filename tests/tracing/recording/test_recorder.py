@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from firesteel.core.emitter import define
 from firesteel.core.graphs import CompiledGraph
+from firesteel.core.guards import Guard, GuardedFunction, with_definitions
 from firesteel.runtime.autograd import load_wrapper
 from firesteel.tracing.autodiff import describe, trace_joint
 from firesteel.tracing.recording import Recorder, Unsupported
@@ -25,9 +27,9 @@ def build(rec, outputs):
 
 
 def holds(joint, *inputs):
-    names, conditions = joint.rec.inputs.variables, joint.conditions()
-    scope = {**joint.rec.names.constants, **dict(zip(names, inputs))}
-    return all(eval(each.template.format_map(dict(zip(names, names))), scope) for _, each in conditions)
+    steps = list(with_definitions(Guard(each.test) for _, each in joint.conditions()))
+    function = GuardedFunction(joint.rec.inputs.variables, steps, len(steps), [], ["return True"], {})
+    return define(function.python())(*inputs) is True
 
 
 INPUTS = {

@@ -14,6 +14,7 @@ import torch
 from firesteel.capture import values, varying_keys
 from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.natives.table import Args, Kwargs, members, native
+from firesteel.core.expressions import Operation, call
 from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
@@ -103,8 +104,8 @@ def _length(tracer: Tracer, function: Any, container: Any) -> Any:
         return function(tracer.heap.contents(container))
     guards = tracer.guards
     origin = guards.origin(container)
-    measure = "len" if type(container) in values.CONTAINERS else guards.source.name(function)
-    return guards.adopt(function(container), f"{measure}({origin.name})", f"len({origin.path})")
+    measure = len if type(container) in values.CONTAINERS else function
+    return guards.adopt(function(container), call(measure, origin.read), f"len({origin.path})")
 
 
 @native("list.*", "tuple.*", "collections.deque.*")
@@ -150,8 +151,8 @@ def _one_item(tracer: Tracer, items: Any, position: int) -> Any:
     guards = tracer.guards
     origin = guards.origin(items)
     least = position + 1 if position >= 0 else -position
-    guards.require(f"list.__len__({origin.name}) >= {least}", f"len({origin.path})", f"at least {least}")
-    read = f"list.__getitem__({origin.name}, {position})"
+    guards.require(Operation(">=", call(list.__len__, origin.read), least), f"len({origin.path})", f"at least {least}")
+    read = call(list.__getitem__, origin.read, position)
     return tracer.heap.read_field(
         items, position, lambda: guards.adopt(list.__getitem__(items, position), read, f"{origin.path}[{position}]")
     )

@@ -13,6 +13,8 @@ from firesteel.capture import values
 from firesteel.capture.natives.messages import snapshot
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
 from firesteel.capture.values import SYMBOLS, VARYING, Number, Text
+from firesteel.core.expressions import call
+from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
@@ -55,15 +57,15 @@ def _in_guards(tracer: Tracer, function: Any, args: Args) -> Any:
         result = None
     if type(result) not in (int, float, bool):
         return result if result is NotImplemented else tracer.real(function, *tracer.plain(args))
-    texts = ", ".join(arg.name if type(arg) is Number else guards.source.constant(arg) for arg in args)
-    name = guards.load(f"attempt({guards.source.name(function)}, {guards.source.name(_ARITHMETIC_ERRORS)}, {texts})")
+    operands = [arg.read if type(arg) is Number else arg for arg in args]
+    read = guards.load(call(attempt, function, _ARITHMETIC_ERRORS, MISSING, *operands))
     paths = ", ".join(arg.path[:40] if type(arg) is Number else repr(arg) for arg in args)
     path = f"{function.__name__.strip('_')}({paths})"
     if type(result) is bool:
-        guards.require_same(name, result, path)
+        guards.require_same(read, result, path)
         return result
-    guards.require(f"type({name}) is {type(result).__name__}", path, f"a {type(result).__name__}", name)
-    return Number(result, name, path)
+    guards.require(read.has_type(type(result)), path, f"a {type(result).__name__}", read)
+    return Number(result, read, path)
 
 
 def compute(tracer: Tracer, function: Any, args: Args) -> Any:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import values
 from firesteel.capture.breaks import Break, Raised, title
-from firesteel.capture.guards import attempt
 from firesteel.capture.natives import tensor_calls
 from firesteel.capture.natives.containers import key_of
 from firesteel.capture.natives.numbers import pure
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
+from firesteel.core.expressions import Reference, call
+from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 
@@ -169,9 +170,9 @@ def _read_field(tracer: Tracer, descriptor: Any, instance: Any) -> Any:
     def read() -> Any:
         guards = tracer.guards
         origin = guards.origin(instance)
-        found = heap.pending_field(instance, name, attempt(descriptor.__get__, AttributeError, instance))
-        text = guards.load(f"attempt({guards.source.name(descriptor)}.__get__, AttributeError, {origin.name})")
-        return guards.adopt(found, text, f"{origin.path}.{name}")
+        found = heap.pending_field(instance, name, attempt(descriptor.__get__, AttributeError, MISSING, instance))
+        slot = call(attempt, Reference(descriptor).attribute("__get__"), AttributeError, MISSING, origin.read)
+        return guards.adopt(found, guards.load(slot), f"{origin.path}.{name}")
 
     found = heap.read_field(instance, name, read)
     if found is MISSING:

@@ -14,8 +14,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.classes import module_of
 from firesteel.core import signatures
+from firesteel.core.class_guards import module_of
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 

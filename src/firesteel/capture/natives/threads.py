@@ -7,9 +7,9 @@ import contextvars
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.breaks import Break, Raised, title
-from firesteel.capture.guards import attempt
 from firesteel.capture.locks import Hold
 from firesteel.capture.natives.table import Args, Kwargs, members, native
+from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
@@ -28,8 +28,7 @@ def _hold(tracer: Tracer, lock: Any) -> Hold:
     if tracer.locks is None:
         raise Break("native-call", "a lock is used")
     if id(lock) not in tracer.locks:
-        name = tracer.guards.origin(lock).name if tracer.heap.is_old(lock) else ""
-        tracer.locks[id(lock)] = Hold(name)
+        tracer.locks[id(lock)] = Hold(tracer.guards.origin(lock).read if tracer.heap.is_old(lock) else None)
     return tracer.locks[id(lock)]
 
 
@@ -105,13 +104,13 @@ def _current(tracer: Tracer, variable: Any) -> Any:
     def read() -> Any:
         origin = guards.origin(variable)
         found = heap.pending_field(variable, "value", variable.get(MISSING))
-        return guards.adopt(found, guards.load(f"{origin.name}.get(MISSING)"), f"{origin.path}.get()")
+        return guards.adopt(found, guards.load(origin.read.method("get", MISSING)), f"{origin.path}.get()")
 
     return heap.read_field(variable, "value", read)
 
 
 def _default(variable: Any) -> Any:
-    return attempt(contextvars.Context().run, LookupError, variable.get)
+    return attempt(contextvars.Context().run, LookupError, MISSING, variable.get)
 
 
 @native("_contextvars.ContextVar.get")

@@ -10,7 +10,7 @@ from firesteel.core.layout import Spec
 from firesteel.core.wrappers import BackwardSpec, NodeSpec, SavedValues
 from firesteel.torch_private import autograd
 from firesteel.tracing.autodiff.backward_trace import BackwardTrace
-from firesteel.tracing.autodiff.conditions import backward_conditions
+from firesteel.tracing.autodiff.conditions import backward_checks
 from firesteel.tracing.autodiff.joint import Joint
 from firesteel.tracing.autodiff.nodes import TracedNode
 from firesteel.tracing.recording.gradients import edge_of
@@ -30,12 +30,10 @@ def describe_backward(
     variables = {name: f"call.args[{i}]" for i, name in enumerate(rec.inputs.variables)}
     for level, inputs in enumerate((*node.earlier, trace.inputs)):
         variables |= {name: f"bound[{level}][{i}]" for i, name in enumerate(inputs.variables)}
-    fits = None
-    if templates := backward_conditions(trace, variables, joint.checked_sizes):
-        # Python may compare identities, and so needs the user's own objects.
-        originals = {name: f"call.original({i})" for i, name in enumerate(rec.inputs.variables) if node.has_python}
-        checks = [f"if not ({template}): return False".format_map(variables | originals) for template in templates]
-        fits = rec.names.function("fits", ["call", "bound"], [*checks, "return True"])
+    # Python may compare identities, and so needs the user's own objects.
+    originals = {name: f"call.original({i})" for i, name in enumerate(rec.inputs.variables) if node.has_python}
+    checks = backward_checks(trace, variables | originals, joint.checked_sizes)
+    fits = rec.names.function("fits", ["call", "bound"], [*checks, "return True"]) if checks else None
 
     used = _drop_unused_tensors(graph)
     lines, following = _graph_call(joint, node, trace, saved, used, recomputed), None

@@ -8,6 +8,10 @@ from torch import fx
 from torch.autograd.graph import GradientEdge
 
 from firesteel.core.emitter import define, tuple_text
+from firesteel.core.expressions import (
+    Expression,
+)
+from firesteel.core.guards import Condition
 from firesteel.core.wrappers import RealBackward
 from firesteel.torch_private import autograd
 from firesteel.tracing.autodiff.backward_trace import BackwardTrace, Outside
@@ -19,7 +23,6 @@ from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.emission import emit
 from firesteel.tracing.recording.gradients import edge_of, reachable
 from firesteel.tracing.recording.inputs import TensorInput
-from firesteel.tracing.recording.names import Condition
 
 # Eager reports these when backward runs, if it ever does, and so must the program.
 _ERRORS_OF_BACKWARD = ("modified by an inplace operation", "a second time", "is not implemented", "no autograd formula")
@@ -56,7 +59,7 @@ class Joint:
         self.outside: list[Outside] = []
         self.anchors: list[str | None] = []  # code for each output's memory, if the expected backward touches it
         self.copied: set[int] = set()  # the graph's inputs whose old contents each call keeps
-        self.checked_sizes: set[str] = set()  # the conditions on numbers that the forward checks
+        self.checked_sizes: set[Expression] = set()  # the conditions on numbers that the forward checks
         with rec.recording():
             self.results = ForwardResults(rec, outputs)
         self.differentiable = bool(self.results.roots)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from firesteel.core.emitter import Emitter
 from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import autograd, fakes
 from firesteel.torch_private.subclasses import is_wrapper
@@ -13,7 +14,6 @@ from firesteel.tracing.recording import control, draws, dropout, gradients, nati
 from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import Inputs
-from firesteel.tracing.recording.names import Names
 from firesteel.tracing.recording.trees import leaves
 
 aten = torch.ops.aten
@@ -50,7 +50,7 @@ class Recorder:
         self.python = python
         self.dispatcher = OperatorDispatcher(self.callback)
         self.tape = self.dispatcher.tape
-        self.names = Names()
+        self.names = Emitter("t")
         self.inputs = Inputs(self.dispatcher, self.names, "i")
         self.bodies: list[control.TracedBody] = []  # the branches and loop bodies being traced, innermost last
         self.hooked: set[Any] = set()  # autograd nodes with a hook of the user's

@@ -7,16 +7,17 @@ algebra would change the rounding of floats. An integer whose expression grows l
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from firesteel.core.expressions import INFIX, Binding, Expression, Operation, call, expression_of
+from firesteel.core.guards import Condition, attempt
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC
 from firesteel.torch_private import symbolic
 from firesteel.tracing.recording.errors import GUESS, Unsupported
-from firesteel.tracing.recording.names import Condition, Names
 from firesteel.tracing.recording.tape import Node, Tape
 from firesteel.tracing.recording.trees import leaves
 
@@ -42,24 +43,9 @@ _IN_GRAPH: dict[Any, Any] = {
         for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
     },
 }
-_INFIX = {
-    **dict(zip("add sub mul truediv floordiv mod and_ or_".split(), "+ - * / // % & |".split())),
-    **dict(zip("eq ne lt le gt ge".split(), "== != < <= > >=".split())),
-}
-
-
-Source = Callable[[Names, set[Any]], str]
-"""Writes a symbol's value. The set holds the computed symbols that the text so far has assigned to variables."""
-
+_INFIX = {function: symbol for symbol, function in INFIX.items()}
+_ERRORS = (ArithmeticError, ValueError, TypeError)  # Conditions must not raise, so NaN stands for these.
 _COMPLAINTS = ("with symbolic sizes", "only concrete integers", "but got SymInt", "Expected Int but got", "isIntList")
-
-
-def attempt(function: Callable[..., Any], *args: Any) -> Any:
-    """For conditions, which must not raise: NaN stands for an error."""
-    try:
-        return function(*args)
-    except (ArithmeticError, ValueError, TypeError):
-        return math.nan
 
 
 class Symbols:
@@ -67,25 +53,25 @@ class Symbols:
         self.tape = tape
         self.env = symbolic.Environment(self._assume, self._guess)
         self.bindings: dict[Any, Node] = {}
-        self._sources: dict[Any, Source] = {}  # for the symbols that the inputs alone determine
+        self._sources: dict[Any, Expression] = {}  # for the symbols that the inputs alone determine
         self._nodes: dict[Any, Node] = {}
         self._derived: dict[Any, tuple[Node, Any]] = {}
         self._abbreviations: dict[Any, Any] = {}
         self._branch_facts: list[Any] = []
-        self._pinned: list[tuple[Source, float]] = []
+        self._pinned: list[tuple[Expression, float]] = []
         self._symbols_seen = 0
         self._message: str | None = None
         self._deciding = False
 
-    def add_input(self, value: int | float, path: str, *, is_size: bool) -> tuple[Any, Node]:
-        """A symbol, and its placeholder, for the number at `path`."""
-        number = self._backed(value, lambda names, assigned: path, is_size)
+    def add_input(self, value: int | float, read: Expression, path: str, *, is_size: bool) -> tuple[Any, Node]:
+        """A symbol, and its placeholder, for the number that conditions find by `read` and generated code at `path`."""
+        number = self._backed(value, read, is_size)
         node = self.tape.placeholder(number, path)
         if isinstance(number, SYMBOLIC):
             self.bindings[number.node.expr] = node
         return number, node
 
-    def _backed(self, value: int | float, source: Source, is_size: bool = False) -> Any:
+    def _backed(self, value: int | float, source: Expression, is_size: bool = False) -> Any:
         if not -(2**63) < value < 2**63 and (type(value) is int or not math.isfinite(value)):
             self._pinned.append((source, value))
             return value
@@ -196,7 +182,7 @@ class Symbols:
             operand = self._node(expr)
             known = self._abbreviations[expr] = self.env.abbreviate(expr)
             if self.is_backed(known):
-                self._sources[known.node.expr] = functools.partial(self._print, expr)
+                self._sources[known.node.expr] = Binding(f"number_{known.node.expr}", self._expression(expr))
             self.bind(known, self.tape.append(operator.add, (operand, 0), {}, known))
         if is_size:
             self.env.raise_lower_bound(known.node.expr, 0)
@@ -213,21 +199,19 @@ class Symbols:
             value = op(*[a.node.hint if isinstance(a, SYMBOLIC) else a for a in args])
         else:
             samples = ([_kind(a)(sample) if isinstance(a, SYMBOLIC) else a for a in args] for sample in (1, 2.5, 0.5))
-            value = next((v for sample in samples if (v := attempt(op, *sample)) is not math.nan), math.nan)
+            value = next(
+                (v for sample in samples if (v := attempt(op, _ERRORS, math.nan, *sample)) is not math.nan), math.nan
+            )
         kind = type(value)
         if kind not in (bool, int, float):
             raise Unsupported("unsupported-operator", f"{op.__name__} of a varying number gives a {kind.__name__}")
         if backed:
-            exprs = [a.node.expr if isinstance(a, SYMBOLIC) else a for a in args]
-
-            def source(names: Names, assigned: set[Any]) -> str:
-                texts = [self._print(expr, names, assigned) for expr in exprs]
-                return f"{names.of(attempt)}({names.of(op)}, {', '.join(texts)})"
-
+            source = call(attempt, op, _ERRORS, math.nan, *map(self.expression, args))
             number = self._backed(int(value) if kind is bool else value, source)
             if not isinstance(number, SYMBOLIC):
                 return number
             self.env.computed.add(number.node.expr)
+            self._sources[number.node.expr] = Binding(f"number_{number.node.expr}", source)
             number = number == 1 if kind is bool else number
         else:
             number = self.env.unbacked(kind, least)
@@ -316,44 +300,35 @@ class Symbols:
             return False
         return True
 
-    def conditions(self, names: Names) -> Iterator[Condition]:
+    def conditions(self) -> Iterator[Condition]:
         """Everything assumed so far about the numbers that come from inputs."""
         for source, value in self._pinned:
-            yield Condition(f"repr({source(names, set())}) == {repr(value)!r}", f"a number is {value}")
+            yield Condition(call(repr, source).equals(repr(value)), f"a number is {value}")
         for symbol, source in self._sources.items():
             if symbol.is_integer:
                 for bound, relation in zip(self.env.bounds(symbol), (">=", "<=")):
                     if bound is not None:
-                        test = f"{relation} {bound}"
-                        yield Condition(f"{source(names, set())} {test}", f"a size or number {test}")
+                        yield Condition(Operation(relation, source, bound), f"a size or number {relation} {bound}")
         for guard in self.env.guards:
             if guard.expr.free_symbols:
-                yield Condition(self._print(guard.expr, names, set()), f"sizes and numbers satisfy {guard.expr}")
+                yield Condition(self._expression(guard.expr), f"sizes and numbers satisfy {guard.expr}")
 
-    def text(self, number: Any, names: Names) -> str:
-        """A template for a number that the inputs determine."""
-        return self._print(number.node.expr if isinstance(number, SYMBOLIC) else number, names, set())
+    def expression(self, number: object) -> Expression:
+        """How conditions compute a number that the inputs determine."""
+        return self._expression(number.node.expr) if isinstance(number, SYMBOLIC) else expression_of(number)
 
-    def _print(self, expr: Any, names: Names, assigned: set[Any]) -> str:
-        """A computed symbol is written out once, where Python first evaluates it, and is a variable from then on."""
-        constant = symbolic.constant_of(expr) if hasattr(expr, "free_symbols") else expr
-        if constant is not None or expr is None:
-            return repr(constant) if type(constant) is not float or math.isfinite(constant) else f"float('{constant}')"
-        if expr in assigned:
-            return f"number_{expr}"
-        if expr in self.env.computed:
-            assigned.add(expr)
-            return f"(number_{expr} := {self._sources[expr](names, assigned)})"
+    def _expression(self, expr: Any) -> Expression:
+        if (constant := symbolic.constant_of(expr)) is not None:
+            return expression_of(constant)
         if expr.is_Symbol:
-            return self._sources[expr](names, assigned)
+            return self._sources[expr]
         function, parts = symbolic.operands_of(expr)
         if function is None:
             raise Unsupported("unsupported-operator", f"no guard can be written for {expr}")
-        texts = [self._print(part, names, assigned) for part in parts]
-        if function.__name__ in _INFIX:
-            return "(" + f" {_INFIX[function.__name__]} ".join(texts) + ")"
-        call = {torch.sym_max: "max", torch.sym_min: "min"}.get(function) or names.of(function)
-        return f"{call}({', '.join(texts)})"
+        operands = list(map(self._expression, parts))
+        if function in _INFIX:
+            return functools.reduce(functools.partial(Operation, _INFIX[function]), operands)
+        return call({torch.sym_max: max, torch.sym_min: min}.get(function, function), *operands)
 
 
 def symbols_in(result: Any) -> set[Any]:

@@ -6,12 +6,10 @@ stands, so does every lookup that was made in the class.
 
 import ctypes
 import types
-from typing import Any
 
-from firesteel.interpreter import Host
-
-lookup = Host().class_attribute
 _TAG_OFFSET = 48 * ctypes.sizeof(ctypes.c_void_p)
+_mro = type.__dict__["__mro__"].__get__
+_entries = type.__dict__["__dict__"].__get__
 
 
 def module_of(cls: type) -> str:
@@ -20,7 +18,16 @@ def module_of(cls: type) -> str:
 
 
 def defines(cls: type, name: str) -> bool:
-    return name in type.__dict__["__dict__"].__get__(cls)
+    return name in _entries(cls)
+
+
+def class_entry(cls: type, name: str, after: type | None, absent: object) -> object:
+    """The raw entry for `name` along the MRO of `cls`, past the class `after` if there is one."""
+    mro = _mro(cls) or cls.__mro__  # a few native types are made ready on first use
+    for base in mro if after is None else mro[mro.index(after) + 1 :]:
+        if name in (entries := _entries(base)):
+            return entries[name]
+    return absent
 
 
 def _tag(cls: type) -> ctypes.c_uint:
@@ -50,24 +57,24 @@ _TAGS_WORK = _tags_work()
 class ClassGuard:
     """The lookups that a trace made in one class. They hold if `tag.value == checked or recheck()`."""
 
-    __slots__ = ("changed", "checked", "cls", "defined", "found", "mro", "tag")
+    __slots__ = ("absent", "changed", "checked", "cls", "defined", "found", "mro", "tag")
 
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
-        self.mro = type.__dict__["__mro__"].__get__(cls)
-        self.found: dict[tuple[str, type | None], Any] = {}
+    def __init__(self, cls: type, absent: object) -> None:
+        self.cls, self.absent = cls, absent
+        self.mro = _mro(cls)
+        self.found: dict[tuple[str, type | None], object] = {}  # by name and `after`; it may be `absent`
         self.defined: dict[str, bool] = {}
-        self.tag: Any = _tag(cls) if _TAGS_WORK else types.SimpleNamespace(value=0)
+        self.tag = _tag(cls) if _TAGS_WORK else types.SimpleNamespace(value=0)
         self.checked = -1
         self.changed = "__mro__"
 
     def recheck(self) -> bool:
         _assign_tag(self.cls)
         tag = self.tag.value
-        if type.__dict__["__mro__"].__get__(self.cls) != self.mro:
+        if _mro(self.cls) != self.mro:
             return False
         for (name, after), expected in self.found.items():
-            if lookup(self.cls, name, after) is not expected:
+            if class_entry(self.cls, name, after, self.absent) is not expected:
                 self.changed = name
                 return False
         for name, present in self.defined.items():
