@@ -31,7 +31,7 @@ Operations, with `dtype` the type of the result:
     accumulate        as store, but adds to what is there
     check             args: (ok,); attr: an error code. If `ok` is false the kernel goes on, safely, and in the end
                       reports that code, or the code of any other failed check
-    reduce            args: (value,); attr: one of `REDUCTIONS`. Long float sums must be as accurate as a pairwise or
+    reduce            args: (value,); attr: a key of `COMBINERS`. Long float sums must be as accurate as a pairwise or
                       blocked sum; max and min propagate NaN, and on bool are or and and
     cast              as `Tensor.to`, bit for bit; a narrow float is cast only to or from float32
     bitcast           between types of one width
@@ -65,7 +65,8 @@ ITEM_SIZES = {
     **dict.fromkeys(("uint64", "int64", "float64"), 8),
 }
 
-REDUCTIONS = ("sum", "prod", "max", "min")
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+"""The operation that each kind of reduction repeats."""
 MATH = frozenset(
     "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc lgamma "
     "pow atan2 hypot fmod".split()
@@ -206,24 +207,24 @@ def constant(instruction: Instruction) -> bool | int | float:
     return float.fromhex(value) if isinstance(value, str) else value
 
 
-def _size_text(size: KernelSize) -> str:
+def size_text(size: KernelSize) -> str:
     return f"s{size.position}" if isinstance(size, Scalar) else str(size)
 
 
 def _layout_text(layout: Layout) -> str:
-    sizes, strides = (", ".join(map(_size_text, sizes)) for sizes in (layout.sizes, layout.strides))
-    return f"{layout.dtype}[{sizes}] strides [{strides}] offset {_size_text(layout.offset)}"
+    sizes, strides = (", ".join(map(size_text, sizes)) for sizes in (layout.sizes, layout.strides))
+    return f"{layout.dtype}[{sizes}] strides [{strides}] offset {size_text(layout.offset)}"
 
 
 def _loops_text(extents: tuple[KernelSize, ...], first: int) -> str:
-    loops = ", ".join(f"i{first + k} < {_size_text(extent)}" for k, extent in enumerate(extents))
+    loops = ", ".join(f"i{first + k} < {size_text(extent)}" for k, extent in enumerate(extents))
     return f"for {loops}:" if loops else "once:"
 
 
 def _affine_text(index: Affine) -> str:
-    terms = [f"i{k}" if step == 1 else f"{_size_text(step)}*i{k}" for k, step in enumerate(index.strides) if step != 0]
+    terms = [f"i{k}" if step == 1 else f"{size_text(step)}*i{k}" for k, step in enumerate(index.strides) if step != 0]
     if index.offset != 0 or not terms:
-        terms.append(_size_text(index.offset))
+        terms.append(size_text(index.offset))
     return " + ".join(terms)
 
 

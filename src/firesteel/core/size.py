@@ -57,7 +57,7 @@ class Polynomial:
         terms: dict[Monomial, int] = {}
         for left, left_factor in self.terms.items():
             for right, right_factor in _terms(other).items():
-                monomial = tuple(sorted(left + right, key=_symbol_text)) if right else left
+                monomial = tuple(sorted(left + right, key=lambda part: part.text)) if right else left
                 terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
         return _from_terms(terms)
 
@@ -97,10 +97,6 @@ TracedSize: TypeAlias = int | torch.SymInt
 
 def _folded(op: str, operands: Iterable[object]) -> Expression:
     return functools.reduce(functools.partial(Operation, op), map(expressions.expression_of, operands))
-
-
-def _symbol_text(symbol: Symbol) -> str:
-    return symbol.text
 
 
 def _grade(monomial: Monomial) -> tuple[int, list[str]]:

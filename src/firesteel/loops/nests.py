@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from firesteel.core.expressions import Operation
-from firesteel.core.ir import ITEM_SIZES, Instruction
+from firesteel.core.ir import COMBINERS, ITEM_SIZES, Instruction
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import Index, Quotient, Variable, counters
 from firesteel.core.loop_body.program import Address, BodyBuilder, Value, index_of
-from firesteel.core.loop_body.tensors import COMBINERS, Buffer, Loop, replace_at
+from firesteel.core.loop_body.tensors import Buffer, Loop, replace_at
 from firesteel.core.size import Size, divide_exactly, hint, symbol
 from firesteel.loops.groups import FusionGroup, Member, Variables, coverage, member
 

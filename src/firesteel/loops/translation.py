@@ -14,12 +14,7 @@ from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
 from firesteel.core.loop_body.program import CannotLower, Runtime, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
-from firesteel.loops.calls import (
-    Claimed,
-    ScalarArguments,
-    Statement,
-    function_text,
-)
+from firesteel.loops.calls import Claimed, ScalarArguments, Statement, function_text
 from firesteel.loops.claims import allocate_results, prepare_operand
 from firesteel.loops.device import Claim, Device, DeviceFinder
 from firesteel.loops.outputs import finish

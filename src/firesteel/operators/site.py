@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from firesteel.core.ir import COMBINERS
 from firesteel.core.layout import Layout, dense_strides, is_dense, same_strides, stride_order
 from firesteel.core.loop_body.indexing import ZERO, Index, counters
 from firesteel.core.loop_body.program import CannotLower, Value, arithmetic_type
-from firesteel.core.loop_body.tensors import COMBINERS, Body, Buffer, Loop, View
+from firesteel.core.loop_body.tensors import Body, Buffer, Loop, View
 from firesteel.core.size import Size, hint, product
 
 Position = Sequence[Index]

@@ -18,9 +18,6 @@ from firesteel.core.size import Size, hint, product
 
 T = TypeVar("T")
 
-COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
-"""The operation that each kind of reduction repeats."""
-
 
 @dataclass(eq=False, repr=False)
 class Buffer:

@@ -10,7 +10,6 @@ from firesteel.core import ir
 _INFIX = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "add": "+", "sub": "-", "mul": "*", "rem": "%"}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _BUILTIN = ("where", "fma", "abs", "floor", "ceil")
-COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 def type_text(dtype: str) -> str:

@@ -5,6 +5,7 @@ from torch import fx
 
 from firesteel.core import ir
 from firesteel.core.code import SCALE_BLOCK, GpuTarget, LibraryCall
+from firesteel.core.registry import lookup
 from firesteel.loops.device import Claim, Operand
 from firesteel.torch_private.schemas import positional
 
@@ -15,15 +16,15 @@ _RESULT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def claim(node: fx.Node, target: GpuTarget) -> Claim | None:
     """Asking for the hardware's layouts lets the kernels that cast the operands write those directly."""
-    name = str(node.target)
-    if name not in ("aten._scaled_mm.default", "firesteel.block_scaled_mm.default"):
+    routine = lookup(node.target).routine
+    if routine not in ("scaled_gemm", "block_scaled_gemm"):
         return None
     a, b, scale_a, scale_b, *rest = positional(node.target, node.args, node.kwargs)[0]
     formats = {a.meta["val"].dtype, b.meta["val"].dtype}
     if formats - {torch.float8_e5m2} != {torch.float8_e4m3fn} or node.meta["val"].dtype not in _RESULT_TYPES:
         return None
     operands = [Operand(a, _ROW_MAJOR), Operand(b, _COLUMN_MAJOR)]
-    if name == "firesteel.block_scaled_mm.default":
+    if routine == "block_scaled_gemm":
         if rest[0] != SCALE_BLOCK or target.capability != _BLOCK_SCALES or not _has_block_scales():
             return None
         widths = [each.meta["val"].shape[1] for each in (b, scale_b)]

@@ -117,7 +117,7 @@ class _Writer:
         size, block = self._sizes[loop], self._tiling.blocks[loop]
         if isinstance(size, int):
             return str(-(-size // block))
-        return _size_text(size) if block == 1 else f"(({_size_text(size)} + {block - 1}) // {block})"
+        return ir.size_text(size) if block == 1 else f"(({ir.size_text(size)} + {block - 1}) // {block})"
 
     def _counters(self, tile: str | None, loops: Sequence[int]) -> None:
         """Defines the counters of `loops` from the number of a tile; None stands for the only tile."""
@@ -151,7 +151,7 @@ class _Writer:
     def _bounds(self, axes: frozenset[int]) -> list[str]:
         """The conditions under which a place in the tile is an iteration."""
         return [
-            f"(i{axis} < {_size_text(size)})"
+            f"(i{axis} < {ir.size_text(size)})"
             for axis in sorted(axes)
             if not isinstance(size := self._sizes[axis], int) or size % self._tiling.blocks[axis]
         ]
@@ -164,7 +164,7 @@ class _Writer:
             for number, step in reductions:
                 start = constant(operations.identity(step.attr, step.dtype), step.dtype, self._shape(everything))
                 self._line(f"v{number} = {start}")
-            turns = (f"i{self._outer[-1]}", _size_text(self._kernel.outer[-1])) if self._tiling.shares > 1 else ()
+            turns = (f"i{self._outer[-1]}", ir.size_text(self._kernel.outer[-1])) if self._tiling.shares > 1 else ()
             loop = self._loop(f"step{numbered[0][0]}", self._inner, *turns)
         with loop:
             for number, step in numbered:
@@ -176,12 +176,12 @@ class _Writer:
                     neutral = constant(operations.identity(step.attr, step.dtype), step.dtype)
                     term = f"tl.where({' & '.join(inside)}, {term}, {neutral})"
                 if not self._resident:
-                    term = operations.apply(operations.COMBINERS[step.attr], step.dtype, [f"v{number}", term])
+                    term = operations.apply(ir.COMBINERS[step.attr], step.dtype, [f"v{number}", term])
                 elif everything and self._values[step.args[0]].axes != everything:
                     term = f"tl.broadcast_to({term}, {self._shape(everything)})"
                 self._line(f"v{number} = {term}")
         for number, step in reductions:
-            combined = operations.apply(operations.COMBINERS[step.attr], step.dtype, "ab")
+            combined = operations.apply(ir.COMBINERS[step.attr], step.dtype, "ab")
             combine = self._helper(f"{step.attr}_{step.dtype}", "ab", [f"return {combined}"])
             for axis in sorted(row, reverse=True):
                 self._line(f"v{number} = tl.reduce(v{number}, {self._axes.index(axis)}, {combine}, keep_dims=True)")
@@ -202,13 +202,13 @@ class _Writer:
     def _affine(self, index: ir.Affine) -> TritonValue:
         moving = [loop for loop, stride in enumerate(index.strides) if stride != 0]
         terms = [
-            f"i{loop}" + ("" if index.strides[loop] == 1 else f" * {_size_text(index.strides[loop])}")
+            f"i{loop}" + ("" if index.strides[loop] == 1 else f" * {ir.size_text(index.strides[loop])}")
             for loop in moving
         ]
         if isinstance(index.offset, int) and not terms:
             terms.append(constant(index.offset, self._index_type))
         elif index.offset != 0:
-            terms.append(_size_text(index.offset))
+            terms.append(ir.size_text(index.offset))
         return TritonValue(" + ".join(terms), self._index_type, self._tiled(moving))
 
     def _instruction(self, number: int, step: ir.Instruction, loops: Sequence[int]) -> None:
@@ -330,10 +330,6 @@ class _Writer:
         buffers = self._kernel.buffers
         may_alias = buffers[load.buffer] == buffers[store.buffer] and load.index.strides == store.index.strides
         return may_alias and math.prod(self._shape(loaded.axes)) < WARP * self._tiling.warps
-
-
-def _size_text(size: ir.KernelSize) -> str:
-    return f"s{size.position}" if isinstance(size, ir.Scalar) else str(size)
 
 
 def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:

@@ -20,18 +20,13 @@ from torch import Tensor, fx
 from firesteel.core import faults, logs
 from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.nodes import argument
+from firesteel.core.registry import lookup
 from firesteel.torch_private.cuda import copy_each, current_stream, storage_users
 
 Run = Callable[..., Sequence[Any]]
 _GPU = "cuda"
 _MOST_SIGNATURES = 16
 _MOST_RECORDINGS = 24
-_ATTENTION_BACKWARDS = frozenset(
-    f"aten.{family}_{kernel}_attention_backward.default"
-    for family in ("", "_scaled_dot_product")
-    for kernel in ("flash", "efficient", "cudnn")
-)
-_SYNCHRONISING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _capture_lock = threading.Lock()
 
 
@@ -65,13 +60,13 @@ def _obstacle(graph: fx.Graph) -> str | None:
         tensors = _tensors(node.meta.get("val"))
         # Attention returns its generator's state beside its results, and only its backward reads that.
         if tensors and tensors[0].device.type != _GPU and tensors[0].numel() and node.target is not operator.getitem:
-            if node.op != "placeholder" or not all(str(user.target) in _ATTENTION_BACKWARDS for user in node.users):
+            if node.op != "placeholder" or not all(lookup(user.target).reads_host_state for user in node.users):
                 return f"{node.name} is on the CPU"
         if any(tensor.layout != torch.strided for tensor in tensors):
             return f"{node.name} is not a dense tensor"
         if hasattr(node.target, "namespace") and node.target.namespace not in ("aten", "prims", "firesteel"):
             return f"{node.target} may do more than launch kernels"
-        if _SYNCHRONISING.intersection(getattr(node.target, "tags", ())) and not _indexes_by_integers(node):
+        if lookup(node.target).data_dependent and not _indexes_by_integers(node):
             return f"{node.target} waits for the GPU"
     return None
 
