@@ -15,6 +15,7 @@ from firesteel.api.native import NativeBackend
 from firesteel.api.options import Options
 from firesteel.artifact.segment import LinkedForward, LinkedSegment
 from firesteel.capture import modes
+from firesteel.capture.guards import show
 from firesteel.capture.history import History
 from firesteel.capture.loops import Site
 from firesteel.capture.segment import Trace, segment_function
@@ -24,6 +25,7 @@ from firesteel.core.breaks import BreakSite
 from firesteel.core.code import GraphCode
 from firesteel.core.collection import without_collection
 from firesteel.core.graphs import Backend, CompiledGraph
+from firesteel.core.guards import GuardedFunction
 from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.core.starts import Start
 from firesteel.core.wrappers import BackwardSpec, RealBackward
@@ -50,7 +52,7 @@ class Pipeline:
 
         trace = capture(start, history, self._long_loops, report)
         if trace.joint is None:
-            return load(LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial))
+            return load(LinkedSegment(segment_function(trace), trace.trivial))
         with modes.set_aside(), autodiff.neutral_modes():
             graph, split = partition(trace.joint, options.optimise)
             plan = schedule(graph, backend)
@@ -67,12 +69,15 @@ class Pipeline:
         self._histories: dict[object, History] = {}  # which sizes and numbers have varied, for each start
         self._long_loops: set[Site] = set()
 
-    def accelerate(self, run: Callable[..., object], text: str) -> Callable[..., object]:
+    def show(self, found: object) -> str:
+        return show(found)
+
+    def accelerate(self, run: Callable[..., object], function: GuardedFunction) -> Callable[..., object]:
         if importlib.util.find_spec("llvmlite") is None:
             return run
         from firesteel.devices.cpu.checks import accelerate
 
-        return accelerate(run, text, builtin)
+        return accelerate(run, function, builtin)
 
 
 def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, passes.Partition | None]:
@@ -106,7 +111,7 @@ def link(
     assert trace.joint is not None
     wrapper = autodiff.describe(trace.joint, split.saved, split.backward) if split else autodiff.describe(trace.joint)
     forward = LinkedForward(wrapper, code, graph, custom_calls(graph))
-    return LinkedSegment(segment_function(trace), trace.guards.checks, trace.trivial, forward)
+    return LinkedSegment(segment_function(trace), trace.trivial, forward)
 
 
 @events.stage("code generation")

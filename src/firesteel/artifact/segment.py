@@ -1,13 +1,12 @@
 """The whole compilation of one segment, before it is loaded."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import fx
 
 from firesteel.core.code import GraphCode
-from firesteel.core.emitter import PythonFunction
 from firesteel.core.graphs import CompiledGraph
+from firesteel.core.guards import GuardedFunction
 from firesteel.core.wrappers import WrapperSpec
 
 
@@ -28,8 +27,7 @@ class LinkedForward:
 class LinkedSegment:
     """`function` checks the guards, calls `forward` if there are tensor operations, and commits the effects."""
 
-    function: PythonFunction
-    checks: Sequence[object]
+    function: GuardedFunction
     trivial: bool  # whether it does nothing but reach a break, and so counts as no compilation
     forward: LinkedForward | None = None
 

@@ -78,7 +78,7 @@ class Guards:
     """`is_placeholder` tells which tensors and symbols belong to the trace itself, not to the outside."""
 
     def __init__(self, history: History, is_placeholder: Callable[[Any], bool]) -> None:
-        self.emitter = Emitter(MISSING=MISSING, **_NAMED)  # of the code that follows the guards
+        self.emitter = Emitter("k", MISSING=MISSING, **_NAMED)  # of the code that follows the guards
         self.history = history
         self.where: Callable[[], SourceLine | None] = lambda: None
         self.origins: dict[int, Origin] = {}

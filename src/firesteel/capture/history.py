@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.values import identical
+from firesteel.core.guards import identical
 
 _MARKS = (
     "_firesteel_dynamic_dims",

@@ -44,7 +44,7 @@ class Emitter:
     The user's values reach the text only as `repr` of an exact builtin scalar. All else is a named constant.
     """
 
-    def __init__(self, prefix: str = "k", **helpers: object) -> None:
+    def __init__(self, prefix: str = "k", /, **helpers: object) -> None:
         self.constants: dict[str, object] = dict(helpers)
         self._prefix = prefix
         self._names = {id(value): name for name, value in helpers.items()}

@@ -110,7 +110,8 @@ class Dispatcher:
             if type(result) is Failed:
                 return self._replay_failed(point, start, result.error, result.custom_calls)
             if type(result) is Miss:
-                return self._run_uncompiled(point, start, result.found if result.index < 0 else None)
+                foreseen = result.found if result.index < 0 and isinstance(result.found, BaseException) else None
+                return self._run_uncompiled(point, start, foreseen)
             result = self._interpreter.step(result)
             if type(result) is not Paused:
                 break
@@ -144,11 +145,9 @@ class Dispatcher:
                     if type(result := segment.run(*start.arguments())) is not Miss:
                         return result
                     guard = segment.checks[result.index]
-                    line, why = (
-                        guard.line or self._interpreter.line(start),
-                        guard.explain(self._compiler.show(result.found)),
-                    )
-                    missed[id(segment)] = events.Recompiled(*line, why)
+                    line = guard.line or self._interpreter.line(start)
+                    why = guard.explain(self._compiler.show(result.found))
+                    missed[id(segment)] = events.Recompiled(line[0], line[1], why)
             with _lock:
                 if point.segments is not known:
                     continue

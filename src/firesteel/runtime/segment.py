@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import fx
 
 from firesteel.artifact.segment import LinkedSegment
-from firesteel.capture.guards import Check, Miss, show
 from firesteel.core.code import GraphCode
 from firesteel.core.emitter import define
 from firesteel.core.graphs import CompiledGraph
+from firesteel.core.guards import Guard, GuardedFunction, Miss
 from firesteel.core.starts import Paused
 from firesteel.runtime import generators
 from firesteel.runtime.autograd import BackwardCompiler, load_wrapper
@@ -35,14 +35,14 @@ class Segment:
     """`run` returns the call's result, or one of the `SIGNALS`."""
 
     run: Callable[..., Any]
+    function: GuardedFunction  # what `run` was defined from
     text: str
-    checks: list[Check]
     trivial: bool
     graphs: list[LabelledGraph]  # for reports; each backward joins once it is compiled
 
-    def explain(self, miss: Miss) -> str:
-        check = self.checks[miss.index]
-        return f"{check.subject} was {check.expected}, and is now {show(miss.found)}"
+    @property
+    def checks(self) -> list[Guard]:
+        return self.function.guards
 
 
 def load(
@@ -60,4 +60,6 @@ def load(
         graphs.append(("forward", forward.graph, compiled))
         helpers["program"] = load_wrapper(forward.wrapper, compiled, backwards)
         helpers["failed"] = functools.partial(Failed, custom_calls=forward.custom_calls)
-    return Segment(define(linked.function, **helpers), linked.function.text, linked.checks, linked.trivial, graphs)
+    function = replace(linked.function, constants={**linked.function.constants, **helpers})
+    python = function.python()
+    return Segment(define(python), function, python.text, linked.trivial, graphs)

@@ -21,7 +21,7 @@ def overlap_conditions(rec: Recorder) -> list[Condition]:
 
 
 def backward_checks(trace: BackwardTrace, variables: Mapping[str, str], checked: Collection[Expression]) -> list[str]:
-    """Lines that return something false unless a backward fits. `checked` are the tests of sizes that the forward has made."""
+    """Lines that return something false unless a backward fits. The forward has made the size tests in `checked`."""
     tests = [condition.test for _, condition in trace.inputs.final_conditions()]
     tests += [test for test in size_conditions(trace.rec, variables) if test not in checked]
     lines = guard_lines(with_definitions(map(Guard, tests)), trace.rec.names, variables)

@@ -14,7 +14,7 @@ def accelerate(run: Callable[..., Any], function: GuardedFunction, builtin: Call
     Steps have no effects, so whenever the native check does not pass, `run` starts from the top and finds out why.
     """
     program = CheckProgram(function.parameters, function.steps[: function.leading])
-    emitter = Emitter(**function.constants, _check=program.finish(function.results, builtin), _original=run)
+    emitter = Emitter("k", **function.constants, _check=program.finish(function.results, builtin), _original=run)
     listed = ", ".join(function.parameters)
     entry = [
         f"if (_found := _check({listed})) is None: return _original({listed})",
