@@ -46,7 +46,7 @@ def read_graph(file: Reader, stored: Json) -> GraphCode:
         bound=stored["bound"],
         messages=stored["messages"],
         subgraphs=[read_graph(file, subgraph) for subgraph in stored["subgraphs"]],
-        kernels=[graphs.Kernel(name, tuple(operators), str) for name, operators in stored.get("kernels", ())],
+        kernels=[graphs.KernelInfo(name, tuple(operators), str) for name, operators in stored.get("kernels", ())],
         library_ops=stored.get("operators", ()),
     )
 

@@ -144,7 +144,7 @@ class GraphCode:
     bound: Sequence[tuple[str, int]]  # variables of the source, and their positions in `constants`
     messages: Sequence[str]  # of the error codes after `ir.ASSERTION`
     subgraphs: Sequence["GraphCode"]
-    kernels: Sequence[graphs.Kernel]
+    kernels: Sequence[graphs.KernelInfo]
     library_ops: Sequence[str]
 
     def __str__(self) -> str:

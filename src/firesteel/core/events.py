@@ -39,7 +39,7 @@ class Recompiled:
 
 @dataclass(frozen=True)
 class Launched:
-    """One run of a `graphs.Kernel`."""
+    """One run of a `graphs.KernelInfo`."""
 
     kernel: Any
     seconds: float

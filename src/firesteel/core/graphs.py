@@ -30,8 +30,8 @@ from torch import fx
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """One launch of generated code."""
+class KernelInfo:
+    """What reports say about one launch of generated code."""
 
     name: str
     operators: tuple[str, ...]
@@ -46,7 +46,7 @@ class CompiledGraph:
     """
 
     run: Callable[..., Sequence[Any]]
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[KernelInfo, ...] = ()
     library_ops: frozenset[str] = frozenset()
     consume: Callable[[list[Any]], Sequence[Any]] | None = None
 

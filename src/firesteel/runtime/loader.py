@@ -53,7 +53,7 @@ def _observed(code: GraphCode, linked: Sequence[LoadedRun]) -> list[LoadedRun]:
     return runs
 
 
-def _run_observed(launches: Sequence[tuple[LoadedRun, graphs.Kernel]], device: str, *arguments: object) -> int:
+def _run_observed(launches: Sequence[tuple[LoadedRun, graphs.KernelInfo]], device: str, *arguments: object) -> int:
     for launch, kernel in launches:
         with torch.profiler.record_function(f"firesteel::{kernel.name}"):
             start = _clock(device)
