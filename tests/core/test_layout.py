@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from firesteel.core.layout import Layout, Spec, byte_range, dense_strides, is_dense, span
+from firesteel.core.layout import Layout, Spec, dense_strides, is_dense, span
 
 
 def test_geometry_agrees_with_the_addresses_of_the_elements():
@@ -16,8 +16,6 @@ def test_geometry_agrees_with_the_addresses_of_the_elements():
             addresses = sorted(tensor.flatten().tolist())
             assert span(sizes, strides) == max(addresses, default=-1) + 1 == Spec.of(tensor).span
             assert is_dense(sizes, strides) == (addresses == list(range(len(addresses))))
-            start, end = byte_range(tensor)
-            assert end - start == 8 * span(sizes, strides)
 
 
 def test_a_layout_is_a_value():

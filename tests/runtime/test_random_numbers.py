@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.tracing.recording.trees import leaves
+from firesteel.core.trees import leaves
 
 BACKENDS = ["native", "aot_eager", "eager"]
 

@@ -171,14 +171,6 @@ def span(sizes: Sequence[N], strides: Sequence[N]) -> N:
     return last + 1
 
 
-def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address of a real tensor's first byte, and the one after its last."""
-    start = tensor.data_ptr()
-    return start, start + (
-        tensor.nbytes if tensor.is_contiguous() else span(tensor.shape, tensor.stride()) * tensor.itemsize
-    )
-
-
 def reshape_strides(
     sizes: Sequence[Size], strides: Sequence[Size], new_sizes: Sequence[Size]
 ) -> tuple[Size, ...] | None:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from firesteel.core.trees import leaves
 from firesteel.operators import lookup
 from firesteel.operators.decomposing import find_decomposition
-from firesteel.passes.values import SYMBOLIC, layout, leaves, symbols, tensors
+from firesteel.passes.values import SYMBOLIC, layout, symbols, tensors
 from firesteel.torch_private.rewriting import Interceptor, can_decompose, on_fake_tensors
 
 aten = torch.ops.aten

@@ -9,6 +9,7 @@ from torch import fx
 from firesteel.core import layout as layouts
 from firesteel.core.layout import Layout
 from firesteel.core.size import SYMBOLIC as SYMBOLIC
+from firesteel.core.trees import leaves
 from firesteel.torch_private.rewriting import expression
 from firesteel.torch_private.sizes import Expr
 
@@ -52,14 +53,6 @@ def key(item: Any) -> Any:
     if isinstance(item, (float, complex, slice)):
         return repr(item)
     return type(item), item
-
-
-def leaves(item: Any) -> Iterator[Any]:
-    if isinstance(item, (list, tuple)):
-        for part in item:
-            yield from leaves(part)
-    else:
-        yield item
 
 
 def tensors(item: Any) -> Iterator[torch.Tensor]:

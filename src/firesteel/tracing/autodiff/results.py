@@ -8,13 +8,13 @@ import torch
 
 from firesteel.core.emitter import tuple_text
 from firesteel.core.size import SYMBOLIC
+from firesteel.core.trees import leaves
 from firesteel.torch_private import autograd, tensor_state
 from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.inputs import TensorInput
 from firesteel.tracing.recording.memory import TracedStorage, TracedValue, has_value, value_of
 from firesteel.tracing.recording.tape import Node, ancestors
-from firesteel.tracing.recording.trees import leaves
 
 aten = torch.ops.aten
 

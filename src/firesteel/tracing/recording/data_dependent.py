@@ -9,12 +9,12 @@ import torch
 
 from firesteel.core.registry import recording
 from firesteel.core.size import TracedSize, identity
+from firesteel.core.trees import mapped
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.memory import value_of
 from firesteel.tracing.recording.tape import Node
-from firesteel.tracing.recording.trees import mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import OperatorDispatcher

@@ -10,6 +10,7 @@ import torch
 
 from firesteel.core.layout import Spec
 from firesteel.core.size import identity
+from firesteel.core.trees import leaves, mapped
 from firesteel.operators import lookup
 from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
@@ -20,7 +21,6 @@ from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import functional_twin
 from firesteel.tracing.recording.memory import Memory, TracedStorage, TracedValue, check_overlap, set_value, value_of
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Tape, ancestors
-from firesteel.tracing.recording.trees import leaves, mapped
 
 aten = torch.ops.aten
 

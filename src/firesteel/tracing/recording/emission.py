@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.core.trees import mapped
 from firesteel.torch_private.fx import graph_module
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, Tape, ancestors
-from firesteel.tracing.recording.trees import mapped
 
 aten = torch.ops.aten
 

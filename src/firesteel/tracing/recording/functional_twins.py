@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from firesteel.core.forking import fork_safe_lock
+from firesteel.core.trees import mapped
 from firesteel.operators import lookup
 from firesteel.torch_private.rewriting import Operator, schema
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.trees import mapped
 
 aten = torch.ops.aten
 

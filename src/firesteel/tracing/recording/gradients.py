@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.core.trees import leaves
 from firesteel.torch_private import autograd, global_state
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import is_history
 from firesteel.tracing.recording.memory import has_value, value_of
-from firesteel.tracing.recording.trees import leaves
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.recorder import Recorder

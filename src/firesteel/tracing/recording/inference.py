@@ -9,13 +9,13 @@ import torch
 from firesteel.core import faults
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC, hint, identity
+from firesteel.core.trees import leaves, mapped
 from firesteel.operators import lookup
 from firesteel.torch_private import fakes
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.trees import leaves, mapped
 
 aten = torch.ops.aten
 

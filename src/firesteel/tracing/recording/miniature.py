@@ -13,11 +13,11 @@ import torch
 from firesteel.core import faults
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC, TracedSize, hint, identity, times
+from firesteel.core.trees import leaves, mapped
 from firesteel.operators import lookup
 from firesteel.torch_private.fakes import plain_kernels
 from firesteel.torch_private.rewriting import Operator, schema
 from firesteel.torch_private.sizes import python_type_of
-from firesteel.tracing.recording.trees import leaves, mapped
 
 _PRIMES = [n for n in range(2, 200) if all(n % d for d in range(2, n))]
 _GAP = 211  # stands for a hole in memory; no size has it, so a result that depends on it does not factorise

@@ -12,11 +12,11 @@ import torch
 from firesteel.core import signatures
 from firesteel.core.registry import Function
 from firesteel.core.size import SYMBOLIC
+from firesteel.core.trees import leaves, mapped
 from firesteel.torch_private import fakes
 from firesteel.torch_private.sizes import python_type_of
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value, set_value, value_of
-from firesteel.tracing.recording.trees import leaves, mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.recorder import Recorder

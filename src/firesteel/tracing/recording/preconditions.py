@@ -11,12 +11,12 @@ import torch
 
 from firesteel.core.layout import dense_strides
 from firesteel.core.size import identity
+from firesteel.core.trees import mapped
 from firesteel.operators import lookup
 from firesteel.torch_private.rewriting import Operator
 from firesteel.torch_private.sizes import hint_of
 from firesteel.tracing.recording.errors import GUESS
 from firesteel.tracing.recording.memory import value_of
-from firesteel.tracing.recording.trees import mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import OperatorDispatcher

@@ -8,13 +8,13 @@ import torch
 from firesteel.core.layout import Spec, dense_strides
 from firesteel.core.registry import define, recording
 from firesteel.core.size import SYMBOLIC, TracedSize, identity
+from firesteel.core.trees import mapped
 from firesteel.torch_private import fakes
 from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording import miniature
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import in_grad_mode
 from firesteel.tracing.recording.memory import TracedStorage, check_overlap, has_value, value_of
-from firesteel.tracing.recording.trees import mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.dispatch import OperatorDispatcher

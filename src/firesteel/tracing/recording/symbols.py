@@ -16,10 +16,10 @@ from firesteel.core.expressions import INFIX, Binding, Expression, Operation, ca
 from firesteel.core.guards import Condition, attempt
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC
+from firesteel.core.trees import leaves
 from firesteel.torch_private import symbolic
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.tape import Node, Tape
-from firesteel.tracing.recording.trees import leaves
 
 aten = torch.ops.aten
 

@@ -10,10 +10,10 @@ import torch
 
 from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC
+from firesteel.core.trees import leaves, mapped
 from firesteel.operators import lookup
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording.inference import Inference
-from firesteel.tracing.recording.trees import leaves, mapped
 
 if TYPE_CHECKING:
     from firesteel.tracing.recording.symbols import Symbols
