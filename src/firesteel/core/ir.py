@@ -182,7 +182,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Routine:
-    """A step that a device claimed for code of its own, such as a matrix product.
+    """A step for which a device has code of its own, such as a matrix product.
 
     The buffer arguments are the operands, then the results.
     """

@@ -1,4 +1,4 @@
-"""The steps that are not loops: lines of Python, and routines that a device claimed."""
+"""The steps that are not loops: lines of Python, and the routines of a device."""
 
 import math
 import operator
@@ -10,7 +10,7 @@ import torch
 from firesteel.core import ir
 from firesteel.core.loop_body.tensors import Buffer, View
 from firesteel.core.size import Size
-from firesteel.loops.device import Claim
+from firesteel.loops.device import Match
 
 
 @dataclass(eq=False)
@@ -28,8 +28,8 @@ class Statement:
 
 
 @dataclass(eq=False)
-class Claimed:
-    claim: Claim
+class RoutineStep:
+    match: Match
     device: torch.device
     operands: list[View]
     results: list[View]
@@ -45,7 +45,7 @@ class Claimed:
 
     def routine(self, scalars: "ScalarArguments") -> ir.Routine:
         operands, results = (tuple(map(scalars.layout, views)) for views in (self.operands, self.results))
-        return ir.Routine(self.claim.name, self.claim.options, operands, results, scalars.dtypes)
+        return ir.Routine(self.match.name, self.match.options, operands, results, scalars.dtypes)
 
 
 class ScalarArguments:

@@ -12,7 +12,7 @@ from firesteel.core.ir import Kernel, Routine
 
 
 class Operand(NamedTuple):
-    """A tensor that a claimed step reads. Any strides may arrive, 0 included, unless it asks for a copy otherwise.
+    """A tensor that a routine reads. Any strides may arrive, 0 included, unless it asks for a copy otherwise.
 
     `order` asks for a dense tensor with these dimensions from outermost to innermost; `unit` only for stride 1 along
     that dimension.
@@ -24,8 +24,8 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Claim:
-    """A device's offer to compute a node itself. `name` and `options` (plain data) come back in a `Routine`.
+class Match:
+    """A node that a device has a routine for. `name` and `options` (plain data) come back in a `Routine`.
 
     The results are the tensors of the node's `meta["val"]`, in order, with Nones skipped. Each gets a dense layout in
     its entry of `orders`, or where there is none, the strides of `meta["val"]`. A native routine is launched like a
@@ -71,7 +71,7 @@ class Device(Protocol):
     tensor, memory is pooled, and `ordered` loops are cheap. Otherwise a run is one launch, every byte offset is 0 and
     every tensor has its buffer's dtype."""
 
-    def claim(self, node: fx.Node) -> Claim | None:
+    def match(self, node: fx.Node) -> Match | None:
         """Asked first, for every call of an ATen operator whose results are on this device."""
 
     def generate(self, runs: Sequence[Run], check_bounds: bool = False) -> Sequence[NativeRun | GpuRun]:
@@ -81,7 +81,7 @@ class Device(Protocol):
         """
 
     def function(self, routine: Routine) -> LibraryCall:
-        """For a claim that is not native. The call's results are copied if their strides are not the routine's."""
+        """For a match that is not native. The call's results are copied if their strides are not the routine's."""
 
     def source(self, code: Kernel | Routine) -> str:
         """The generated code, for people to read."""

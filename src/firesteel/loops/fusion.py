@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from firesteel.core.loop_body.tensors import Buffer, Loop
-from firesteel.loops.calls import Claimed, Statement
+from firesteel.loops.calls import RoutineStep, Statement
 from firesteel.loops.groups import FusionGroup, Member, member, split_at_divisions
 from firesteel.loops.state import Item
 
@@ -22,7 +22,7 @@ _RECENT_READERS = 3
 
 @dataclass(eq=False)
 class _Step:
-    work: FusionGroup | Statement | Claimed
+    work: FusionGroup | Statement | RoutineStep
     position: tuple[int, int]
     users: list["_Step"] = field(default_factory=list)
     merged_into: "_Step | None" = None
@@ -58,7 +58,7 @@ class _Fusion:
         self._barrier: list[_Step] = []
         self._updating = False
 
-    def add_call(self, call: Statement | Claimed) -> None:
+    def add_call(self, call: Statement | RoutineStep) -> None:
         step = self._append(call)
         self._record(step, self._producers(call.reads), call.reads, call.writes)
         if isinstance(call, Statement) and call.barrier:
@@ -85,7 +85,7 @@ class _Fusion:
             for producer in producers:
                 self._draw_in(producer, step)
 
-    def _append(self, work: FusionGroup | Statement | Claimed) -> _Step:
+    def _append(self, work: FusionGroup | Statement | RoutineStep) -> _Step:
         self.steps.append(_Step(work, (len(self.steps), next(self._clock))))
         return self.steps[-1]
 
@@ -131,7 +131,7 @@ class _Fusion:
             step.users += producer.users
 
 
-def fuse(items: Sequence[Item], is_host: Callable[[torch.device], bool]) -> list[FusionGroup | Statement | Claimed]:
+def fuse(items: Sequence[Item], is_host: Callable[[torch.device], bool]) -> list[FusionGroup | Statement | RoutineStep]:
     fusion = _Fusion(is_host)
     for rank, item in enumerate(items):
         if isinstance(item, Loop):

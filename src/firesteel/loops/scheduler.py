@@ -11,7 +11,7 @@ from firesteel.core import ir
 from firesteel.core.layout import is_dense, span
 from firesteel.core.loop_body.tensors import Buffer
 from firesteel.core.size import hint
-from firesteel.loops.calls import Claimed, ScalarArguments, Statement, conform_text
+from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, conform_text
 from firesteel.loops.device import DeviceFinder
 from firesteel.loops.emission import emit_kernel
 from firesteel.loops.fusion import fuse
@@ -80,7 +80,9 @@ def schedule_graph(
     )
 
 
-def _emit(work: Sequence[FusionGroup | Statement | Claimed], homes: dict[Buffer, Buffer]) -> list[Statement | _Launch]:
+def _emit(
+    work: Sequence[FusionGroup | Statement | RoutineStep], homes: dict[Buffer, Buffer]
+) -> list[Statement | _Launch]:
     last_read = {buffer: place for place, each in enumerate(work) for buffer in _reads_from_memory(each)}
     seen_by_python = {buffer for each in work if isinstance(each, Statement) for buffer in each.reads}
     names = (f"p{number}" for number in itertools.count())
@@ -93,7 +95,7 @@ def _emit(work: Sequence[FusionGroup | Statement | Claimed], homes: dict[Buffer,
 
         if isinstance(each, Statement):
             emitted += [each] if each.lines or each.conformed else []
-        elif isinstance(each, Claimed):
+        elif isinstance(each, RoutineStep):
             scalars, buffers = ScalarArguments(), each.reads + each.writes
             emitted.append(_Launch(each.routine(scalars), buffers, [0] * len(buffers), scalars, (each.operator,)))
         else:
@@ -110,7 +112,7 @@ def _kernel_launch(nest: Nest, host: bool) -> _Launch:
     return _Launch(kernel, buffers, [starts.get(buffer, 0) for buffer in buffers], scalars, nest.operators)
 
 
-def _reads_from_memory(work: FusionGroup | Statement | Claimed) -> Sequence[Buffer]:
+def _reads_from_memory(work: FusionGroup | Statement | RoutineStep) -> Sequence[Buffer]:
     if not isinstance(work, FusionGroup):
         return work.reads
     written = {each.store.buffer for each in work.members}

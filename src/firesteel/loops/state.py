@@ -14,13 +14,13 @@ from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.program import Runtime
 from firesteel.core.loop_body.tensors import Buffer, Loop, View, dtype_name
 from firesteel.core.size import Size, symbol
-from firesteel.loops.calls import Claimed, Statement, literal_text
+from firesteel.loops.calls import RoutineStep, Statement, literal_text
 from firesteel.loops.device import Device, DeviceFinder
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.symbols import SymbolScope, Undefined
 from firesteel.operators.site import Site
 
-Item = Loop | Statement | Claimed
+Item = Loop | Statement | RoutineStep
 
 
 def leaves(value: Any) -> list[Any]:

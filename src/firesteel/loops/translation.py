@@ -14,11 +14,11 @@ from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
 from firesteel.core.loop_body.program import CannotLower, Runtime, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
-from firesteel.loops.calls import Claimed, ScalarArguments, Statement, function_text
-from firesteel.loops.claims import allocate_results, prepare_operand
-from firesteel.loops.device import Claim, Device, DeviceFinder
+from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, function_text
+from firesteel.loops.device import Device, DeviceFinder, Match
 from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
+from firesteel.loops.routines import allocate_results, prepare_operand
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.state import GraphState, fill, leaves
 from firesteel.loops.symbols import SymbolScope, Undefined
@@ -218,8 +218,8 @@ class Translation(GraphState):
             return False
         try:
             site = self._site(node, tensors, operands)
-            claim = None if self._fused_random and _draws_in_loops(node) else device.claim(node)
-            results = self._claim(site, claim) if claim else self._lower(node, site, device)
+            match = None if self._fused_random and _draws_in_loops(node) else device.match(node)
+            results = self._match(site, match) if match else self._lower(node, site, device)
         except (CannotLower, Undefined):
             return False
         self.values[node] = fill(node.meta["val"], iter(results))
@@ -263,14 +263,14 @@ class Translation(GraphState):
         self._seeds[device] = buffer, used + 2
         return buffer.whole.narrow(0, used, 2)
 
-    def _claim(self, site: Site, claim: Claim) -> list[View]:
-        operands = [prepare_operand(site, operand, self.values[operand.node]) for operand in claim.operands]
-        results = allocate_results(site, claim)
-        step = Claimed(claim, site.device, operands, results, site.operator)
+    def _match(self, site: Site, match: Match) -> list[View]:
+        operands = [prepare_operand(site, operand, self.values[operand.node]) for operand in match.operands]
+        results = allocate_results(site, match)
+        step = RoutineStep(match, site.device, operands, results, site.operator)
         self.items += site.loops
-        if claim.library:
+        if match.library:
             self.library_ops.add(site.operator)
-        if claim.native:
+        if match.native:
             self.items.append(step)
         else:
             scalars = ScalarArguments()

@@ -24,7 +24,7 @@ from benchmarks import cuda_models
 from firesteel import float8
 from firesteel.core.code import LibraryCall
 from firesteel.devices.cuda.backend import CudaDevice
-from firesteel.loops.device import Claim, Operand
+from firesteel.loops.device import Match, Operand
 from firesteel.runtime import library
 
 _COSTLY = ("mm", "attention")
@@ -34,11 +34,11 @@ LOWERING_TESTS = "tests/operators/test_lowerings.py"
 class IdleDevice(CudaDevice):
     """Leaves the results of PyTorch's own products unwritten too, so that a model of any size costs nothing to run."""
 
-    def claim(self, node):
-        own = super().claim(node)
+    def match(self, node):
+        own = super().match(node)
         if own or not any(word in str(node.target) for word in _COSTLY):
             return own
-        return Claim("idle", tuple(map(Operand, node.all_input_nodes)), native=False)
+        return Match("idle", tuple(map(Operand, node.all_input_nodes)), native=False)
 
     def link(self, runs):
         return [functools.partial(_vouch, launch) for launch in super().link(runs)]

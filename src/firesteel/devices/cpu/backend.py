@@ -11,7 +11,7 @@ from firesteel.core.registry import lookup
 from firesteel.devices.cpu import bernoulli, gemm, jit, kernels
 from firesteel.devices.cpu.kernels import plan
 from firesteel.devices.cpu.targets import Target
-from firesteel.loops.device import Claim, Launch, Run
+from firesteel.loops.device import Launch, Match, Run
 
 _BRIEF_WORK = 2**16
 
@@ -25,10 +25,10 @@ class CpuDevice:
         """`load` makes code callable, for the choices that are made by timing it."""
         self.target, self._load = target, load
 
-    def claim(self, node: fx.Node) -> Claim | None:
+    def match(self, node: fx.Node) -> Match | None:
         if lookup(node.target).routine == "dropout_mask":
-            return bernoulli.claim(node)
-        return gemm.claim(node, self.target, self._load)
+            return bernoulli.match(node)
+        return gemm.match(node, self.target, self._load)
 
     def function(self, routine: ir.Routine) -> LibraryCall:
         if routine.name == bernoulli.NAME:

@@ -18,7 +18,7 @@ from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import I8, I32, I64, PTR, IRValue
-from firesteel.loops.device import Claim
+from firesteel.loops.device import Match
 
 NAME = "bernoulli"
 
@@ -32,12 +32,12 @@ _BLOCKS_AT_ONCE = 8  # They stay in the first-level cache.
 _LEFT, _NEXT, _WORDS = 8, 16, 24
 
 
-def claim(node: fx.Node) -> Claim | None:
+def match(node: fx.Node) -> Match | None:
     """For `aten.bernoulli.p`. The passes have made its result boolean wherever that draws the same."""
     p, generator, result = argument(node, "p"), argument(node, "generator"), node.meta["val"]
     if generator is not None or not isinstance(p, int | float) or not 0 <= p <= 1 or result.dtype != torch.bool:
         return None
-    return Claim(NAME, (), (float(p),), orders=(tuple(range(result.dim())),), native=False)
+    return Match(NAME, (), (float(p),), orders=(tuple(range(result.dim())),), native=False)
 
 
 def function(routine: ir.Routine, target: Target) -> LibraryCall:

@@ -17,7 +17,6 @@ from llvmlite.binding import ffi
 
 from firesteel import __version__
 from firesteel.core import cache, logs
-from firesteel.core.c_symbols import address_of as address_of
 from firesteel.core.code import EntryPoint, NativeLaunch, ObjectFile
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.targets import Target

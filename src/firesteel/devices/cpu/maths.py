@@ -11,8 +11,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from firesteel.devices.cpu import jit, vectors
-from firesteel.devices.cpu.values import F32, F64, Value
+from firesteel.core import c_symbols
+from firesteel.devices.cpu import vectors
+from firesteel.devices.cpu.values import F32, F64, IRValue
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 0.693359375  # Nine bits, so that its product with an exponent is exact.
@@ -38,26 +39,26 @@ _LIBM_ONLY = frozenset({"sinh", "cosh", "asinh", "acosh", "fmod", "erfc", "lgamm
 _SLEEF_ACCURACY = {"hypot": "u05"}
 
 
-def call(name: str, *operands: Value) -> Value:
+def call(name: str, *operands: IRValue) -> IRValue:
     """The function that libm calls `name`, on float32 or float64 operands of one type."""
     if operands[0].type.element is F32 and name in _INLINE:
         return _INLINE[name](*operands)
     return _sleef(name, operands) if _sleef_symbol(name, operands[0]) else _libm(name, operands)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: IRValue, coefficients: Sequence[float]) -> IRValue:
     result = x.builder.const(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = x.builder.muladd(result, x, coefficient)
     return result
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
+def _clamp(x: IRValue, low: float, high: float) -> IRValue:
     """Keeps NaN."""
     return x.builder.min(high, x.builder.max(low, x))
 
 
-def _reduce(x: Value, coefficients: Sequence[float]) -> tuple[Value, Value]:
+def _reduce(x: IRValue, coefficients: Sequence[float]) -> tuple[IRValue, IRValue]:
     """`(k, e)` with `exp(x) = 2^k (1 + e)`. The integer k is in the low 22 bits of its lane."""
     builder = x.builder
     shifted = builder.muladd(x, _LOG2_E, _ROUNDER)
@@ -66,12 +67,12 @@ def _reduce(x: Value, coefficients: Sequence[float]) -> tuple[Value, Value]:
     return shifted.bits, builder.muladd(rest * rest, _polynomial(rest, coefficients), rest)
 
 
-def _power_of_two(exponent: Value, offset: int = 0) -> Value:
+def _power_of_two(exponent: IRValue, offset: int = 0) -> IRValue:
     """Only the low nine bits of `exponent` count, and 2^-127 comes out as zero."""
     return ((exponent + (127 + offset)) << 23).view(F32)
 
 
-def exp(x: Value) -> Value:
+def exp(x: IRValue) -> IRValue:
     """Float32 only."""
     # Two factors reach subnormal and infinite results. Far below, as under a mask of -inf, one factor is exactly zero,
     # which avoids the slow path that some processors take on underflow.
@@ -81,13 +82,13 @@ def exp(x: Value) -> Value:
     return x.builder.muladd(fraction, first, first) * _power_of_two(exponent - half)
 
 
-def _expm1(x: Value) -> Value:
+def _expm1(x: IRValue) -> IRValue:
     exponent, fraction = _reduce(_clamp(x, -20.0, 89.0), _EXPM1)
     half = _power_of_two(exponent, -1)
     return x.builder.select(abs(x) < 2.0**-25, x, x.builder.muladd(half, fraction, half - 0.5) * 2.0)
 
 
-def _tanh(x: Value) -> Value:
+def _tanh(x: IRValue) -> IRValue:
     builder = x.builder
     exponent, fraction = _reduce(builder.min(10.0, abs(x)) * 2.0, _EXPM1)
     scale = _power_of_two(exponent)
@@ -95,7 +96,7 @@ def _tanh(x: Value) -> Value:
     return builder.intrinsic("copysign", grown / (grown + 2.0), x)
 
 
-def _erf(x: Value) -> Value:
+def _erf(x: IRValue) -> IRValue:
     builder, size = x.builder, abs(x)
     near = builder.muladd(size, _polynomial(size * size, _ERF_NEAR), size)
     power = _polynomial(builder.min(4.0, size) - _ERF_SEAM, _ERF_FAR)
@@ -106,7 +107,7 @@ def _erf(x: Value) -> Value:
     return builder.intrinsic("copysign", builder.select(size >= _ERF_SEAM, far, near), x)
 
 
-def _log(x: Value, correction: Value | None = None) -> Value:
+def _log(x: IRValue, correction: IRValue | None = None) -> IRValue:
     """`correction`, a small term, is added before the last roundings."""
     builder = x.builder
     subnormal = x < 2.0**-126
@@ -121,12 +122,12 @@ def _log(x: Value, correction: Value | None = None) -> Value:
     return builder.select((x > 0) & (x < math.inf), result, special)
 
 
-def _log1p(x: Value) -> Value:
+def _log1p(x: IRValue) -> IRValue:
     total = x + 1.0
     return x.builder.select(abs(x) < 2.0**-25, x, _log(total, (x - (total - 1.0)) / total))
 
 
-def _sine(name: str, phase: float, x: Value) -> Value:
+def _sine(name: str, phase: float, x: IRValue) -> IRValue:
     """`sin(x + phase * pi)`, in float64. Huge arguments need an exact reduction, which libm has."""
     builder, wide = x.builder, x.to(F64)
     shifted = builder.muladd(wide, 1 / math.pi, phase) + 1.5 * 2**52
@@ -139,7 +140,7 @@ def _sine(name: str, phase: float, x: Value) -> Value:
     return result.get()
 
 
-_INLINE: dict[str, Callable[[Value], Value]] = {
+_INLINE: dict[str, Callable[[IRValue], IRValue]] = {
     "exp": exp,
     "expm1": _expm1,
     "tanh": _tanh,
@@ -151,25 +152,25 @@ _INLINE: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def _register_lanes(x: Value) -> int:
+def _register_lanes(x: IRValue) -> int:
     features = x.builder.target.features
     return (512 if "avx512dq" in features else 256 if "avx2" in features else 128) // x.type.bits
 
 
-def _sleef_symbol(name: str, x: Value) -> str | None:
+def _sleef_symbol(name: str, x: IRValue) -> str | None:
     if name in _LIBM_ONLY:
         return None
     symbol = (
         f"Sleef_{name}{'d' if x.type.element is F64 else 'f'}{_register_lanes(x)}_{_SLEEF_ACCURACY.get(name, 'u10')}"
     )
     try:
-        jit.address_of(symbol)
+        c_symbols.address_of(symbol)
     except LookupError:
         return None
     return symbol
 
 
-def _sleef(name: str, operands: Sequence[Value]) -> Value:
+def _sleef(name: str, operands: Sequence[IRValue]) -> IRValue:
     first = operands[0]
     symbol, lanes, width = str(_sleef_symbol(name, first)), first.type.lanes, _register_lanes(first)
     parts = []
@@ -180,7 +181,7 @@ def _sleef(name: str, operands: Sequence[Value]) -> Value:
     return vectors.concatenate(parts).shuffle(range(lanes))
 
 
-def _libm(name: str, operands: Sequence[Value]) -> Value:
+def _libm(name: str, operands: Sequence[IRValue]) -> IRValue:
     builder, type = operands[0].builder, operands[0].type
     symbol = name + ("f" if type.element is F32 else "")
     if type.lanes == 1:

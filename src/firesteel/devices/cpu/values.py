@@ -245,7 +245,6 @@ class IRValue:
 
 Operand = IRValue | int | float
 Index = IRValue | int
-Value = IRValue  # the name by which `maths` imports it
 Integer = TypeVar("Integer", int, IRValue)
 
 

@@ -10,7 +10,7 @@ from firesteel.devices.cuda import scaled_mm
 from firesteel.devices.cuda.launching import GpuMachine, Launcher, make_plan
 from firesteel.devices.cuda.source import IMPORTS
 from firesteel.devices.cuda.tiling import Tiler
-from firesteel.loops.device import Claim, Run
+from firesteel.loops.device import Match, Run
 
 _EXAMPLE_SIZE = 1024
 
@@ -23,8 +23,8 @@ class CudaDevice:
     def __init__(self, machine: GpuMachine, tune: bool = False) -> None:
         self._machine, self._tune = machine, tune
 
-    def claim(self, node: fx.Node) -> Claim | None:
-        return scaled_mm.claim(node, self._machine.target)
+    def match(self, node: fx.Node) -> Match | None:
+        return scaled_mm.match(node, self._machine.target)
 
     def generate(self, runs: Sequence[Run], check_bounds: bool = False) -> list[GpuRun]:
         generated = []

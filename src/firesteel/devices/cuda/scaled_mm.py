@@ -1,4 +1,4 @@
-"""Claims float8 GEMMs for cuBLAS. Other GEMMs, convolutions and attention are left to PyTorch."""
+"""Matches float8 GEMMs for cuBLAS. Other GEMMs, convolutions and attention are left to PyTorch."""
 
 import torch
 from torch import fx
@@ -6,7 +6,7 @@ from torch import fx
 from firesteel.core import ir
 from firesteel.core.code import SCALE_BLOCK, GpuTarget, LibraryCall
 from firesteel.core.registry import lookup
-from firesteel.loops.device import Claim, Operand
+from firesteel.loops.device import Match, Operand
 from firesteel.torch_private.schemas import positional
 
 _ROW_MAJOR, _COLUMN_MAJOR = (0, 1), (1, 0)
@@ -14,7 +14,7 @@ _FLOAT8_UNIT, _BLOCK_SCALES = 89, 90
 _RESULT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def claim(node: fx.Node, target: GpuTarget) -> Claim | None:
+def match(node: fx.Node, target: GpuTarget) -> Match | None:
     """Asking for the hardware's layouts lets the kernels that cast the operands write those directly."""
     routine = lookup(node.target).routine
     if routine not in ("scaled_gemm", "block_scaled_gemm"):
@@ -30,7 +30,7 @@ def claim(node: fx.Node, target: GpuTarget) -> Claim | None:
         widths = [each.meta["val"].shape[1] for each in (b, scale_b)]
         square = all(isinstance(width, int) for width in widths) and widths[0] != widths[1]
         operands += [Operand(scale_a, _COLUMN_MAJOR), Operand(scale_b, _COLUMN_MAJOR if square else _ROW_MAJOR)]
-        return Claim("block_scaled_mm", tuple(operands), native=False, library=True)
+        return Match("block_scaled_mm", tuple(operands), native=False, library=True)
     bias, scale_result, fast = rest[0], rest[1], len(rest) > 3 and rest[3]
     shapes = [scale.meta["val"].shape for scale in (scale_a, scale_b)]
     if scale_result is not None or not (
@@ -39,7 +39,7 @@ def claim(node: fx.Node, target: GpuTarget) -> Claim | None:
         return None
     vectors = [scale_a, scale_b, *([] if bias is None else [bias])]
     operands += [Operand(vector, tuple(range(vector.meta["val"].dim()))) for vector in vectors]
-    return Claim("scaled_mm", tuple(operands), (bool(fast),), native=False, library=True)
+    return Match("scaled_mm", tuple(operands), (bool(fast),), native=False, library=True)
 
 
 def _is_one(size: object) -> bool:

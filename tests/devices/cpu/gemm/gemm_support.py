@@ -1,4 +1,4 @@
-"""Runs one operator through its claim and routine, with no scheduler in between, and watches the memory around it."""
+"""Runs one operator through its match and routine, with no scheduler in between, and watches the memory around it."""
 
 import dataclasses
 import math
@@ -63,12 +63,12 @@ def _as_asked(operand):
 def prepare(node, symbolic=False):
     """A routine, its values and its results. With `symbolic`, every size and stride but 1 is passed at run time."""
     # Nothing is timed for a target other than the host, so no GEMM goes to a library.
-    claim = claim_here(node, dataclasses.replace(targets.host(), name="untimed"))
-    assert claim is not None and claim.native
+    match = match_here(node, dataclasses.replace(targets.host(), name="untimed"))
+    assert match is not None and match.native
     expected = node.meta["val"] if isinstance(node.meta["val"], tuple) else (node.meta["val"],)
-    operands = [_as_asked(operand) for operand in claim.operands]
+    operands = [_as_asked(operand) for operand in match.operands]
     results = []
-    for like, order in zip(expected, [*claim.orders, *[None] * len(expected)]):
+    for like, order in zip(expected, [*match.orders, *[None] * len(expected)]):
         if like is not None:
             results.append(
                 _among_nans(like if order is None else torch.empty_permuted(like.shape, order, dtype=like.dtype))
@@ -92,7 +92,7 @@ def prepare(node, symbolic=False):
             for view, _ in tensors
         )
 
-    routine = Routine(claim.name, claim.options, layouts(operands), layouts(results))
+    routine = Routine(match.name, match.options, layouts(operands), layouts(results))
     return routine, [*(memory for _, memory in operands + results), *scalars], results
 
 
@@ -122,5 +122,5 @@ def check(operator, *args, tiling_name="host", symbolic=False, tolerance=None, *
         torch.testing.assert_close(got, want, rtol=0, atol=relative * max(largest, 0.1), equal_nan=True)
 
 
-def claim_here(node, target=None):
-    return gemm.claim(node, target or targets.host(), load_run)
+def match_here(node, target=None):
+    return gemm.match(node, target or targets.host(), load_run)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from devices.cpu.gemm.gemm_support import check, claim_here, node_for, prepare, run_routine
+from devices.cpu.gemm.gemm_support import check, match_here, node_for, prepare, run_routine
 
 from firesteel.devices.cpu import targets
 
@@ -78,6 +78,6 @@ def test_float16():
 def test_bfloat16_goes_to_the_bfloat16_unit_if_there_is_one():
     tensors = inputs(40, 45, 20, dtype=torch.bfloat16)
     if targets.host().has_bfloat16_dot:
-        assert claim_here(node_for(FORWARD, *tensors)) is None
+        assert match_here(node_for(FORWARD, *tensors)) is None
     else:
         check_both_ways(tensors, True, {"tolerance": 3e-2})

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from devices.cpu.gemm.gemm_support import check, claim_here, node_for, run_node
+from devices.cpu.gemm.gemm_support import check, match_here, node_for, run_node
 
 from firesteel.devices.cpu.gemm import convolution
 
@@ -63,6 +63,6 @@ def test_winograd_keeps_what_is_not_finite_in_its_place(winograd_is_used):
 
 
 def test_groups_and_other_types_are_left_to_pytorch():
-    assert claim_here(node_for(CONVOLUTION, *arguments((1, 32, 5, 5), 32, (3, 3), groups=2))) is None
+    assert match_here(node_for(CONVOLUTION, *arguments((1, 32, 5, 5), 32, (3, 3), groups=2))) is None
     doubles = [item.double() if torch.is_tensor(item) else item for item in arguments((1, 4, 5, 5), 32, (3, 3))]
-    assert claim_here(node_for(CONVOLUTION, *doubles)) is None
+    assert match_here(node_for(CONVOLUTION, *doubles)) is None

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices.cpu.gemm.gemm_support import check, claim_here, node_for, prepare, run_node, tiling
+from devices.cpu.gemm.gemm_support import check, match_here, node_for, prepare, run_node, tiling
 
 import firesteel.float8.products  # noqa: F401  (defines the block-scaled operator)
 from firesteel.devices.cpu import gemm, jit, targets
@@ -155,12 +155,12 @@ def test_block_scales(block, tiling):
 
 def test_scales_for_blocks_of_columns_are_left_to_the_operator():
     arguments = *operands(4, 256, 128, dtypes=(E4M3, E4M3)), torch.rand(4, 1), torch.rand(1, 2), 128, torch.float32
-    assert claim_here(node_for(torch.ops.firesteel.block_scaled_mm.default, *arguments)) is None
+    assert match_here(node_for(torch.ops.firesteel.block_scaled_mm.default, *arguments)) is None
 
 
 def test_other_types_are_left_to_pytorch():
     for dtype in (torch.float64, torch.int64, torch.complex64):
-        assert claim_here(node_for(aten.mm.default, *operands(3, 3, 3, dtypes=[dtype] * 2))) is None
+        assert match_here(node_for(aten.mm.default, *operands(3, 3, 3, dtypes=[dtype] * 2))) is None
 
 
 def test_calls_from_several_threads():

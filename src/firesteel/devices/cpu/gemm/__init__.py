@@ -10,29 +10,29 @@ from firesteel.core.registry import lookup
 from firesteel.devices.cpu.gemm import attention, convolution, libraries, matmul, native
 from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
 from firesteel.devices.cpu.targets import Target
-from firesteel.loops.device import Claim
+from firesteel.loops.device import Match
 
 _BINDERS = {"matmul": matmul.bind, "attention": attention.bind, "convolution": convolution.bind}
 
 
-def claim(node: fx.Node, target: Target, load: RunLoader) -> Claim | None:
-    """An offer to compute the node, or None for an operator or a case of it that PyTorch should run."""
+def match(node: fx.Node, target: Target, load: RunLoader) -> Match | None:
+    """The routine for the node, or None for an operator or a case of it that PyTorch should run."""
     match lookup(node.target).routine:
         case "gemm":
-            return libraries.claim(node, target, load)
+            return libraries.match(node, target, load)
         case "scaled_gemm":
-            return matmul.claim_scaled(node)
+            return matmul.match_scaled(node)
         case "block_scaled_gemm":
-            return matmul.claim_block_scaled(node)
+            return matmul.match_block_scaled(node)
         case "convolution":
-            return convolution.claim(node)
+            return convolution.match(node)
         case "attention" | "attention_backward":
-            return attention.claim(node, target)
+            return attention.match(node, target)
     return None
 
 
 def bind(routine: Routine, target: Target, load: RunLoader, check_bounds: bool = False) -> NativeLaunch:
-    """The launch of a claimed routine. Its arguments, the buffers and then the scalars, are for the caller to add."""
+    """The launch of a routine. Its arguments, the buffers and then the scalars, are for the caller to add."""
     tiling = matmul.tiling_of(routine, target, load) if routine.name == "matmul" else tiling_for(target)
     return launch(routine, replace(tiling, target=replace(target, checked=check_bounds)))
 

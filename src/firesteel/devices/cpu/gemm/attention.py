@@ -1,4 +1,4 @@
-"""Claims PyTorch's fused CPU attention and its backward."""
+"""Matches PyTorch's fused CPU attention and its backward."""
 
 import math
 from typing import Any
@@ -14,13 +14,13 @@ from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compi
 from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, same_sizes
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.targets import Target
-from firesteel.loops.device import Claim, Operand
+from firesteel.loops.device import Match, Operand
 
 _FORWARD = ("query", "key", "value"), ("output", "logsumexp")
 _BACKWARD = ("grad_output", "query", "key", "value", "output", "logsumexp"), ("grad_query", "grad_key", "grad_value")
 
 
-def claim(node: fx.Node, target: Target) -> Claim | None:
+def match(node: fx.Node, target: Target) -> Match | None:
     *tensors, dropout, causal, mask, scale = arguments_of(node)
     backward = len(tensors) > len(_FORWARD[0])
     given = dict(zip((_BACKWARD if backward else _FORWARD)[0], tensors))
@@ -45,7 +45,7 @@ def claim(node: fx.Node, target: Target) -> Claim | None:
         if not broadcasts or not same_sizes(added.shape[-1], full[-1]):
             return None
         operands.append(Operand(mask, unit=added.dim() - 1))
-    return Claim("attention", tuple(operands), (backward, causal, scale))
+    return Match("attention", tuple(operands), (backward, causal, scale))
 
 
 def _is_constant(scale: object) -> bool:

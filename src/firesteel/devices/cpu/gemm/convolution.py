@@ -1,4 +1,4 @@
-"""Claims two-dimensional float32 convolutions without groups. Images and results are channels-last."""
+"""Matches two-dimensional float32 convolutions without groups. Images and results are channels-last."""
 
 import math
 
@@ -16,7 +16,7 @@ from firesteel.devices.cpu.gemm.packing import Matrix, Strided
 from firesteel.devices.cpu.gemm.patches import Axis, Convolution, Geometry
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import ceil_div
-from firesteel.loops.device import Claim, Operand
+from firesteel.loops.device import Match, Operand
 from firesteel.torch_private.global_state import reduces_float32
 
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -24,7 +24,7 @@ _LEAST_FILTERS = 16
 """With fewer, most of a tile's columns would be wasted."""
 
 
-def claim(node: fx.Node) -> Claim | None:
+def match(node: fx.Node) -> Match | None:
     image, weight, bias, stride, padding, dilation, transposed, _, groups = arguments_of(node)
     tensors = [image, weight] if bias is None else [image, weight, bias]
     if transposed or groups != 1 or not all(is_plain(t) and t.meta["val"].dtype == torch.float32 for t in tensors):
@@ -39,7 +39,7 @@ def claim(node: fx.Node) -> Claim | None:
     operands = [Operand(image, order=_CHANNELS_LAST), Operand(weight, order=(0, 1, 2, 3))]
     operands += [] if bias is None else [Operand(bias, unit=0)]
     options = tuple((numbers[0], numbers[-1]) for numbers in (stride, padding, dilation))
-    return Claim("convolution", tuple(operands), options, orders=(_CHANNELS_LAST,))
+    return Match("convolution", tuple(operands), options, orders=(_CHANNELS_LAST,))
 
 
 def _suits_winograd(geometry: Geometry, filters: int) -> bool:

@@ -13,7 +13,7 @@ from firesteel.devices.cpu import targets
 from firesteel.devices.cpu.gemm import choice, matmul, native
 from firesteel.devices.cpu.gemm.matmul import GemmOptions
 from firesteel.devices.cpu.gemm.nodes import same_sizes
-from firesteel.loops.device import Claim, Operand
+from firesteel.loops.device import Match, Operand
 from firesteel.torch_private.global_state import reduces_float32
 from firesteel.torch_private.onednn import onednn_linear
 
@@ -41,9 +41,9 @@ def _trials(dtype: torch.dtype, options: GemmOptions, load: RunLoader) -> choice
     return trials
 
 
-def claim(node: fx.Node, target: targets.Target, load: RunLoader) -> Claim | None:
-    """`matmul.claim_plain`, unless a library is faster for this type and layout."""
-    ours, result = matmul.claim_plain(node), node.meta["val"]
+def match(node: fx.Node, target: targets.Target, load: RunLoader) -> Match | None:
+    """`matmul.match_plain`, unless a library is faster for this type and layout."""
+    ours, result = matmul.match_plain(node), node.meta["val"]
     if ours is None or (result.dtype == torch.float32 and reduces_float32("matmul")):
         return None
     depth = ours.operands[0].node.meta["val"].shape[-1]

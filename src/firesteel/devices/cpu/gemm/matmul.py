@@ -1,4 +1,4 @@
-"""Claims the GEMM operators, and puts together the call for each from the generic parts."""
+"""Matches the GEMM operators, and puts together the call for each from the generic parts."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, sam
 from firesteel.devices.cpu.gemm.packing import Matrix, Packing, Strided
 from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
 from firesteel.devices.cpu.targets import Target
-from firesteel.loops.device import Claim, Operand
+from firesteel.loops.device import Match, Operand
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -52,12 +52,12 @@ class Side(NamedTuple):
     scale_block: int = 0
 
 
-def _claim(left: fx.Node, right: fx.Node, extras: dict[str, Operand], alpha: float = 1.0, beta: float = 1.0) -> Claim:
+def _match(left: fx.Node, right: fx.Node, extras: dict[str, Operand], alpha: float = 1.0, beta: float = 1.0) -> Match:
     rank = left.meta["val"].dim()
     left_unit, right_unit = unit_dimension(left, rank - 1, rank - 2), unit_dimension(right, rank - 2, rank - 1)
     operands = Operand(left, unit=left_unit), Operand(right, unit=right_unit), *extras.values()
     options = GemmOptions(left_unit == rank - 1, right_unit == rank - 2, tuple(extras), alpha, beta)
-    return Claim("matmul", operands, tuple(options), orders=(tuple(range(rank)),))
+    return Match("matmul", operands, tuple(options), orders=(tuple(range(rank)),))
 
 
 def _broadcast(node: fx.Node) -> Operand:
@@ -65,7 +65,7 @@ def _broadcast(node: fx.Node) -> Operand:
     return Operand(node, unit=value.dim() - 1 if value.dim() and not is_one(value.shape[-1]) else None)
 
 
-def claim_plain(node: fx.Node) -> Claim | None:
+def match_plain(node: fx.Node) -> Match | None:
     """`mm`, `bmm`, `addmm` and `baddbmm`."""
     *added, left, right = tensors = [node_argument(node, position) for position in range(len(node.args))]
     alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
@@ -75,10 +75,10 @@ def claim_plain(node: fx.Node) -> Claim | None:
     if not (isinstance(alpha, int | float) and isinstance(beta, int | float)) or alpha == 0:
         return None
     extras = {"bias": _broadcast(added[0])} if added and beta != 0 else {}
-    return _claim(left, right, extras, alpha=float(alpha), beta=float(beta))
+    return _match(left, right, extras, alpha=float(alpha), beta=float(beta))
 
 
-def claim_scaled(node: fx.Node) -> Claim | None:
+def match_scaled(node: fx.Node) -> Match | None:
     """`_scaled_mm` with one scale for each operand, or for each of their rows and columns."""
     left, right, left_scale, right_scale, bias, result_scale, *_ = arguments_of(node)
     if result_scale is not None or node.meta["val"].dtype not in FLOATS:
@@ -95,10 +95,10 @@ def claim_scaled(node: fx.Node) -> Claim | None:
         if bias.meta["val"].dtype not in FLOATS or bias.meta["val"].dim() != 1:
             return None
         extras["bias"] = _broadcast(bias)
-    return _claim(left, right, extras)
+    return _match(left, right, extras)
 
 
-def claim_block_scaled(node: fx.Node) -> Claim | None:
+def match_block_scaled(node: fx.Node) -> Match | None:
     """`firesteel.block_scaled_mm`. The scales are multiplied in as the operands are packed."""
     left, right, left_scales, right_scales, block, _ = arguments_of(node)
     dtypes = [tensor.meta["val"].dtype for tensor in (left, right, left_scales, right_scales, node)]
@@ -109,7 +109,7 @@ def claim_block_scaled(node: fx.Node) -> Claim | None:
     # The operator also takes one scale for a block of columns, which the packers do not.
     if not same_sizes(right_scales.meta["val"].shape[1], right.meta["val"].shape[1]):
         return None
-    plain = _claim(left, right, {})
+    plain = _match(left, right, {})
     options = GemmOptions(*plain.options)._replace(scale_block=block)
     scales = (
         Operand(left_scales, unit=None if options.left_along_depth else 0),

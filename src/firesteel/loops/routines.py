@@ -1,8 +1,8 @@
-"""Gives a step that a device claimed its operands and results in the layouts that it asked for."""
+"""Gives a routine its operands and results in the layouts that it asked for."""
 
 from firesteel.core.layout import dense_strides, same_strides, stride_order
 from firesteel.core.loop_body.tensors import View
-from firesteel.loops.device import Claim, Operand
+from firesteel.loops.device import Match, Operand
 from firesteel.operators.site import Site
 
 
@@ -19,11 +19,11 @@ def prepare_operand(site: Site, operand: Operand, view: View) -> View:
     return site.copy(view, site.allocate(view.dtype, view.sizes, strides))
 
 
-def allocate_results(site: Site, claim: Claim) -> list[View]:
+def allocate_results(site: Site, match: Match) -> list[View]:
     results = []
     for which, eager in enumerate(site.results):
         dtype, sizes, eager_strides = eager.dtype, eager.sizes, eager.strides
-        order = claim.orders[which] if which < len(claim.orders) else None
+        order = match.orders[which] if which < len(match.orders) else None
         result = site.allocate(dtype, sizes, eager_strides if order is None else dense_strides(sizes, order))
         result.buffer.relaid = not same_strides(sizes, result.strides, eager_strides)
         results.append(result)
