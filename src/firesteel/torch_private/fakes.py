@@ -131,7 +131,7 @@ class LazyFakeMode(FakeTensorMode):
         with torch._C._AutoDispatchBelowADInplaceOrView():
             return FakeTensor(self, meta, device)
 
-    def reshape_in_place(self, fake: FakeTensor, like: torch.Tensor) -> None:
+    def reshape_in_place(self, fake: torch.Tensor, like: torch.Tensor) -> None:
         """Give `fake` the geometry of the meta tensor `like`."""
         geometry = like.untyped_storage(), like.storage_offset(), like.shape, like.stride()
         with self.shape_env.suppress_guards() if self.shape_env else contextlib.nullcontext():

@@ -19,6 +19,7 @@ from firesteel.tracing.recording.memory import TracedStorage, has_value, value_o
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, TapeBlock
 
 if TYPE_CHECKING:
+    # A circle of types only: the recorder calls this module, and passes itself.
     from firesteel.tracing.recording.recorder import Recorder
 
 aten = torch.ops.aten

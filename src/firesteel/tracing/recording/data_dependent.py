@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,18 +12,16 @@ from firesteel.core.size import TracedSize, identity
 from firesteel.core.trees import mapped
 from firesteel.torch_private import fakes
 from firesteel.tracing.recording import miniature
+from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.memory import value_of
 from firesteel.tracing.recording.tape import Node
-
-if TYPE_CHECKING:
-    from firesteel.tracing.recording.dispatch import OperatorDispatcher
 
 aten = torch.ops.aten
 
 
 @recording(aten._local_scalar_dense.default)
-def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
+def _item(d: OperatorDispatcher, tensor: torch.Tensor) -> object:
     node = d.read(tensor)
     if (known := d.evaluate(node)) is not None:
         with fakes.plain_kernels():
@@ -34,7 +32,7 @@ def _item(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
 
 
 @recording(aten.equal.default)
-def _equal(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor) -> object:
+def _equal(d: OperatorDispatcher, a: torch.Tensor, b: torch.Tensor) -> object:
     """Only PyTorch's own composites get here, to validate arguments. The graph asserts that they find nothing amiss."""
     if a.shape != b.shape:
         return False
@@ -47,19 +45,19 @@ def _equal(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor) -> object:
     return expected
 
 
-def _assert_guess(d: "OperatorDispatcher", truth: Node) -> None:
+def _assert_guess(d: OperatorDispatcher, truth: Node) -> None:
     if d.tape.block.backward:
         raise Unsupported("data-dependent-branch", "an operator's backward branches on the data in a tensor")
     d.tape.append(aten._assert_async.msg, (truth, GUESS), {}, None, effect=True)
 
 
 @recording(aten.allclose.default, aten.is_set_to.default)
-def _python_bool(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
+def _python_bool(d: OperatorDispatcher, *args: Any, **kwargs: Any) -> object:
     raise Unsupported("data-dependent-branch", "comparing two tensors gives a bool that depends on their data")
 
 
 @recording(aten.linalg_lstsq.default)
-def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> object:
+def _least_squares(d: OperatorDispatcher, a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> object:
     """Some drivers give residuals only for a matrix of full rank, which the graph asserts."""
     op, specs = aten.linalg_lstsq.default, [value_of(t).spec.specialised() for t in (a, b)]
     try:
@@ -75,7 +73,7 @@ def _least_squares(d: "OperatorDispatcher", a: torch.Tensor, b: torch.Tensor, *a
 
 @recording(aten.unique_consecutive.default)
 def _unique_consecutive(
-    d: "OperatorDispatcher", tensor: torch.Tensor, inverse: bool = False, counts: bool = False, dim: Any = None
+    d: OperatorDispatcher, tensor: torch.Tensor, inverse: bool = False, counts: bool = False, dim: Any = None
 ) -> object:
     """Its fake rule mistakes a negative `dim`."""
     if dim is None or not -tensor.dim() <= dim < 0:
@@ -84,7 +82,7 @@ def _unique_consecutive(
 
 
 @recording(aten._ctc_loss.default, aten._ctc_loss.Tensor)
-def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> object:
+def _ctc_loss(d: OperatorDispatcher, log_probs: torch.Tensor, *args: Any) -> object:
     spec = value_of(log_probs).spec
     steps, batch, _ = spec.sizes
     states = d.tape.symbols.env.unbacked(int, least=1)
@@ -96,14 +94,14 @@ def _ctc_loss(d: "OperatorDispatcher", log_probs: torch.Tensor, *args: Any) -> o
 
 
 @recording(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
-def _ctc_loss_backward(d: "OperatorDispatcher", *args: Any) -> object:
+def _ctc_loss_backward(d: OperatorDispatcher, *args: Any) -> object:
     op = aten._ctc_loss_backward.Tensor if isinstance(args[3], torch.Tensor) else aten._ctc_loss_backward.default
     operands = mapped(d.tape.operand, mapped(d.read, args))
     return d.fakes_for(d.tape.append(op, operands, {}, value_of(args[1]).spec.dense()))
 
 
 @recording(aten.nonzero.default)
-def _nonzero(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
+def _nonzero(d: OperatorDispatcher, tensor: torch.Tensor) -> object:
     found = d.tape.call_once(aten.nonzero.default, d.read(tensor))
     return d.fakes_for(d.tape.call(aten.clone.default, found))
 
@@ -113,9 +111,7 @@ def _is_mask(index: Any) -> bool:
 
 
 @recording(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
-def _check_masks(
-    d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any
-) -> object:
+def _check_masks(d: OperatorDispatcher, tensor: torch.Tensor, indices: list[Any], *args: Any, **kwargs: Any) -> object:
     """The fake rules accept a mask of any size."""
     dim = 0
     for index in indices:
@@ -130,7 +126,7 @@ def _check_masks(
 
 
 @recording(aten.index.Tensor)
-def _index_by_mask(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[Any]) -> object:
+def _index_by_mask(d: OperatorDispatcher, tensor: torch.Tensor, indices: list[Any]) -> object:
     """A mask becomes its `nonzero`, so that two tensors indexed by one mask have one size."""
     if not any(map(_is_mask, indices)):
         return NotImplemented
@@ -145,11 +141,11 @@ def _index_by_mask(d: "OperatorDispatcher", tensor: torch.Tensor, indices: list[
     return d.fakes_for(d.tape.call(aten.index.Tensor, d.read(tensor), expanded))
 
 
-def _depends_on_data(d: "OperatorDispatcher", *numbers: object) -> bool:
+def _depends_on_data(d: OperatorDispatcher, *numbers: object) -> bool:
     return d.tape.symbolic and not all(map(d.tape.symbols.is_backed, numbers))
 
 
-def _clamped(d: "OperatorDispatcher", bound: Any, length: Any) -> Any:
+def _clamped(d: OperatorDispatcher, bound: Any, length: Any) -> Any:
     """A slice bound as Python reads it, between 0 and `length`, with no guard."""
     symbols = d.tape.symbols
     if not symbols.known(bound >= 0):
@@ -160,7 +156,7 @@ def _clamped(d: "OperatorDispatcher", bound: Any, length: Any) -> Any:
     return bound if symbols.known(bound <= length) else symbols.derive(torch.sym_min, bound, length, least=0)
 
 
-def _bounds(d: "OperatorDispatcher", length: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any, Any]:
+def _bounds(d: OperatorDispatcher, length: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any, Any]:
     """The clamped start and end of a slice, and how many elements it has."""
     symbols = d.tape.symbols
     if isinstance(step, torch.SymInt):
@@ -176,7 +172,7 @@ def _bounds(d: "OperatorDispatcher", length: Any, start: Any, end: Any, step: An
 
 @recording(aten.slice.Tensor)
 def _slice(
-    d: "OperatorDispatcher", tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    d: OperatorDispatcher, tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> object:
     spec = value_of(tensor).spec
     if not spec.sizes or not _depends_on_data(d, start, end, step, tensor.size(dim)):
@@ -189,7 +185,7 @@ def _slice(
 
 @recording(aten.slice_backward.default)
 def _slice_backward(
-    d: "OperatorDispatcher", grad: torch.Tensor, size: Sequence[TracedSize], dim: int, start: Any, end: Any, step: Any
+    d: OperatorDispatcher, grad: torch.Tensor, size: Sequence[TracedSize], dim: int, start: Any, end: Any, step: Any
 ) -> object:
     if not _depends_on_data(d, start, end, step, size[dim]):
         return NotImplemented
@@ -198,7 +194,7 @@ def _slice_backward(
     return d.fakes_for(d.tape.call(aten.slice_scatter.default, zeros, d.read(grad), dim, start, end, step))
 
 
-def _position(d: "OperatorDispatcher", index: Any, length: Any) -> Any:
+def _position(d: OperatorDispatcher, index: Any, length: Any) -> Any:
     """An index between 0 and `length`, checked when the graph runs."""
     symbols = d.tape.symbols
     for condition in (index >= -length, index < length):
@@ -208,7 +204,7 @@ def _position(d: "OperatorDispatcher", index: Any, length: Any) -> Any:
 
 
 @recording(aten.select.int)
-def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any) -> object:
+def _select(d: OperatorDispatcher, tensor: torch.Tensor, dim: int, index: Any) -> object:
     spec = value_of(tensor).spec
     if not spec.sizes or not _depends_on_data(d, index, tensor.size(dim)):
         return NotImplemented
@@ -220,7 +216,7 @@ def _select(d: "OperatorDispatcher", tensor: torch.Tensor, dim: int, index: Any)
 
 @recording(aten.select_backward.default)
 def _select_backward(
-    d: "OperatorDispatcher", grad: torch.Tensor, size: Sequence[TracedSize], dim: int, index: Any
+    d: OperatorDispatcher, grad: torch.Tensor, size: Sequence[TracedSize], dim: int, index: Any
 ) -> object:
     if not _depends_on_data(d, index, size[dim]):
         return NotImplemented

@@ -16,7 +16,7 @@ from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
 from firesteel.torch_private.rewriting import Operator, schema
-from firesteel.tracing.recording import data_dependent, preconditions, rewrites  # noqa: F401 (two register rules)
+from firesteel.tracing.recording import preconditions
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import functional_twin
 from firesteel.tracing.recording.memory import Memory, TracedStorage, TracedValue, check_overlap, set_value, value_of
@@ -84,9 +84,9 @@ class OperatorDispatcher:
         if self.tape.symbolic and not entry.identity:
             kept = {position for position, _ in entry.written}
             for restate in (preconditions.with_plain_ones, preconditions.with_small_sizes):
-                plain = functools.partial(restate, self)
+                plain = functools.partial(restate, self.tape, self.view)
                 args = tuple([arg if position in kept else mapped(plain, arg) for position, arg in enumerate(args)])
-        preconditions.require(self, op, args)
+        preconditions.require(self.tape, op, args)
         if entry.recording and (result := entry.recording(self, *args, **kwargs)) is not NotImplemented:
             return result
         if op.is_view and not isinstance(args[0], torch.Tensor):  # a Python number that autograd saved as a tensor
@@ -98,7 +98,7 @@ class OperatorDispatcher:
         if op.is_view:
             return self.view(op, *args, **kwargs)
         if entry.in_place_of:
-            if value_of(args[0]).storage.is_input and args[0].requires_grad and not args[0]._is_view():
+            if value_of(args[0]).storage.is_input and args[0].requires_grad and not autograd.is_view(args[0]):
                 raise Unsupported("unsupported-operator", f"{op} changes the shape of an input that requires grad")
             return self.rebind(args[0], value_of(self.record(entry.in_place_of, *args, **kwargs)))
         if torch.Tag.inplace_view in op.tags:
@@ -182,8 +182,9 @@ class OperatorDispatcher:
             if target is not None:
                 self.store(target, new, resizable=bool(outs))
         by_alias = {
-            next(iter(op_schema.arguments[position].alias_info.before_set), None): target
+            next(iter(alias.before_set), None): target
             for (position, _), target in zip(lookup(op).written, targets)
+            if (alias := op_schema.arguments[position].alias_info)
         }
         results = [
             by_alias[next(iter(r.alias_info.before_set), None)] if r.alias_info else self.fakes_for(fresh.pop(0))

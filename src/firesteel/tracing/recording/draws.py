@@ -5,25 +5,23 @@ The rules here are for those that would give other values.
 """
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firesteel.core.registry import recording
 from firesteel.torch_private.rewriting import Operator, schema
+from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import define_operator
 from firesteel.tracing.recording.memory import value_of
-
-if TYPE_CHECKING:
-    from firesteel.tracing.recording.dispatch import OperatorDispatcher
 
 aten = torch.ops.aten
 
 
 @recording(aten.bernoulli_.float)
 def _bernoulli(
-    d: "OperatorDispatcher", target: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None
+    d: OperatorDispatcher, target: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None
 ) -> object:
     """`bernoulli.p` fills a contiguous tensor, so it is given the dimensions in the order of the target's memory."""
     spec = value_of(target).spec
@@ -38,7 +36,7 @@ def _bernoulli(
 
 @recording(aten.normal_.default)
 def _normal(
-    d: "OperatorDispatcher",
+    d: OperatorDispatcher,
     target: torch.Tensor,
     mean: float = 0,
     std: float = 1,
@@ -53,7 +51,7 @@ def _normal(
 
 @recording(getattr(aten.random_, "from"))
 def _integers(
-    d: "OperatorDispatcher",
+    d: OperatorDispatcher,
     target: torch.Tensor,
     low: int,
     high: int | None,
@@ -70,7 +68,7 @@ _FACTORIES = aten.rand, aten.randn, aten.randint, aten.randperm, aten.normal, at
 
 
 @recording(*[getattr(packet, name) for packet in _FACTORIES for name in packet.overloads() if name.endswith("out")])
-def _into_out(d: "OperatorDispatcher", *args: Any, out: torch.Tensor, **options: Any) -> object:
+def _into_out(d: OperatorDispatcher, *args: Any, out: torch.Tensor, **options: Any) -> object:
     """Their functional twins fill a contiguous tensor."""
     if not value_of(out).spec.is_contiguous and not value_of(out).spec.is_empty:
         raise Unsupported("unsupported-operator", "random numbers are drawn into an out= that is not contiguous")

@@ -5,19 +5,17 @@ that of `dropout` draws even when p is 1, and those of the recurrent layers leav
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.natives import _handles
-
-if TYPE_CHECKING:
-    from firesteel.tracing.recording.recorder import Recorder
+from firesteel.tracing.recording.natives import handles
+from firesteel.tracing.recording.recorder import Recorder
 
 
-@_handles("dropout")
-def _dropout(rec: "Recorder", function: Callable[..., Any], x: torch.Tensor, p: Any, train: bool, /) -> Any:
+@handles("dropout")
+def _dropout(rec: Recorder, function: Callable[..., Any], x: torch.Tensor, p: Any, train: bool, /) -> Any:
     if not rec.tape.symbolic:
         return function(x, p, train)
     p = rec.decide(p.item() if isinstance(p, torch.Tensor) else p)
@@ -32,8 +30,8 @@ def _dropout(rec: "Recorder", function: Callable[..., Any], x: torch.Tensor, p: 
     return x * torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
 
 
-@_handles("lstm", "gru", "rnn_tanh", "rnn_relu")
-def _recurrent(rec: "Recorder", function: Callable[..., Any], /, *args: Any) -> Any:
+@handles("lstm", "gru", "rnn_tanh", "rnn_relu")
+def _recurrent(rec: Recorder, function: Callable[..., Any], /, *args: Any) -> Any:
     """One layer at a time, with dropout between layers on a tensor that has time outermost."""
     if not rec.tape.symbolic:
         return function(*args)
@@ -56,8 +54,8 @@ def _recurrent(rec: "Recorder", function: Callable[..., Any], /, *args: Any) -> 
     return x.transpose(0, 1) if any(batch_first) else x, *map(torch.cat, zip(*states))
 
 
-@_handles("scaled_dot_product_attention")
-def _attention(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@handles("scaled_dot_product_attention")
+def _attention(rec: Recorder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     p = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0)
     if rec.tape.symbolic and rec.decide(p == 1):
         raise Unsupported("unsupported-operator", "attention drops every weight, and a size is dynamic")

@@ -15,6 +15,7 @@ from firesteel.tracing.recording.inputs import is_history
 from firesteel.tracing.recording.memory import has_value, value_of
 
 if TYPE_CHECKING:
+    # A circle of types only: the recorder calls this module, and passes itself.
     from firesteel.tracing.recording.recorder import Recorder
 
 Function = torch.autograd.Function
@@ -31,7 +32,7 @@ def stand_in(rec: "Recorder", function: Any) -> Any:
         return result
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(functools.partial(_backward, rec, function))}
-    return type(Function)(function.__name__, (Function,), methods)
+    return type(function.__name__, (Function,), methods)
 
 
 def _backward(rec: "Recorder", function: Any, ctx: Any, *grads: Any) -> Any:

@@ -17,7 +17,7 @@ from firesteel.core.expressions import (
 )
 from firesteel.core.guards import Condition
 from firesteel.core.layout import Spec
-from firesteel.torch_private import fakes, tensor_state
+from firesteel.torch_private import autograd, fakes, tensor_state
 from firesteel.torch_private.distributed import is_mesh
 from firesteel.torch_private.subclasses import is_wrapper, plain
 from firesteel.tracing.recording.dispatch import OperatorDispatcher
@@ -226,19 +226,19 @@ class Inputs:
             self.placeholders.append(node)
             return number
 
-        size: list[Any] = [symbol(n, read.method("size", d)) if d in varying else n for d, n in enumerate(spec.sizes)]
+        size: list[Any] = [symbol(n, read.method("size", d)) if d in varying else n for d, n in enumerate(real.shape)]
         fixed = [read.method("size", d).equals(n) for d, n in enumerate(spec.sizes) if d not in varying]
         shown = ", ".join("*" if d in varying else str(n) for d, n in enumerate(spec.sizes))
         self._require(Operation("and", read.method("dim").equals(real.dim()), *fixed), f"its size is [{shown}]")
         stride: list[Any] = list(spec.strides)
         reached: dict[int, Any] = {0: 0, 1: 1}
         for dim in reversed(spec.order):
-            step = spec.strides[dim]
+            step = real.stride(dim)
             if step not in reached:
                 inner_is_fixed = all(type(n) is int for n in reached.values()) and dim == spec.order[-1]
                 reached[step] = step if inner_is_fixed else symbol(step, read.method("stride", dim))
             stride[dim] = reached[step]
-            reached.setdefault(step * spec.sizes[dim], stride[dim] * size[dim])
+            reached.setdefault(step * real.size(dim), stride[dim] * size[dim])
         strides = tuple_of(map(self._tape.symbols.expression, stride))
         self._require(read.method("stride").equals(strides), "its strides follow from its sizes as they did")
         return spec.viewed(size, stride, spec.offset)
@@ -271,7 +271,7 @@ class Inputs:
             parts = {attribute: part.fake for attribute, part in inner.items()}
             fake = type(real).__tensor_unflatten__(parts | others, metadata, spec.sizes, spec.strides)
         for mine, theirs in zip(fake.shape, spec.sizes):
-            torch._check(mine == theirs) if spec.symbolic else None
+            fakes.check(mine == theirs) if spec.symbolic else None
         return TensorInput(read, self._path(read), fake, inner=inner)
 
     def _finish(self, made: TensorInput, requires_grad: bool, leaf: bool) -> TensorInput:
@@ -319,7 +319,7 @@ class _GradientHistory(torch.autograd.Function):
 
 
 def is_history(node: Any) -> bool:
-    return type(node) is _GradientHistory._backward_cls
+    return type(node) is autograd.node_class_of(_GradientHistory)
 
 
 def overlap_condition(written: Sequence[TensorInput], others: Sequence[TensorInput]) -> Condition:

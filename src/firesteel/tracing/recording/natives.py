@@ -5,7 +5,7 @@ import math
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -19,6 +19,7 @@ from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value, set_value, value_of
 
 if TYPE_CHECKING:
+    # A circle of types only: the recorder calls this module, and passes itself.
     from firesteel.tracing.recording.recorder import Recorder
 
 # Takes the recorder, the function, and by position every argument that can be given so.
@@ -44,7 +45,7 @@ def call(rec: "Recorder", function: Callable[..., Any], args: Sequence[Any], kwa
     return _HANDLERS[name](rec, function, *args, **kwargs)
 
 
-def _handles(*names: str) -> Callable[[Function], Function]:
+def handles(*names: str) -> Callable[[Function], Function]:
     """A decorator that makes a function the handler of the native functions with these names."""
 
     def register(handler: Function) -> Function:
@@ -54,7 +55,7 @@ def _handles(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-@_handles(
+@handles(
     *"data_ptr const_data_ptr untyped_storage numpy is_set_to _is_alias_of retain_grad apply_ map_ map2_".split(),
     *"share_memory_ pin_memory record_stream __complex__ from_numpy frombuffer _use_count".split(),
     "get _version",
@@ -65,14 +66,14 @@ def _needs_real_tensor(rec: "Recorder", function: Any, /, *args: Any, **kwargs: 
     raise Unsupported("unsupported-operator", f"`{name}` needs a real tensor")
 
 
-@_handles("storage_offset")
+@handles("storage_offset")
 def _storage_offset(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
     if has_value(tensor):
         value_of(tensor).storage.offset_matters = True
     return function(tensor)
 
 
-@_handles("tolist")
+@handles("tolist")
 def _tolist(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> Any:
     if has_value(tensor) and (known := rec.dispatcher.evaluate(rec.dispatcher.read(tensor))) is not None:
         with fakes.plain_kernels():
@@ -83,7 +84,7 @@ def _tolist(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor,
     return [_tolist(rec, function, tensor[i]) for i in range(rec.decide(tensor.shape[0]))]
 
 
-@_handles("__bool__", "is_nonzero")
+@handles("__bool__", "is_nonzero")
 def _truth(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
     if not has_value(tensor) or rec.decide(tensor.numel() != 1):
         return function(tensor)
@@ -97,7 +98,7 @@ def _truth(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, 
     )
 
 
-@_handles("__int__", "__float__", "__index__")
+@handles("__int__", "__float__", "__index__")
 def _convert(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
     name = function.__name__
     if rec.decide(tensor.numel() != 1) or (name == "__index__" and tensor.is_floating_point()):
@@ -105,12 +106,12 @@ def _convert(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor
     return rec.arithmetic(float if name == "__float__" else int, tensor.item())
 
 
-@_handles("equal")
+@handles("equal")
 def _equal(rec: "Recorder", function: Callable[..., Any], a: torch.Tensor, other: torch.Tensor, /) -> object:
     return a.shape == other.shape and (a == other).all().item()
 
 
-@_handles("allclose")
+@handles("allclose")
 def _allclose(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     return torch.isclose(*args, **kwargs).all().item()
 
@@ -121,7 +122,7 @@ def _is_position(index: object) -> bool:
     return not (index.is_floating_point() or index.is_complex()) and index.device.type == "cpu"
 
 
-@_handles("__getitem__", "__setitem__")
+@handles("__getitem__", "__setitem__")
 def _subscript(rec: "Recorder", function: Callable[..., Any], tensor: Any, index: Any, /, *value: Any) -> object:
     """PyTorch's indexing would ask for the values of bounds that are tensors, so those are applied here first."""
     items = list(index) if type(index) is tuple else [index]
@@ -164,7 +165,7 @@ def _subscript(rec: "Recorder", function: Callable[..., Any], tensor: Any, index
             elif type(item) in (int, torch.SymInt) and (from_data(item) or from_data(tensor.shape[dim])):
                 tensor = tensor.select(dim, items.pop(i))
     if value and isinstance(value[0], SYMBOLIC):
-        value = (torch.scalar_tensor(value[0], dtype=tensor.dtype),)
+        value = (torch.scalar_tensor(cast(float, value[0]), dtype=tensor.dtype),)
     return function(tensor, tuple(items) if type(index) is tuple or not items else items[0], *value)
 
 
@@ -174,7 +175,7 @@ def _dimensions_indexed(item: Any) -> int:
     return item.dim() if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8) else 1
 
 
-@_handles("narrow")
+@handles("narrow")
 def _narrow(rec: "Recorder", function: Callable[..., Any], tensor: Any, dim: Any, start: Any, length: Any, /) -> object:
     start = start.item() if _is_position(start) else start
     if not rec.tape.symbolic or rec.tape.symbols.is_backed(start):
@@ -186,7 +187,7 @@ def _narrow(rec: "Recorder", function: Callable[..., Any], tensor: Any, dim: Any
     return torch.ops.aten.slice.Tensor(tensor, dim, start, start + length)
 
 
-@_handles("tensor", "as_tensor", "asarray")
+@handles("tensor", "as_tensor", "asarray")
 def _from_data(rec: "Recorder", function: Callable[..., Any], data: Any, /, *args: Any, **kwargs: Any) -> object:
     """A tensor from nested lists that hold symbolic numbers or tensors."""
     parts = leaves(data)
@@ -210,7 +211,7 @@ def _from_data(rec: "Recorder", function: Callable[..., Any], data: Any, /, *arg
     return made.requires_grad_(like.requires_grad)
 
 
-@_handles("new_tensor")
+@handles("new_tensor")
 def _new_tensor(
     rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, data: Any, /, **kwargs: Any
 ) -> object:
@@ -220,17 +221,17 @@ def _new_tensor(
     return _from_data(rec, torch.tensor, data, **{"dtype": tensor.dtype, "device": tensor.device, **given})
 
 
-@_handles("set data")
+@handles("set data")
 def _set_data(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, new: Any, /) -> None:
     if not (has_value(tensor) and has_value(new)) or rec.tape.block is not rec.tape.top:
         raise Unsupported("unsupported-operator", "`.data` is assigned on a subclass, in a branch or in backward")
     function(tensor, new)
     value = value_of(new)
-    tensor.fake_device = value.spec.device
+    cast(fakes.FakeTensor, tensor).fake_device = value.spec.device
     set_value(tensor, value.view(value.spec))
 
 
-@_handles("arange")
+@handles("arange")
 def _arange(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     """Here a float's value decides a size."""
     args = tuple(a.item() if _is_position(a) else a for a in args)
@@ -238,7 +239,7 @@ def _arange(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwar
     return function(*args, **kwargs)
 
 
-@_handles("batch_norm")
+@handles("batch_norm")
 def _batch_norm(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     """A momentum that depends on data, as in a cumulative average, cannot be an argument of the kernel."""
     if len(args) < 7 or not isinstance(momentum := args[6], SYMBOLIC) or rec.tape.symbols.is_backed(momentum):
@@ -251,7 +252,7 @@ def _batch_norm(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **
     return result
 
 
-@_handles("tensor_split")
+@handles("tensor_split")
 def _tensor_split(rec: "Recorder", function: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> object:
     if not args or not isinstance(cuts := args[0], torch.Tensor) or cuts.dtype != torch.long or cuts.dim() > 1:
         return function(tensor, *args, **kwargs)
@@ -262,7 +263,7 @@ def _tensor_split(rec: "Recorder", function: Callable[..., Any], tensor: Any, /,
     return tuple(torch.ops.aten.slice.Tensor(tensor, dim, start, end) for start, end in itertools.pairwise(bounds))
 
 
-@_handles("one_hot")
+@handles("one_hot")
 def _one_hot(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, num_classes: Any = -1, /) -> object:
     """On fakes PyTorch would skip the checks of the values, and could not count the classes."""
     if tensor.dtype != torch.long or tensor.numel() == 0:
@@ -276,6 +277,6 @@ def _one_hot(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor
     return (tensor.contiguous()[..., None] == torch.arange(num_classes, device=tensor.device)).long()
 
 
-@_handles("numel", "nelement")
+@handles("numel", "nelement")
 def _numel(rec: "Recorder", function: Callable[..., Any], tensor: Any, /) -> object:
     return math.prod(tensor) if isinstance(tensor, torch.Size) else function(tensor)

@@ -11,7 +11,7 @@ from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves
 from firesteel.torch_private import autograd, fakes
 from firesteel.torch_private.subclasses import is_wrapper
-from firesteel.tracing.recording import control, draws, dropout, gradients, natives  # noqa: F401 (two register rules)
+from firesteel.tracing.recording import control, gradients, natives
 from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import Inputs

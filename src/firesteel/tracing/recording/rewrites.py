@@ -1,7 +1,7 @@
 """Operators that are not recorded as they come: a rule returns the result, or NotImplemented for the usual way."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,23 +12,21 @@ from firesteel.core.trees import mapped
 from firesteel.torch_private import fakes
 from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording import miniature
+from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import in_grad_mode
 from firesteel.tracing.recording.memory import TracedStorage, check_overlap, has_value, value_of
-
-if TYPE_CHECKING:
-    from firesteel.tracing.recording.dispatch import OperatorDispatcher
 
 aten = torch.ops.aten
 
 Rule = Callable[..., Any]
 
 
-def _ask_meta(dispatcher: "OperatorDispatcher", op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _ask_meta(dispatcher: OperatorDispatcher, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return dispatcher.mode.by_meta_kernel(op, args, kwargs)
 
 
-def _ask_pytorch(dispatcher: "OperatorDispatcher", op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _ask_pytorch(dispatcher: OperatorDispatcher, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return dispatcher.mode.by_pytorch(op, args, kwargs)
 
 
@@ -36,7 +34,7 @@ def _answer(question: Callable[..., Any]) -> Rule:
     return lambda dispatcher, op, args, kwargs: question(*args)
 
 
-def _run(dispatcher: "OperatorDispatcher", op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run(dispatcher: OperatorDispatcher, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with fakes.plain_kernels():
         return op(*args, **kwargs)
 
@@ -55,7 +53,7 @@ define(torch.ops.profiler._record_function_exit._RecordFunction, answer=_run)
 
 
 @recording(aten.lift_fresh.default, aten.lift_fresh_copy.default)
-def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
+def _constant(d: OperatorDispatcher, tensor: torch.Tensor) -> object:
     if has_value(tensor):
         return NotImplemented
     with fakes.plain_kernels():
@@ -64,29 +62,27 @@ def _constant(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
 
 
 @recording(aten._unsafe_view.default, aten._reshape_alias.default)
-def _plain_view(
-    d: "OperatorDispatcher", tensor: torch.Tensor, size: Sequence[TracedSize], stride: Any = None
-) -> object:
+def _plain_view(d: OperatorDispatcher, tensor: torch.Tensor, size: Sequence[TracedSize], stride: Any = None) -> object:
     return d.record(aten.view.default, tensor, size)
 
 
 @recording(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
-def _plain_split(d: "OperatorDispatcher", tensor: torch.Tensor, sizes: Sequence[TracedSize], dim: int = 0) -> object:
+def _plain_split(d: OperatorDispatcher, tensor: torch.Tensor, sizes: Sequence[TracedSize], dim: int = 0) -> object:
     return d.record(aten.split_with_sizes.default if isinstance(sizes, list) else aten.split.Tensor, tensor, sizes, dim)
 
 
 @recording(aten._efficientzerotensor.default)
-def _plain_zeros(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> object:
+def _plain_zeros(d: OperatorDispatcher, *args: Any, **kwargs: Any) -> object:
     return d.record(aten.zeros.default, *args, **kwargs)
 
 
 @recording(aten.detach_.default)
-def _no_data(d: "OperatorDispatcher", tensor: torch.Tensor) -> object:
+def _no_data(d: OperatorDispatcher, tensor: torch.Tensor) -> object:
     return tensor
 
 
 @recording(aten.copy_.default)
-def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocking: bool = False) -> object:
+def _copy(d: OperatorDispatcher, target: torch.Tensor, source: Any, non_blocking: bool = False) -> object:
     spec = value_of(target).spec
     if not isinstance(source, torch.Tensor):
         return _fill(d, target, source)
@@ -100,7 +96,7 @@ def _copy(d: "OperatorDispatcher", target: torch.Tensor, source: Any, non_blocki
 
 
 @recording(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
-def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> object:
+def _fill(d: OperatorDispatcher, target: torch.Tensor, value: Any = 0) -> object:
     """Unlike other writes, eager lets these go to an expanded tensor."""
     whole = target
     for dim, step in enumerate(value_of(target).spec.strides):
@@ -119,13 +115,13 @@ def _fill(d: "OperatorDispatcher", target: torch.Tensor, value: Any = 0) -> obje
 
 
 @recording(aten.polygamma_.default)
-def _polygamma(d: "OperatorDispatcher", target: torch.Tensor, n: int) -> object:
+def _polygamma(d: OperatorDispatcher, target: torch.Tensor, n: int) -> object:
     return d.store(target, d.tape.call(aten.polygamma.default, n, d.read(target)))
 
 
 @recording(aten.resize_.default)
 def _resize(
-    d: "OperatorDispatcher",
+    d: OperatorDispatcher,
     tensor: torch.Tensor,
     size: Sequence[TracedSize],
     *,
@@ -144,7 +140,7 @@ def _resize(
 
 @recording(aten.resize_as_.default)
 def _resize_as(
-    d: "OperatorDispatcher",
+    d: OperatorDispatcher,
     tensor: torch.Tensor,
     other: torch.Tensor,
     *,
@@ -154,14 +150,14 @@ def _resize_as(
 
 
 @recording(aten.set_.source_Tensor)
-def _set(d: "OperatorDispatcher", tensor: torch.Tensor, source: torch.Tensor) -> object:
+def _set(d: OperatorDispatcher, tensor: torch.Tensor, source: torch.Tensor) -> object:
     value = value_of(source)
     return d.rebind(tensor, value.view(value.spec))
 
 
 @recording(aten.native_batch_norm.default)
 def _batch_norm(
-    d: "OperatorDispatcher",
+    d: OperatorDispatcher,
     x: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
@@ -177,19 +173,19 @@ def _batch_norm(
 
 
 @recording(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
-def _library_batch_norm(d: "OperatorDispatcher", x: torch.Tensor, *args: Any) -> object:
+def _library_batch_norm(d: OperatorDispatcher, x: torch.Tensor, *args: Any) -> object:
     results = d.record(aten.native_batch_norm.default, x, *args)
     return (*results, d.record(aten.empty.memory_format, [0], dtype=torch.uint8, device=x.device))
 
 
 @recording(aten.cudnn_batch_norm_backward.default)
-def _library_batch_norm_backward(d: "OperatorDispatcher", x: torch.Tensor, grad: torch.Tensor, *args: Any) -> object:
+def _library_batch_norm_backward(d: OperatorDispatcher, x: torch.Tensor, grad: torch.Tensor, *args: Any) -> object:
     *statistics, eps, _ = args
     return d.record(aten.native_batch_norm_backward.default, grad, x, *statistics, True, eps, [True, True, True])
 
 
 @recording(aten.mkldnn_rnn_layer.default)
-def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> object:
+def _rnn_layer(d: OperatorDispatcher, *args: Any) -> object:
     """Only in grad mode does it make a workspace for backward, of a size that only the kernel knows."""
     if not torch.is_grad_enabled():
         return NotImplemented
@@ -202,7 +198,7 @@ def _rnn_layer(d: "OperatorDispatcher", *args: Any) -> object:
 
 
 @recording(aten._assert_scalar.default)
-def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> None:
+def _assert_scalar(d: OperatorDispatcher, condition: Any, message: str) -> None:
     if isinstance(condition, SYMBOLIC):
         d.tape.symbols.check(d.tape.symbols.arithmetic(bool, condition), message)
     elif not condition:
@@ -210,15 +206,15 @@ def _assert_scalar(d: "OperatorDispatcher", condition: Any, message: str) -> Non
 
 
 @recording(aten._assert_tensor_metadata.default)
-def _assert_metadata(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> None:
+def _assert_metadata(d: OperatorDispatcher, *args: Any, **kwargs: Any) -> None:
     d.mode.by_pytorch(aten._assert_tensor_metadata.default, args, kwargs)
 
 
 @recording(aten._assert_async.default, aten._assert_async.msg)
-def _assert_tensor(d: "OperatorDispatcher", tensor: torch.Tensor, message: str = "assertion failed") -> None:
+def _assert_tensor(d: OperatorDispatcher, tensor: torch.Tensor, message: str = "assertion failed") -> None:
     d.tape.append(aten._assert_async.msg, (d.read(tensor), message), {}, None, effect=True)
 
 
 @recording(aten._linalg_check_errors.default)
-def _check_linalg(d: "OperatorDispatcher", *args: Any, **kwargs: Any) -> None:
+def _check_linalg(d: OperatorDispatcher, *args: Any, **kwargs: Any) -> None:
     d.tape.append(aten._linalg_check_errors.default, mapped(d.read, args), kwargs, None, effect=True)

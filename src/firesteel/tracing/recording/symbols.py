@@ -7,7 +7,7 @@ algebra would change the rounding of floats. An integer whose expression grows l
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,12 +18,14 @@ from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves
 from firesteel.torch_private import symbolic
+from firesteel.torch_private.sizes import expression_of as sympy_of
+from firesteel.torch_private.sizes import hint_of, python_type_of
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.tape import Node, Tape
 
 aten = torch.ops.aten
 
-_EXACT_ON_INTEGERS = {
+_EXACT_ON_INTEGERS: dict[object, Callable[..., object]] = {
     **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.index)},
     **{op: op for op in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)},
     **{op: lambda n: n for op in (torch.sym_int, math.floor, math.ceil, math.trunc, operator.index)},
@@ -68,7 +70,7 @@ class Symbols:
         number = self._backed(value, read, is_size)
         node = self.tape.placeholder(number, path)
         if isinstance(number, SYMBOLIC):
-            self.bindings[number.node.expr] = node
+            self.bindings[sympy_of(number)] = node
         return number, node
 
     def _backed(self, value: int | float, source: Expression, is_size: bool = False) -> Any:
@@ -76,13 +78,13 @@ class Symbols:
             self._pinned.append((source, value))
             return value
         number = self.env.backed(value, is_size)
-        self._sources[number.node.expr] = source
+        self._sources[sympy_of(number)] = source
         return number
 
     def node(self, number: Any) -> Any:
         """The node that computes a symbolic number, or its value if it has only one."""
-        known = self._node(number.node.expr)
-        return known if type(known) is Node else number.node.pytype(known)
+        known = self._node(sympy_of(number))
+        return known if type(known) is Node else python_type_of(number)(known)
 
     def _node(self, expr: Any) -> Any:
         if (constant := symbolic.constant_of(expr)) is not None:
@@ -114,11 +116,11 @@ class Symbols:
             elif type(result) is Spec:
                 for op, numbers in ((aten.sym_size.int, result.sizes), (aten.sym_stride.int, result.strides)):
                     for dim, number in enumerate(numbers):
-                        if type(number) is not int and number.node.expr in self.unbound(number):
+                        if not isinstance(number, int) and sympy_of(number) in self.unbound(number):
                             self.bind(number, self.tape.append(op, (part, dim), {}, number))
 
     def bind(self, number: Any, node: Node) -> None:
-        expr = number.node.expr
+        expr = sympy_of(number)
         if isinstance(number, torch.SymBool) and expr.free_symbols:
             (symbol,) = expr.free_symbols
             self._nodes[expr] = node
@@ -130,7 +132,7 @@ class Symbols:
         return symbols_in(result) - self.bindings.keys()
 
     def is_backed(self, number: Any) -> bool:
-        return not isinstance(number, SYMBOLIC) or all(map(self.env.is_backed, number.node.expr.free_symbols))
+        return not isinstance(number, SYMBOLIC) or all(map(self.env.is_backed, sympy_of(number).free_symbols))
 
     def known(self, condition: Any) -> bool:
         """Whether a condition certainly holds. It adds no guard."""
@@ -173,19 +175,19 @@ class Symbols:
 
         A step such as `n + -n % 8` mentions `n` twice, so a chain of them would double the expression each time.
         """
-        if type(number) is not torch.SymInt or not symbolic.is_large(expr := number.node.expr):
+        if type(number) is not torch.SymInt or not symbolic.is_large(expr := sympy_of(number)):
             return number
         known = self._abbreviations.get(expr)
-        if known is None or not self.bindings[known.node.expr].block.open:
+        if known is None or not self.bindings[sympy_of(known)].block.open:
             if self.tape.block.branch:  # The sizes of a branch's results must mean something outside it.
                 return number
             operand = self._node(expr)
             known = self._abbreviations[expr] = self.env.abbreviate(expr)
             if self.is_backed(known):
-                self._sources[known.node.expr] = Binding(f"number_{known.node.expr}", self._expression(expr))
+                self._sources[sympy_of(known)] = Binding(f"number_{sympy_of(known)}", self._expression(expr))
             self.bind(known, self.tape.append(operator.add, (operand, 0), {}, known))
         if is_size:
-            self.env.raise_lower_bound(known.node.expr, 0)
+            self.env.raise_lower_bound(sympy_of(known), 0)
         return known
 
     def derive(self, op: Any, *args: Any, least: int | None = None) -> Any:
@@ -196,7 +198,7 @@ class Symbols:
             return known[1]
         backed = all(map(self.is_backed, args))
         if backed:
-            value = op(*[a.node.hint if isinstance(a, SYMBOLIC) else a for a in args])
+            value = op(*[hint_of(a) if isinstance(a, SYMBOLIC) else a for a in args])
         else:
             samples = ([_kind(a)(sample) if isinstance(a, SYMBOLIC) else a for a in args] for sample in (1, 2.5, 0.5))
             value = next(
@@ -210,8 +212,8 @@ class Symbols:
             number = self._backed(int(value) if kind is bool else value, source)
             if not isinstance(number, SYMBOLIC):
                 return number
-            self.env.computed.add(number.node.expr)
-            self._sources[number.node.expr] = Binding(f"number_{number.node.expr}", source)
+            self.env.computed.add(sympy_of(number))
+            self._sources[sympy_of(number)] = Binding(f"number_{sympy_of(number)}", source)
             number = number == 1 if kind is bool else number
         else:
             number = self.env.unbacked(kind, least)
@@ -225,13 +227,13 @@ class Symbols:
             return number
         if isinstance(number, torch.SymBool):
             for fact in self._branch_facts:
-                if number.node.expr in (fact, ~fact):
-                    return number.node.expr == fact
+                if sympy_of(number) in (fact, ~fact):
+                    return sympy_of(number) == fact
         self._deciding = True
         try:
-            return number.node.pytype(number)
+            return python_type_of(number)(number)
         except symbolic.GuardOnData:
-            raise self.depends_on_data(number.node.expr) from None
+            raise self.depends_on_data(sympy_of(number)) from None
         finally:
             self._deciding = False
 
@@ -277,7 +279,7 @@ class Symbols:
             if not self.decide(condition):
                 raise RuntimeError(message)
         else:
-            self._state(condition.node.expr, message)
+            self._state(sympy_of(condition), message)
 
     def _state(self, expr: Any, message: str) -> None:
         self._message = message
@@ -315,7 +317,7 @@ class Symbols:
 
     def expression(self, number: object) -> Expression:
         """How conditions compute a number that the inputs determine."""
-        return self._expression(number.node.expr) if isinstance(number, SYMBOLIC) else expression_of(number)
+        return self._expression(sympy_of(number)) if isinstance(number, SYMBOLIC) else expression_of(number)
 
     def _expression(self, expr: Any) -> Expression:
         if (constant := symbolic.constant_of(expr)) is not None:
@@ -336,24 +338,24 @@ def symbols_in(result: Any) -> set[Any]:
     for part in leaves(result):
         numbers = part.numbers() if type(part) is Spec else [part] if isinstance(part, SYMBOLIC) else ()
         for number in numbers:
-            found |= number.node.expr.free_symbols
+            found |= sympy_of(number).free_symbols
     return found
 
 
 def _kind(number: Any) -> type:
-    return number.node.pytype if isinstance(number, SYMBOLIC) else type(number)
+    return python_type_of(number) if isinstance(number, SYMBOLIC) else type(number)
 
 
 def _plain_if_known(number: Any) -> Any:
-    if isinstance(number, SYMBOLIC) and (constant := symbolic.constant_of(number.node.expr)) is not None:
-        return number.node.pytype(constant)
+    if isinstance(number, SYMBOLIC) and (constant := symbolic.constant_of(sympy_of(number))) is not None:
+        return python_type_of(number)(constant)
     return number
 
 
 def _origin(node: Node) -> str:
     """The operator that a data-dependent number comes from, and the user's line."""
     while not hasattr(node.op, "overloadpacket") or node.op in (aten.sym_size.int, aten.sym_stride.int):
-        sources = [n for n in node.inputs if not isinstance(n.result, SYMBOLIC) or n.result.node.hint is None]
+        sources = [n for n in node.inputs if not isinstance(n.result, SYMBOLIC) or hint_of(n.result) is None]
         if not sources:
             break
         node = sources[0]

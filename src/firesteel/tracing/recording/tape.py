@@ -16,6 +16,7 @@ from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording.inference import Inference
 
 if TYPE_CHECKING:
+    # A circle: symbols are nodes of the tape, which makes its `Symbols` on first use because that imports sympy.
     from firesteel.tracing.recording.symbols import Symbols
 
 PLACEHOLDER, CONSTANT = "placeholder", "constant"
@@ -93,7 +94,7 @@ class Tape:
     @property
     def symbols(self) -> "Symbols":
         if self._symbols is None:
-            from firesteel.tracing.recording.symbols import Symbols
+            from firesteel.tracing.recording.symbols import Symbols  # the circle explained above
 
             self._symbols = Symbols(self)
             self.mode.shape_env = self._symbols.env
