@@ -6,10 +6,10 @@ from torch.testing import assert_close
 import firesteel
 from firesteel import pipeline
 from firesteel.api.native import compile_native
-from firesteel.capture.guards import Miss
 from firesteel.capture.history import History
 from firesteel.capture.trace import capture
 from firesteel.core.code import GraphCode
+from firesteel.core.guards import Miss
 from firesteel.core.starts import Entry
 from firesteel.passes.driver import Rewriter
 from firesteel.runtime.segment import load

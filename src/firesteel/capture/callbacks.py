@@ -16,9 +16,7 @@ from firesteel.capture.history import History
 from firesteel.capture.rebuild import Rebuilder
 from firesteel.capture.tracer import Tracer
 from firesteel.core.emitter import define, indented, tuple_text
-from firesteel.core.expressions import (
-    Binding,
-)
+from firesteel.core.expressions import Binding
 from firesteel.core.guards import GuardedFunction, Miss
 from firesteel.torch_private import capture as private
 from firesteel.tracing.recording import Recorder

@@ -14,16 +14,7 @@ from firesteel.capture.history import History
 from firesteel.capture.values import Number
 from firesteel.core.class_guards import ClassGuard, class_entry, defines, module_of
 from firesteel.core.emitter import Emitter
-from firesteel.core.expressions import (
-    Binding,
-    Expression,
-    Operation,
-    Reference,
-    bindings_in,
-    call,
-    to_python,
-    tuple_of,
-)
+from firesteel.core.expressions import Binding, Expression, Operation, Reference, bindings_in, call, to_python, tuple_of
 from firesteel.core.guards import (
     Guard,
     GuardedFunction,

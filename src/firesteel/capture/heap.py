@@ -8,12 +8,7 @@ from typing import Any
 
 from firesteel.capture import values
 from firesteel.capture.guards import Guards, show
-from firesteel.core.expressions import (
-    Expression,
-    call,
-    expression_of,
-    tuple_of,
-)
+from firesteel.core.expressions import Expression, call, expression_of, tuple_of
 from firesteel.core.guards import Origin
 from firesteel.interpreter import MISSING, Call
 

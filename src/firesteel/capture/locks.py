@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from firesteel.capture.breaks import Break
-from firesteel.core.expressions import (
-    Expression,
-)
+from firesteel.core.expressions import Expression
 
 
 @dataclass(slots=True)

@@ -9,11 +9,7 @@ import torch
 
 from firesteel.capture.breaks import Break
 from firesteel.capture.guards import Guards, show
-from firesteel.core.expressions import (
-    Operation,
-    Reference,
-    call,
-)
+from firesteel.core.expressions import Operation, Reference, call
 from firesteel.interpreter import Call
 from firesteel.torch_private import capture as private
 from firesteel.torch_private import global_state

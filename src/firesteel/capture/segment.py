@@ -15,11 +15,7 @@ from firesteel.capture.rebuild import Rebuilder
 from firesteel.capture.tracer import Tracer
 from firesteel.core import events
 from firesteel.core.emitter import indented, tuple_text
-from firesteel.core.expressions import (
-    Binding,
-    Expression,
-    call,
-)
+from firesteel.core.expressions import Binding, Expression, call
 from firesteel.core.guards import Condition, Guard, GuardedFunction, Origin, SourceLine
 from firesteel.core.starts import Paused
 from firesteel.interpreter import MISSING, Frame
@@ -35,9 +31,7 @@ class Trace:
     parameters: Sequence[str]  # of the segment's function
     guards: Guards  # every read of outside state, and the names that the other fields use
     joint: Joint | None  # the tensor operations with their expected backward, if there are any
-    inputs: Sequence[
-        tuple[Origin | values.Number, SourceLine | None]
-    ]  # of the graph, each with the user's line that first used it
+    inputs: Sequence[tuple[Origin | values.Number, SourceLine | None]]  # of the graph, with the line of each first use
     epilogue: Sequence[str]  # Python that commits the effects and returns the result, given the graph's outputs `out`
     generators: tuple[torch.device, ...]  # the devices on which the graph draws random numbers
     locks: Sequence[Expression]  # that the program takes

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.core.class_guards import module_of
-from firesteel.core.expressions import (
-    Expression,
-)
+from firesteel.core.expressions import Expression
 from firesteel.interpreter import MISSING, Deferred
 from firesteel.torch_private import capture as private
 from firesteel.torch_private.distributed import is_placement

@@ -10,13 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import values
 from firesteel.capture.values import Number, Text
-from firesteel.core.expressions import (
-    Expression,
-    Operation,
-    call,
-    expression_of,
-    tuple_of,
-)
+from firesteel.core.expressions import Expression, Operation, call, expression_of, tuple_of
 from firesteel.interpreter import MISSING
 
 if TYPE_CHECKING:

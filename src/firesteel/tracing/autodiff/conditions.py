@@ -2,10 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from firesteel.core.expressions import (
-    Expression,
-    dependencies,
-)
+from firesteel.core.expressions import Expression, dependencies
 from firesteel.core.guards import Condition, Guard, guard_lines, with_definitions
 from firesteel.tracing.autodiff.backward_trace import BackwardTrace
 from firesteel.tracing.recording import Recorder

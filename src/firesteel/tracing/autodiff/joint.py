@@ -8,9 +8,7 @@ from torch import fx
 from torch.autograd.graph import GradientEdge
 
 from firesteel.core.emitter import define, tuple_text
-from firesteel.core.expressions import (
-    Expression,
-)
+from firesteel.core.expressions import Expression
 from firesteel.core.guards import Condition
 from firesteel.core.wrappers import RealBackward
 from firesteel.torch_private import autograd
