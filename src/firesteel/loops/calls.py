@@ -15,9 +15,9 @@ from firesteel.loops.device import Match
 
 @dataclass(eq=False)
 class Statement:
-    """No later loop may run before a `barrier`: it gives a symbol its value, or checks what the loop relies on.
+    """Lines of Python. No later loop may move before a `barrier`, which defines a symbol or checks a precondition.
 
-    The results in `conformed` are afterwards brought to the strides that were traced, if anything reads them.
+    The results in `conformed` are afterwards copied to the strides that were traced, if anything reads them.
     """
 
     lines: list[str]
@@ -74,7 +74,10 @@ class ScalarArguments:
 
 
 def conform_text(buffer: Buffer, addressed: bool = True) -> str:
-    """Tracing only guesses the size of some workspaces, which is harmless unless our code addresses their elements."""
+    """Python that gives a library's result its traced strides. Its sizes must be right only if it is `addressed`.
+
+    Tracing can only guess the size of some workspaces, which library calls merely pass to each other.
+    """
     tensor = buffer.name
     if addressed and not buffer.opaque:
         tensor = f"readable({tensor}, torch.{buffer.dtype}, {buffer.device.type == 'cpu'})"
@@ -96,7 +99,7 @@ def literal_text(value: object, keep: Callable[[object], str]) -> str:
     return keep(value)
 
 
-_PLAIN_FUNCTIONS = {
+_PLAIN_FUNCTIONS: dict[object, str] = {
     torch.sym_max: "torch.sym_max",  # Unlike the builtins, these two return a float if either operand is one.
     torch.sym_min: "torch.sym_min",
     torch.sym_float: "float",

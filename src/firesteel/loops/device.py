@@ -1,8 +1,8 @@
 """What the scheduler asks of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import fx
@@ -35,7 +35,7 @@ class Match:
 
     name: str
     operands: tuple[Operand, ...]
-    options: tuple[Any, ...] = ()
+    options: tuple[Hashable, ...] = ()
     orders: tuple[tuple[int, ...] | None, ...] = ()
     native: bool = True
     library: bool = False

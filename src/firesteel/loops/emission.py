@@ -61,7 +61,7 @@ class _Passes:
         return self._in_order(each for each in chosen if each not in self.roots)
 
     def row_block(self, stages: Sequence[int], saved: Container[int] = ()) -> list[int]:
-        """What those passes compute, given that the values in `saved` can be loaded."""
+        """The instructions that the passes in `stages` run, given that the values in `saved` can be loaded."""
         roots = [number for number, stage in self.roots.items() if stage in stages]
         needed = self._closure(roots, lambda each: each not in saved and (self.in_row[each] or each in roots))
         return self._in_order(each for each in needed if self.in_row[each] or each in roots)
@@ -120,7 +120,7 @@ class _Emitter:
         self._close(inner=True)
 
     def _borrow(self, dtype: str, still_loaded: set[Buffer]) -> Address | None:
-        """An output that only the last pass writes can hold a costly value until then, as for softmax's `exp`."""
+        """An output that only the last pass writes, which until then can hold a costly value like softmax's `exp`."""
         passes = self._passes
         for number, stage in passes.roots.items():
             op, own, _, place = passes.instructions[number]

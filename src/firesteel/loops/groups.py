@@ -18,7 +18,7 @@ _MOST_INSTRUCTIONS = 500
 _MOST_BUFFERS = 24
 _LONG_ROW = 1 << 14  # elements; a row this long is worth splitting among threads
 _FEW_ROWS, _FEW_ROWS_ON_GPU = 4, 64
-_LONG_COLUMN, _LONG_COLUMN_ON_GPU = 32, 257  # a tile of shorter columns stays at hand for a second pass
+_LONG_COLUMN, _LONG_COLUMN_ON_GPU = 32, 257  # a tile of shorter columns is still cached for a second pass
 _ROWS_IN_CHUNK = range(64, 7, -1)
 _WORTH_A_REMAINDER = 1 << 18  # elements; rows that fill no whole chunk need a second kernel
 
@@ -30,7 +30,7 @@ def likely_size(variables: Iterable[Variable]) -> int:
 
 
 def coverage(index: Index) -> int:
-    """How many different values it is likely to take."""
+    """How many different values the index is likely to take."""
     return likely_size({atom for atom in index.atoms() if isinstance(atom, Variable)})
 
 
@@ -99,7 +99,7 @@ def member(loop: Loop, rank: int, host: bool) -> Member:
 
 
 class Arrangement(NamedTuple):
-    """The inner loops; and for column reductions beside other work, a variable to run in order, and in what chunks."""
+    """The inner loops of a nest. `chunked` is an outer loop that column reductions run down, and its chunks' length."""
 
     inner: Variables
     chunked: tuple[Variable, int] | None = None
@@ -107,7 +107,7 @@ class Arrangement(NamedTuple):
 
 @dataclass(frozen=True)
 class FusionGroup:
-    """`inner` is empty until a reduction whose result is used in the nest fixes it."""
+    """`inner` holds the variables of the row. It is empty until the group has a reduction that is not deferred."""
 
     variables: tuple[Variable, ...]
     members: tuple[Member, ...]
@@ -242,7 +242,7 @@ _Digit = tuple[Variable, Size]
 
 
 def _digits(index: Index) -> list[_Digit]:
-    """Its variables with their steps, the largest step first."""
+    """The variables of an index with their strides, the largest first: the digits of a mixed-radix number."""
     terms = [(atom, step) for atom, step in index.terms.items() if isinstance(atom, Variable)]
     return sorted(terms, key=lambda term: -abs(hint(term[1])))
 

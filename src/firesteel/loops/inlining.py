@@ -1,4 +1,4 @@
-"""Decides which buffers are worth memory, and writes the others' arithmetic into the loops that read them."""
+"""Decides which buffers are stored in memory, and inlines the others' arithmetic into the loops that read them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -103,7 +103,7 @@ def _summarise(loop: Loop, inlined: dict[Buffer, _Summary]) -> _Summary:
 
 
 class _Expansion:
-    """One loop's program with the inlined buffers written out. Its loads have a `Address`.
+    """One loop's program with the inlined buffers written out. Its loads have an `Address`.
 
     A buffer that would be evaluated at too intricate a position is loaded instead, and removed from `inlined`.
     """

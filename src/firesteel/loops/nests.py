@@ -1,4 +1,4 @@
-"""Makes a group into nests: one program over ordered and merged loops, and small ones to finish partial reductions."""
+"""Turns a fusion group into one loop nest, plus a small nest for each reduction that leaves partial results."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -52,7 +52,7 @@ class _Chunks(NamedTuple):
         return cls(variable, length, Variable(count), Variable(length))
 
     def parts(self) -> Iterator[tuple[list[Variable], dict[Variable, Index]]]:
-        """For the whole chunks and then a shorter last one: the loops that replace `variable`, the last in order."""
+        """The loops that replace `variable`, and the substitution: for whole chunks, then for a shorter last one."""
         extent, count = self.variable.extent, self.which.extent
         whole = count if count * self.length == extent else count - 1
         for first, sizes in ((0, (whole, self.length)), (whole, (1, extent - whole * self.length))):

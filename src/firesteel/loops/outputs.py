@@ -50,7 +50,7 @@ def _output_text(state: GraphState, view: View, shared: bool) -> str:
 
 
 def _write_inputs(state: GraphState, writes: Sequence[fx.Node]) -> None:
-    """Each new value is first computed apart, so that none sees another's write. Fusion removes that detour."""
+    """Each new value gets a buffer first, so that none sees another's write. Fusion removes the copy where it can."""
     staged = []
     for node in writes:
         destination, source = state.values[node_argument(node)], state.values[node_argument(node, 1)]

@@ -1,4 +1,4 @@
-"""Last changes to a nest, so that it reuses what is at hand: the memory of a dead operand, and other nests' code."""
+"""Last changes to a nest: it writes over operands that are dead, and shares its machine code with similar nests."""
 
 from collections.abc import Callable
 
@@ -41,8 +41,8 @@ def rebase(nest: Nest) -> tuple[Nest, dict[Buffer, int]]:
 def overwrite_dead_operands(nest: Nest, is_dead: Callable[[Buffer], bool], homes: dict[Buffer, Buffer]) -> Nest | None:
     """Writes results over operands that nothing will read again, whose memory is in cache just then.
 
-    `homes` gets the result in whose memory each such operand is to live. A plain copy then has nothing left to
-    do, and the answer is None.
+    `homes` gets the result in whose memory each such operand is to live. Returns None for a plain copy,
+    which then has nothing left to do.
     """
     indices: dict[Buffer, set[Index]] = {}
     for instruction in nest.instructions:

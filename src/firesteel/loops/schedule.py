@@ -4,13 +4,13 @@ Every tensor is a Python variable, and whatever is known only at run time is the
 may name earlier variables and the helpers of `runtime.support`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from firesteel.core.ir import Kernel, Routine
 
 
 class Storage(NamedTuple):
-    """A tensor that the runtime allocates before its first use. A user may come to hold one that `escapes`."""
+    """A tensor that the runtime allocates before its first use. One that `escapes` may be returned to the user."""
 
     name: str
     dtype: str
@@ -51,7 +51,7 @@ class Schedule(NamedTuple):
     input_bytes: tuple[int, ...]  # likely sizes; 0 for a number
     storages: tuple[Storage, ...]
     steps: tuple[NativeStep | PythonStep, ...]
-    constants: tuple[Any, ...]
+    constants: tuple[object, ...]
     bound: tuple[tuple[str, int], ...]
     functions: tuple[tuple[str, Routine], ...]
     subgraphs: tuple["Schedule", ...]

@@ -23,13 +23,13 @@ from firesteel.operators.site import Site
 Item = Loop | Statement | RoutineStep
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: object) -> list[Any]:
     if isinstance(value, list | tuple) and not isinstance(value, View | Runtime):
         return [leaf for part in value for leaf in leaves(part)]
     return [] if value is None else [value]
 
 
-def fill(template: Any, parts: Iterator[Any]) -> Any:
+def fill(template: object, parts: Iterator[object]) -> Any:
     """`template` with its leaves taken from an iterator."""
     if isinstance(template, list | tuple):
         return [fill(part, parts) for part in template]
@@ -57,12 +57,12 @@ class GraphState:
         self.subgraphs: list[Schedule] = []
         self.library_ops: set[str] = set()
         self.messages: dict[str, int] = {}
-        self.verdicts: list[Buffer] = []  # of assertions; the last step reads them, so that their loops run
+        self.verdicts: list[Buffer] = []  # results of assertions; the last step reads them to keep their loops alive
 
         self.aliased: set[Buffer] = set()  # operands of views that PyTorch makes
         self.shared: set[Buffer] = set()  # the results of those, and inputs
-        self.viewed: set[Buffer] = set()  # what lines of Python take views of, unchecked
-        self.escaping: set[Buffer] = set()  # what a user may come to hold
+        self.viewed: set[Buffer] = set()  # buffers that lines of Python reinterpret, relying on their strides
+        self.escaping: set[Buffer] = set()  # buffers that may be returned to the user
 
     def view_text(self, view: View) -> str:
         if view.is_whole:
@@ -133,7 +133,7 @@ class GraphState:
             return self.variables[argument]
         return self._tensors_text(self.values[argument], argument.meta.get("val"), reads)
 
-    def _tensors_text(self, value: Any, example: Any, reads: list[Buffer]) -> str:
+    def _tensors_text(self, value: object, example: Any, reads: list[Buffer]) -> str:
         if isinstance(value, list):
             return f"[{', '.join(self._tensors_text(*pair, reads) for pair in zip(value, example))}]"
         if not isinstance(value, View):
@@ -142,7 +142,7 @@ class GraphState:
         reads.append(view.buffer)
         return self.view_text(view)
 
-    def python(self, expression: str, example: Any, reads: list[Buffer], aliases: bool = False) -> Any:
+    def python(self, expression: str, example: object, reads: list[Buffer], aliases: bool = False) -> Any:
         """Runs an expression whose value is like `example`. Returns views for its tensors, and names for the rest."""
         names = [next(self.names) for _ in leaves(example)]
 

@@ -3,7 +3,6 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import fx
@@ -14,6 +13,7 @@ from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
 from firesteel.core.loop_body.program import CannotLower, Runtime, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
+from firesteel.core.nodes import argument, item_index, node_argument
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, function_text
 from firesteel.loops.device import Device, DeviceFinder, Match
 from firesteel.loops.outputs import finish
@@ -38,7 +38,7 @@ def _draws_in_loops(node: fx.Node) -> bool:
 
 
 def _pinned_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose strides, and whose sharing of memory, can be seen: in an output, or by `as_strided`."""
+    """The nodes whose strides and aliasing must be eager's, since an output or `as_strided` exposes them."""
     pinned: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if node.op == "output":
@@ -136,15 +136,15 @@ class Translation(GraphState):
 
     def _call(self, node: fx.Node) -> None:
         target, name = node.target, str(node.target)
-        if target is operator.getitem and isinstance(self.values[node.args[0]], list):
-            value = self.values[node] = self.values[node.args[0]][node.args[1]]
+        if target is operator.getitem and isinstance(self.values[node_argument(node)], list):
+            value = self.values[node] = self.values[node_argument(node)][item_index(node)]
             if isinstance(value, str):
                 self.values[node], self.variables[node] = self.number(value, node.meta["val"]), value
         elif node in self._patches:
             self._patch(node, self._patches[node])
         elif target is aten.copy_.default:
             self._writes.append(node)
-            self.values[node] = self.values[node.args[0]]
+            self.values[node] = self.values[node_argument(node)]
         elif (query := lookup(target).query) and query != "storage_offset":
             self._size_query(node, query)
         elif name == "aten._assert_scalar.default":
@@ -153,7 +153,7 @@ class Translation(GraphState):
         elif name == "aten._assert_tensor_metadata.default":
             self.values[node] = None  # Tracing checked it, and guards keep it true.
         elif target in (aten._assert_async.default, aten._assert_async.msg):
-            self._assertion(node, *node.args)
+            self._assertion(node)
         elif name in ("cond", "while_loop"):
             self._control_flow(node)
         elif lookup(target).op is None:
@@ -175,9 +175,10 @@ class Translation(GraphState):
         self._state(node, [f"{name} = {expression}", *self.symbols.define(name, value)], early)
         self.values[node] = self.number(name, value)
 
-    def _assertion(self, node: fx.Node, tensor: Any, message: Any = ir.ERRORS[ir.ASSERTION][1]) -> None:
+    def _assertion(self, node: fx.Node) -> None:
         """A check inside a kernel. It need not come first: no kernel's safety rests on a tensor's values."""
-        view = self.values[tensor]
+        view = self.values[node_argument(node)]
+        message = argument(node, "assert_msg") if len(node.args) > 1 else ir.ERRORS[ir.ASSERTION][1]
         device = self.device(view.buffer.device)
         if device is None or view.buffer.opaque or any(size != 1 for size in view.sizes):
             return self._library(node)
@@ -193,7 +194,7 @@ class Translation(GraphState):
         self.items += site.loops
 
     def _size_query(self, node: fx.Node, query: str) -> None:
-        tensor = node.args[0].meta["val"]
+        tensor = node_argument(node).meta["val"]
         size = self.symbols.size(getattr(tensor, query)(*node.args[1:]))
         self.values[node], self.variables[node] = size, f"({size})"
         if isinstance(size, int) or self.symbols.are_inputs(size):
@@ -230,13 +231,14 @@ class Translation(GraphState):
         if lower is None or (_draws_in_loops(node) and not self._fused_random):
             raise CannotLower
 
-        def operand(source: fx.Node) -> Any:
+        def operand(source: fx.Node) -> object:
             value = self.values[source]
             if isinstance(value, Runtime) and value.dtype == "object":
                 raise CannotLower
             if not isinstance(value, View) or value.buffer.device == site.device:
                 return value
-            if value.sizes or value.buffer.device.type != "cpu" or torch.Tag.pointwise not in node.target.tags:
+            pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+            if value.sizes or value.buffer.device.type != "cpu" or not pointwise:
                 raise CannotLower
             example = 0.0 if source.meta["val"].is_floating_point() else False if value.dtype == "bool" else 0
             return self.number(self.python(f"{self.view_text(value)}.item()", example, [value.buffer]), example)
@@ -310,13 +312,13 @@ class Translation(GraphState):
             self.shared.update(view.buffer for view in leaves(self.values[node]) if isinstance(view, View))
 
     def _patch(self, node: fx.Node, inner: fx.Node | None) -> None:
-        """The same memory as the first operand, under a new name, so that its readers wait for the write."""
-        old = self.values[node.args[0]]
+        """Writes in place. The result is the operand under a new name, so that its readers wait for the write."""
+        old = self.values[node_argument(node)]
         reads, lines = [old.buffer], []
         if inner is not None:
             reads.append(self.values[inner].buffer)
         else:
-            # A tensor of its own leaves the version counter to the caller.
+            # Writing through a new tensor does not bump the input's version counter, which the caller does.
             target = f"reinterpret({old.buffer.name}, {old.sizes}, {old.strides}, {old.offset})"
             arguments = ", ".join([target, *[self.text(arg, reads) for arg in node.args[1:]]])
             lines.append(f"journal.{str(node.target).split('.')[1]}({arguments})")
@@ -326,7 +328,7 @@ class Translation(GraphState):
         self.add_statement(Statement([*lines, f"{buffer.name} = {old.buffer.name}"], reads, [buffer]))
         self.values[node] = old._replace(buffer=buffer)
 
-    def _subgraph(self, node: Any) -> str:
+    def _subgraph(self, node: fx.Node) -> str:
         module = self.values[node]
         schedule = self._schedule_subgraph(module, self.find_device, self.symbols)
         borrowed = schedule.inputs[sum(each.op == "placeholder" for each in module.graph.nodes) :]
@@ -338,7 +340,9 @@ class Translation(GraphState):
     def _control_flow(self, node: fx.Node) -> None:
         reads: list[Buffer] = []
         arguments = [
-            self._subgraph(arg) if isinstance(self.values.get(arg), fx.GraphModule) else self.text(arg, reads)
-            for arg in [tuple(each) if isinstance(each, list) else each for each in node.args]
+            self._subgraph(arg)
+            if isinstance(arg, fx.Node) and isinstance(self.values.get(arg), fx.GraphModule)
+            else self.text(arg, reads)
+            for arg in node.args
         ]
         self._result(node, f"run_{node.target}({', '.join(arguments)})", reads)
