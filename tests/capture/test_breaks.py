@@ -233,3 +233,21 @@ def test_endless_recursion_is_a_recursion_error():
 
     with pytest.raises(RecursionError):
         firesteel.compile(fn)(torch.ones(1))
+
+
+@torch.library.custom_op("firesteel_tests::rigid", mutates_args=())
+def rigid(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@rigid.register_fake
+def _only_for_static_sizes(x):
+    if isinstance(x.shape[0], torch.SymInt):
+        raise NotImplementedError
+    return torch.empty_like(x)
+
+
+@agrees(dynamic=True, compilations=2)
+def test_an_operator_that_needs_static_sizes_gets_them(compile):
+    f = compile(lambda x: rigid(x.sin()))
+    return [f(torch.ones(size)) for size in (3, 4)]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from firesteel.core.breaks import OWN_FOLDER, REMEDIES, STANDARD_LIBRARY, TORCH_FOLDER, is_library
+from firesteel.core.breaks import OWN_FOLDER, STANDARD_LIBRARY, TORCH_FOLDER, is_library
 from firesteel.core.class_guards import module_of
 from firesteel.interpreter import Frame, Suspend
 
@@ -22,8 +22,7 @@ class Break(Suspend):
         self, id: str, reason: str, *, silent: bool = False, step: int | None = None, uncompiled: bool = False
     ) -> None:
         super().__init__(reason)
-        self.id = id if id in REMEDIES else "unsupported-operator"
-        self.reason, self.silent, self.step, self.uncompiled = reason, silent, step, uncompiled
+        self.id, self.reason, self.silent, self.step, self.uncompiled = id, reason, silent, step, uncompiled
         self.stack: list[Frame] = []  # the frames, if it was found beneath native code
 
 

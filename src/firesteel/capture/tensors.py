@@ -22,7 +22,7 @@ from firesteel.torch_private import capture as private
 from firesteel.tracing.recording import Recorder
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.tracer import Tracer  # a circle, of types only: the tracer holds its Tensors
 
 _PASSED_AS_IS = (*values.VALUE_TYPES, *values.IDENTITY_TYPES)
 
@@ -79,7 +79,7 @@ class Tensors:
             fake = self._add_number(value.hint)
             self.inputs.append(value)
         elif is_tensor(value) and not self.recorder.owns(value):
-            if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+            if torch.nn.parameter.is_lazy(value):
                 raise Break("unsupported-tensor", "a parameter is not initialised yet")
             guards = self._tracer.guards
             origin = guards.origin(value)

@@ -72,7 +72,8 @@ def _resume(paused: Paused, tracer: Tracer) -> Machine:
 
 
 def _site_of(found: Break, frames: list[Frame]) -> BreakSite:
-    return BreakSite(GraphBreak(found.id, *breaks.user_line(frames), found.reason), breaks.user_stack(frames))
+    kind = "unsupported-operator" if found.id == "needs-static-sizes" else found.id  # static sizes did not help
+    return BreakSite(GraphBreak(kind, *breaks.user_line(frames), found.reason), breaks.user_stack(frames))
 
 
 @events.stage("capture")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from firesteel.capture import abandoned, breaks, natives, values
+from firesteel.capture import abandoned, breaks, values
 from firesteel.capture.breaks import ASSERTED, Break, Fault, Raised, title
 from firesteel.capture.guards import Guards
 from firesteel.capture.heap import Heap, Opaque
@@ -17,6 +17,7 @@ from firesteel.capture.history import History
 from firesteel.capture.locks import Hold
 from firesteel.capture.loops import LoopBudget
 from firesteel.capture.modes import Modes
+from firesteel.capture.natives import native_handler, python_handler  # a circle: handlers name Tracer as a type
 from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
 from firesteel.core import faults, signals
@@ -273,7 +274,7 @@ class Tracer(Host):
 
     def intercept(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.loops.check_size(self.step(), self.recorder.node_count)
-        handler = natives.python_handler(function)
+        handler = python_handler(function)
         if handler is None:
             return MISSING
         self.read_field(function, "__code__")
@@ -281,7 +282,7 @@ class Tracer(Host):
 
     def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signals.raise_held()
-        handler = natives.native_handler(function)
+        handler = native_handler(function)
         if handler is None:
             raise breaks.unknown_native(function)
         return self._hook(handler, self, function, args, kwargs)
