@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from firesteel import float8
     from firesteel.api.functions import compile, reset
-    from firesteel.api.markers import disable, graph_break, mark_dynamic
     from firesteel.api.reports import explain, stats
     from firesteel.core.breaks import GraphBreakError
+    from firesteel.core.markers import disable, graph_break, mark_dynamic
     from firesteel.exporting import export
     from firesteel.packaging import load, package
     from firesteel.reporting import report
@@ -42,9 +42,9 @@ _HOMES = {
     "report": "reporting",
     "compile": "api.functions",
     "reset": "api.functions",
-    "disable": "api.markers",
-    "graph_break": "api.markers",
-    "mark_dynamic": "api.markers",
+    "disable": "core.markers",
+    "graph_break": "core.markers",
+    "mark_dynamic": "core.markers",
     "explain": "api.reports",
     "stats": "api.reports",
 }

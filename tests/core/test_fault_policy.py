@@ -91,7 +91,7 @@ def test_every_broad_handler_has_a_reason():
     assert dict(found) == {place: len(reasons) for place, reasons in BROAD_HANDLERS.items()}
 
 
-def broken(graph, example_inputs):
+def broken(*given):
     raise ValueError("planted")
 
 

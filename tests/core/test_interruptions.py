@@ -138,7 +138,8 @@ def test_a_signal_anywhere_in_a_compilation_reaches_the_caller(kind, samples):
     for position in range(5, total * 19 // 20, total // samples):
         compiled, steps, log = firesteel.compile(guarded_step), torch.zeros(4), []
         with alarm_raises(kind), pytest.raises(kind, match="^alarm$"):
-            rings_at(position, compiled, steps, x, log)
+            assert rings_at(position, compiled, steps, x, log) < position
+            break  # This compilation was shorter, as it found its kernels still loaded.
         assert gc.isenabled() and torch.is_grad_enabled() and steps[0] == 0 and log == []
         assert_close(compiled(steps, x, log), guarded_step(torch.zeros(4), x, []))
         assert_native(compiled)
@@ -166,6 +167,26 @@ def test_a_signal_anywhere_in_a_call_with_a_break_reaches_the_caller(hot, monkey
         assert_close(train(), want)
     stats = firesteel.stats(compiled)
     assert (stats.compilations, stats.faults, stats.uncompiled_calls) == (2, 0, 0)
+
+
+def test_a_signal_as_a_context_ends_leaves_no_mode_behind():
+    rang = []
+
+    def ring_once(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "__exit__" and not rang:
+            if frame.f_globals["__name__"] == "firesteel.torch_private.fakes":
+                rang.append(True)
+                signal.getsignal(signal.SIGUSR1)(signal.SIGUSR1, frame)
+
+    compiled, x = firesteel.compile(smooth), torch.ones(2)
+    with alarm_raises(KeyError), pytest.raises(KeyError, match="alarm"):
+        sys.setprofile(ring_once)
+        try:
+            compiled(x)
+        finally:
+            sys.setprofile(None)
+    assert_close(compiled(x), smooth(x))
+    assert_native(compiled)
 
 
 def test_a_signal_while_the_backward_compiles_reaches_the_caller():

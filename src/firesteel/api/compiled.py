@@ -15,6 +15,8 @@ from typing import Any
 from torch import nn
 
 from firesteel.api.options import Options
+from firesteel.capture.natives.table import python
+from firesteel.capture.natives.torch_state import inline_compiled
 from firesteel.capture.replay import RealInterpreter
 from firesteel.core.guards import Miss
 from firesteel.pipeline import Pipeline
@@ -51,6 +53,9 @@ def compile_function(function: Callable[..., object], options: Options) -> Compi
         vars(wrapper).update(__wrapped__=function, __doc__=type(function).__doc__, __name__=name, __qualname__=name)
     vars(wrapper).update({_DISPATCHER: dispatcher, _OPTIONS: options})
     return wrapper
+
+
+python(__name__, "compile_function.<locals>.compiled")(inline_compiled)
 
 
 class CompiledFunction(functools.partial):

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from firesteel.core.guards import identical
+from firesteel.core.markers import DYNAMIC_DIMS
 
 _MARKS = (
-    "_firesteel_dynamic_dims",
+    DYNAMIC_DIMS,
     "_dynamo_dynamic_indices",
     "_dynamo_weak_dynamic_indices",
     "_dynamo_unbacked_indices",

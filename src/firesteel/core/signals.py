@@ -1,7 +1,8 @@
 """Keeping signal handlers' exceptions out of PyTorch's Python while we compile.
 
 Under a dispatch mode, PyTorch's C++ calls back into Python from places that end the process if the call raises. So a
-handler still runs at once, but an exception that would start in one of PyTorch's frames waits for one of ours.
+handler still runs at once, but an exception that would start in one of PyTorch's frames waits for one of ours. So
+does one that would cut short an `__enter__` or an `__exit__`, and leave a mode of ours on the thread.
 """
 
 import contextlib
@@ -36,10 +37,17 @@ class _Holding:
         try:
             self.handler(number, frame)
         except BaseException as error:
-            in_pytorch = frame is not None and frame.f_code.co_filename.startswith(TORCH_FOLDER)
-            if not _held.active or not in_pytorch or _held.error is not None:  # a second Ctrl-C does not wait
+            if not _held.active or _is_safe(frame) or _held.error is not None:  # a second Ctrl-C does not wait
                 raise
             _held.error = error
+
+
+def _is_safe(frame: types.FrameType | None) -> bool:
+    if frame is not None and frame.f_code.co_filename.startswith(TORCH_FOLDER):
+        return False
+    while frame is not None and frame.f_code.co_name not in ("__enter__", "__exit__"):
+        frame = frame.f_back
+    return frame is None
 
 
 def raise_held() -> None:

@@ -14,6 +14,7 @@ from firesteel.capture.heap import Effect
 from firesteel.capture.natives.distributed import bound_in_cpp
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Handler, Kwargs, members, native, python
+from firesteel.core import markers
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 
@@ -168,7 +169,7 @@ def _initialise_lazy_module(tracer: Tracer, function: Any, args: Args, kwargs: K
     raise Break("unsupported-tensor", "a lazy module makes its parameters, once", silent=True)
 
 
-@python("firesteel.api.markers", "graph_break")
+@python("firesteel.core.markers", "graph_break")
 @python("torch._dynamo.decorators", "graph_break")
 def _graph_break(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if _called_from(tracer, TORCH_FOLDER):
@@ -176,21 +177,17 @@ def _graph_break(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     raise Break("explicit-break", "graph_break() is called")
 
 
-@python("firesteel.api.markers", "disable.<locals>.disabled")
+@python("firesteel.core.markers", "disable.<locals>.disabled")
 @python("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")
 @python("torch._compile", "_disable_dynamo.<locals>.inner")
 def _disabled(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     wrapped = _free_variable(tracer, function, "fn")
-    if (
-        str(getattr(wrapped, "__module__", "")).startswith("torch.")
-        and function.__globals__["__name__"] != "firesteel.api.markers"
-    ):
+    if str(getattr(wrapped, "__module__", "")).startswith("torch.") and function.__globals__ is not vars(markers):
         return Call(wrapped, args, kwargs)
     raise Break("disabled-function", f"{title(wrapped)} is marked to run uncompiled")
 
 
-@python("firesteel.api.compiled", "compile_function.<locals>.compiled")
-def _compiled(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def inline_compiled(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A compiled function that is called from compiled code becomes part of its caller's graph."""
     return Call(tracer.read_attribute(_free_variable(tracer, function, "dispatcher"), "function"), args, kwargs)
 
@@ -205,7 +202,7 @@ def _free_variable(tracer: Tracer, function: Any, name: str) -> Any:
     return tracer.read_cell(cells[function.__code__.co_freevars.index(name)])
 
 
-@python("firesteel.api.markers", "mark_dynamic")
+@python("firesteel.core.markers", "mark_dynamic")
 @python("torch._dynamo.decorators", "mark_dynamic maybe_mark_dynamic mark_static mark_static_address")
 def _mark(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Marks matter on inputs, so they are set on the real tensor, if there is one to outlive the graph."""
