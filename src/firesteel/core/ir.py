@@ -55,6 +55,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from firesteel.core.layout import Layout
+
 INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 FLOATS = ("float32", "float64")
 NARROW_FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -171,13 +173,8 @@ class Kernel:
         return "\n".join(lines)
 
 
-class Layout(NamedTuple):
-    """A strided tensor, `offset` elements into its buffer argument."""
-
-    dtype: str
-    sizes: tuple[KernelSize, ...]
-    strides: tuple[KernelSize, ...]
-    offset: KernelSize = 0
+KernelLayout = Layout[KernelSize, str]
+"""A strided tensor, `offset` elements into its buffer argument."""
 
 
 @dataclass(frozen=True)
@@ -189,8 +186,8 @@ class Routine:
 
     name: str
     options: tuple[Any, ...]
-    operands: tuple[Layout, ...]
-    results: tuple[Layout, ...]
+    operands: tuple[KernelLayout, ...]
+    results: tuple[KernelLayout, ...]
     scalars: tuple[str, ...] = ()
 
     @cached_property
@@ -211,7 +208,7 @@ def size_text(size: KernelSize) -> str:
     return f"s{size.position}" if isinstance(size, Scalar) else str(size)
 
 
-def _layout_text(layout: Layout) -> str:
+def _layout_text(layout: KernelLayout) -> str:
     sizes, strides = (", ".join(map(size_text, sizes)) for sizes in (layout.sizes, layout.strides))
     return f"{layout.dtype}[{sizes}] strides [{strides}] offset {size_text(layout.offset)}"
 

@@ -60,9 +60,9 @@ class ScalarArguments:
     def size(self, size: Size) -> ir.KernelSize:
         return size if isinstance(size, int) else ir.Scalar(self.position(repr(size), "int64"))
 
-    def layout(self, view: View) -> ir.Layout:
+    def layout(self, view: View) -> ir.KernelLayout:
         sizes, strides = (tuple(map(self.size, values)) for values in (view.sizes, view.strides))
-        return ir.Layout(view.dtype, sizes, strides, self.size(view.offset))
+        return ir.KernelLayout(view.dtype, sizes, strides, self.size(view.offset))
 
     @property
     def texts(self) -> tuple[str, ...]:

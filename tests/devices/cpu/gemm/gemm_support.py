@@ -7,7 +7,8 @@ import torch
 from devices.cpu.cpu_support import sequence
 from torch import fx
 
-from firesteel.core.ir import Layout, Routine, Scalar
+import firesteel.operators  # noqa: F401  (fills the registry)
+from firesteel.core.ir import KernelLayout, Routine, Scalar
 from firesteel.devices.cpu import gemm, targets
 from firesteel.devices.cpu.gemm.tiling import tiling_for
 from firesteel.runtime.driver import load_run
@@ -83,7 +84,7 @@ def prepare(node, symbolic=False):
 
     def layouts(tensors):
         return tuple(
-            Layout(
+            KernelLayout(
                 str(view.dtype).removeprefix("torch."),
                 tuple(map(size, view.shape)),
                 tuple(map(size, view.stride())),

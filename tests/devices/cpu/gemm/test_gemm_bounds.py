@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from devices.cpu.gemm.gemm_support import match_here, node_for
 
 import firesteel
-from firesteel.core.ir import Layout, Routine
+from firesteel.core.ir import KernelLayout, Routine
 from firesteel.devices.cpu import targets
 from firesteel.devices.cpu.backend import CpuDevice
 from firesteel.loops.device import Launch, Run
@@ -54,7 +54,7 @@ def test_an_access_past_a_tensor_is_reported_and_skipped(rows, short):
     shapes = (rows, 13), (13, 19), (rows, 19)
     memory = [torch.ones(shape).view(-1) for shape in shapes]
     match = match_here(node_for(torch.ops.aten.mm.default, *map(torch.ones, shapes[:2])))
-    layouts = tuple(Layout("float32", shape, (shape[1], 1)) for shape in shapes)
+    layouts = tuple(KernelLayout("float32", shape, (shape[1], 1)) for shape in shapes)
     launch = Launch("mm", Routine("matmul", match.options, layouts[:2], layouts[2:]), ((0, 0), (1, 0), (2, 0)), ())
     run = load_run(*CpuDevice(targets.host(), load_run).generate([Run("cpu", 3, (), (launch,))], check_bounds=True))
     with pytest.raises(AssertionError, match="went outside a buffer"):

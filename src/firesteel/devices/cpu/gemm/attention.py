@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.core.ir import Layout, Routine
+from firesteel.core.ir import KernelLayout, Routine
 from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types, emit_attention
 from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, broadcast_strides, dtype_of, packer
@@ -64,7 +64,7 @@ def _shapes_agree(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
     return (grouped or same_sizes(heads, key_heads)) and all(same_sizes(*pair) for pair in pairs)
 
 
-def _heads(position: int, layout: Layout) -> Heads:
+def _heads(position: int, layout: KernelLayout) -> Heads:
     strides = broadcast_strides(layout)
     return Heads(TensorArgument(position), layout.offset, *([0, 0, strides[0]] if len(strides) == 2 else strides[:3]))
 

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from firesteel.core.code import RunLoader
-from firesteel.core.ir import Layout, Routine
+from firesteel.core.ir import KernelLayout, Routine
 from firesteel.core.nodes import node_argument
 from firesteel.devices.cpu import targets
 from firesteel.devices.cpu.gemm import choice, matmul, native
@@ -32,7 +32,9 @@ def _trials(dtype: torch.dtype, options: GemmOptions, load: RunLoader) -> choice
     (rows, columns, depth), target = _TRIAL, targets.host()
     left, right = ones(rows, depth, options.left_along_depth), ones(depth, columns, not options.right_along_depth)
     tensors = left, right, ones(rows, columns, True)
-    layouts = tuple(Layout(str(dtype).removeprefix("torch."), tuple(each.shape), each.stride()) for each in tensors)
+    layouts = tuple(
+        KernelLayout(str(dtype).removeprefix("torch."), tuple(each.shape), each.stride()) for each in tensors
+    )
     routine = Routine("matmul", options, layouts[:2], layouts[2:])
     launch = native.launch(matmul.bind(routine, matmul.tiling_of(routine, target, load)), len(tensors), target)
     trials = {"ours": choice.runner(load, launch, *tensors), "pytorch": lambda: torch.mm(left, right)}

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from firesteel.core.code import EntryPoint, RunLoader
-from firesteel.core.ir import KernelSize, Layout, Routine, Scalar
+from firesteel.core.ir import KernelLayout, KernelSize, Routine, Scalar
 from firesteel.core.nodes import node_argument
 from firesteel.devices.cpu.gemm import blocked, choice, epilogues, microkernels, native, packing, skinny
 from firesteel.devices.cpu.gemm.blocked import Factor, Gemm
@@ -118,15 +118,15 @@ def match_block_scaled(node: fx.Node) -> Match | None:
     return dataclasses.replace(plain, operands=plain.operands + scales, options=tuple(options))
 
 
-def dtype_of(layout: Layout) -> torch.dtype:
+def dtype_of(layout: KernelLayout) -> torch.dtype:
     return getattr(torch, layout.dtype)
 
 
-def broadcast_strides(layout: Layout) -> list[KernelSize]:
+def broadcast_strides(layout: KernelLayout) -> list[KernelSize]:
     return [0 if size == 1 else stride for size, stride in zip(layout.sizes, layout.strides)]
 
 
-def strided(position: int, layout: Layout) -> Strided:
+def strided(position: int, layout: KernelLayout) -> Strided:
     """A tensor broadcast to three dimensions."""
     return Strided(TensorArgument(position), layout.offset, *[0, 0, 0, *broadcast_strides(layout)][-3:])
 
