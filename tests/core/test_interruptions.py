@@ -137,9 +137,14 @@ def test_a_signal_anywhere_in_a_compilation_reaches_the_caller(kind, samples):
         total = rings_at(0, firesteel.compile(guarded_step), torch.zeros(4), x, [])
     for position in range(5, total * 19 // 20, total // samples):
         compiled, steps, log = firesteel.compile(guarded_step), torch.zeros(4), []
-        with alarm_raises(kind), pytest.raises(kind, match="^alarm$"):
-            assert rings_at(position, compiled, steps, x, log) < position
-            break  # This compilation was shorter, as it found its kernels still loaded.
+        try:
+            with alarm_raises(kind):
+                calls = rings_at(position, compiled, steps, x, log)
+        except kind as error:
+            assert str(error) == "alarm"
+        else:
+            assert total // 2 < calls < position  # It ended sooner, having found its kernels still loaded.
+            break
         assert gc.isenabled() and torch.is_grad_enabled() and steps[0] == 0 and log == []
         assert_close(compiled(steps, x, log), guarded_step(torch.zeros(4), x, []))
         assert_native(compiled)
