@@ -18,6 +18,9 @@ declare void @PyErr_SetString(ptr, ptr)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @aoti_torch_get_data_ptr(ptr, ptr)
+declare void @firesteel_run_steps(ptr, ptr)
+
+%Progress = type {ptr, ptr, ptr, i32}  ; the next launch, the values, the slots, the error code
 
 @too_few = private constant [44 x i8] c"too few values for this sequence of kernels\00"
 @no_data = private constant [51 x i8] c"a tensor passed to a compiled kernel has no memory\00"
@@ -34,6 +37,7 @@ start:
   %count = extractvalue [3 x i64] %header, 0
   %widest = extractvalue [3 x i64] %header, 1
   %release = extractvalue [3 x i64] %header, 2
+  %progress = alloca %Progress
   %values = alloca i64, i64 %count
   %slots = alloca i64, i64 %widest
   %first = getelementptr i64, ptr %table, i64 3
@@ -78,13 +82,46 @@ release.gil:
   %saved = call ptr @PyEval_SaveThread()
   br label %launch
 
-; Each launch gathers its arguments into %slots, and is called.
 launch:
-  %cursor = phi ptr [%first, %ready], [%first, %release.gil], [%following, %invoke]
-  %thread = phi ptr [null, %ready], [%saved, %release.gil], [%thread, %invoke]
+  %thread = phi ptr [null, %ready], [%saved, %release.gil]
+  %progress.0 = insertvalue %Progress zeroinitializer, ptr %first, 0
+  %progress.1 = insertvalue %Progress %progress.0, ptr %values, 1
+  %progress.2 = insertvalue %Progress %progress.1, ptr %slots, 2
+  store %Progress %progress.2, ptr %progress
+  call void @firesteel_run_steps(ptr @step, ptr %progress)
+  %status.at = getelementptr %Progress, ptr %progress, i32 0, i32 3
+  %status = load i32, ptr %status.at
+  switch i64 %release, label %retake.gil [i64 0, label %report]
+retake.gil:
+  call void @PyEval_RestoreThread(ptr %thread)
+  br label %report
+report:
+  switch i32 %status, label %return [i32 $OUT_OF_MEMORY, label %raise]
+return:
+  %wide = sext i32 %status to i64
+  %result = call ptr @PyLong_FromLong(i64 %wide)
+  ret ptr %result
+
+raise:
+  %class.at = phi ptr [@PyExc_TypeError, %start], [@PyExc_RuntimeError, %tensor], [@PyExc_MemoryError, %report]
+  %message = phi ptr [@too_few, %start], [@no_data, %tensor], [@exhausted, %report]
+  %class = load ptr, ptr %class.at
+  call void @PyErr_SetString(ptr %class, ptr %message)
+  br label %raised
+raised:
+  ret ptr null
+}
+
+; Gathers the next launch's arguments into the slots, and calls it. Returns whether to go on.
+define internal i1 @step(ptr %progress) nounwind {
+start:
+  %state = load %Progress, ptr %progress
+  %cursor = extractvalue %Progress %state, 0
+  %values = extractvalue %Progress %state, 1
+  %slots = extractvalue %Progress %state, 2
   %routine = load ptr, ptr %cursor
   %ended = icmp eq ptr %routine, null
-  br i1 %ended, label %finish, label %describe
+  br i1 %ended, label %stop, label %describe
 describe:
   %lengths = load [3 x i64], ptr %cursor
   %arity = extractvalue [3 x i64] %lengths, 1
@@ -110,27 +147,14 @@ copy:
 invoke:
   %code = call i32 %routine(ptr %slots, ptr %here)
   %following = getelementptr i64, ptr %here, i64 %constants
-  switch i32 %code, label %finish [i32 0, label %launch]
-
-finish:
-  %status = phi i32 [0, %launch], [%code, %invoke]
-  switch i64 %release, label %retake.gil [i64 0, label %report]
-retake.gil:
-  call void @PyEval_RestoreThread(ptr %thread)
-  br label %report
-report:
-  switch i32 %status, label %return [i32 $OUT_OF_MEMORY, label %raise]
-return:
-  %wide = sext i32 %status to i64
-  %result = call ptr @PyLong_FromLong(i64 %wide)
-  ret ptr %result
-
-raise:
-  %class.at = phi ptr [@PyExc_TypeError, %start], [@PyExc_RuntimeError, %tensor], [@PyExc_MemoryError, %report]
-  %message = phi ptr [@too_few, %start], [@no_data, %tensor], [@exhausted, %report]
-  %class = load ptr, ptr %class.at
-  call void @PyErr_SetString(ptr %class, ptr %message)
-  br label %raised
-raised:
-  ret ptr null
+  store ptr %following, ptr %progress
+  %status.at = getelementptr %Progress, ptr %progress, i32 0, i32 3
+  store i32 %code, ptr %status.at
+  switch i32 %code, label %stop [i32 0, label %peek]
+peek:
+  %next = load ptr, ptr %following
+  %more = icmp ne ptr %next, null
+  ret i1 %more
+stop:
+  ret i1 false
 }

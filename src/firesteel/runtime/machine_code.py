@@ -11,12 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.core import c_symbols, cache
 from firesteel.core.code import BOUNDS_LENGTH, EntryPoint, ObjectFile
-from firesteel.runtime import elf
+from firesteel.runtime import elf, threads
 
 if TYPE_CHECKING:  # Each function imports it for itself, since code for a GPU runs without it.
     import llvmlite.binding as llvm
 
 _METH_FASTCALL = 0x80
+_SCHEDULER = {
+    "firesteel_run_steps": "firesteel_run_steps",
+    "firesteel_parallel_for": "firesteel_parallel_for",
+    "torch_parallel_for": "firesteel_parallel_for",  # Older packages call it, and within a run it would be serial.
+}
 
 BOUNDS = (ctypes.c_int64 * BOUNDS_LENGTH)()
 _forked = ctypes.c_int8(0)
@@ -95,6 +100,16 @@ def _scratch_key() -> ctypes.c_uint64:
     return key
 
 
+@functools.cache
+def _scheduler() -> ObjectFile:
+    """Never freed, since its threads may outlive this module."""
+    file = assemble(threads.source())
+    if error := ctypes.CFUNCTYPE(ctypes.c_int)(address(file.routine("start")))():
+        raise OSError(error, "no thread key is left for the threads of generated code")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((file, _engines)))
+    return file
+
+
 def address_of(name: str) -> int:
     """Where a C symbol of CPython, libc, libm or libtorch is, or one of the variables that are ours."""
     if name == "firesteel_bounds":
@@ -103,6 +118,11 @@ def address_of(name: str) -> int:
         return ctypes.addressof(_forked)
     if name == "firesteel_scratch_key":
         return ctypes.addressof(_scratch_key())
+    if name in _SCHEDULER:
+        with _lock:
+            return address(_scheduler().routine(_SCHEDULER[name]))
+    if name == "pytorchs_parallel_for":
+        return c_symbols.address_of("torch_parallel_for")
     return c_symbols.address_of(name)
 
 

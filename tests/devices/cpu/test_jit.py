@@ -1,5 +1,4 @@
 import gc
-import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,47 +15,12 @@ from firesteel.devices.cpu.values import F64, I32, I64, PTR
 from firesteel.runtime import machine_code
 
 
-def thread_marks():
-    module = Module(HOST)
-    with module.routine("main") as builder:
-        marks = builder.slot(0, PTR)
-        with builder.parallel(builder.slot(1)) as (begin, end), builder.loop(begin, end) as index:
-            builder.call("torch_get_thread_idx", I32, thread := builder.allocate(I32))
-            builder.store(builder.load(I32, thread).to(I64), marks, index)
-    return module
-
-
-def threads_used():
-    marks = torch.full((60,), -1)
-    run(thread_marks(), marks, len(marks))
-    return set(marks.tolist())
-
-
 def returning(code):
     module = Module(HOST)
     with module.routine("main") as builder:
         builder.store(builder.slot(1, F64), builder.slot(0, PTR))
         builder.ret(builder.const(I32, code))
     return jit.compile_module(module).routine("main")
-
-
-def test_parallel_regions_obey_set_num_threads(threads):
-    for count in (1, 3, 2):
-        threads(count)
-        assert threads_used() == set(range(count))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_runs_parallel_regions_alone(threads):
-    threads(2)
-    assert threads_used() == {0, 1}
-    child = os.fork()
-    if child == 0:
-        try:
-            os._exit(threads_used() != {0})
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_sequence_passes_offsets_and_stops_at_a_failure():

@@ -362,9 +362,10 @@ class Builder:
 
     @contextmanager
     def parallel(self, count: Index, grain: Index = 1) -> Iterator[tuple[IRValue, IRValue]]:
-        """Runs the block on PyTorch's threads, each with its own `(begin, end)` share of `range(count)`.
+        """Runs the block on `(begin, end)` pieces of `range(count)`, which threads take as they come free.
 
-        No more than `ceil(count / grain)` threads take part. Values made outside the block can be used inside it.
+        One thread may run them all, so none may wait for another. No more than `ceil(count / grain)` threads take part.
+        Values made outside the block can be used inside it.
         """
         count, grain = self.unify(count, grain)
         name, outside = f"{self.name}.{self._label()}", len(self._named)
@@ -382,10 +383,7 @@ class Builder:
             body.prologue.append(f"%c{position} = {member}\n{value.text} = load {value.type}, ptr %c{position}")
             self.emit(f"store {value}, {self.effect(PTR, member.replace('%closure', closure.text))}")
         self.module.define(name, VOID, f"{begin}, {end}, ptr %closure", body, exported=False)
-        # A forked child has lost the pool's threads, and would wait for them for ever.
-        alone = self.load(I8, self.symbol("firesteel_forked")).ne(0)
-        grain = self.select(alone, count, grain)
-        self.call("torch_parallel_for", I32, 0, count, grain, self.symbol(name), closure)
+        self.call("firesteel_parallel_for", I32, 0, count, grain, self.symbol(name), closure)
 
     def thread_count(self) -> IRValue:
         """An upper bound on the threads of a parallel region started here: `torch.get_num_threads()`."""
