@@ -168,7 +168,7 @@ def test_cuda_products_obey_the_rules_of_cuda(monkeypatch, block, dtype, sizes, 
 def test_mx_products_are_exact_in_bfloat16(monkeypatch):
     a, b = (quantize(torch.randn(rows, 70), Cast(E4M3, (1, 32), "rceil")) for rows in (3, 5))
     want = products.product(a, b, torch.bfloat16)
-    monkeypatch.setattr(products, "_uses_cuda_kernel", lambda *_: True)
+    monkeypatch.setattr(products, "uses_cuda_kernel", lambda *_: True)
     torch.testing.assert_close(products.product(a, b, torch.bfloat16), want)
 
 

@@ -1,4 +1,4 @@
-"""Float8 training for PyTorch models, in eager or compiled: see docs/float8.md."""
+"""Float8 for PyTorch models, in eager or compiled: see docs/float8.md and docs/float8-inference.md."""
 
 from firesteel.float8.checkpoints import plain_state_dict
 from firesteel.float8.config import (
@@ -22,6 +22,7 @@ from firesteel.float8.float8_linear import Float8Linear
 from firesteel.float8.float8_linear_utils import _auto_filter_for_recipe, swap_linear_with_float8_linear
 from firesteel.float8.float8_tensor import Float8Tensor
 from firesteel.float8.fsdp_utils import precompute_float8_dynamic_scale_for_fsdp
+from firesteel.float8.inference import convert_to_float8_inference
 from firesteel.float8.module import Float8Module
 from firesteel.float8.sync import sync_float8_amax_and_scale_history
 
@@ -42,6 +43,7 @@ __all__ = [
     "ScalingType",
     "_auto_filter_for_recipe",
     "conversion_report",
+    "convert_to_float8_inference",
     "convert_to_float8_training",
     "diagnose",
     "plain_state_dict",

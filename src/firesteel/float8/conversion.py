@@ -18,10 +18,11 @@ Converter = Callable[[Any, Float8LinearConfig], nn.Module]
 Filter = Callable[[nn.Module, str], bool]
 
 _CONVERTED = (Float8Module, Float8MultiheadAttention, Float8Experts)
+CONV1D = "transformers.pytorch_utils.Conv1D"
 _KINDS: dict[type | str, Converter] = {
     nn.Linear: Float8Linear.from_float,
     nn.MultiheadAttention: Float8MultiheadAttention.from_float,
-    "transformers.pytorch_utils.Conv1D": Float8TransposedLinear.from_float,
+    CONV1D: Float8TransposedLinear.from_float,
 }
 
 

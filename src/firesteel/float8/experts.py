@@ -114,6 +114,8 @@ class Float8Experts(nn.Module):
         return (rows * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
 
     def _project(self, rows: Tensor, name: str, experts: Tensor, counts: Tensor) -> Tensor:
-        weights = getattr(self, name)
-        result = _GroupedProduct.apply(rows, weights.mT if self.is_transposed else weights, counts, self._plan)
+        result = self._multiply(rows, getattr(self, name), experts, counts)
         return result + getattr(self, f"{name}_bias")[experts].to(result.dtype) if self.has_bias else result
+
+    def _multiply(self, rows: Tensor, weights: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
+        return _GroupedProduct.apply(rows, weights.mT if self.is_transposed else weights, counts, self._plan)

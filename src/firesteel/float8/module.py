@@ -186,11 +186,11 @@ def _own(value: object) -> object:
 
 
 def _new_instance(cls: Any, original: Any) -> Any:
-    return object.__new__(cls if issubclass(cls, original) else _blend(cls, original))
+    return object.__new__(cls if issubclass(cls, original) else blend(cls, original))
 
 
 @functools.cache
-def _blend(cls: type, original: type) -> type:
+def blend(cls: type, original: type) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:  # Pickle cannot find this class by its name.
         return _new_instance, (cls, original), self.__getstate__()
 

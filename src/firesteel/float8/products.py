@@ -30,20 +30,20 @@ def product(
         return torch.mm(left, right.to(left.dtype).t()).to(dtype)
     if dtype == torch.float64:
         return product(a, b, torch.float32, fast_accum, emulate).double()
-    if a.block[1] == MX_BLOCK and dtype == torch.bfloat16 and _uses_cuda_kernel(left, right, emulate):
+    if a.block[1] == MX_BLOCK and dtype == torch.bfloat16 and uses_cuda_kernel(left, right, emulate):
         # Powers of two leave float8 values exact in bfloat16, whose products run on tensor cores.
         return torch.mm(a.dequantized().to(dtype), b.dequantized().to(dtype).t())
     if a.block[1]:
         left_factor = spread(left_factor, 0, a.block[0], left.shape[0])
-        if b.block[0] != a.block[1] or not _uses_cuda_kernel(left, right, emulate):  # Square blocks are faster there.
+        if b.block[0] != a.block[1] or not uses_cuda_kernel(left, right, emulate):  # Square blocks are faster there.
             right_factor = spread(right_factor, 0, b.block[0], right.shape[0])
         return torch.ops.firesteel.block_scaled_mm(left, right.t(), left_factor, right_factor.t(), a.block[1], dtype)
     if a.block[0] or b.block[0]:  # The operator takes two single scales, or two vectors.
         left_factor = left_factor.expand(left.shape[0], 1).contiguous()
         right_factor = right_factor.expand(right.shape[0], 1).contiguous().view(1, -1)
-    if _uses_cuda_kernel(left, right, emulate):
+    if uses_cuda_kernel(left, right, emulate):
         return cuda_product(left, right, left_factor, right_factor, dtype, fast_accum)
-    if left.device.type == "cpu" and _is_being_recorded(left):
+    if left.device.type == "cpu" and is_being_recorded(left):
         if left_factor.dim() == 2 and not CPU_TAKES_ROW_SCALES:
             return _rescaled_product(left, right, left_factor, right_factor, fast_accum).to(dtype)
         return scaled_mm(left, right.t(), left_factor, right_factor, out_dtype=dtype)
@@ -58,12 +58,12 @@ def _rescaled_product(a: Tensor, b: Tensor, factor_a: Tensor, factor_b: Tensor, 
 
 def laid_out(operand: ScaledMatrix, emulate: bool) -> ScaledMatrix:
     """The operand as its product will read it. Made beside the cast, the copy costs no extra pass when compiled."""
-    if operand.factor is None or not _uses_cuda_kernel(operand.data, operand.data, emulate):
+    if operand.factor is None or not uses_cuda_kernel(operand.data, operand.data, emulate):
         return operand
     return ScaledMatrix(operand.data.contiguous(), operand.factor, operand.block)
 
 
-def _is_being_recorded(tensor: Tensor) -> bool:
+def is_being_recorded(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(tensor) is not Tensor or dispatch_mode_is_active()
 
 
@@ -75,7 +75,7 @@ def _widened_product(a: Tensor, b: Tensor, factor_a: Tensor, factor_b: Tensor) -
 
 def widen(data: Tensor) -> Tensor:
     """`data.float()`. PyTorch converts float8 one value at a time on a CPU, so go through float16's bits instead."""
-    if data.device.type != "cpu" or _is_being_recorded(data) or not data.numel():
+    if data.device.type != "cpu" or is_being_recorded(data) or not data.numel():
         return data.float()
     if data.dtype == torch.float8_e5m2:
         return data.view(torch.int8).to(torch.int16).bitwise_left_shift_(8).view(torch.float16).float()
@@ -85,7 +85,7 @@ def widen(data: Tensor) -> Tensor:
     return data.float()
 
 
-def _uses_cuda_kernel(a: Tensor, b: Tensor, emulate: bool) -> bool:
+def uses_cuda_kernel(a: Tensor, b: Tensor, emulate: bool) -> bool:
     if a.device.type != "cuda" or emulate or a.dtype == b.dtype == torch.float8_e5m2:
         return False
     return torch.compiler.is_compiling() or _has_float8_unit(a.device)

@@ -174,8 +174,6 @@ class Simulator:
         with (
             mock.patch("firesteel.devices.cpu.device", lambda _: CudaDevice(self)),
             mock.patch.object(private_float8, "scaled_mm", self.scaled_mm),
-            mock.patch.object(
-                float8_products, "_uses_cuda_kernel", lambda a, b, emulate: torch.compiler.is_compiling()
-            ),
+            mock.patch.object(float8_products, "uses_cuda_kernel", lambda a, b, emulate: torch.compiler.is_compiling()),
         ):
             yield self
