@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from firesteel import float8
     from firesteel.api.functions import compile, reset
+    from firesteel.api.patching import patch_torch
     from firesteel.api.reports import explain, stats
     from firesteel.core.breaks import GraphBreakError
     from firesteel.core.markers import disable, graph_break, mark_dynamic
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "mark_dynamic",
     "package",
+    "patch_torch",
     "report",
     "reset",
     "stats",
@@ -42,6 +44,7 @@ _HOMES = {
     "report": "reporting",
     "compile": "api.functions",
     "reset": "api.functions",
+    "patch_torch": "api.patching",
     "disable": "core.markers",
     "graph_break": "core.markers",
     "mark_dynamic": "core.markers",

@@ -65,6 +65,12 @@ class Pipeline:
             backwards.compiled = segment.graphs
         return segment
 
+    @without_collection()
+    @signals_kept_from_pytorch()
+    def rehearse(self, start: Start) -> None:
+        history = self._histories.setdefault(start.shapes, History(self._options.dynamic))
+        capture(start, history, self._long_loops, lambda site: None)
+
     def forget(self) -> None:
         self._histories: dict[object, History] = {}  # which sizes and numbers have varied, for each start
         self._long_loops: set[Site] = set()

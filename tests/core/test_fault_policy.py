@@ -43,6 +43,7 @@ BROAD_HANDLERS = {
     "pipeline.py:compile_backward": [POLICY],
     "runtime/arena.py:empty": [RERAISES],
     "runtime/dispatch.py:_compile": [POLICY],
+    "runtime/dispatch.py:_may_compile": [POLICY],
     "runtime/tiering.py:counted": [POLICY],
     "interpreter/generators.py:resume_generator": [RERAISES],
     "interpreter/lookup.py:directly": [PROGRAMS],

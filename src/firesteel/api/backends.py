@@ -16,7 +16,8 @@ from firesteel.runtime.cuda.replay import with_cuda_graphs
 from firesteel.runtime.eager import run_in_pytorch, runnable
 from firesteel.torch_private.sizes import hint_of, python_type_of
 
-NAMES = ("native", "inductor", "eager", "aot_eager", "debug")
+NATIVE = ("native", "inductor", "firesteel")
+NAMES = (*NATIVE, "cudagraphs", "eager", "aot_eager", "debug")
 
 
 def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fused_random: bool) -> Backend:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from firesteel import interpreter
-from firesteel.api.compiled import compile_function, compile_module
+from firesteel.api.compiled import compile_function
+from firesteel.api.modules import compile_module
 from firesteel.api.options import Options
 from firesteel.runtime import dispatch
 
@@ -19,18 +20,26 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str | Callable[..., Any] = "native",
+    backend: str | Callable[..., Any] | None = "native",
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     disable: bool = False,
+    name: str | None = None,
+    recompile_limit: int | None = None,
+    isolate_recompiles: bool = False,
+    shapes_spec: object = None,
 ) -> Any:
     """Compile a function or module on its first call. With no function, return a decorator that does.
 
     `fullgraph=True` makes a graph break an error. `dynamic=None` makes a size symbolic once it has changed, `True`
     from the start, and `False` never. `backend` is "native", "eager", "aot_eager", or a callable that takes an
     `fx.GraphModule` and example inputs and returns a callable. `disable=True` returns the argument as it is.
+    `name` is what messages call the code. `recompile_limit` bounds the compilations of one resume point; each result
+    counts its own, as `isolate_recompiles` asks. A `shapes_spec` is met by making all sizes symbolic.
     """
-    checked = Options.checked(fullgraph, dynamic, backend, mode, options)
+    if dynamic is None and shapes_spec is not None:
+        dynamic = True
+    checked = Options.checked(fullgraph, dynamic, backend, mode, options, name, recompile_limit)
 
     def decorate(target: Any) -> Any:
         if not callable(target):

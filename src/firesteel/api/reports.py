@@ -4,13 +4,15 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import fx
+from torch import fx, nn
 
-from firesteel.api.compiled import dispatcher_of, original_of
+from firesteel.api.compiled import is_switched_off
 from firesteel.api.functions import compile
+from firesteel.api.modules import dispatchers_within, original_of
 from firesteel.core import faults
 from firesteel.core.breaks import GraphBreak
 from firesteel.runtime.dispatch import Dispatcher, live_dispatchers
+from firesteel.torch_private.controls import COMPILED_CALL
 
 _WHOLE_PROCESS = object()
 _COUNTED = ("graph", "break", "guard", "kernel")
@@ -32,18 +34,24 @@ def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
     `kernels` counts the newest segment at each resume point, with its backward once that has run. For the process,
     `kernels` and `library_ops` cover the callables that are still alive.
     """
-    dispatchers = live_dispatchers() if compiled is _WHOLE_PROCESS else [dispatcher_of(compiled)]
-    tally = faults.PROCESS if compiled is _WHOLE_PROCESS else dispatchers[0].tally
+    dispatchers = live_dispatchers() if compiled is _WHOLE_PROCESS else _dispatchers(compiled)
+    tallies = [faults.PROCESS] if compiled is _WHOLE_PROCESS else [each.tally for each in dispatchers]
     current = [graph for each in dispatchers for segment in each.newest_segments() for _, _, graph in segment.graphs]
     every = [graph for each in dispatchers for segment in each.segments for _, _, graph in segment.graphs]
     return Stats(
-        compilations=tally.compilations,
-        graph_breaks=list(tally.breaks),
+        compilations=sum(tally.compilations for tally in tallies),
+        graph_breaks=list({found: None for tally in tallies for found in tally.breaks}),
         kernels=sum(len(graph.kernels) for graph in current),
         library_ops=sorted({name for graph in every for name in graph.library_ops}),
-        uncompiled_calls=tally.uncompiled_calls,
-        faults=tally.faults,
+        uncompiled_calls=sum(tally.uncompiled_calls for tally in tallies),
+        faults=sum(tally.faults for tally in tallies),
     )
+
+
+def _dispatchers(compiled: object) -> list[Dispatcher]:
+    if isinstance(compiled, nn.Module):
+        compiled = vars(compiled).get(COMPILED_CALL, compiled)  # as `Module.compile` leaves it, under `patch_torch`
+    return [] if is_switched_off() else dispatchers_within(compiled)
 
 
 @dataclass(frozen=True)
@@ -69,17 +77,17 @@ def explain(fn: Callable[..., object]) -> Callable[..., Explanation]:
     def explained(*args: object, **kwargs: object) -> Explanation:
         compiled = compile(original_of(fn))
         compiled(*args, **kwargs)
-        return _explanation(dispatcher_of(compiled))
+        return _explanation(_dispatchers(compiled))
 
     return explained
 
 
-def _explanation(dispatcher: Dispatcher) -> Explanation:
-    segments = dispatcher.segments
+def _explanation(dispatchers: list[Dispatcher]) -> Explanation:
+    segments = [segment for each in dispatchers for segment in each.segments]
     graphs = [graph for segment in segments for graph in segment.graphs]
     return Explanation(
         graphs=[module for _, module, _ in graphs],
-        breaks=list(dispatcher.tally.breaks),
+        breaks=[found for each in dispatchers for found in each.tally.breaks],
         guards=[str(check) for segment in segments for check in segment.checks],
         kernels=[f"{kernel.name}: {', '.join(kernel.operators)}" for _, _, graph in graphs for kernel in graph.kernels],
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from firesteel.api.compiled import original_of
+from firesteel.api.modules import original_of
 from firesteel.exporting.program import assemble
 from firesteel.exporting.tracing import trace_for_export
 

@@ -1,5 +1,6 @@
 """Pickles of compiled functions and modules call these."""
 
-from firesteel.api.compiled import compile_function, compile_module
+from firesteel.api.compiled import compile_function
+from firesteel.api.modules import compile_module
 
 __all__ = ["compile_function", "compile_module"]

@@ -54,6 +54,9 @@ class Compiler(Protocol):
     def compile(self, start: Start, title: str, tally: faults.Tally, report: Callable[[BreakSite], None]) -> Segment:
         """The segment from `start` to the end of the call or to its next break. It may raise `Uncompilable`."""
 
+    def rehearse(self, start: Start) -> None:
+        """Learn the sizes and numbers of a call, and compile nothing."""
+
     def show(self, found: object) -> str:
         """A value that failed a guard, in words."""
 
@@ -87,11 +90,17 @@ class Interpreter(Protocol):
 
 class Dispatcher:
     def __init__(
-        self, function: Callable[..., object], compiler: Compiler, interpreter: Interpreter, fullgraph: bool, limit: int
+        self,
+        function: Callable[..., object],
+        compiler: Compiler,
+        interpreter: Interpreter,
+        fullgraph: bool,
+        limit: int,
+        name: str | None = None,
     ) -> None:
-        """`limit` is the most segments that are compiled for one start."""
+        """`limit` is the most segments that are compiled for one start. Messages call the function `name`."""
         self.function, self._compiler, self._interpreter = function, compiler, interpreter
-        self._fullgraph, self._limit = fullgraph, limit
+        self._fullgraph, self.limit, self._name = fullgraph, limit, name
         self.clear()
         _live[id(self)] = self
 
@@ -99,13 +108,14 @@ class Dispatcher:
         self.entry, self.tally = Point(), faults.Tally()
         self.segments: list[Segment] = []  # of all points, oldest first
         self._points: dict[tuple[Hashable, ...], Point] = {}
+        self._rehearsed = False
         self._compiler.forget()
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], first: Any = None) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], first: Any = None, stance: str = "default") -> Any:
         """Finish a call. `first` is the signal from one of the entry's segments, unless they all missed."""
         start: Start = Entry(self.function, args, kwargs)
         point = self.entry
-        result = self._compile_and_run(point, start) if first is None else first
+        result = self._compile_and_run(point, start, stance) if first is None else first
         while type(result) in SIGNALS:
             if type(result) is Failed:
                 return self._replay_failed(point, start, result.error, result.custom_calls)
@@ -121,13 +131,13 @@ class Dispatcher:
                 if type(result := segment.run(start.values)) is not Miss:
                     break
             else:
-                result = self._compile_and_run(point, start)
+                result = self._compile_and_run(point, start, stance)
         return result
 
     def newest_segments(self) -> list[Segment]:
         return [point.segments[0] for point in (self.entry, *self._points.values()) if point.segments]
 
-    def _compile_and_run(self, point: Point, start: Start) -> Any:
+    def _compile_and_run(self, point: Point, start: Start, stance: str) -> Any:
         """What a new segment returns for this call, or `Miss(-1)` if the call has to run uncompiled."""
         if point.closed:
             return Miss(-1)
@@ -148,6 +158,8 @@ class Dispatcher:
                     line = guard.line or self._interpreter.line(start)
                     why = guard.explain(self._compiler.show(result.found))
                     missed[id(segment)] = events.Recompiled(line[0], line[1], why)
+            if not self._may_compile(start, stance, missed[id(known[0])] if known else None):
+                return Miss(-1)
             with _lock:
                 if point.segments is not known:
                     continue
@@ -168,14 +180,37 @@ class Dispatcher:
             own.append(compiled)
         return self._replay_expected(start, found)
 
+    def _may_compile(self, start: Start, stance: str, miss: events.Recompiled | None) -> bool:
+        """What a stance of `torch.compiler.set_stance` makes of a call that no segment fits."""
+        if stance == "fail_on_recompile":
+            cause = f"{miss.cause} ({miss.file}:{miss.line})" if miss else "this is its first call"
+            raise RuntimeError(f"the stance is 'fail_on_recompile', and {self._title(start)} needs compiling: {cause}")
+        if stance in ("eager_then_compile", "aot_eager_then_compile"):
+            if self.segments or self._rehearsed:
+                return True
+            self._rehearsed = True
+            with _lock:
+                try:
+                    self._compiler.rehearse(start)
+                except Uncompilable:
+                    pass
+                except Exception as error:
+                    self._fault(self.entry, start, error)
+        elif stance not in ("default", "eager_on_recompile"):
+            raise RuntimeError(f"torch.compiler.set_stance was given {stance!r}, which is no stance")
+        return stance == "default"
+
+    def _title(self, start: Start) -> str:
+        return self._name if self._name and isinstance(start, Entry) else self._interpreter.title(start)
+
     def _compile(self, point: Point, start: Start, miss: events.Recompiled | None) -> Segment | BaseException | None:
         """A new segment, or the exception that the program is bound to end in, or None if there is neither."""
-        title = self._interpreter.title(start)
+        title = self._title(start)
         cause = f"{miss.cause} ({miss.file}:{miss.line})" if miss else ""
         if miss:
             events.emit(miss)
             logs.topic("recompiles").debug("%s: %s", title, cause)
-        if len(point.segments) >= self._limit:
+        if len(point.segments) >= self.limit:
             problem = f"{title} has been compiled {len(point.segments)} times, most recently because {cause}"
             if self._fullgraph:
                 raise GraphBreakError(f"{problem}.\n{REMEDIES['recompile-limit']} [recompile-limit]")
@@ -212,7 +247,7 @@ class Dispatcher:
             raise found.error() from None
 
     def _fault(self, point: Point, start: Start, error: BaseException) -> None:
-        title = self._interpreter.title(start)
+        title = self._title(start)
         faults.handle_fault(error, title, "it runs uncompiled", self.tally, self._fullgraph)
         point.closed = True
 
@@ -242,7 +277,7 @@ class Dispatcher:
         is_users = bool(custom) and faults.came_from_user_code(error)
         repeats_nothing = is_users and len(custom) == 1
         if custom and not repeats_nothing:
-            title, names = self._interpreter.title(start), ", ".join(dict.fromkeys(custom))
+            title, names = self._title(start), ", ".join(dict.fromkeys(custom))
             self.tally.warn_once("repeat", f"{title} raised and is run again uncompiled, so {names} may run twice")
         with failing_again(error) if repeats_nothing else contextlib.nullcontext():
             result, is_explained = self._interpreter.replay(start, error)

@@ -58,4 +58,3 @@ def only_fsdp_hooks(module: Any) -> Any:
 
 
 ACTIVE_DDP = "_active_ddp_module"  # The attribute of DistributedDataParallel that names the one now in its forward.
-MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__

@@ -12,6 +12,7 @@ from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Kwargs, native, python
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import distributed as private
+from firesteel.torch_private.controls import call_module
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -78,7 +79,7 @@ def _dtensor_api(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 @python(__name__, "_before_sharded _after_sharded")
 def _engine_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The hooks of the compiled module itself come before and after its graph, and so are not a break in it."""
-    calls = (private.MODULE_CALL, _call_sharded.__code__)
+    calls = (call_module.__code__, _call_sharded.__code__)
     is_call = [frame.code in calls for frame in tracer.frames() if not frame.is_twin]
     outermost = is_call[:1] == [True] and sum(is_call) == 1
     raise Break("distributed-hook", "a hook of DDP or FSDP communicates with other processes", silent=outermost)
@@ -86,11 +87,13 @@ def _engine_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 
 @python("torch.nn.modules.module", "Module._wrapped_call_impl")
 def _module_call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """It makes no difference to a trace whether the module has been compiled in place."""
+    plain = Call(call_module, args, kwargs)
     if len(tracer.machines) > 1 or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return MISSING
+        return plain
     if private.is_fully_sharded(type(args[0])) and tracer.observe(_has_only_fsdp_hooks, args[0]):
         return Call(_call_sharded, (args[0], args[1:], kwargs))
-    return Call(_call_in_a_new_graph, (function, args, kwargs)) if _bucket_is_full(tracer, args[0]) else MISSING
+    return Call(_call_in_a_new_graph, (function, args, kwargs)) if _bucket_is_full(tracer, args[0]) else plain
 
 
 def _has_only_fsdp_hooks(module: Any) -> bool:
