@@ -59,6 +59,11 @@ operators: $(VENV) ## Compare PyTorch's operator samples with eager, in four dty
 		$(SWEEP) sweeps.operators --dtype $$run --jobs $(JOBS) $(ARGS) || status=1; \
 	done; exit $$status
 
+transforms: $(VENV) ## Compare PyTorch's operator samples with eager under vmap and under jvp
+	@status=0; for transform in vmap jvp; do \
+		$(SWEEP) sweeps.operators --transform $$transform --samples 1 --jobs $(JOBS) $(ARGS) || status=1; \
+	done; exit $$status
+
 fuzz: $(VENV) ## Compare random programs with eager: 20,000 plain, 4,000 with bounds checks, 5,000 stateful
 	$(SWEEP) sweeps.fuzz --jobs $(JOBS)
 	$(SWEEP) sweeps.fuzz --jobs $(JOBS) --first 20000 --programs 4000 --check-bounds

@@ -6,6 +6,7 @@ Outputs and gradients are compared, and with `--layouts` the outputs' strides an
 is called rounding if the result is as near as eager's to eager's in float64. Operators whose results are random or
 uninitialised are left out, as are samples that eager rejects. `--inputs strided` lays the samples out backwards and
 with gaps, `--inputs extreme` puts NaN, infinities and zeros in them, and `--dynamic` makes every size symbolic.
+`--transform` runs each operator under `torch.func.vmap` or `torch.func.jvp`.
 
 The run fails on any failure that operator_failures.json does not list for these options. `--update` rewrites the list.
 """
@@ -61,6 +62,33 @@ def _extreme(tensor):
 INPUTS = {"plain": torch.clone, "strided": _strided, "extreme": _extreme}
 
 
+def _over_floats(operator, args, kwargs):
+    """The operator as a function of its floating-point tensors, or if it has none of its first tensor, and those."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    places = [place for place in places if leaves[place].is_floating_point()] or places[:1]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors))
+        args, kwargs = structure.unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)])
+        return [t for t in pytree.tree_leaves(operator(*args, **kwargs)) if isinstance(t, torch.Tensor)]
+
+    return function, tuple(leaves[place] for place in places)
+
+
+def _vmapped(operator, args, kwargs):
+    function, tensors = _over_floats(operator, args, kwargs)
+    return torch.func.vmap(function)(*[torch.stack([t, t * 0.75 if t.is_floating_point() else t]) for t in tensors])
+
+
+def _with_tangents(operator, args, kwargs):
+    function, tensors = _over_floats(operator, args, kwargs)
+    return torch.func.jvp(function, tensors, tuple(t.detach().cos() for t in tensors))
+
+
+TRANSFORMS = {None: lambda operator, args, kwargs: operator(*args, **kwargs), "vmap": _vmapped, "jvp": _with_tangents}
+
+
 def _observe(function, sample, inputs, precise=False):
     """The tensors given, the values returned, and the gradients of the former by the latter."""
 
@@ -92,12 +120,12 @@ def _is_rounding(got, want, exact):
     return ours.numel() > 0 and ours.max() <= 2 * theirs.max()
 
 
-def _check_sample(info, sample, layouts, inputs, options):
+def _check_sample(info, sample, layouts, inputs, transform, options):
     """Whether eager accepts the sample. Raises if the compiled operator differs."""
-    operator = info.get_op()
+    operator, apply = info.get_op(), TRANSFORMS[transform]
 
     def program(args, kwargs):
-        return operator(*args, **kwargs)
+        return apply(operator, args, kwargs)
 
     state = torch.get_rng_state()
     try:
@@ -130,7 +158,9 @@ def _check_sample(info, sample, layouts, inputs, options):
     return True
 
 
-def check(name, dtype=torch.float32, samples=3, seed=0, device="cpu", layouts=False, inputs="plain", **options):
+def check(
+    name, dtype=torch.float32, samples=3, seed=0, device="cpu", layouts=False, inputs="plain", transform=None, **options
+):
     """Returns "passed", "skipped" or a failure, as "kind: detail". `options` go to `firesteel.compile`."""
     info = database()[name]
     if dtype not in info.supported_dtypes(device) or not _is_repeatable(info):
@@ -142,7 +172,7 @@ def check(name, dtype=torch.float32, samples=3, seed=0, device="cpu", layouts=Fa
         warnings.simplefilter("ignore")
         every = list(info.sample_inputs(device, dtype, requires_grad=differentiable))
         chosen = random.Random(seed).sample(every, min(samples, len(every)))
-        found = [_outcome(info, sample, layouts, inputs, options) for sample in chosen]
+        found = [_outcome(info, sample, layouts, inputs, transform, options) for sample in chosen]
     return min(found, key=_mildness, default="skipped")
 
 
@@ -174,13 +204,14 @@ def main(argv=None):
     parser.add_argument("--layouts", action="store_true")
     parser.add_argument("--inputs", choices=INPUTS, default="plain")
     parser.add_argument("--dynamic", action="store_const", const=True)
+    parser.add_argument("--transform", choices=["vmap", "jvp"])
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--update", action="store_true", help="rewrite the list of expected failures to match")
     args = parser.parse_args(argv)
     if unknown := set(args.names) - database().keys():
         parser.error(f"no operator is named {', '.join(sorted(unknown))}")
     options = {
-        name: getattr(args, name) for name in ("samples", "seed", "backend", "device", "layouts", "inputs", "dynamic")
+        name: getattr(args, name) for name in "samples seed backend device layouts inputs dynamic transform".split()
     }
     run = functools.partial(check, dtype=getattr(torch, args.dtype), **options)
     changed = [f"{name}={value}" for name, value in options.items() if value != parser.get_default(name)]

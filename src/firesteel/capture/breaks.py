@@ -62,14 +62,14 @@ def user_line(frames: Sequence[Frame]) -> tuple[str, int]:
     return (fallback.code.co_filename, fallback.line) if fallback else ("<call>", 0)
 
 
-def outermost_library_call(frames: Sequence[Frame]) -> int | None:
+def outermost_library_call(frames: Sequence[Frame], scaffolding: tuple[str, ...] = _SCAFFOLDING) -> int | None:
     """The step that entered the library code now running. One break there replaces many inside it."""
     step = None
     for frame in reversed(frames):
         filename = frame.code.co_filename
         if frame.is_twin:
             continue
-        if frame.entered_at is None or not is_library(filename) or filename.startswith(_SCAFFOLDING):
+        if frame.entered_at is None or not is_library(filename) or filename.startswith(scaffolding):
             break
         step = frame.entered_at
     return step

@@ -19,6 +19,7 @@ from firesteel.core.emitter import define, indented, tuple_text
 from firesteel.core.expressions import Binding
 from firesteel.core.guards import GuardedFunction, Miss
 from firesteel.torch_private import capture as private
+from firesteel.torch_private import transforms
 from firesteel.tracing.recording import Recorder
 
 
@@ -37,12 +38,14 @@ class Callbacks:
         backward = self._backwards[-1] if self._backwards else None
         tracer = backward.tracer if backward else self.forward
         assert tracer is not None
+        contexts = transforms.contexts_in(args[0]) if args else []
         if backward:
-            self.last_root = id(args[0] if args and isinstance(args[0], private.FunctionBase) else function)
+            self.last_root = id(contexts[-1] if contexts else function)
             function = backward.current(function)
-        for arg in args:
-            if isinstance(arg, private.FunctionBase):
-                self._enter_context(arg, tracer, backward)
+        if contexts:
+            self._enter_context(contexts.pop(), tracer, backward)
+        for wrapper in contexts:
+            tracer.heap.make(wrapper)
         lift, depth = tracer.tensors.lift, len(tracer.modes.scopes)
         named = {key: lift(arg) for key, arg in (kwargs or {}).items()}
         try:

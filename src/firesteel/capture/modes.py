@@ -12,7 +12,7 @@ from firesteel.capture.guards import Guards, show
 from firesteel.core.expressions import Operation, Reference, call
 from firesteel.interpreter import Call
 from firesteel.torch_private import capture as private
-from firesteel.torch_private import global_state
+from firesteel.torch_private import global_state, transforms
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Setting:
 class Scope:
     """A context that only the trace is in. If a break would leave it open, it is entered for real at `step`."""
 
-    manager: Any
+    manager: Any  # or, for a level of a transform, the name of the function that leaves it
     step: int
     entered: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # what the trace did to the thread
 
@@ -38,6 +38,9 @@ GRAD = Setting("grad mode", torch.is_grad_enabled, private.set_grad_enabled)
 AUTOCAST = Setting("the state of autocast", private.autocast_state, private.set_autocast_state)
 OVERRIDES = Setting("the state of __torch_function__", private.torch_function_state, private.set_torch_function_state)
 ATTENTION = Setting("the choice of attention kernels", private.attention_state, private.set_attention_state, True)
+FORWARD_GRAD = Setting("forward grad mode", transforms.forward_grad_enabled, transforms.set_forward_grad_enabled)
+NEW_LEAVES = Setting("requires_grad_ in a transform", transforms.may_require_grad, transforms.set_may_require_grad)
+HOOKS = Setting("the ban on saved_tensors_hooks", transforms.why_hooks_are_refused, transforms.refuse_hooks)
 
 _CONSULTED = {
     "the default dtype": torch.get_default_dtype,
@@ -77,10 +80,12 @@ class Modes:
         self.modes_on_entry: list[Any] = []
         self.scopes: list[Scope] = []
         self.inference_on_entry = torch.is_inference_mode_enabled()
+        self.last_transform: int | None = None  # the step that entered the latest outermost transform
+        self._on_entry = {FORWARD_GRAD: FORWARD_GRAD.read()}  # which PyTorch's C++ may change before it is first read
 
     def depend_on(self, setting: Setting) -> None:
         if setting not in self._initial:
-            state = self._initial[setting] = setting.read()
+            state = self._initial[setting] = self._on_entry.get(setting, setting.read())
             read = call(setting.read)
             self._guards.require(read.equals(state), setting.name, show(state), read)
 
@@ -100,6 +105,12 @@ class Modes:
 
     def _require_same(self, read: Callable[[], Any], name: str) -> None:
         self._guards.require_same(call(read), read(), name)
+
+    def enter_transform(self, scope: Scope) -> None:
+        self.depend_on(FORWARD_GRAD)
+        if not any(type(outer.manager) is str for outer in self.scopes):
+            self.last_transform = scope.step
+        self.scopes.append(scope)
 
     def leave_scope(self, manager: Any) -> Scope:
         if not self.scopes or self.scopes[-1].manager is not manager:

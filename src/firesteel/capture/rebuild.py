@@ -19,6 +19,7 @@ from firesteel.core.emitter import tuple_text
 from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
+from firesteel.torch_private import transforms
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -107,6 +108,9 @@ class Rebuilder:
     def _output(self, value: Any) -> str:
         if id(value) in self._output_names:
             return self._output_names[id(value)]
+        if values.is_tensor(value) and transforms.is_wrapped(value):
+            reason = "a tensor from inside a torch.func transform outlives the graph"
+            raise Break("escaping-object", reason, step=self._tracer.modes.last_transform)
         name = self._output_names[id(value)] = f"out[{len(self.outputs)}]"
         self.outputs.append(value)
         tensors = self._tracer.tensors

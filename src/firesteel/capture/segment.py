@@ -48,10 +48,11 @@ def finish_trace(parameters: Sequence[str], callbacks: Callbacks, tracer: Tracer
     """`outcome` is the result of the traced code, or the frames at which it stopped."""
     guards, recorder = tracer.guards, tracer.recorder
     tracer.tensors.require_late_changes_hold()
+    changes = tracer.modes.changes()
     builder = Rebuilder(tracer)
     builder.commit()
     result = _paused(builder, tracer, outcome) if type(outcome) is Stopped else builder.value(outcome)
-    for change in tracer.modes.changes():
+    for change in changes:
         builder.lines.append(builder.call(change))
     tracer.modes.restore()
     has_context = bool(tracer.backward_roots) and needs_backward(builder.outputs)

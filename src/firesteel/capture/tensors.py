@@ -19,6 +19,7 @@ from firesteel.core import faults
 from firesteel.core.guards import Origin
 from firesteel.interpreter import MISSING
 from firesteel.torch_private import capture as private
+from firesteel.torch_private import transforms
 from firesteel.tracing.recording import Recorder
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Tensors:
         return is_tensor(value) and self.recorder.owns(value)
 
     def is_wrapper(self, fake: torch.Tensor) -> bool:
-        return not private.is_fake_class(type(fake))
+        return not private.is_fake_class(type(fake)) and not transforms.is_wrapped(fake)
 
     def class_of(self, tensor: torch.Tensor) -> type:
         cls = type(tensor)

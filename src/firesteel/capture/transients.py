@@ -20,7 +20,7 @@ _BLIND = (list.append, contextvars.ContextVar.set, contextvars.ContextVar.reset)
 
 def without_transient_writes(effects: list[Effect]) -> list[Effect]:
     kept: list[Effect] = []
-    overwritten: set[Hashable] = set()
+    overwritten: dict[Hashable, Call] = {}
     for effect in reversed(effects):
         call = effect.call
         place = _place(call)
@@ -29,10 +29,10 @@ def without_transient_writes(effects: list[Effect]) -> list[Effect]:
                 overwritten.clear()
             kept.append(effect)
         elif place not in overwritten:
-            overwritten.add(place)
+            overwritten[place] = call
             kept.append(effect)
         elif call.function is dict.__setitem__:  # a new key still takes its turn in the dict's order
-            kept.append(dataclasses.replace(effect, call=Call(dict.setdefault, call.args)))
+            kept.append(dataclasses.replace(effect, call=Call(dict.setdefault, overwritten[place].args)))
     return kept[::-1]
 
 

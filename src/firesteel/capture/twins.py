@@ -62,6 +62,19 @@ def accumulate(gradients: tuple[tuple[torch.Tensor, Any, bool], ...], create_gra
                 hook(leaf)
 
 
+def gradients_or_zeros(
+    outputs: Any, inputs: Any, grad_outputs: Any = None, retain_graph: bool = False, create_graph: bool = True
+) -> tuple[torch.Tensor, ...]:
+    """The backward pass of `torch.func`, whose own version imports Dynamo to switch it off."""
+    seeds = [None] * len(outputs) if grad_outputs is None else grad_outputs
+    roots = [index for index, output in enumerate(outputs) if output.requires_grad]
+    found: Any = [None] * len(inputs)
+    if roots:
+        outputs, seeds = [outputs[index] for index in roots], [seeds[index] for index in roots]
+        found = torch.autograd.grad(outputs, inputs, seeds, retain_graph, create_graph, allow_unused=True)
+    return tuple([torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(inputs, found)])
+
+
 class Tap(torch.autograd.Function):
     """The identity, with the hooks that PyTorch would hang on an autograd node called from its backward."""
 
@@ -120,6 +133,11 @@ def group_tensors(lists: list[list[Any]], with_indices: bool) -> dict[Any, tuple
 def checkpointed(context_fn: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.nullcontext() if context_fn is None else context_fn()[0]:
         return function(*args, **kwargs)
+
+
+def without_grad(function: Any, /, *args: Any) -> Any:
+    with torch.no_grad():
+        return function(*args)
 
 
 def no_contexts() -> tuple[Any, Any]:

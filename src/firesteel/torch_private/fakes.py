@@ -167,6 +167,7 @@ class plain_kernels:
         self._guards: list[contextlib.AbstractContextManager[object]] = [
             torch._C._DisableTorchDispatch(),
             torch._C._DisableAutocast(),
+            torch._C._DisableFuncTorch(),
             torch._C._DisablePythonDispatcher(),
             torch._C.DisableTorchFunction(),
         ]

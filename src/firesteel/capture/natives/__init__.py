@@ -15,6 +15,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     tensor_calls,
     threads,
     torch_state,
+    transforms,
 )
 from firesteel.capture.natives.table import native_handler, python_handler
 

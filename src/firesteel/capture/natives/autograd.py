@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.utils.checkpoint
 
 from firesteel.capture import twins, values
 from firesteel.capture.breaks import Break, Raised, title
@@ -16,6 +17,7 @@ from firesteel.capture.natives.tensor_calls import read_grad
 from firesteel.capture.tensors import failed
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
+from firesteel.torch_private import transforms
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -34,7 +36,9 @@ def recorded(tracer: Tracer, what: str, method: Any, *args: Any) -> Any:
 @python("torch.autograd.function", "Function.apply")
 def _apply(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     cls, tensors = args[0], tracer.tensors
-    for name in ("forward", "setup_context", "backward", "vjp"):
+    if cls is torch.utils.checkpoint.CheckpointFunction and len(args) > 2 and not (kwargs or transforms.are_active()):
+        return _reentrant_checkpoint(tracer, *args[1:])
+    for name in ("forward", "setup_context", "backward", "vjp", "jvp", "vmap", "generate_vmap_rule"):
         entry = tracer.class_attribute(cls, name)
         if name in ("backward", "vjp") and not tracer.heap.is_old(entry):  # its closure is new on each call
             tracer.backward_roots.setdefault(id(getattr(cls, name)), (getattr(cls, name), tracer.step()))
@@ -108,6 +112,8 @@ def _run_backward(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
             tracer, "autograd.grad", tracer.recorder.backward, roots, gradients, inputs, *options, allow_unused
         )
         return Call(twins.run_hooks, (_with_hooks(tracer, zip(tracer.tensors.lift(inputs), found)),))
+    if transforms.are_active():
+        raise Break("operator-error", "backward() is called inside a torch.func transform")
     found = recorded(tracer, "backward", tracer.recorder.backward, roots, gradients, inputs or None, *options, True)
     pairs = zip(tracer.tensors.lift(inputs), found) if inputs else found
     reached = [(leaf, gradient) for leaf, gradient in pairs if gradient is not None]
@@ -139,17 +145,28 @@ def _is_flag(value: Any) -> bool:
 
 @python("torch.utils.checkpoint", "checkpoint")
 def _checkpoint(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Checkpointing is a tag: the partitioner does the recomputing."""
+    if kwargs.get("use_reentrant") is not False:
+        return MISSING  # It checks its arguments, and applies `CheckpointFunction`.
     kwargs = dict(kwargs)
     preserves_draws = kwargs.get("preserve_rng_state", True) is True
     options = {name: kwargs.pop(name, None) for name in twins.CHECKPOINT_OPTIONS}
-    if options["use_reentrant"] is not False:
-        differentiable = any(values.is_tensor(arg) and tracer.tensors.fake(arg).requires_grad for arg in args[1:])
-        if kwargs or options["use_reentrant"] is None or (torch.is_grad_enabled() and not differentiable):
-            raise Break("autograd-state", "a reentrant checkpoint is used in a way that PyTorch warns of or rejects")
-    call = functools.partial(tracer.run, twins.checkpointed, (options["context_fn"], *args), kwargs)
+    return _recomputed(tracer, preserves_draws, (options["context_fn"], *args), kwargs)
+
+
+def _reentrant_checkpoint(tracer: Tracer, function: Any, preserves_draws: object, *args: Any) -> Any:
+    tracer.real(tracer.run, torch.utils.checkpoint.check_backward_validity, (args,))
+    if any(values.is_tensor(arg) and tracer.tensors.fake(arg).requires_grad for arg in args):
+        return _recomputed(tracer, preserves_draws is True, (None, function, *args), {})
+    return Call(twins.without_grad, (function, *args))
+
+
+def _recomputed(tracer: Tracer, preserves_draws: bool, args: Args, kwargs: Kwargs) -> Any:
+    """Checkpointing is a tag: the partitioner does the recomputing."""
+    call = functools.partial(tracer.run, twins.checkpointed, args, kwargs)
     if not torch.is_grad_enabled():
         return tracer.real(call)
+    if transforms.why_hooks_are_refused() is not None:
+        raise Break("operator-error", "checkpoint is called inside a transform that takes gradients")
     with without_side_effects(tracer, "a checkpointed function, which eager runs twice,", idempotent_allowed=True):
         drawn = len(tracer.recorder.tape.drawing)
         try:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 
-def _uses(setting: modes.Setting | None) -> Handler:
+def uses(setting: modes.Setting | None) -> Handler:
     def handler(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
         with contextlib.nullcontext() if setting is None else tracer.modes.using(setting):
             return tracer.heap.fresh(tracer.real(function, *tracer.plain(args), **kwargs))
@@ -38,22 +38,22 @@ _AUTOCAST = [
 _KERNELS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 _ATTENTION = [f"_get_{kernel}_sdp_enabled _set_sdp_use_{kernel}" for kernel in _KERNELS]
 
-native("torch.is_grad_enabled", "torch._C._set_grad_enabled")(_uses(modes.GRAD))
-native(*[f"torch.{name}" for name in _AUTOCAST], "torch._C._is_any_autocast_enabled")(_uses(modes.AUTOCAST))
+native("torch.is_grad_enabled", "torch._C._set_grad_enabled")(uses(modes.GRAD))
+native(*[f"torch.{name}" for name in _AUTOCAST], "torch._C._is_any_autocast_enabled")(uses(modes.AUTOCAST))
 native(*members("torch._C", " ".join(_ATTENTION) + " _get_sdp_priority_order _set_sdp_priority_order"))(
-    _uses(modes.ATTENTION)
+    uses(modes.ATTENTION)
 )
 native(
     *members("torch._C", "_get_torch_function_state _set_torch_function_state"),
     *members("torch._C", "_is_torch_function_enabled _is_torch_function_all_disabled"),
-)(_uses(modes.OVERRIDES))
+)(uses(modes.OVERRIDES))
 # Every segment is guarded on these, or they never change.
 native(
     *members("torch", "get_default_dtype is_inference_mode_enabled"),
     *members("torch._C", "_get_deterministic_algorithms _is_tracing _get_tracing_state _is_autocast_available"),
     *members("torch._C", "_are_functorch_transforms_active _len_torch_dispatch_stack _get_privateuse1_backend_name"),
     *members("torch._C", "_autocast_supported_devices _log_api_usage_once"),
-)(_uses(None))
+)(uses(None))
 native(
     *members("torch", "get_num_threads is_anomaly_enabled is_anomaly_check_nan_enabled"),
     *members("torch._C", "_get_mkldnn_enabled _get_cudnn_enabled _get_cudnn_benchmark _get_cudnn_deterministic"),
@@ -101,9 +101,9 @@ def _inference_mode(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
     return None
 
 
-@native(*members("torch._C", "_is_fwd_grad_enabled _is_multithreading_enabled"))
+@native("torch._C._is_multithreading_enabled")
 def _autograd_flag(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """`inference_mode` sets these, so inside one the guards, which run outside it, have nothing to check."""
+    """`inference_mode` sets this, so inside one the guards, which run outside it, have nothing to check."""
     if any(type(scope.manager) is torch.inference_mode for scope in tracer.modes.scopes):
         return function()
     return query(tracer, function, args, kwargs)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.core.trees import leaves
-from firesteel.torch_private import autograd, global_state
+from firesteel.torch_private import autograd, global_state, transforms
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import is_history
 from firesteel.tracing.recording.memory import has_value, value_of
@@ -24,24 +24,23 @@ Function = torch.autograd.Function
 def stand_in(rec: "Recorder", function: Any) -> Any:
     """A Function like the user's, whose Python goes through the recorder's host."""
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        if function.setup_context is Function.setup_context:
-            return rec.callback(function.forward, (ctx, *args), {})
-        result = rec.callback(function.forward, args, {})
-        rec.callback(function.setup_context, (ctx, args, result), {})
-        return result
+    def through_host(name: str) -> Any:
+        return staticmethod(lambda *args: rec.callback(getattr(function, name), args, {}))
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(functools.partial(_backward, rec, function))}
-    return type(function.__name__, (Function,), methods)
+    names = ("forward", "setup_context", "jvp", "vmap")
+    methods = {name: through_host(name) for name in names if getattr(function, name) is not getattr(Function, name)}
+    methods["backward"] = staticmethod(functools.partial(_backward, rec, function))
+    return type(function.__name__, (Function,), {**methods, "generate_vmap_rule": function.generate_vmap_rule})
 
 
 def _backward(rec: "Recorder", function: Any, ctx: Any, *grads: Any) -> Any:
     """Runs a Function's backward in the host. What a trace does to `ctx` is undone for the next trace."""
-    block, state = rec.tape.block, dict(vars(ctx))
+    block, attributes = rec.tape.block, vars(transforms.contexts_in(ctx)[-1])
+    state = dict(attributes)
 
     def restore() -> None:
-        vars(ctx).clear()
-        vars(ctx).update(state)
+        attributes.clear()
+        attributes.update(state)
 
     if block.backward:
         block.undo.append(restore)
@@ -77,7 +76,7 @@ def edge_of(tensor: torch.Tensor) -> torch.autograd.graph.GradientEdge:
     """Where the gradient of `tensor` flows."""
     if (node := tensor.grad_fn) is not None:
         return torch.autograd.graph.GradientEdge(node, tensor.output_nr)
-    with torch.inference_mode(False), torch.enable_grad():
+    with transforms.suspended(), torch.inference_mode(False), torch.enable_grad():
         probe = _Probe.apply(tensor, torch.empty)  # In torch 2.11, a node lives only as long as its result.
     return torch.autograd.graph.GradientEdge(probe.grad_fn.next_functions[0][0], 0)
 
@@ -136,6 +135,8 @@ def backward(
     allow_unused: bool,
 ) -> tuple[Any, ...]:
     seeds = [_seed(rec, i, root, grad) for i, (root, grad) in enumerate(zip(roots, grads or [None] * len(roots)))]
+    if inputs is not None and all(map(transforms.is_wrapped, roots)):  # The graph is a transform's own.
+        return autograd.run_engine(roots, seeds, inputs, retain, create, allow_unused)
     nodes = reachable(edge_of(root).node for root in roots)
     histories = {node for node in nodes if is_history(node)}
     if not retain:

@@ -13,7 +13,7 @@ from firesteel.core import signatures
 from firesteel.core.registry import Function
 from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves, mapped
-from firesteel.torch_private import fakes
+from firesteel.torch_private import fakes, transforms
 from firesteel.torch_private.sizes import python_type_of
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value, set_value, value_of
@@ -86,6 +86,8 @@ def _tolist(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor,
 
 @handles("__bool__", "is_nonzero")
 def _truth(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /) -> object:
+    if not transforms.is_batched(tensor):
+        tensor = transforms.unwrapped(tensor)
     if not has_value(tensor) or rec.decide(tensor.numel() != 1):
         return function(tensor)
     node = rec.dispatcher.read(tensor)
@@ -119,7 +121,7 @@ def _allclose(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kw
 def _is_position(index: object) -> bool:
     if not isinstance(index, torch.Tensor) or index.dim() or index.dtype in (torch.bool, torch.uint8):
         return False
-    return not (index.is_floating_point() or index.is_complex()) and index.device.type == "cpu"
+    return not (index.is_floating_point() or index.is_complex() or transforms.is_batched(index)) and index.is_cpu
 
 
 @handles("__getitem__", "__setitem__")
@@ -266,7 +268,7 @@ def _tensor_split(rec: "Recorder", function: Callable[..., Any], tensor: Any, /,
 @handles("one_hot")
 def _one_hot(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, num_classes: Any = -1, /) -> object:
     """On fakes PyTorch would skip the checks of the values, and could not count the classes."""
-    if tensor.dtype != torch.long or tensor.numel() == 0:
+    if tensor.dtype != torch.long or tensor.numel() == 0 or transforms.is_batched(tensor):
         return function(tensor, num_classes)
     rec.check((tensor >= 0).all(), "Class values must be non-negative.")
     if type(num_classes) is int and num_classes == -1:

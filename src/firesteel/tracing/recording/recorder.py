@@ -9,7 +9,7 @@ import torch
 from firesteel.core.emitter import Emitter
 from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves
-from firesteel.torch_private import autograd, fakes
+from firesteel.torch_private import autograd, fakes, transforms
 from firesteel.torch_private.subclasses import is_wrapper
 from firesteel.tracing.recording import control, gradients, natives
 from firesteel.tracing.recording.dispatch import OperatorDispatcher
@@ -87,7 +87,8 @@ class Recorder:
     def _at_top(self) -> Iterator[None]:
         block, self.tape.block = self.tape.block, self.tape.top
         try:
-            yield
+            with transforms.suspended():
+                yield
         finally:
             self.tape.block = block
 
@@ -95,8 +96,10 @@ class Recorder:
         """Whether `tensor` is a fake of this trace, or a wrapper around some."""
         if type(tensor) is fakes.FakeTensor:
             return tensor.fake_mode is self.dispatcher.mode
-        if not isinstance(tensor, torch.Tensor) or not is_wrapper(tensor):
+        if not isinstance(tensor, torch.Tensor):
             return False
+        if not is_wrapper(tensor):
+            return transforms.is_wrapped(tensor) and self.owns(transforms.unwrapped(tensor))
         state = vars(tensor)
         if "_firesteel_mode" in state:
             return state["_firesteel_mode"] is self.dispatcher.mode
@@ -165,7 +168,10 @@ class Recorder:
         if isinstance(condition, torch.Tensor):
             if self.decide(condition.numel() != 1):
                 raise RuntimeError("Boolean value of Tensor with more than one value is ambiguous")
-            self.call(aten._assert_async.msg, (condition, message), {})
+            with transforms.suspended():  # Under vmap, it has to hold for every sample.
+                whole = transforms.unwrapped(condition)
+                whole = whole if whole is condition else self.call(torch.all, (whole,), {})
+                self.call(aten._assert_async.msg, (whole, message), {})
         elif isinstance(condition := self.arithmetic(bool, condition), SYMBOLIC):
             self.tape.symbols.check(condition, message)
         elif self.tape.block.branch and not condition:
@@ -178,7 +184,7 @@ class Recorder:
         if function not in self._stand_ins:
             self._stand_ins[function] = gradients.stand_in(self, function)
         given = gradients.positional_arguments(function, args, kwargs)
-        return self.call(autograd.raw_apply(self._stand_ins[function]), given, {})
+        return self.call(self._stand_ins[function].apply, given, {})
 
     def add_hook(self, tensor: torch.Tensor, hook: Any) -> Any:
         def register(fake: torch.Tensor) -> Any:

@@ -22,10 +22,6 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 
 
-def _ask_meta(dispatcher: OperatorDispatcher, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return dispatcher.mode.by_meta_kernel(op, args, kwargs)
-
-
 def _ask_pytorch(dispatcher: OperatorDispatcher, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return dispatcher.mode.by_pytorch(op, args, kwargs)
 
@@ -46,7 +42,9 @@ define(aten.is_pinned.default, answer=lambda *_: False)
 define(aten.is_same_size.default, answer=_answer(lambda a, b: a.shape == b.shape))
 define(aten.sym_size.int, answer=_answer(torch.Tensor.size))
 define(aten.sym_stride.int, answer=_answer(torch.Tensor.stride))
-define(aten._has_same_storage_numel.default, answer=_ask_meta)
+# C++ that has no use for symbols asks these, which fixes the sizes. It may do so from inside a transform.
+define(aten.size.default, answer=_answer(lambda tensor: tuple(map(int, tensor.shape))))
+define(aten.stride.default, answer=_answer(lambda tensor: tuple(map(int, tensor.stride()))))
 define(aten._fused_sdp_choice.default, answer=_ask_pytorch)
 define(torch.ops.profiler._record_function_enter_new.default, answer=_run)
 define(torch.ops.profiler._record_function_exit._RecordFunction, answer=_run)
@@ -69,11 +67,6 @@ def _plain_view(d: OperatorDispatcher, tensor: torch.Tensor, size: Sequence[Trac
 @recording(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def _plain_split(d: OperatorDispatcher, tensor: torch.Tensor, sizes: Sequence[TracedSize], dim: int = 0) -> object:
     return d.record(aten.split_with_sizes.default if isinstance(sizes, list) else aten.split.Tensor, tensor, sizes, dim)
-
-
-@recording(aten._efficientzerotensor.default)
-def _plain_zeros(d: OperatorDispatcher, *args: Any, **kwargs: Any) -> object:
-    return d.record(aten.zeros.default, *args, **kwargs)
 
 
 @recording(aten.detach_.default)

@@ -84,6 +84,7 @@ class Tape:
         self.sealed = False  # whether the forward graph has been made, so that nothing can be added to it
         self.fallible: list[Node] = []  # operations that raise for some data, and so must run even if unused
         self.drawing: dict[Node, list[Node]] = {}  # operations that may draw random numbers, with their tensors
+        self.zeros: set[Node] = set()  # those that stand for a ZeroTensor
         self._symbols: Symbols | None = None
         self._shared: dict[Any, Node] = {}
 
