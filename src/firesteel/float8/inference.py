@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from firesteel.float8 import weight_checkpoints
 from firesteel.float8.attention import Float8MultiheadAttention
 from firesteel.float8.casts import WHOLE, Cast
 from firesteel.float8.config import CastPlan, Float8LinearConfig
@@ -16,6 +15,7 @@ from firesteel.float8.experts import Float8Experts, has_stacked_experts, why_exp
 from firesteel.float8.float8_linear import Float8Linear, Float8TransposedLinear
 from firesteel.float8.fsdp_utils import without_gather_wrapper
 from firesteel.float8.module import Float8Module, blend
+from firesteel.float8.weight_checkpoints import add_hooks, require_finite
 from firesteel.float8.weights import Block, Float8Weight, quantized
 from firesteel.torch_private.float8 import buffers_of, parameters_of
 
@@ -49,7 +49,7 @@ def convert_to_float8_inference(
     cast = _cast_of(config)
     chosen = _choose(model, module_filter_fn)
     for weight, use in chosen.items():
-        weight_checkpoints.require_finite(use.title, without_gather_wrapper(weight))
+        require_finite(use.title, without_gather_wrapper(weight))
     holders: dict[Tensor, list[tuple[nn.Module, str]]] = {weight: [] for weight in chosen}
     for layer in list(model.modules()):
         if isinstance(layer, _TRAINING_LAYERS):
@@ -69,7 +69,7 @@ def convert_to_float8_inference(
     for layer in model.modules():
         if has_stacked_experts(layer) and isinstance(layer.down_proj, Float8Weight):
             layer.__class__ = blend(StoredExperts, type(layer))
-    weight_checkpoints.add_hooks(model)
+    add_hooks(model)
     return model
 
 
