@@ -20,6 +20,7 @@ from firesteel.capture.history import History
 from firesteel.capture.loops import Site
 from firesteel.capture.segment import Trace, segment_function
 from firesteel.capture.trace import capture
+from firesteel.capture.weights import weight_positions
 from firesteel.core import events, faults
 from firesteel.core.breaks import BreakSite
 from firesteel.core.code import GraphCode
@@ -55,6 +56,8 @@ class Pipeline:
             return load(LinkedSegment(segment_function(trace), trace.trivial))
         with modes.set_aside(), autodiff.neutral_modes():
             graph, split = partition(trace.joint, options.optimise)
+            if options.freeze and options.optimise and split is None:
+                graph = passes.freeze(graph, weight_positions(trace))
             plan = schedule(graph, backend)
             code = generate(plan, backend)
             linked = link(trace, graph, split, code)

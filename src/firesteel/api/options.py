@@ -10,7 +10,7 @@ from firesteel.api import backends
 from firesteel.core.graphs import Backend
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS = ("recompile_limit", "check_bounds", "fused_random")
+OPTIONS = ("recompile_limit", "check_bounds", "fused_random", "freeze")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Options:
     check_bounds: bool
     fused_random: bool = False  # The default also serves pickles that lack the field.
     name: str | None = None
+    freeze: bool = False
 
     @classmethod
     def checked(
@@ -49,7 +50,7 @@ class Options:
         limit = (options or {}).get("recompile_limit", 8) if recompile_limit is None else recompile_limit
         if type(limit) is not int or limit < 1:
             raise ValueError(f"recompile_limit is {limit!r}: use an int of at least 1")
-        switches = {name: bool((options or {}).get(name)) for name in ("check_bounds", "fused_random")}
+        switches = {name: bool((options or {}).get(name)) for name in ("check_bounds", "fused_random", "freeze")}
         checked = cls(bool(fullgraph), dynamic, "native", mode or "default", limit, name=name, **switches)
         return checked.with_backend(backend)
 

@@ -20,6 +20,8 @@ def write_graph(file: Writer, code: GraphCode) -> Json:
         "subgraphs": [write_graph(file, subgraph) for subgraph in code.subgraphs],
         "kernels": [[kernel.name, kernel.operators] for kernel in code.kernels],
         "operators": code.library_ops,
+        "prepare": code.prepare and write_graph(file, code.prepare),
+        "frozen": code.frozen,
     }
 
 
@@ -48,6 +50,8 @@ def read_graph(file: Reader, stored: Json) -> GraphCode:
         subgraphs=[read_graph(file, subgraph) for subgraph in stored["subgraphs"]],
         kernels=[graphs.KernelInfo(name, tuple(operators), str) for name, operators in stored.get("kernels", ())],
         library_ops=stored.get("operators", ()),
+        prepare=stored.get("prepare") and read_graph(file, stored["prepare"]),
+        frozen=stored.get("frozen", ()),
     )
 
 

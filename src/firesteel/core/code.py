@@ -135,6 +135,7 @@ class GraphCode:
     """`source` is Python that defines `run`. It calls the helpers of `runtime.support`, and indexes the other fields.
 
     `kernels` has an entry for each launch of `runs`, in order; or none, if their names were not stored.
+    `prepare` takes the inputs at the positions `frozen`. What it returns is kept, and follows the inputs in each call.
     """
 
     source: str
@@ -146,9 +147,12 @@ class GraphCode:
     subgraphs: Sequence["GraphCode"]
     kernels: Sequence[graphs.KernelInfo]
     library_ops: Sequence[str]
+    prepare: "GraphCode | None" = None
+    frozen: Sequence[int] = ()
 
     def __str__(self) -> str:
         runs = [f"# runs[{number}] = {run}" for number, run in enumerate(self.runs)]
         functions = [f"# functions[{number}] = {call}" for number, call in enumerate(self.functions)]
         subgraphs = [f"# subgraphs[{number}]:\n{graph}" for number, graph in enumerate(self.subgraphs)]
-        return "\n".join([self.source, *runs, *functions, *subgraphs])
+        prepare = [f"# prepare:\n{self.prepare}"] if self.prepare else []
+        return "\n".join([self.source, *runs, *functions, *subgraphs, *prepare])

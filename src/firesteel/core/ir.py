@@ -85,6 +85,9 @@ ERRORS: dict[int, tuple[type[Exception], str]] = {
 such a check holds the message itself.
 """
 
+LOAD_GROUP = 32
+"""A routine's load may divide its last counter by a multiple of this, as for a scale that a group of weights shares."""
+
 
 class Scalar(NamedTuple):
     """A size, stride or offset known only at run time: the int64 scalar argument at `position`."""
@@ -181,7 +184,14 @@ KernelLayout = Layout[KernelSize, str]
 class Routine:
     """A step for which a device has code of its own, such as a matrix product.
 
-    The buffer arguments are the operands, then the results.
+    The buffer arguments are the operands, the results, and then the buffers of `store` and of each of `loads`. Those
+    kernels' scalars are the first of the routine's.
+
+    `store` is to run on each block of the first result once that is written, and may overwrite it. Its two loops are
+    over that result's rows and columns: the columns are its innermost dimension, and the rows all the others.
+
+    `loads` pairs the positions of operands that have no memory with kernels whose last value is their element. The
+    loops are the operand's dimensions, with the one of unit stride moved to the end.
     """
 
     name: str
@@ -189,13 +199,21 @@ class Routine:
     operands: tuple[KernelLayout, ...]
     results: tuple[KernelLayout, ...]
     scalars: tuple[str, ...] = ()
+    store: Kernel | None = None
+    loads: tuple[tuple[int, Kernel], ...] = ()
+
+    @property
+    def buffer_count(self) -> int:
+        kernels = filter(None, [self.store, *dict(self.loads).values()])
+        return len(self.operands) + len(self.results) + sum(len(kernel.buffers) for kernel in kernels)
 
     @cached_property
     def text(self) -> str:
         head = f"{self.name}{self.options!r}{self.scalars!r}"
         layouts = [f"  {'in' if k < len(self.operands) else 'out'} {_layout_text(layout)}"
                    for k, layout in enumerate(self.operands + self.results)]  # fmt: skip
-        return "\n".join([head, *layouts])
+        loads = [f"load {position}: {kernel.text}" for position, kernel in self.loads]
+        return "\n".join([head, *layouts, *loads, *([f"store: {self.store.text}"] if self.store else [])])
 
 
 def constant(instruction: Instruction) -> bool | int | float:

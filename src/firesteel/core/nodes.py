@@ -62,6 +62,11 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
                 yield user
 
 
+def is_frozen(node: fx.Node) -> bool:
+    """Whether its value follows from frozen weights alone, and so is computed once for all calls."""
+    return bool(node.meta.get("frozen"))
+
+
 def is_control_flow(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == "higher_order"
 

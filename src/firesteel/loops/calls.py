@@ -11,6 +11,7 @@ from firesteel.core import ir
 from firesteel.core.loop_body.tensors import Buffer, View
 from firesteel.core.size import Size
 from firesteel.loops.device import Match
+from firesteel.loops.nests import Nest
 
 
 @dataclass(eq=False)
@@ -29,23 +30,38 @@ class Statement:
 
 @dataclass(eq=False)
 class RoutineStep:
+    """`store` and `loads` are the loops that `routine_fusion` has moved into it."""
+
     match: Match
     device: torch.device
     operands: list[View]
     results: list[View]
     operator: str
+    store: Nest | None = None
+    loads: dict[int, Nest] = field(default_factory=dict)
 
     @property
     def reads(self) -> list[Buffer]:
-        return [view.buffer for view in self.operands]
+        operands = [view.buffer for position, view in enumerate(self.operands) if position not in self.loads]
+        loaded = _accessed("load", self.store, *self.loads.values())
+        return operands + [buffer for buffer in loaded if buffer is not self.results[0].buffer]
 
     @property
     def writes(self) -> list[Buffer]:
-        return [view.buffer for view in self.results]
+        return [view.buffer for view in self.results] + _accessed("store", self.store)
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        before = [name for nest in self.loads.values() for name in nest.operators]
+        return tuple(dict.fromkeys([*before, self.operator, *(self.store.operators if self.store else ())]))
 
     def routine(self, scalars: "ScalarArguments") -> ir.Routine:
         operands, results = (tuple(map(scalars.layout, views)) for views in (self.operands, self.results))
         return ir.Routine(self.match.name, self.match.options, operands, results, scalars.dtypes)
+
+
+def _accessed(op: str, *nests: Nest | None) -> list[Buffer]:
+    return [step.attr.buffer for nest in nests if nest for step in nest.instructions if step.op == op]
 
 
 class ScalarArguments:

@@ -11,16 +11,28 @@ from firesteel.core.code import GpuRun, LibraryCall, NativeRun
 from firesteel.core.ir import Kernel, Routine
 
 
+class Prepack(NamedTuple):
+    """The native routine that turns a frozen operand, once, into a flat buffer of this type and length."""
+
+    name: str
+    options: tuple[object, ...]
+    dtype: str
+    elements: int
+
+
 class Operand(NamedTuple):
     """A tensor that a routine reads. Any strides may arrive, 0 included, unless it asks for a copy otherwise.
 
     `order` asks for a dense tensor with these dimensions from outermost to innermost; `unit` only for stride 1 along
-    that dimension.
+    that dimension. With `load` and `unit`, it may come as one of `Routine.loads`, or as the narrower tensor that it is
+    an exact cast of. With `prepack`, for a node that `is_frozen`, the routine gets that one's result in its place.
     """
 
     node: fx.Node
     order: tuple[int, ...] | None = None
     unit: int | None = None
+    load: bool = False
+    prepack: Prepack | None = None
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,8 @@ class Match:
     The results are the tensors of the node's `meta["val"]`, in order, with Nones skipped. Each gets a dense layout in
     its entry of `orders`, or where there is none, the strides of `meta["val"]`. A native routine is launched like a
     kernel. Any other is called through `Device.function`, and allocates its own results.
-    `library` says whether the operator is to be reported as left to PyTorch.
+    `library` says whether the operator is to be reported as left to PyTorch, and `store` whether the routine can run
+    a `Routine.store`, for which its first result needs an order.
     """
 
     name: str
@@ -39,6 +52,7 @@ class Match:
     orders: tuple[tuple[int, ...] | None, ...] = ()
     native: bool = True
     library: bool = False
+    store: bool = False
 
 
 class Launch(NamedTuple):

@@ -39,6 +39,8 @@ def generate(schedule: Schedule, find_device: DeviceFinder, check_bounds: bool =
             for step in steps
         ],
         library_ops=schedule.library_ops,
+        prepare=schedule.prepare and generate(schedule.prepare, find_device, check_bounds),
+        frozen=schedule.frozen,
     )
 
 

@@ -2,11 +2,31 @@
 
 from firesteel.core.layout import dense_strides, same_strides, stride_order
 from firesteel.core.loop_body.tensors import View
+from firesteel.core.nodes import is_frozen
+from firesteel.loops.calls import RoutineStep
 from firesteel.loops.device import Match, Operand
+from firesteel.loops.state import GraphState, Item
 from firesteel.operators.site import Site
 
 
-def prepare_operand(site: Site, operand: Operand, view: View) -> View:
+def prepare_operand(state: GraphState, site: Site, operand: Operand) -> View:
+    """Whatever this takes is done only once for a frozen operand."""
+    if not is_frozen(operand.node):
+        return _laid_out(site, operand, state.values[operand.node])
+    own = Site(site.operator, site.device, (), state.names)
+    view = _laid_out(own, operand, state.values[operand.node])
+    items: list[Item] = [*own.loops]
+    if prepack := operand.prepack:
+        source, view = view, own.allocate(prepack.dtype, (prepack.elements,))
+        items.append(
+            RoutineStep(Match(prepack.name, (), prepack.options), site.device, [source], [view], site.operator)
+        )
+    state.items += items
+    state.once.update(items)
+    return view
+
+
+def _laid_out(site: Site, operand: Operand, view: View) -> View:
     if operand.order is not None:
         strides = dense_strides(view.sizes, operand.order)
         if same_strides(view.sizes, view.strides, strides):

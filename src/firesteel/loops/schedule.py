@@ -45,6 +45,7 @@ class Schedule(NamedTuple):
     """The last step returns the outputs. Lines may index `constants`, `functions` and `subgraphs`.
 
     `bound` pairs tensor variables with positions in `constants`, and `functions` routines with their devices.
+    `prepare` takes the inputs at the positions `frozen`, and returns the last of `inputs`, which callers do not pass.
     """
 
     inputs: tuple[str, ...]
@@ -58,3 +59,5 @@ class Schedule(NamedTuple):
     library_ops: tuple[str, ...]
     messages: tuple[str, ...]  # of the error codes after `ir.ASSERTION`
     journalled: bool = False  # whether lines write to inputs through `journal`
+    prepare: "Schedule | None" = None
+    frozen: tuple[int, ...] = ()

@@ -2,24 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import fx
 
 from firesteel.core import ir
+from firesteel.core.emitter import tuple_text
 from firesteel.core.layout import is_dense, span
-from firesteel.core.loop_body.tensors import Buffer
+from firesteel.core.loop_body.tensors import Buffer, Loop
 from firesteel.core.size import hint
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, conform_text
 from firesteel.loops.device import DeviceFinder
 from firesteel.loops.emission import emit_kernel
 from firesteel.loops.fusion import fuse
-from firesteel.loops.groups import FusionGroup
 from firesteel.loops.inlining import inline
 from firesteel.loops.nests import Nest, build_nests
 from firesteel.loops.reuse import overwrite_dead_operands, rebase
+from firesteel.loops.routine_fusion import Work, emit_routine, fuse_into_routines, reads_of
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
+from firesteel.loops.state import Item
 from firesteel.loops.symbols import SymbolScope
 from firesteel.loops.translation import Translation
 
@@ -43,9 +45,32 @@ def schedule_graph(
     """`module` is in the functional form of `graphs`. `outer` is given for a subgraph of `cond` or `while_loop`."""
     schedule_subgraph = functools.partial(schedule_graph, fused_random=fused_random)
     translation = Translation(module, find_device, schedule_subgraph, outer, fused_random)
+    if not translation.once:
+        return _schedule(translation, translation.items, (*translation.inputs, *translation.symbols.borrowed))
+    once, each_call = (
+        [item for item in translation.items if (item in translation.once) is way] for way in (True, False)
+    )
+    written = {buffer for item in once for buffer in ([item.target] if isinstance(item, Loop) else item.writes)}
+    prepared = list(dict.fromkeys(buffer for buffer in _reads(each_call) if buffer in written))
+    names, needed = [buffer.name for buffer in prepared], {buffer.name for buffer in _reads(once)}
+    frozen = {position: name for position, name in enumerate(translation.inputs) if name in needed}
+    translation.viewed.update(prepared)
+    prepare = _schedule(translation, [*once, Statement([f"return {tuple_text(names)}"], prepared)], [*frozen.values()])
+    for buffer in prepared:
+        buffer.external = True
+    schedule = _schedule(translation, each_call, (*translation.inputs, *names))
+    return schedule._replace(prepare=prepare._replace(journalled=False, subgraphs=()), frozen=tuple(frozen))
+
+
+def _reads(items: Sequence[Item]) -> Iterator[Buffer]:
+    for item in items:
+        yield from (read.view.buffer for read in item.reads) if isinstance(item, Loop) else item.reads
+
+
+def _schedule(translation: Translation, items: Sequence[Item], inputs: Sequence[str]) -> Schedule:
     hosts = {place for place, device in translation.devices.items() if device is not None and device.host}
     homes: dict[Buffer, Buffer] = {}
-    emitted = _emit(fuse(inline(translation.items, translation.updates), hosts.__contains__), homes)
+    emitted = _emit(fuse_into_routines(fuse(inline(items, translation.updates), hosts.__contains__)), homes)
     for operand in reversed(homes):
         homes[operand] = homes.get(homes[operand], homes[operand])
     addressed = translation.viewed.union(*[each.buffers for each in emitted if isinstance(each, _Launch)])
@@ -64,9 +89,8 @@ def schedule_graph(
             steps.append(_native_step(each, buffers))
         used.update(dict.fromkeys(buffers))
     sizes = {buffer.name: buffer.likely_bytes for buffer in used}
-    inputs = (*translation.inputs, *translation.symbols.borrowed)
     return Schedule(
-        inputs=inputs,
+        inputs=tuple(inputs),
         input_bytes=tuple(sizes.get(name, 0) for name in inputs),
         storages=tuple(_storage(buffer, buffer in translation.escaping) for buffer in used if not buffer.external),
         steps=tuple(steps),
@@ -80,10 +104,8 @@ def schedule_graph(
     )
 
 
-def _emit(
-    work: Sequence[FusionGroup | Statement | RoutineStep], homes: dict[Buffer, Buffer]
-) -> list[Statement | _Launch]:
-    last_read = {buffer: place for place, each in enumerate(work) for buffer in _reads_from_memory(each)}
+def _emit(work: Sequence[Work], homes: dict[Buffer, Buffer]) -> list[Statement | _Launch]:
+    last_read = {buffer: place for place, each in enumerate(work) for buffer in reads_of(each)}
     seen_by_python = {buffer for each in work if isinstance(each, Statement) for buffer in each.reads}
     names = (f"p{number}" for number in itertools.count())
     emitted: list[Statement | _Launch] = []
@@ -96,8 +118,9 @@ def _emit(
         if isinstance(each, Statement):
             emitted += [each] if each.lines or each.conformed else []
         elif isinstance(each, RoutineStep):
-            scalars, buffers = ScalarArguments(), each.reads + each.writes
-            emitted.append(_Launch(each.routine(scalars), buffers, [0] * len(buffers), scalars, (each.operator,)))
+            scalars = ScalarArguments()
+            routine, buffers = emit_routine(each, scalars, each.results[0].buffer in last_read, homes)
+            emitted.append(_Launch(routine, buffers, [0] * len(buffers), scalars, each.operators))
         else:
             for nest in build_nests(each, last_read.__contains__, names):
                 if (in_place := overwrite_dead_operands(nest, is_dead, homes)) is not None:
@@ -110,13 +133,6 @@ def _kernel_launch(nest: Nest, host: bool) -> _Launch:
     scalars = ScalarArguments()
     kernel, buffers = emit_kernel(nest, scalars)
     return _Launch(kernel, buffers, [starts.get(buffer, 0) for buffer in buffers], scalars, nest.operators)
-
-
-def _reads_from_memory(work: FusionGroup | Statement | RoutineStep) -> Sequence[Buffer]:
-    if not isinstance(work, FusionGroup):
-        return work.reads
-    written = {each.store.buffer for each in work.members}
-    return [place.buffer for each in work.members for place in each.loads if place.buffer not in written]
 
 
 def _native_step(launch: _Launch, buffers: Sequence[Buffer]) -> NativeStep:

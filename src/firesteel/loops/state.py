@@ -51,6 +51,7 @@ class GraphState:
         self.inputs: list[str] = []
         self.items: list[Item] = []
         self.updates: list[Loop] = []
+        self.once: set[Item] = set()  # the items that depend on frozen weights alone
         self.constants: list[object] = []
         self.bound: list[tuple[str, int]] = []
         self.functions: list[tuple[str, ir.Routine]] = []

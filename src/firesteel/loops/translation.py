@@ -13,7 +13,7 @@ from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
 from firesteel.core.loop_body.program import CannotLower, Runtime, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
-from firesteel.core.nodes import argument, item_index, node_argument
+from firesteel.core.nodes import argument, is_frozen, item_index, node_argument
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, function_text
 from firesteel.loops.device import Device, DeviceFinder, Match
 from firesteel.loops.outputs import finish
@@ -83,7 +83,9 @@ class Translation(GraphState):
             elif node.op == "output":
                 finish(self, node, self._writes, module.meta.get("private_outputs", ()))
             elif node.op != "placeholder":
+                first = len(self.items)
                 self._call(node)
+                self.once.update(self.items[first:] if is_frozen(node) else ())
 
     def _site(self, node: fx.Node, tensors: Sequence[torch.Tensor], operands: Sequence[View] = ()) -> Site:
         results = [Layout(dtype_name(t.dtype), self.symbols.sizes(t), self.symbols.strides(t)) for t in tensors]
@@ -266,7 +268,7 @@ class Translation(GraphState):
         return buffer.whole.narrow(0, used, 2)
 
     def _match(self, site: Site, match: Match) -> list[View]:
-        operands = [prepare_operand(site, operand, self.values[operand.node]) for operand in match.operands]
+        operands = [prepare_operand(self, site, operand) for operand in match.operands]
         results = allocate_results(site, match)
         step = RoutineStep(match, site.device, operands, results, site.operator)
         self.items += site.loops

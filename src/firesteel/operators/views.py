@@ -95,6 +95,13 @@ def _slice(site: Site, x: View, dim: int = 0, start: Size | None = None, end: An
     return x.narrow(dim, slice_start(start, x.sizes[dim]), site.sizes[dim], step)
 
 
+@lowering("narrow_copy.default")
+def _narrow_copy(site: Site, x: View, dim: int, start: Size, length: Size) -> View:
+    """Nothing writes to a temporary, so a view of one will do, unless the copy's memory can be seen."""
+    part = _slice(site, x, dim, start)
+    return site.copy(part) if site.pinned or x.buffer.external else part
+
+
 @lowering("select.int")
 def _select(site: Site, x: View, dim: int, index: Size) -> View:
     dim = wrap(dim, len(x.sizes))

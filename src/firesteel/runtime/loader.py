@@ -11,6 +11,7 @@ from firesteel.core.code import GpuRun, GraphCode, NativeRun
 from firesteel.core.emitter import PythonFunction, define
 from firesteel.runtime import library, support
 from firesteel.runtime.driver import load_run
+from firesteel.runtime.frozen import PreparedWeights
 
 LoadedRun = Callable[..., int]
 GpuLinker = Callable[[Sequence[GpuRun]], list[LoadedRun]]
@@ -32,7 +33,15 @@ def load_graph(code: GraphCode, link_gpu: GpuLinker | None = None) -> graphs.Com
     )
     vars(run)["source"] = code.source
     kernels = (*code.kernels, *[kernel for subgraph in subgraphs for kernel in subgraph.kernels])
-    return graphs.CompiledGraph(run, kernels, frozenset(code.library_ops), lambda inputs: run(consumed=inputs))
+    if code.prepare is None:
+        return graphs.CompiledGraph(run, kernels, frozenset(code.library_ops), lambda inputs: run(consumed=inputs))
+    prepared = PreparedWeights(load_graph(code.prepare, link_gpu).run, code.frozen)
+
+    def run_frozen(*inputs: torch.Tensor) -> Sequence[object]:
+        return run(*inputs, *prepared(inputs))
+
+    vars(run_frozen)["source"] = code.source
+    return graphs.CompiledGraph(run_frozen, kernels, frozenset(code.library_ops))
 
 
 def _link(runs: Sequence[NativeRun | GpuRun], link_gpu: GpuLinker | None) -> list[LoadedRun]:

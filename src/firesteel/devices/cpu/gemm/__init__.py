@@ -39,4 +39,4 @@ def bind(routine: Routine, target: Target, load: RunLoader, check_bounds: bool =
 
 def launch(routine: Routine, tiling: Tiling) -> NativeLaunch:
     call = _BINDERS[routine.name](routine, tiling)
-    return native.launch(call, len(routine.operands) + len(routine.results), tiling.target)
+    return native.launch(call, routine.buffer_count, tiling.target)

@@ -187,6 +187,8 @@ class _Part:
         microkernels.multiply(builder, gemm.block, block)
         with builder.when((depth + deep >= gemm.depth) & gemm.epilogue.ne(0)):
             self._store(c, c_stride, top, rows, start, columns)
+        with builder.when((depth + deep >= gemm.depth) & gemm.epilogue.eq(0)):
+            gemm.output.store.run(builder, self.batch, top, rows, start, columns)
 
     def _store(
         self, sums: IRValue, stride: IRValue, top: IRValue, rows: IRValue, start: IRValue, columns: IRValue

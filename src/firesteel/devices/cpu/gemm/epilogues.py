@@ -1,7 +1,8 @@
 """A GEMM's epilogue turns float32 sums into results: it scales them, adds the bias and rounds to the result's type.
 
 It is `void entry(Output *, ptr sums, sums_stride, batch, first_row, rows, first_column, columns)`. The sums may
-lie in the result itself. Here the `line` of a `Strided` is the row, and its `depth` the column.
+lie in the result itself. Last it runs the routine's store on them.
+Here the `line` of a `Strided` is the row, and its `depth` the column.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from firesteel.devices.cpu.builder import Module
+from firesteel.devices.cpu.gemm.fused import Store
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, at, read
 from firesteel.devices.cpu.gemm.packing import PARAMETERS, Strided, load_floats, spans, store_floats
 
@@ -18,6 +20,7 @@ class Output(NamedTuple):
     bias: Strided = Strided()
     row_scales: Strided = Strided()
     column_scales: Strided = Strided()
+    store: Store = Store()
 
 
 class Term(NamedTuple):
@@ -68,3 +71,4 @@ def emit_epilogue(module: Module, epilogue: Epilogue) -> None:
                 if epilogue.bias:
                     value += terms["bias"] if epilogue.beta == 1 else terms["bias"] * epilogue.beta
                 store_floats(value, at(result, epilogue.dtype.itemsize, column), epilogue.dtype, count)
+        output.store.run(builder, batch, first_row, rows, first_column, columns)

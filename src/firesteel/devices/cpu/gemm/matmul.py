@@ -9,13 +9,13 @@ import torch
 from torch import fx
 
 from firesteel.core.code import EntryPoint, RunLoader
-from firesteel.core.ir import KernelLayout, KernelSize, Routine, Scalar
+from firesteel.core.ir import Kernel, KernelLayout, KernelSize, Routine, Scalar
 from firesteel.core.nodes import node_argument
-from firesteel.devices.cpu.gemm import blocked, choice, epilogues, microkernels, native, packing, skinny
+from firesteel.devices.cpu.gemm import blocked, choice, epilogues, fused, microkernels, native, packing, skinny
 from firesteel.devices.cpu.gemm.blocked import Factor, Gemm
 from firesteel.devices.cpu.gemm.epilogues import Epilogue, Output, Term
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
-from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, same_sizes, unit_dimension
+from firesteel.devices.cpu.gemm.nodes import arguments_of, is_at_most, is_one, is_plain, same_sizes, unit_dimension
 from firesteel.devices.cpu.gemm.packing import Matrix, Packing, Strided
 from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
 from firesteel.devices.cpu.targets import Target
@@ -23,6 +23,9 @@ from firesteel.loops.device import Match, Operand
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+FEW_ROWS = 16
+"""Up to this many rows, a GEMM takes as long as reading its right operand does."""
 
 SWAPPED_ROWS = 64
 """Up to this many rows, a GEMM with a linear layer's weight is transposed so that the weight needs no packing."""
@@ -50,14 +53,22 @@ class Side(NamedTuple):
     dtype: torch.dtype
     along_depth: bool
     scale_block: int = 0
+    load: Kernel | None = None
 
 
 def _match(left: fx.Node, right: fx.Node, extras: dict[str, Operand], alpha: float = 1.0, beta: float = 1.0) -> Match:
     rank = left.meta["val"].dim()
     left_unit, right_unit = unit_dimension(left, rank - 1, rank - 2), unit_dimension(right, rank - 2, rank - 1)
-    operands = Operand(left, unit=left_unit), Operand(right, unit=right_unit), *extras.values()
+    # A load costs least in an operand that is packed anyway.
+    rows, dtype = left.meta["val"].shape[-2], left.meta["val"].dtype
+    packs_left = (dtype != torch.float32 or left_unit != rank - 1) and not is_at_most(rows, FEW_ROWS)
+    operands = (
+        Operand(left, unit=left_unit, load=packs_left),
+        Operand(right, unit=right_unit, load=True),
+        *extras.values(),
+    )
     options = GemmOptions(left_unit == rank - 1, right_unit == rank - 2, tuple(extras), alpha, beta)
-    return Match("matmul", operands, tuple(options), orders=(tuple(range(rank)),))
+    return Match("matmul", operands, tuple(options), orders=(tuple(range(rank)),), store=True)
 
 
 def _broadcast(node: fx.Node) -> Operand:
@@ -115,7 +126,8 @@ def match_block_scaled(node: fx.Node) -> Match | None:
         Operand(left_scales, unit=None if options.left_along_depth else 0),
         Operand(right_scales, unit=None if options.right_along_depth else 1),
     )
-    return dataclasses.replace(plain, operands=plain.operands + scales, options=tuple(options))
+    factors = tuple(operand._replace(load=False) for operand in plain.operands)
+    return dataclasses.replace(plain, operands=factors + scales, options=tuple(options))
 
 
 def dtype_of(layout: KernelLayout) -> torch.dtype:
@@ -140,13 +152,16 @@ def _side(routine: Routine, right: bool) -> Side:
         return tensor._replace(line_stride=tensor.depth_stride, depth_stride=tensor.line_stride) if right else tensor
 
     values = view(int(right))._replace(**{"depth_stride" if along_depth else "line_stride": 1})
-    matrix = Matrix(values, view(2 + right)) if options.scale_block else Matrix(values)
-    return Side(matrix, dtype_of(routine.operands[right]), along_depth, options.scale_block)
+    load, arguments = fused.load_of(routine, int(right))
+    matrix = Matrix(values, view(2 + right) if options.scale_block else Strided(), arguments)
+    return Side(matrix, dtype_of(routine.operands[right]), along_depth, options.scale_block, load)
 
 
 def tiling_of(routine: Routine, target: Target, load: RunLoader) -> Tiling:
     """Pairs need packed values that are exact in bfloat16. The scales of blocks of 32 are powers of two."""
-    exact = all(dtype_of(layout) in (torch.bfloat16, *FLOAT8) for layout in routine.operands[:2])
+    exact = all(
+        dtype_of(layout) in (torch.bfloat16, torch.int8, torch.uint8, *FLOAT8) for layout in routine.operands[:2]
+    )
     exact &= GemmOptions(*routine.options).scale_block in (0, 32)
     return tiling_for(target, exact and choice.pairs_pay(target, load))
 
@@ -160,6 +175,9 @@ def block_function(tiling: Tiling) -> EntryPoint:
 
 
 def factor(side: Side, tiling: Tiling, right: bool, packed: bool = True) -> Factor:
+    if side.load:
+        options = Packing(side.dtype, right, side.along_depth, load=side.load)
+        return Factor(side.matrix, native.compiled_for_use(packing.emit_pack, tiling.target, tiling, options), 0)
     pack = packer(tiling, side.dtype, right, side.along_depth, side.scale_block) if packed else 0
     return Factor(side.matrix, pack, side.dtype.itemsize)
 
@@ -172,7 +190,7 @@ def blocked_gemm(
     no_epilogue = in_place and store._replace(bias=None) == Epilogue(store.dtype)
     no_epilogue &= store.bias in (None, Term(torch.float32, True))
     packed_dtype = torch.bfloat16 if tiling.pairs else torch.float32
-    as_it_lies = left.along_depth and not left.scale_block and left.dtype == packed_dtype
+    as_it_lies = left.along_depth and not left.scale_block and not left.load and left.dtype == packed_dtype
     return Gemm(
         *sizes,
         left=factor(left, tiling, False, packed=tiling.pairs or not as_it_lies),
@@ -205,7 +223,9 @@ def gemm_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Out
     general = functools.partial(in_blocks, sizes, left, right, False)
     swapped = functools.partial(in_blocks, (batch, columns, rows, depth), right, left, True)
     variants: list[tuple[int, Callable[[], RoutineCall]]] = []
-    if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not left.scale_block:
+    if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not (
+        left.scale_block or left.load or right.load
+    ):
         variants.append((skinny.MOST_ROWS, few_rows))
     if right.along_depth and (isinstance(columns, Scalar) or columns > SWAPPED_ROWS):
         variants.append((SWAPPED_ROWS, swapped))
@@ -223,7 +243,9 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
     sizes = batch, rows, columns, left.sizes[-1]
     tensors = {name: strided(2 + index, layout) for index, (name, layout) in enumerate(zip(options.extras, extras))}
     terms = {name: Term(dtype_of(layout), tensors[name].depth_stride != 0) for name, layout in zip(tensors, extras)}
-    output = Output(strided(len(routine.operands), result), **tensors)
+    output = Output(
+        strided(len(routine.operands), result), **tensors, store=fused.store_of(routine, tiling.target, rows)
+    )
     store = Epilogue(dtype_of(result), **terms, alpha=options.alpha, beta=options.beta)
     sides = [_side(routine, False), _side(routine, True)]
     if columns == 1 and not tensors:

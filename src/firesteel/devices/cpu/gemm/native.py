@@ -7,7 +7,9 @@ shapes. A record is a `NamedTuple` that is filled with `Argument`s in Python and
 import functools
 import itertools
 import struct
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from firesteel.core.code import OUT_OF_MEMORY, EntryPoint, NativeLaunch
@@ -31,6 +33,7 @@ WORK_PER_THREAD = 1 << 17
 
 ENTRY, STATUS = "entry", I32
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_CONSTANT, _SLOT_ADDRESS = -1, -2  # in a launch's table, in place of the position of an argument
 
 
 class TensorArgument(NamedTuple):
@@ -39,7 +42,14 @@ class TensorArgument(NamedTuple):
     position: int
 
 
-Argument = int | float | Scalar | TensorArgument | EntryPoint
+@dataclass(frozen=True)
+class Slots:
+    """The address of further slots, which hold these arguments."""
+
+    arguments: tuple["Argument", ...]
+
+
+Argument = int | float | Scalar | TensorArgument | EntryPoint | Slots
 Field = Any
 """An `Argument` in Python, and an int64 `IRValue` in generated code."""
 
@@ -114,6 +124,15 @@ def generate(emit: Callable[..., None], target: Target, *options: object) -> Mod
 def compiled(emit: Callable[..., None], target: Target, *options: object) -> EntryPoint:
     """Kept for good: there are a few dozen variants in all."""
     return jit.compile_module(generate(emit, target, *options)).routine(ENTRY)
+
+
+_in_use: "weakref.WeakValueDictionary[object, EntryPoint]" = weakref.WeakValueDictionary()
+
+
+def compiled_for_use(emit: Callable[..., None], target: Target, *options: object) -> EntryPoint:
+    """As `compiled`, for code with a kernel in it. There is no end of those, so it lasts as long as its launches."""
+    key = emit, target, options
+    return _in_use.get(key) or _in_use.setdefault(key, compiled.__wrapped__(emit, target, *options))
 
 
 def invoke(builder: Builder, function: IRValue, *arguments: Index, returns: Type = VOID) -> IRValue:
@@ -197,15 +216,19 @@ def scratch(builder: Builder, elements: Sequence[Index]) -> list[IRValue]:
 
 def launch(call: RoutineCall, buffers: int, target: Target) -> NativeLaunch:
     """The call, for a driver that passes `buffers` addresses and then the scalars."""
-    table: list[int | EntryPoint] = [call.routine, len(call.arguments)]
-    for argument in call.arguments:
-        if isinstance(argument, TensorArgument | Scalar):
+    table: list[int | EntryPoint] = []
+    arguments = list(call.arguments)
+    for argument in arguments:  # The list grows meanwhile.
+        if isinstance(argument, Slots):
+            table += [_SLOT_ADDRESS, len(arguments)]
+            arguments += argument.arguments
+        elif isinstance(argument, TensorArgument | Scalar):
             table += [argument.position + (buffers if isinstance(argument, Scalar) else 0), 0]
         elif isinstance(argument, float):
-            table += [-1, *struct.unpack("q", struct.pack("d", argument))]
+            table += [_CONSTANT, *struct.unpack("q", struct.pack("d", argument))]
         else:
-            table += [-1, argument]
-    return NativeLaunch(compiled(_emit_launcher, target), table=table)
+            table += [_CONSTANT, argument]
+    return NativeLaunch(compiled(_emit_launcher, target), table=[call.routine, len(arguments), *table])
 
 
 def _emit_launcher(module: Module) -> None:
@@ -218,7 +241,6 @@ def _emit_launcher(module: Module) -> None:
         with builder.loop(0, count) as position:
             source = builder.load(I64, table, 2 * position + 2)
             constant = builder.offset(table, I64, 2 * position + 3)
-            builder.store(
-                builder.load(I64, builder.select(source < 0, constant, at(given, 8, source))), slots, position
-            )
+            value = builder.load(I64, builder.select(source < 0, constant, at(given, 8, source)))
+            builder.store(builder.select(source.eq(_SLOT_ADDRESS), at(slots, 8, value).to(I64), value), slots, position)
         builder.ret(invoke(builder, builder.load(I64, table), slots, returns=I32))

@@ -12,6 +12,10 @@ def is_one(size: object) -> bool:
     return isinstance(size, int) and size == 1
 
 
+def is_at_most(size: object, limit: int) -> bool:
+    return isinstance(size, int) and size <= limit
+
+
 def same_sizes(left: object, right: object) -> bool:
     """Whether two sizes, or two tuples of them, are equal as they are written."""
     return str(left) == str(right)

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import torch
 
+from firesteel.core.ir import Kernel
 from firesteel.devices.cpu import formats, vectors
 from firesteel.devices.cpu.builder import Builder, Module
+from firesteel.devices.cpu.gemm.fused import LoadEmitter
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, Field, at, read
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import F32, I16, I32, I64, PTR, Index, IRValue
@@ -35,10 +37,11 @@ class Strided(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """If the values have unit stride across lines, so must the scales."""
+    """If the values have unit stride across lines, so must the scales. With a load, only `load_arguments` counts."""
 
     values: Strided
     scales: Strided = Strided()
+    load_arguments: Field = 0
 
 
 class Packing(NamedTuple):
@@ -47,11 +50,13 @@ class Packing(NamedTuple):
     along_depth: bool  # whether the source has unit stride in depth, or else across lines
     scale_block: int = 0  # if not 0, a multiple of 32: each line has a float32 scale for that many values
     taps: int = 1  # if above 1, depth runs over channels and then this many taps, and is packed the other way round
+    load: Kernel | None = None
 
 
 def load_floats(address: IRValue, dtype: torch.dtype, lanes: int, count: Index | None = None) -> IRValue:
     """Consecutive elements as float32: the first `count`, and then zeros."""
-    return formats.widen(vectors.load_first(address.builder, formats.storage_type(dtype)[lanes], address, count), dtype)
+    stored = vectors.load_first(address.builder, formats.storage_type(dtype)[lanes], address, count)
+    return formats.widen(stored, dtype) if dtype.is_floating_point else stored.to(F32, signed=dtype.is_signed)
 
 
 def store_floats(value: IRValue, address: IRValue, dtype: torch.dtype, count: Index | None = None) -> None:
@@ -73,10 +78,16 @@ class _BlockReader:
     def __init__(self, builder: Builder, tiling: Tiling, packing: Packing) -> None:
         self.builder, self.tiling, self.packing = builder, tiling, packing
         slots, _, _, self.batch, self.first_line, self.lines, self.first_depth, self.depth = builder.arguments
-        self.values, self.scales = read(builder, Matrix, slots)
+        self.values, self.scales, arguments = read(builder, Matrix, slots)
+        self.load = packing.load and LoadEmitter(builder, packing.load, arguments)
         self.origin = self.values.address(packing.dtype.itemsize, self.batch, self.first_line, self.first_depth)
 
     def _floats(self, line: IRValue, depth: IRValue, lanes: int, count: IRValue | None) -> IRValue:
+        if self.load:
+            line, depth = self.first_line + line, self.first_depth + depth
+            if self.packing.along_depth:
+                return self.load.floats(self.batch, line, depth, lanes, count, aligned=True)
+            return self.load.floats(self.batch, depth, line, lanes, count)
         dtype, block, values = self.packing.dtype, self.packing.scale_block, self.values
         index = line * values.line_stride + depth if self.packing.along_depth else depth * values.depth_stride + line
         address = at(self.origin, dtype.itemsize, index)
@@ -145,7 +156,7 @@ def emit_pack(module: Module, tiling: Tiling, packing: Packing) -> None:
             if packing.along_depth != packing.right:
                 read_vector = source.along_depth if packing.along_depth else source.across_lines
                 return builder.store(read_vector(line, element, count), packed, where)
-            unrolled = count is None and not packing.scale_block
+            unrolled = count is None and not packing.scale_block and not packing.load
             for step, column in enumerate(vectors.transpose(_square(builder, lanes, row, unrolled))):
                 if packing.taps > 1:
                     deep = (element + step).to(I32)
