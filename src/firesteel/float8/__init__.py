@@ -24,7 +24,7 @@ from firesteel.float8.float8_tensor import Float8Tensor
 from firesteel.float8.fsdp_utils import precompute_float8_dynamic_scale_for_fsdp
 from firesteel.float8.inference import convert_to_float8_inference
 from firesteel.float8.module import Float8Module
-from firesteel.float8.sync import sync_float8_amax_and_scale_history
+from firesteel.float8.sync import sync_float8_amax_and_scale_history, sync_on_step
 
 Float8TrainingTensor = Float8Tensor  # Its name in torchao.
 
@@ -52,4 +52,5 @@ __all__ = [
     "register_layer_kind",
     "swap_linear_with_float8_linear",
     "sync_float8_amax_and_scale_history",
+    "sync_on_step",
 ]

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,27 @@ from firesteel.float8.casts import FORMAT_MAX, MX_BLOCK, WHOLE, Cast
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-class ScalingType(enum.Enum):
+@dataclass
+class Float8TypeConfig:
+    """The default formats, under torchao's names."""
+
+    e4m3_dtype = E4M3
+    e5m2_dtype = E5M2
+
+
+type_config = Float8TypeConfig()
+e4m3_dtype, e5m2_dtype = E4M3, E5M2
+
+
+class _Choice(enum.Enum):
+    """It can also be looked up by another library's member with the same value."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        return cls(value.value) if isinstance(value, enum.Enum) else None
+
+
+class ScalingType(_Choice):
     """Where a cast's scale comes from."""
 
     DYNAMIC = "dynamic"
@@ -21,7 +41,7 @@ class ScalingType(enum.Enum):
     STATIC = "static"
 
 
-class ScalingGranularity(enum.Enum):
+class ScalingGranularity(_Choice):
     """Which values share a scale."""
 
     TENSORWISE = "tensorwise"
@@ -30,7 +50,7 @@ class ScalingGranularity(enum.Enum):
     MX = "mx"
 
 
-class Float8LinearRecipeName(enum.Enum):
+class Float8LinearRecipeName(_Choice):
     TENSORWISE = "tensorwise"
     ROWWISE = "rowwise"
     ROWWISE_WITH_GW_HP = "rowwise_with_gw_hp"
@@ -39,7 +59,9 @@ class Float8LinearRecipeName(enum.Enum):
     MXFP8 = "mxfp8"
 
     @classmethod
-    def _missing_(cls, value: object) -> None:
+    def _missing_(cls, value: object) -> Any:
+        if isinstance(value, enum.Enum):
+            return super()._missing_(value)
         raise ValueError(f"unknown float8 recipe {value!r}: choose from {', '.join(name.value for name in cls)}")
 
 
@@ -126,6 +148,8 @@ class Float8LinearConfig:
     mx_rounding: str = "rceil"
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, adopted(getattr(self, field.name)))
         for role, (first_field, second_field) in USES.items():
             first = getattr(self, first_field)
             second = getattr(self, second_field) or first
@@ -137,8 +161,8 @@ class Float8LinearConfig:
                 raise ValueError(f"{role} has a delayed or static scale, so both its casts must be the same")
             object.__setattr__(self, first_field, first)
             object.__setattr__(self, second_field, second)
-        for product, fields in _PRODUCTS.items():
-            _check_operands(product, *(getattr(self, field) for field in fields))
+        for product, operands in _PRODUCTS.items():
+            _check_operands(product, *(getattr(self, operand) for operand in operands))
         if self.mx_rounding not in ("rceil", "floor"):
             raise ValueError(f"mx_rounding must be 'rceil' or 'floor', not {self.mx_rounding!r}")
         if self.enable_fsdp_float8_all_gather and not Plan(self).weight.is_tensorwise:
@@ -151,11 +175,22 @@ class Float8LinearConfig:
 
     def describe(self) -> str:
         """The name of the recipe with these casts, else "static" or "custom"."""
-        fields = [field for pair in USES.values() for field in pair]
+        casts = [field for pair in USES.values() for field in pair]
         for name, recipe in _RECIPES.items():
-            if all(getattr(self, field) == getattr(recipe, field) for field in fields):
+            if all(getattr(self, field) == getattr(recipe, field) for field in casts):
                 return name
-        return "static" if all(getattr(self, field).static_scale for field in fields) else "custom"
+        return "static" if all(getattr(self, field).static_scale for field in casts) else "custom"
+
+
+def adopted(config: Any) -> Any:
+    """Our form of a configuration that has the name and fields of one of ours, as torchao's do. Else the argument."""
+    for cls in (Float8LinearConfig, CastConfig, Float8GemmConfig):
+        if type(config).__name__ == cls.__name__ and is_dataclass(config) and not isinstance(config, cls):
+            given = {field.name: getattr(config, field.name) for field in fields(config)}
+            if unknown := given.keys() - {field.name for field in fields(cls)}:
+                raise TypeError(f"this {cls.__name__} has fields that firesteel lacks: {', '.join(sorted(unknown))}")
+            return cls(**given)
+    return config
 
 
 def _check_operands(product: str, left: CastConfig, right: CastConfig) -> None:

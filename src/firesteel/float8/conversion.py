@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from firesteel.float8.attention import Float8MultiheadAttention
-from firesteel.float8.config import Float8LinearConfig
+from firesteel.float8.config import Float8LinearConfig, adopted
 from firesteel.float8.experts import Float8Experts, has_stacked_experts, why_experts_are_unsupported
 from firesteel.float8.float8_linear import Float8Linear, Float8TransposedLinear
 from firesteel.float8.module import Float8Module
@@ -88,7 +88,7 @@ def convert(
     verbose: bool = False,
     linear_class: type[Float8Linear] = Float8Linear,
 ) -> nn.Module:
-    if not isinstance(config, Float8LinearConfig):
+    if not isinstance(config := adopted(config), Float8LinearConfig):
         raise TypeError(f"config must be a Float8LinearConfig, not {config!r}: see Float8LinearConfig.from_recipe_name")
     decisions = _decide(model, keep)
     owners = Counter(id(parameter) for layer in model.modules() for parameter in layer.parameters(recurse=False))

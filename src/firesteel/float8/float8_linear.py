@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from firesteel.float8.config import DelayedScalingConfig, Float8LinearConfig
+from firesteel.float8.config import DelayedScalingConfig, Float8LinearConfig, adopted
+from firesteel.float8.float8_tensor import Float8Tensor
 from firesteel.float8.fsdp_utils import Float8GatheredWeight
 from firesteel.float8.module import Float8Module, recast
 
@@ -56,11 +57,13 @@ class Float8Linear(_WeightOwner, nn.Linear):
         **kwargs: Any,
     ) -> None:
         nn.Linear.__init__(self, *args, **kwargs)
-        config = config or Float8LinearConfig.from_recipe_name(self._default_recipe)
+        config = adopted(config) or Float8LinearConfig.from_recipe_name(self._default_recipe)
         self._adopt(replace(config, delayed_scaling_config=delayed_scaling_recipe or config.delayed_scaling_config))
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.float8_linear(input, self.weight, self.bias)
+        weight = self.weight
+        multiply = nn.functional.linear if _is_quantised(weight) else self.float8_linear
+        return multiply(input, weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.config.describe()}"
@@ -77,3 +80,12 @@ class Float8TransposedLinear(_WeightOwner):
     def __repr__(self) -> str:
         inputs, outputs = self.weight.shape
         return f"{type(self).__name__}(in_features={inputs}, out_features={outputs}, recipe={self.config.describe()})"
+
+
+def _is_quantised(weight: Tensor) -> bool:
+    """Whether another library has replaced a weight by a wrapper of integers or bytes, with a product of its own."""
+    flatten = getattr(type(weight), "__tensor_flatten__", None)
+    if flatten is None or isinstance(weight, Float8Tensor):
+        return False
+    dtypes = [getattr(getattr(weight, name), "dtype", weight.dtype) for name in flatten(weight)[0]]
+    return any(dtype.itemsize == 1 or not dtype.is_floating_point for dtype in dtypes)

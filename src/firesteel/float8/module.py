@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from firesteel.float8 import checkpoints
 from firesteel.float8.autograd import UNSPLIT, Float8Product, Split
 from firesteel.float8.casts import Groups
-from firesteel.float8.config import CastPlan, Float8LinearConfig, ScalingType
+from firesteel.float8.config import CastPlan, Float8LinearConfig, ScalingType, adopted
 from firesteel.float8.float8_tensor import Float8Tensor, ToFloat8
 from firesteel.float8.sharding import is_dtensor, sharded_product
 from firesteel.float8.stored_scales import FirstScale, StoredScale, unusable_buffers, warn_of_unusable, world
@@ -32,7 +32,7 @@ class Float8Module(nn.Module):
         self.configure(config or Float8LinearConfig())
 
     def configure(self, config: Float8LinearConfig, device: torch.device | None = None) -> None:
-        if not isinstance(config, Float8LinearConfig):
+        if not isinstance(config := adopted(config), Float8LinearConfig):
             raise TypeError(f"config must be a Float8LinearConfig, not {config!r}: see from_recipe_name")
         self.config = config
         self._plan = CastPlan(config)

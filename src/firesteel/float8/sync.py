@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from firesteel.float8.casts import Cast, is_usable, reduce_amax
 from firesteel.float8.config import DelayedScalingConfig
@@ -16,6 +18,22 @@ from firesteel.torch_private.float8 import copy_each
 def get_float8_layers(model: nn.Module) -> list[Float8Module]:
     """The layers that have delayed scales."""
     return [layer for layer in model.modules() if isinstance(layer, Float8Module) and layer._plan.delayed_roles]
+
+
+def sync_on_step(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
+    """Sync delayed scales after each step of `optimizer`, for a loop that a trainer owns. `.remove()` ends it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):  # A trainer's wrapper runs no hooks.
+        optimizer = inner
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+
+    def sync(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if layers := get_float8_layers(model):  # so that a script can change its recipe and keep this call
+            sync_float8_amax_and_scale_history(model, layers)
+
+    return optimizer.register_step_post_hook(sync)
 
 
 @torch.no_grad()
