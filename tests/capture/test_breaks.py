@@ -194,7 +194,7 @@ def test_a_failing_graph_has_only_the_effects_that_eager_has():
 
 
 def test_the_recompile_limit_warns_once_and_names_the_guard():
-    f = firesteel.compile(lambda x, name: x + len(name), backend="eager", options={"recompile_limit": 2})
+    f = firesteel.compile(lambda x, name: x + len(list(name)), backend="eager", options={"recompile_limit": 2})
     with pytest.warns(RuntimeWarning, match="name was 'bb', and is now 'ccc'") as warned:
         results = [f(torch.zeros(()), name).item() for name in ("a", "bb", "ccc", "dddd", "a")]
     assert results == [1, 2, 3, 4, 1] and len(warned) == 1

@@ -152,7 +152,7 @@ def test_appending_does_not_depend_on_length(compile):
     return [[f(torch.randn(3)) for _ in range(12)], history]
 
 
-@agrees(compilations=2)
+@agrees(compilations=1)
 def test_a_counter_and_its_text(compile):
     state, records, logger = types.SimpleNamespace(step=0), [], logging.Logger("counter")
     handler = logging.Handler()

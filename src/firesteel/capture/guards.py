@@ -1,6 +1,7 @@
 """Reads of outside state, written down as the steps that repeat and check them."""
 
 import collections
+import functools
 import reprlib
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -42,6 +43,8 @@ def show(value: Any) -> str:
         return f"another {value.changed}"
     if value is MISSING:
         return "absent"
+    if values.is_number_type(type(value)):
+        return reprlib.repr(value)
     if value is ...:
         return "otherwise"
     if values.is_constant(value) or module_of(type(value)) == "torch" and not values.is_tensor(value):
@@ -72,6 +75,7 @@ class Guards:
         self.emitter = Emitter("k", MISSING=MISSING, **_NAMED)  # of the code that follows the guards
         self.history = history
         self.where: Callable[[], SourceLine | None] = lambda: None
+        self.as_symbol: Callable[[Any], Any] = lambda number: number  # makes a `Number` an input of the graph
         self.origins: dict[int, Origin] = {}
         self.is_placeholder = is_placeholder
         self._steps: dict[Hashable, Binding | Guard] = {}  # in order, and each once
@@ -121,6 +125,9 @@ class Guards:
             test = Operation("or", read.is_(Reference(value)), call(identical, read, Reference(value)))
         self.require(test, path, show(value), read)
 
+    def require_type(self, read: Expression, cls: type, path: str) -> None:
+        self.require(read.has_type(cls), path, f"a {title(cls)}", read)
+
     def require_length(self, sequence: Expression, length: int, path: str) -> None:
         self.require((found := call(len, sequence)).equals(length), path, str(length), found)
 
@@ -147,19 +154,19 @@ class Guards:
         """Guard a value that `expression` reads, and return what the program sees in its place.
 
         Immutable values are guarded here and now. Of a mutable object only the type is, until its contents are read.
-        `exact` rules out placeholders for numbers.
+        `exact` rules out placeholders for numbers and strings.
         """
         cls = type(value)
         if cls is Number:  # a forward's varying number, as its backward will find it
             value, cls = value.hint, type(value.hint)
+        if may_vary := not exact and (cls is str or values.is_number_type(cls)):
+            path = self._unique(path)
         if cls in values.SINGLETONS or self.is_placeholder(value):
             self.require_same(expression, value, path)
-        elif (cls is int or cls is float) and not exact:
-            return self._number(value, expression, self._unique(path))
-        elif cls is str and not exact and path.isidentifier() and self.history.number_varies(path, value):
-            # An argument or local such as a file name is often only logged or passed on.
-            self._require_type(read := self.load(expression), str, path)
-            return values.Text(str, (Number(value, read, path),), {})
+            if value is None:
+                self.history.saw_none(path)
+        elif may_vary and self.history.value_varies(path, value):
+            return self.varying(value, expression, path)
         elif cls in values.SCALARS:
             self.require_equal(expression, value, path)
         elif issubclass(cls, tuple) or cls is frozenset or cls is slice:
@@ -175,11 +182,18 @@ class Guards:
                 self.require(expression.is_(known.read), path, f"the same object as {known.path}", expression)
         else:
             read = self.load(expression)
-            self._require_type(read, cls, path)
+            self.require_type(read, cls, path)
             self.register(value, read, path)
             if cls is types.BuiltinFunctionType or cls is types.MethodWrapperType:
                 self.require_equal(read.attribute("__qualname__"), value.__qualname__, path)
         return value
+
+    def varying(self, value: object, expression: Expression, path: str) -> Number | values.Text:
+        """A placeholder for a number or string, of which only the type is guarded."""
+        read = self.load(expression)
+        self.require_type(read, type(value), path)
+        number = Number(value, read, path)
+        return values.Text(str, (number,), {}) if type(value) is str else number
 
     def register(self, value: object, read: Expression, path: str) -> Origin:
         origin = self.origins[id(value)] = Origin(read, self._unique(path), value)
@@ -255,35 +269,29 @@ class Guards:
         count = self._paths[path]
         return path if count == 1 else f"{path}#{count}"
 
-    def _require_type(self, read: Expression, cls: type, path: str) -> None:
-        self.require(read.has_type(cls), path, f"a {title(cls)}", read)
-
-    def _number(self, value: int | float, expression: Expression, path: str) -> int | float | Number:
-        if not self.history.number_varies(path, value):
-            self.require_equal(expression, value, path)
-            return value
-        read = self.load(expression)
-        self._require_type(read, type(value), path)
-        return Number(value, read, path)
-
     def _aggregate(self, value: Any, read: Expression, path: str, exact: bool) -> Any:
         cls = type(value)
         if cls is slice:
-            self._require_type(read, cls, path)
+            self.require_type(read, cls, path)
             parts = ("start", "stop", "step")
             return slice(*(self.adopt(getattr(value, part), read.attribute(part), f"{path}.{part}") for part in parts))
         items = tuple(value if cls is frozenset else tuple.__iter__(value))
-        exact = exact or not (cls is tuple or hasattr(cls, "_make"))  # other kinds of tuple cannot hold placeholders
+        exact = exact or not (cls is tuple or cls is torch.Size or hasattr(cls, "_make"))  # others hold no placeholders
         may_vary = not exact and len(items) <= _LONGEST_VARYING_TUPLE and any(type(x) in (int, float) for x in items)
-        if values.is_constant(value) and not may_vary:
+        is_text = not exact and bool(items) and all(type(item) is str for item in items)  # such as the ids of a batch
+        text_varies = is_text and self.history.value_varies(self._unique(f"{path}[:]"), items)
+        if values.is_constant(value) and not (may_vary or text_varies):
             self.require_equal(read, value, path)
         else:
-            self._require_type(read, cls, path)
+            self.require_type(read, cls, path)
             plain = read
             if cls is not tuple:
                 plain = self.load(call(tuple, read if cls is frozenset else call(tuple.__iter__, read)))
             self.require_length(plain, len(items), f"len({path})")
-            seen = [self.adopt(x, plain.item(i), f"{path}[{i}]", exact=exact) for i, x in enumerate(items)]
+            adopt = self.varying if text_varies else functools.partial(self.adopt, exact=exact)
+            seen = [adopt(x, plain.item(i), f"{path}[{i}]") for i, x in enumerate(items)]
+            if cls is torch.Size:
+                seen = [self.as_symbol(size) for size in seen]
             if any(new is not old for new, old in zip(seen, items)):
                 value = values.retuple(cls, seen)
         if id(value) not in self.origins:

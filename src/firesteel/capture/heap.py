@@ -2,7 +2,7 @@
 
 import collections
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,7 @@ class Heap:
         self.made: dict[int, Made] = {}
         self.effects: list[Effect] = []
         self.dicts: dict[int, Any] = {}
+        self.viewed: dict[int, tuple[Any, Any]] = {}  # for each view of an old dict: the method, and the dict
         self.writes_seen = 0  # how many reads may have seen a write that the guards cannot see
         self._written_fields: set[tuple[int, Hashable]] = set()
         self._step, self._concrete = step, concrete
@@ -245,8 +246,38 @@ class Heap:
         overlay = self._overlay(container)
         return overlay.copy is None and not overlay.changes and self._actual(container) is container
 
+    def has_its_length(self, items: Any) -> bool:
+        """Whether an old list, which has not been read whole, has at most had items replaced."""
+        if id(items) in self.made or self._actual(items) is not items or not self.is_unread(items):
+            return False
+        changes = self._overlay(items).changes
+        return all(each.function is list.__setitem__ and type(each.args[0]) is not slice for each in changes)
+
+    def is_changed(self, container: Any) -> bool:
+        """Whether the trace has written to an old container."""
+        return id(container) in self._overlays and bool(self._overlays[id(container)].changes)
+
+    def replacements(self) -> Iterator[tuple[str, Any, Any]]:
+        """The path, the old value and the new of each entry that the trace has both read and written."""
+        for overlay in self._overlays.values():
+            origin = overlay.origin
+            for key in overlay.written.keys() & overlay.read.keys():
+                yield self.item_path(origin, key), overlay.read[key], overlay.written[key]
+            if type(overlay.copy) is list and overlay.changes and len(overlay.copy) == list.__len__(origin.value):
+                for index, (old, new) in enumerate(zip(list.__iter__(origin.value), overlay.copy)):
+                    yield f"{origin.path}[{index}]", old, new
+
+    def view(self, method: Any, mapping: Any) -> Any:
+        """The keys, values or items of an old dict, which is not read before the view is."""
+        view = self.make(method(mapping), Call(method, (mapping,)))
+        self.viewed[id(view)] = method, mapping
+        return view
+
     def contents(self, container: Any) -> Any:
         """An object that native code may read in place of a container."""
+        if id(container) in self.viewed:
+            method, mapping = self.viewed[id(container)]
+            return self.make(method(self.contents(mapping)), Call(method, (mapping,)))
         if id(container) in self.made or id(container) in self._originals:
             return container
         base = values.container_base(type(container))

@@ -1,6 +1,6 @@
-"""Which sizes and numbers have changed between the compilations of one resume point."""
+"""Which sizes, numbers and strings have changed between the compilations of one resume point, or are about to."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -17,28 +17,40 @@ _MARKS = (
 
 class History:
     """`dynamic` is the option of `compile`. What a trace sees counts once `advance` is called, so that tracing the
-    same call twice gives the same steps."""
+    same call twice gives the same steps.
+
+    For each path it keeps a value, or a list of sizes. None stands for what varies.
+    """
 
     def __init__(self, dynamic: bool | None) -> None:
         self._dynamic = dynamic
         self._marks: tuple[str, ...] = _MARKS
-        self._earlier: dict[str, Any] = {}
-        self._latest: dict[str, Any] = {}
+        self._earlier: dict[str, object] = {}
+        self._latest: dict[str, object] = {}
+        self._varying_sizes: set[int] = set()  # what they are in the present trace
+
+    def begin(self) -> None:
+        self._latest.clear()
+        self._varying_sizes.clear()
 
     def advance(self) -> None:
         self._earlier.update(self._latest)
-        self._latest.clear()
+        self.begin()
 
     def make_static(self) -> bool:
         """From now on nothing is symbolic, marked or not. False if that was so already."""
         changed, self._dynamic, self._marks = bool(self._marks), False, ()
         return changed
 
-    def number_varies(self, path: str, value: int | float | str) -> bool:
+    def saw_none(self, path: str) -> None:
+        """A number that takes the place of None is mostly a counter that has started."""
+        self._latest[path] = None
+
+    def value_varies(self, path: str, value: object) -> bool:
         if self._dynamic is False:
             return False
         # Under dynamic=True arguments vary from the start. Attributes and globals are mostly configuration.
-        from_start = bool(self._dynamic) and path.isidentifier() and type(value) is not str
+        from_start = bool(self._dynamic) and path.isidentifier() and not isinstance(value, str | tuple)
         varies = from_start or not identical(self._earlier.get(path, value), value)
         self._latest[path] = None if varies else value
         return varies
@@ -48,13 +60,35 @@ class History:
         dims = {dim % rank for mark in self._marks for dim in vars(tensor).get(mark, ())}
         if self._dynamic is False or isinstance(tensor, torch.nn.Parameter) or tensor.is_nested:
             return frozenset(dims)
-        if self._dynamic and "._buffers[" not in path:
+        is_buffer, sizes = "._buffers[" in path, tensor.shape
+        if self._dynamic and not is_buffer:
             return frozenset(range(rank))
         earlier = self._earlier.get(path)
         if type(earlier) is list and len(earlier) == rank:
-            changed = [dim for dim, size in enumerate(tensor.shape) if earlier[dim] != size]
+            changed = [dim for dim, size in enumerate(sizes) if earlier[dim] != size]
+        else:  # A new input, such as a mask, follows the sizes that it shares with the others.
+            changed = [dim for dim, size in enumerate(sizes) if size in self._varying_sizes and not is_buffer]
+        if changed:
             # Where a length changes the batch size soon will, and every size of a tensor of ids is one or the other.
             is_ids = not (tensor.is_floating_point() or tensor.is_complex())
-            dims.update([*changed, *(range(rank) if is_ids else [0])] if changed else [])
-        self._latest[path] = [None if dim in dims else size for dim, size in enumerate(tensor.shape)]
+            dims.update(changed, range(rank) if is_ids else [0])
+            self._varying_sizes.update(sizes[dim] for dim in dims if sizes[dim] > 1)
+        self._latest[path] = [None if dim in dims else size for dim, size in enumerate(sizes)]
         return frozenset(dims)
+
+    def foresee_value(self, path: str, following: object) -> bool:
+        """Take note of what the next call will find. True if the present trace has fixed something that will change."""
+        present = self._latest.get(path)
+        if present is None or identical(present, following):
+            return False
+        self._earlier[path] = None
+        return True
+
+    def foresee_sizes(self, path: str, following: Sequence[int | None]) -> bool:
+        present = self._latest.get(path)
+        if type(present) is not list or len(present) != len(following):
+            return False
+        merged = [size if size == other else None for size, other in zip(present, following)]
+        if merged != present:
+            self._earlier[path] = merged
+        return merged != present

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer  # a circle, of types only: the tracer holds its Tensors
 
 _PASSED_AS_IS = (*values.VALUE_TYPES, *values.IDENTITY_TYPES)
+_FROM_DATA = ("tensor", "as_tensor", "asarray")
 
 
 class Tensors:
@@ -41,6 +42,7 @@ class Tensors:
         self.inputs: list[Origin | Number] = []
         self.first_uses: list[tuple[str, int] | None] = []  # the user's line, for each input
         self._fakes: dict[int, Any] = {}
+        self._numbers: list[Number] = []  # kept alive, as their ids are keys
         self._reals: dict[int, Any] = {}
         self._classes: dict[int, tuple[torch.Tensor, type]] = {}
         self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
@@ -77,8 +79,11 @@ class Tensors:
         if fake is not None:
             return fake
         if type(value) is Number:
-            fake = self._add_number(value.hint)
-            self.inputs.append(value)
+            is_numpy = type(value.hint) not in (int, float)
+            number = Number(value.hint.item(), value.read.method("item"), value.path) if is_numpy else value
+            fake = self._add_number(number.hint)
+            self.inputs.append(number)
+            self._numbers.append(value)
         elif is_tensor(value) and not self.recorder.owns(value):
             if torch.nn.parameter.is_lazy(value):
                 raise Break("unsupported-tensor", "a parameter is not initialised yet")
@@ -150,6 +155,12 @@ class Tensors:
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a native PyTorch call. One that fails is left to fail for real, with eager's own error."""
         self._tracer.note_source()
+        # NumPy scalars bring their own dtype to a new tensor, which the graph's Python numbers would not.
+        is_typed = getattr(function, "__name__", "") in _FROM_DATA and kwargs.get("dtype") is None
+        if is_typed and args and type(args[0]) is Number and type(args[0].hint) not in (int, float):
+            kwargs = {**kwargs, "dtype": getattr(torch, type(args[0].hint).__name__)}
+        elif is_typed and self._holds_numpy_number((*args, *kwargs.values())):
+            args, kwargs = self._tracer.plain(args, function), dict(self._tracer.plain(tuple(kwargs.items()), function))
         for exact in (False, True):
             lowered = [self.lower(arg, exact) for arg in args]
             named = {name: self.lower(arg, exact) for name, arg in kwargs.items()}
@@ -162,6 +173,11 @@ class Tensors:
                 failure = error
                 break
         raise failed(title(function), failure)
+
+    def _holds_numpy_number(self, value: object) -> bool:
+        if type(value) is list or type(value) is tuple:
+            return any(map(self._holds_numpy_number, self._tracer.heap.contents(value)))
+        return type(value) is Number and type(value.hint) not in (int, float)
 
     def require_late_changes_hold(self, differentiating: bool = False) -> None:
         """Hooks and `retain_grad` that wait for the end of the graph must not miss anything before it."""

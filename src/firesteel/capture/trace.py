@@ -15,7 +15,7 @@ from firesteel.capture.loops import LoopBudget, Site
 from firesteel.capture.replay import frames_of
 from firesteel.capture.segment import Stopped, Trace, finish_trace
 from firesteel.capture.tracer import Tracer
-from firesteel.capture.values import Local
+from firesteel.capture.values import Local, is_number_type, is_tensor
 from firesteel.core import events
 from firesteel.core.breaks import BreakSite, GraphBreak, Uncompilable
 from firesteel.core.expressions import (
@@ -25,6 +25,7 @@ from firesteel.core.expressions import (
 )
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.interpreter import MISSING, Frame, Machine, Suspend
+from firesteel.torch_private import capture as private
 
 Result = TypeVar("Result")
 SomeTracer = TypeVar("SomeTracer", bound=Tracer)
@@ -66,7 +67,7 @@ def _resume(paused: Paused, tracer: Tracer) -> Machine:
             elif value is frame.globals and value is not None:
                 guards.adopt(value, read, f"vars({dict.get(value, '__name__', 'globals')})")
             else:
-                held[index] = guards.adopt(value, read, f"a value on the stack of {frame.code.co_name}")
+                held[index] = guards.adopt(value, read, f"a value on the stack of {frame.code.co_name}#{depth}.{index}")
         frames.append(Frame.from_values(frame.shape, held))
     return Machine(tracer, frames)
 
@@ -100,7 +101,9 @@ def run_traces(
     """
     stop: int | None = None
     unreported: Break | None = None
+    may_foresee = True
     while True:
+        history.begin()
         callbacks = Callbacks(history, kind)
         tracer = callbacks.forward
         assert isinstance(tracer, kind)
@@ -112,6 +115,9 @@ def run_traces(
                 if unreported is not None:
                     found, unreported = unreported, None
                     raise Break(found.id, found.reason)
+                if may_foresee and _foresee(tracer):
+                    stop, may_foresee = None, False
+                    continue
                 return finish(callbacks, tracer, outcome)
             except Break as found:
                 if found.id == "needs-static-sizes" and history.make_static():
@@ -134,6 +140,22 @@ def run_traces(
                 # Autograd's graph of fakes is out of the cycle collector's sight, so it must lead to no real object.
                 callbacks.forward = None
                 callbacks.recorder.inputs.release()
+
+
+def _foresee(tracer: Tracer) -> bool:
+    """Whether the trace has fixed a number or size that it also changes, as a counter or a growing cache does.
+
+    The next call would find it changed and compile again. It is cheaper to trace again now, with that value varying.
+    """
+    history, found = tracer.guards.history, False
+    for path, old, new in tracer.heap.replacements():
+        if is_tensor(old) and is_tensor(new) and id(old) in tracer.guards.origins and tracer.tensors.is_fake(new):
+            with private.without_torch_function():
+                sizes = [size if type(size) is int else None for size in new.shape]
+            found |= history.foresee_sizes(tracer.guards.origins[id(old)].path, sizes)
+        elif is_number_type(type(old)) and tracer.type_of(new) is type(old):
+            found |= history.foresee_value(path, new)
+    return found
 
 
 def _run(machine: Machine, stop: int | None) -> Any:

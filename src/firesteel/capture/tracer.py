@@ -53,6 +53,7 @@ class Tracer(Host):
         self.heap = Heap(self.guards, self.step, self.concrete, earlier)
         self.modes = Modes(self.guards)
         self.tensors = Tensors(self, recorder, add_tensor, add_number)
+        self.guards.as_symbol = self.tensors.fake
         self.loops = LoopBudget(set())
         self.machines: list[Machine] = []
         self.resumed = False
@@ -134,7 +135,7 @@ class Tracer(Host):
         if cls is dict:
             return {key: self.plain(item, function) for key, item in self.heap.contents(value).items()}
         if id(value) in self.heap.made and self.heap.made[id(value)].recipe:
-            return value
+            return self.heap.contents(value)
         if cls is types.FunctionType and function is None:
             return value
         callee = "a native function" if function is None else title(function)

@@ -14,10 +14,11 @@ from firesteel.core.expressions import Expression
 from firesteel.interpreter import MISSING, Deferred
 from firesteel.torch_private import capture as private
 from firesteel.torch_private.distributed import is_placement
+from firesteel.torch_private.sizes import hint_of
 
 
 class Number:
-    """An int or float that differs between calls. The guards compute it, in Python, by `read`.
+    """An int, float or NumPy scalar that differs between calls. The guards compute it, in Python, by `read`.
 
     Inside a `Text` it may also be a string.
     """
@@ -60,6 +61,8 @@ SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.Sym
 VARYING = frozenset({Number, Text, *SYMBOLS})
 SINGLETONS = frozenset({type(None), bool, type(...), type(NotImplemented), type(MISSING)})
 SCALARS = frozenset({int, float, complex, str, bytes, *SINGLETONS})
+
+_NUMPY_NUMBERS = frozenset({"float16", "float32", "float64", "int32", "int64"})
 
 # Immutable, and interchangeable when equal.
 VALUE_TYPES = (int, float, complex, str, bytes, range, re.Pattern, re.Match, torch.device, torch.finfo, torch.iinfo)
@@ -114,11 +117,13 @@ def is_constant(value: Any) -> bool:
 
 
 def present(value: Any) -> Any:
-    """What a `Number`, or a `Text` made of them, is in the call being traced. This adds no guard."""
+    """What a placeholder that the guards can compute is in the call being traced. This adds no guard."""
     if type(value) is Text:
         return value.function(*present(value.args))
-    if type(value) is tuple:
-        return tuple(map(present, value))
+    if type(value) is tuple or type(value) is torch.Size:
+        return type(value)([*map(present, value)])
+    if type(value) in SYMBOLS:
+        return hint_of(value)
     return value.hint if type(value) is Number else value
 
 
@@ -127,6 +132,11 @@ def retuple(cls: type, items: Any) -> Any:
     if cls is tuple or cls is torch.Size or hasattr(cls, "n_sequence_fields"):
         return cls(items)
     return tuple.__new__(cls, items)
+
+
+def is_number_type(cls: type) -> bool:
+    """Whether a `Number` may stand for instances."""
+    return cls is int or cls is float or (cls.__name__ in _NUMPY_NUMBERS and module_of(cls) == "numpy")
 
 
 def is_value_type(cls: type) -> bool:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import values, varying_keys
+from firesteel.capture import computed, values, varying_keys
 from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.natives.table import Args, Kwargs, members, native
+from firesteel.core.class_guards import module_of
 from firesteel.core.expressions import Operation, call
 from firesteel.interpreter import MISSING, Call
 
@@ -63,11 +64,24 @@ def _hashes_in_python(tracer: Tracer, key: Any) -> bool:
     return type(tracer.class_attribute(type(key), "__hash__")) is types.FunctionType
 
 
-def _opened(tracer: Tracer, value: Any, function: Any) -> Any:
+def _opened(tracer: Tracer, value: Any) -> Any:
     """An argument whose items a native method takes."""
-    if type(value).__name__ in _VIEWS and tracer.heap.is_old(value):
-        raise Break("native-call", f"{title(function)} reads a view of a dict that was made outside the graph")
+    if _is_view(value):
+        return tracer.heap.contents(_traced_view(tracer, value))
     return tracer.heap.contents(value) if values.container_base(type(value)) else tracer.concrete(value)
+
+
+def _is_view(value: object) -> bool:
+    return type(value).__name__ in _VIEWS and module_of(type(value)) == "builtins"
+
+
+def _traced_view(tracer: Tracer, view: Any) -> Any:
+    """A view that was made outside the trace is made again, so that the trace's writes to its dict show in it."""
+    if not tracer.heap.is_old(view):
+        return view
+    owner, part = type(view).__name__.split("_")
+    method = getattr(dict if owner == "dict" else collections.OrderedDict, part)
+    return tracer.heap.view(method, tracer.observe(_behind, view, path=f"the dict of {tracer.heap.path(view)}"))
 
 
 def _with_keys(tracer: Tracer, items: Any) -> Any:
@@ -100,12 +114,13 @@ def _refuse(function: Any) -> Any:
 
 
 def _length(tracer: Tracer, function: Any, container: Any) -> Any:
-    if not tracer.heap.is_untouched(container):
+    if not (tracer.heap.has_its_length if isinstance(container, list) else tracer.heap.is_untouched)(container):
         return function(tracer.heap.contents(container))
     guards = tracer.guards
     origin = guards.origin(container)
     measure = len if type(container) in values.CONTAINERS else function
-    return guards.adopt(function(container), call(measure, origin.read), f"len({origin.path})")
+    read, path = call(measure, origin.read), f"len({origin.path})"
+    return tracer.heap.read_field(container, "len", lambda: guards.adopt(function(container), read, path))
 
 
 @native("list.*", "tuple.*", "collections.deque.*")
@@ -137,10 +152,10 @@ def _sequence_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
             if heap.is_untouched(receiver) and -list.__len__(receiver) <= position < list.__len__(receiver):
                 return _one_item(tracer, receiver, position)
         if name == "__setitem__" and type(position) is slice:
-            rest = (position, heap.make(list(_opened(tracer, rest[1], function))))
+            rest = (position, heap.make(list(_opened(tracer, rest[1]))))
         rest = (position, *rest[1:])
     else:
-        rest = tuple(_opened(tracer, arg, function) for arg in rest)
+        rest = tuple(_opened(tracer, arg) for arg in rest)
     if name == "extend" and len(rest) == 1 and type(rest[0]) in (list, tuple):
         return heap.change(function, receiver, tuple(rest[0]))
     return _apply(tracer, function, receiver, rest, kwargs)
@@ -166,15 +181,20 @@ def _mapping_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -
     receiver, rest = args[0], args[1:]
     if name == "__len__" and not rest:
         return _length(tracer, function, receiver)
+    if name in ("keys", "values", "items") and not rest and not kwargs and heap.is_old(receiver):
+        return heap.view(function, receiver)
     if name in _BY_KEY and rest:
         if not kwargs and (result := varying_keys.access(tracer, function, *args)) is not MISSING:
             return result
+        if name == "__contains__" and len(rest) == 1 and type(receiver) is dict and not heap.is_old(receiver):
+            if (result := computed.is_among(tracer, rest[0], receiver)) is not MISSING:
+                return result
         rest = (key_of(tracer, rest[0]), *rest[1:])
         if heap.is_old(receiver) and not kwargs and _is_nameable(tracer, rest[0]):
             if (result := _one_entry(tracer, function, receiver, *rest)) is not MISSING:
                 return result
     else:
-        rest = tuple(_opened(tracer, arg, function) for arg in rest)
+        rest = tuple(_opened(tracer, arg) for arg in rest)
     if type(receiver) not in values.CONTAINERS and function.__objclass__ is not dict:
         # These methods of OrderedDict and defaultdict call what a subclass overrides.
         if name in ("copy", "__copy__", "__or__", "__ror__", "__reduce__"):
@@ -228,6 +248,10 @@ def _set_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
         return _length(tracer, function, receiver)
     if name == "__repr__":
         return tracer.real(function, tracer.plain(receiver, function))
+    if name == "__contains__" and len(rest) == 1 and type(rest[0]) in values.VARYING:
+        if type(receiver) in (set, frozenset):
+            if (result := computed.is_among(tracer, rest[0], heap.contents(receiver))) is not MISSING:
+                return result
     if name in _BY_KEY and len(rest) == 1:
         rest = (key_of(tracer, rest[0]),)
         if is_old_set and _is_nameable(tracer, rest[0]):
@@ -236,7 +260,7 @@ def _set_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
             if name == "__contains__" and heap.is_untouched(receiver):
                 return tracer.observe(function, receiver, *rest)
     else:
-        rest = tuple(_with_keys(tracer, _opened(tracer, arg, function)) for arg in rest)
+        rest = tuple(_with_keys(tracer, _opened(tracer, arg)) for arg in rest)
     if name == "pop" and is_old_set and not rest and (contents := heap.contents(receiver)):
         item = next(set.__iter__(contents))  # the real set may pop another
         heap.change(set.remove, receiver, item)
@@ -253,7 +277,7 @@ def _construct(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
         args, kwargs = args[:1], {}  # `__init__` takes the rest
     if args and not isinstance(args[-1], type) and _is_lazy(tracer, args[-1]) and _is_tuple_maker(function):
         return Call(_with_last_listed, (function, *args), kwargs)
-    args = tuple(_opened(tracer, arg, function) for arg in args)
+    args = tuple(_opened(tracer, arg) for arg in args)
     kind = function if isinstance(function, type) else getattr(function, "__self__", None)
     if kind is torch.Size:
         args = tuple(arg if isinstance(arg, type) else _sizes(tracer, arg) for arg in args)
@@ -284,7 +308,8 @@ def _with_last_listed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _sizes(tracer: Tracer, items: Any) -> Any:
     if type(items) not in (list, tuple, torch.Size):
         return tracer.plain(items, torch.Size)
-    return [item if type(item) is torch.SymInt else tracer.plain(item, torch.Size) for item in items]
+    varying = [type(item) in values.VARYING and tracer.type_of(item) is int for item in items]
+    return [tracer.tensors.fake(x) if varies else tracer.plain(x, torch.Size) for x, varies in zip(items, varying)]
 
 
 @native("torch.Size.*")
@@ -310,11 +335,16 @@ def _size_repr(sizes: tuple[int, ...]) -> str:
 
 @native(*[f"{view}.*" for view in _VIEWS])
 def _view_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    _, mapping = tracer.heap.viewed.get(id(_traced_view(tracer, args[0])), (None, None))
+    if function.__name__ == "__len__" and mapping is not None:
+        return Call(dict.__len__, (mapping, *args[1:]))
     if function.__name__ == "__contains__":
         if type(args[0]).__name__ not in ("dict_keys", "odict_keys"):
             return Call(_is_among, args)
+        if mapping is not None:
+            return Call(dict.__contains__, (mapping, *args[1:]))
         args = (args[0], key_of(tracer, args[1]))
-    opened = [_with_keys(tracer, _opened(tracer, arg, function)) for arg in args]
+    opened = [_with_keys(tracer, _opened(tracer, arg)) for arg in args]
     if function.__name__ == "__repr__":
         tracer.plain(tuple(opened[0]), function)
     return tracer.heap.fresh(tracer.real(function, *opened), Call(function, args))

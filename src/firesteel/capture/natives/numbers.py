@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import values
+from firesteel.capture import computed, values
 from firesteel.capture.natives.messages import snapshot
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
 from firesteel.capture.values import SYMBOLS, VARYING, Number, Text
-from firesteel.core.expressions import call
-from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
@@ -29,12 +27,12 @@ _OPERATORS: dict[str, Any] = {
 }
 _REFLECTED = {f"__r{name}__": f"__{name}__" for name in (*_BINARY, "divmod")}
 _FORMATTERS = frozenset({"__format__", "__repr__", "__str__"})
+_COMPARISONS = frozenset({"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"})
 _TEXT_BUILDERS = _FORMATTERS | {"__add__", "__mod__", "format", "join", "ljust", "rjust", "center", "zfill"}
-_ARITHMETIC_ERRORS = (ArithmeticError, ValueError)
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is Number or type(value) in SYMBOLS or issubclass(type(value), int | float)
+    return type(value) in SYMBOLS or issubclass(type(value.hint if type(value) is Number else value), int | float)
 
 
 def _varies(tracer: Tracer, value: Any) -> bool:
@@ -47,33 +45,12 @@ def _varies(tracer: Tracer, value: Any) -> bool:
     return cls in VARYING or values.is_tensor(value)
 
 
-def _in_guards(tracer: Tracer, function: Any, args: Args) -> Any:
-    """Arithmetic on varying numbers is done by Python itself, among the guards."""
-    guards = tracer.guards
-    hints = [arg.hint if type(arg) is Number else arg for arg in args]
-    try:
-        result = function(*hints)
-    except _ARITHMETIC_ERRORS:
-        result = None
-    if type(result) not in (int, float, bool):
-        return result if result is NotImplemented else tracer.real(function, *tracer.plain(args))
-    operands = [arg.read if type(arg) is Number else arg for arg in args]
-    read = guards.load(call(attempt, function, _ARITHMETIC_ERRORS, MISSING, *operands))
-    paths = ", ".join(arg.path[:40] if type(arg) is Number else repr(arg) for arg in args)
-    path = f"{function.__name__.strip('_')}({paths})"
-    if type(result) is bool:
-        guards.require_same(read, result, path)
-        return result
-    guards.require(read.has_type(type(result)), path, f"a {type(result).__name__}", read)
-    return Number(result, read, path)
-
-
 def compute(tracer: Tracer, function: Any, args: Args) -> Any:
     """`function(*args)` on numbers, some of which are placeholders."""
     if any(type(arg) in SYMBOLS for arg in args):
         tracer.note_source()
         return tracer.real(tracer.recorder.arithmetic, function, *map(tracer.tensors.fake, args))
-    return _in_guards(tracer, function, args)
+    return computed.evaluate(tracer, function, args)
 
 
 @native("int.*", "float.*", "bool.*", "complex.*")
@@ -90,7 +67,7 @@ def _number_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
             return NotImplemented
         return pure(tracer, function, args, kwargs)
     if not any(type(arg) in SYMBOLS for arg in args):
-        return _in_guards(tracer, function, args)
+        return computed.evaluate(tracer, function, args)
     if name == "__bool__":
         is_bool = type(args[0]) is torch.SymBool
         return tracer.truth(args[0] if is_bool else compute(tracer, operator.ne, (args[0], 0)))
@@ -116,6 +93,8 @@ def _numeric_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs)
     if len(args) == 1 and values.is_tensor(args[0]) and function is not round:
         special = {int: "__int__", operator.index: "__index__"}.get(function, "__float__")
         return Call(_through_special, (function, special, args[0]))
+    if len(args) == 1 and not kwargs and type(args[0]) is Number:
+        return computed.evaluate(tracer, function, args)
     if args and not kwargs and all(map(_is_number, args)) and any(type(arg) in VARYING for arg in args):
         return compute(tracer, int if function is operator.index else function, args)
     return pure(tracer, function, args, kwargs)
@@ -153,7 +132,12 @@ def _string_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
         return _construct(tracer, function, args, kwargs)
     if name in _TEXT_BUILDERS and tracer.type_of(args[0]) is str and _varies(tracer, (*args, *kwargs.values())):
         return Text(function, snapshot(tracer, args), snapshot(tracer, tracer.heap.make(dict(kwargs))))
-    if name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__rmod__"):
+    if name in _COMPARISONS and len(args) == 2 and not issubclass(tracer.type_of(args[1]), str | bytes):
+        return tracer.real(function, "" if type(args[0]) is Text else args[0], args[1])  # the text makes no difference
+    if name not in ("__hash__", "__iter__") and not kwargs and any(type(arg) is Text for arg in args):
+        if all(type(arg) in values.SCALARS or type(arg) in VARYING or values.is_constant(arg) for arg in args):
+            return computed.evaluate(tracer, function, args)
+    if name in _COMPARISONS or name == "__rmod__":
         return tracer.real(function, *map(tracer.concrete, args))
     if name in ("__mod__", "format"):
         return tracer.real(function, *_readable(tracer, args), **_readable(tracer, tracer.heap.make(dict(kwargs))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture import values
+from firesteel.capture import computed, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.natives.table import Args, Kwargs, native
 
@@ -24,6 +24,9 @@ def _calculate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
     if loops and all(set(loop) <= set("O->") for loop in loops):  # as `numpy.frompyfunc` makes them
         raise Break("native-call", f"the ufunc {function.__name__} calls Python")
     tracer.guards.pin(function)
+    if not kwargs and any(type(arg) is values.Number for arg in args):
+        if all(type(arg) is values.Number or values.is_number_type(type(arg)) for arg in args):
+            return computed.evaluate(tracer, function, args)
     kwargs = {name: tracer.plain(value, function) for name, value in kwargs.items()}
     result = tracer.real(function, *tracer.plain(args, function), **kwargs)
     if not (type(result) in values.SCALARS or values.is_value_type(type(result))):

@@ -164,7 +164,7 @@ def _subscript(rec: "Recorder", function: Callable[..., Any], tensor: Any, index
                         torch.ops.aten.slice.Tensor(tensor, dim, item.start, item.stop, step),
                         slice(None),
                     )
-            elif type(item) in (int, torch.SymInt) and (from_data(item) or from_data(tensor.shape[dim])):
+            elif type(item) in (int, torch.SymInt) and (type(item) is not int or from_data(tensor.shape[dim])):
                 tensor = tensor.select(dim, items.pop(i))
     if value and isinstance(value[0], SYMBOLIC):
         value = (torch.scalar_tensor(cast(float, value[0]), dtype=tensor.dtype),)
@@ -252,6 +252,14 @@ def _batch_norm(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **
     for average, latest in zip(running, batch):
         average.data.copy_(latest * momentum + average * rec.arithmetic(operator.sub, 1, momentum))
     return result
+
+
+@handles("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+def _fused_step(rec: "Recorder", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
+    """A float argument would be fixed. These have an overload that reads the learning rate from a tensor."""
+    if isinstance(rate := kwargs.get("lr"), SYMBOLIC):
+        kwargs["lr"] = torch.scalar_tensor(cast(float, rate), dtype=torch.float64)
+    return function(*args, **kwargs)
 
 
 @handles("tensor_split")
