@@ -70,6 +70,20 @@ def test_sizes_may_vary(preparations):
     assert len(preparations) == 1
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("depth", "columns"), [(5, 17), (1301, 203)])
+def test_packed_weights_serve_any_number_of_rows(depth, columns, transposed, preparations):
+    weight = nn.Parameter((torch.randn(columns, depth).t() if transposed else torch.randn(depth, columns)) / depth)
+
+    def twice(x):
+        return (x @ weight).relu() + x.flip(0) @ weight
+
+    compiled = firesteel.compile(twice, fullgraph=True, dynamic=True, options={"freeze": True, "check_bounds": True})
+    for rows in (23, 2, 199):
+        agree(compiled, twice, torch.randn(rows, depth))
+    assert [len(constants) for constants in preparations] == [1]
+
+
 def test_batch_norm_is_folded_into_a_convolution():
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16))
     x = torch.randn(2, 3, 7, 7).contiguous(memory_format=torch.channels_last)

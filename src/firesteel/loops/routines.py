@@ -10,9 +10,11 @@ from firesteel.operators.site import Site
 
 
 def prepare_operand(state: GraphState, site: Site, operand: Operand) -> View:
-    """Whatever this takes is done only once for a frozen operand."""
+    """Whatever this takes is done only once for a frozen operand, however many routines read it so."""
     if not is_frozen(operand.node):
         return _laid_out(site, operand, state.values[operand.node])
+    if operand in state.prepared:
+        return state.prepared[operand]
     own = Site(site.operator, site.device, (), state.names)
     view = _laid_out(own, operand, state.values[operand.node])
     items: list[Item] = [*own.loops]
@@ -23,6 +25,7 @@ def prepare_operand(state: GraphState, site: Site, operand: Operand) -> View:
         )
     state.items += items
     state.once.update(items)
+    state.prepared[operand] = view
     return view
 
 

@@ -15,7 +15,7 @@ from firesteel.core.loop_body.program import Runtime
 from firesteel.core.loop_body.tensors import Buffer, Loop, View, dtype_name
 from firesteel.core.size import Size, symbol
 from firesteel.loops.calls import RoutineStep, Statement, literal_text
-from firesteel.loops.device import Device, DeviceFinder
+from firesteel.loops.device import Device, DeviceFinder, Operand
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.symbols import SymbolScope, Undefined
 from firesteel.operators.site import Site
@@ -52,6 +52,7 @@ class GraphState:
         self.items: list[Item] = []
         self.updates: list[Loop] = []
         self.once: set[Item] = set()  # the items that depend on frozen weights alone
+        self.prepared: dict[Operand, View] = {}
         self.constants: list[object] = []
         self.bound: list[tuple[str, int]] = []
         self.functions: list[tuple[str, ir.Routine]] = []

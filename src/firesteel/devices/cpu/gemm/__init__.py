@@ -7,12 +7,17 @@ from torch import fx
 from firesteel.core.code import NativeLaunch, RunLoader
 from firesteel.core.ir import Routine
 from firesteel.core.registry import lookup
-from firesteel.devices.cpu.gemm import attention, convolution, libraries, matmul, native
+from firesteel.devices.cpu.gemm import attention, convolution, libraries, matmul, native, prepacking
 from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Match
 
-_BINDERS = {"matmul": matmul.bind, "attention": attention.bind, "convolution": convolution.bind}
+_BINDERS = {
+    "matmul": matmul.bind,
+    prepacking.NAME: prepacking.bind,
+    "attention": attention.bind,
+    "convolution": convolution.bind,
+}
 
 
 def match(node: fx.Node, target: Target, load: RunLoader) -> Match | None:

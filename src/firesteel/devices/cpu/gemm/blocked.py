@@ -25,7 +25,7 @@ _PART_LIMIT = 1056
 
 
 class Factor(NamedTuple):
-    """An operand and its packer."""
+    """An operand and its packer. A right operand with none is in panels already, whose pitch is its `line_stride`."""
 
     matrix: Matrix
     pack: Field
@@ -77,7 +77,7 @@ def _plan(builder: Builder, tiling: Tiling, gemm: Gemm, threads: IRValue, packs_
     columns = best_columns.get()
     # A right operand that lies in rows costs a page lookup for each, which only many rows of the result can repay.
     repaid = builder.intrinsic("sqrt", best_rows.get().to(F32)).to(I64) * 24
-    in_rows = gemm.right.matrix.values.depth_stride.ne(1)
+    in_rows = gemm.right.matrix.values.depth_stride.ne(1) & gemm.right.pack.ne(0)
     # A little more depth is better than a second pass over the result.
     stretched = gemm.block_depth * 3 // 2
     deepest = builder.select(gemm.depth <= stretched * tiling.pack_factor, stretched, gemm.block_depth)
@@ -109,7 +109,7 @@ class _Part:
         end = builder.min(gemm.columns, (part % across + 1) * self.plan.columns)
         self.rows = builder.min(gemm.rows - self.first_row, self.plan.rows)
         self.columns = builder.min(end - self.first_column, self.plan.task_columns)
-        self.packs_left = _packs_left(tiling, gemm)
+        self.packs_left, self.packs_right = _packs_left(tiling, gemm), gemm.right.pack.ne(0)
 
     def _allocate(self) -> None:
         builder, tiling, plan, gemm = self.builder, self.tiling, self.plan, self.gemm
@@ -132,14 +132,29 @@ class _Part:
         factor = native.locate(self.builder, Gemm, self.slots, side)
         invoke(self.builder, getattr(self.gemm, side).pack, factor, packed, pitch, self.batch, *block)
 
-    def _look_ahead(self, column: IRValue, columns: IRValue, depth: IRValue, deep: IRValue) -> IRValue:
-        """A `Lookahead` for the block of the right operand that follows this one, or the next task's first."""
-        builder, gemm, tiling = self.builder, self.gemm, self.tiling
+    def _prepacked(self, column: IRValue, depth: IRValue) -> IRValue:
+        panels, tiling = self.gemm.right.matrix.values, self.tiling
+        return panels.address(ELEMENT, self.batch, column // tiling.columns, depth // tiling.pack_factor).to(I64)
+
+    def _fetch_right(self, column: IRValue, columns: IRValue, depth: IRValue, deep: IRValue) -> None:
+        """Packs or finds a block of the right operand, and finds the block that follows, or the next task's first."""
+        builder, gemm, packs = self.builder, self.gemm, self.packs_right
+        with builder.when(packs):
+            self._pack("right", self.right, self.panel_pitch, self.first_column + column, columns, depth, deep)
+        self.b = (
+            builder.select(packs, self.right.to(I64), self._prepacked(self.first_column + column, depth)),
+            self.tiling.columns,
+            builder.select(packs, self.panel_pitch, gemm.right.matrix.values.line_stride),
+        )
         wraps, last = column + columns >= self.columns, depth + deep >= gemm.depth
         column = self.first_column + builder.select(wraps & ~last, 0, column + columns)
         depth = builder.select(wraps, builder.select(last, 0, depth + deep), depth)
-        deep = builder.min(gemm.depth - depth, self.plan.block_depth)
+        self.lookahead = builder.select(packs, self._look_ahead(column, columns, depth).to(I64), 0)
+        self.next_panel = builder.select(packs, 0, self._prepacked(column, depth))
 
+    def _look_ahead(self, column: IRValue, columns: IRValue, depth: IRValue) -> IRValue:
+        builder, gemm, tiling = self.builder, self.gemm, self.tiling
+        deep = builder.min(gemm.depth - depth, self.plan.block_depth)
         values, size = gemm.right.matrix.values, gemm.right.item_size
         along_depth = values.depth_stride.eq(1)
         runs = builder.select(column < gemm.columns, builder.select(along_depth, columns, deep), 0)
@@ -157,8 +172,7 @@ class _Part:
             deep = builder.min(gemm.depth - depth, plan.block_depth)
             with builder.loop(0, self.columns, plan.block_columns) as column:
                 columns = builder.min(self.columns - column, plan.block_columns)
-                self._pack("right", self.right, self.panel_pitch, self.first_column + column, columns, depth, deep)
-                self.lookahead = self._look_ahead(column, columns, depth, deep)
+                self._fetch_right(column, columns, depth, deep)
                 with builder.loop(0, self.rows, tiling.chunk) as row:
                     self._chunk(row, builder.min(self.rows - row, tiling.chunk), column, columns, depth, deep)
 
@@ -181,9 +195,9 @@ class _Part:
         adds_bias = gemm.epilogue.eq(0) & bias.base.ne(0)
         first_addend = builder.select(adds_bias, bias.address(ELEMENT, self.batch, top, start), builder.const(PTR, 0))
         addend = builder.select(depth.eq(0), first_addend, c), builder.select(depth.eq(0), bias.line_stride, c_stride)
-        b = self.right, tiling.columns, self.panel_pitch
+        ahead = self.lookahead, builder.select(row.eq(0), self.next_panel, 0)
         elements = ceil_div(deep, tiling.pack_factor)
-        block = CacheBlock(rows, columns, elements, a, a_stride, *b, c, c_stride, *addend, self.lookahead)
+        block = CacheBlock(rows, columns, elements, a, a_stride, *self.b, c, c_stride, *addend, *ahead)
         microkernels.multiply(builder, gemm.block, block)
         with builder.when((depth + deep >= gemm.depth) & gemm.epilogue.ne(0)):
             self._store(c, c_stride, top, rows, start, columns)

@@ -48,6 +48,8 @@ def match(node: fx.Node, target: targets.Target, load: RunLoader) -> Match | Non
     ours, result = matmul.match_plain(node), node.meta["val"]
     if ours is None or (result.dtype == torch.float32 and reduces_float32("matmul")):
         return None
+    if (packed := matmul.prepacked(ours, target)) is not ours:
+        return packed
     depth = ours.operands[0].node.meta["val"].shape[-1]
     sizes = [size if isinstance(size, int) else _ASSUMED_SIZE for size in (*result.shape[-2:], depth)]
     if result.dtype != torch.float32 and "amx-bf16" in target.features:
@@ -65,7 +67,7 @@ def match(node: fx.Node, target: targets.Target, load: RunLoader) -> Match | Non
     if winner == "onednn" and _is_linear(node, options):
         left, right, *bias = ours.operands
         operands = Operand(left.node, order=(0, 1)), Operand(right.node, order=(1, 0)), *bias
-        return dataclasses.replace(ours, name="linear", operands=operands, native=False, library=True)
+        return dataclasses.replace(ours, name="linear", operands=operands, native=False, library=True, store=False)
     return None if winner == "pytorch" else ours
 
 

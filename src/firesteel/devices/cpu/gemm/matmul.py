@@ -10,8 +10,18 @@ from torch import fx
 
 from firesteel.core.code import EntryPoint, RunLoader
 from firesteel.core.ir import Kernel, KernelLayout, KernelSize, Routine, Scalar
-from firesteel.core.nodes import node_argument
-from firesteel.devices.cpu.gemm import blocked, choice, epilogues, fused, microkernels, native, packing, skinny
+from firesteel.core.nodes import is_frozen, node_argument
+from firesteel.devices.cpu.gemm import (
+    blocked,
+    choice,
+    epilogues,
+    fused,
+    microkernels,
+    native,
+    packing,
+    prepacking,
+    skinny,
+)
 from firesteel.devices.cpu.gemm.blocked import Factor, Gemm
 from firesteel.devices.cpu.gemm.epilogues import Epilogue, Output, Term
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
@@ -44,6 +54,7 @@ class GemmOptions(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     scale_block: int = 0  # if not 0, the third and fourth operands are scales for blocks of that depth
+    packed_depth: int = 0  # if not 0, the right operand comes in panels of that depth
 
 
 class Side(NamedTuple):
@@ -87,6 +98,20 @@ def match_plain(node: fx.Node) -> Match | None:
         return None
     extras = {"bias": _broadcast(added[0])} if added and beta != 0 else {}
     return _match(left, right, extras, alpha=float(alpha), beta=float(beta))
+
+
+def prepacked(match: Match, target: Target) -> Match:
+    """A match of `match_plain` with a frozen float32 weight packed once, if that pays."""
+    (left, right, *extras), options = match.operands, GemmOptions(*match.options)
+    weight = right.node.meta["val"]
+    if not is_frozen(right.node) or is_frozen(left.node) or weight.dtype != torch.float32 or weight.dim() != 2:
+        return match
+    depth, columns = weight.shape
+    if is_at_most(left.node.meta["val"].shape[0], FEW_ROWS) or columns < target.lanes or depth == 0:
+        return match
+    right = right._replace(load=False, prepack=prepacking.prepack(tiling_for(target), depth, columns, options[1]))
+    options = options._replace(packed_depth=depth)
+    return dataclasses.replace(match, operands=(left, right, *extras), options=tuple(options))
 
 
 def match_scaled(node: fx.Node) -> Match | None:
@@ -247,6 +272,10 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
         strided(len(routine.operands), result), **tensors, store=fused.store_of(routine, tiling.target, rows)
     )
     store = Epilogue(dtype_of(result), **terms, alpha=options.alpha, beta=options.beta)
+    if options.packed_depth:
+        panels = prepacking.factor(tiling, 1, routine.operands[1], options.packed_depth)
+        gemm = blocked_gemm(tiling, sizes, _side(routine, False), panels, output, store)
+        return RoutineCall(compiled(blocked.emit_gemm, tiling.target, tiling), native.flatten(gemm))
     sides = [_side(routine, False), _side(routine, True)]
     if columns == 1 and not tensors:
         # A matrix times a vector is, transposed, a GEMM with one row.

@@ -1,7 +1,8 @@
 """The micro-kernels: `c = addend + a @ b` for one cache block, a register tile at a time.
 
 `a` has unit stride in depth and any row stride, so a float32 row-major matrix needs no packing. A strip of its
-rows stays in the first-level cache while panels of `b`, each `Tiling.columns` wide, stream from the second.
+rows stays in the first-level cache while panels of `b`, each `Tiling.columns` wide, stream from the second. If `b` is
+not in the cache yet, the loops are the other way round: all the strips meet one panel while the next is fetched.
 """
 
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class CacheBlock(NamedTuple):
     addend: Field = 0  # none, or `c` itself, or a bias row with stride 0
     addend_stride: Field = 0
     lookahead: Field = 0  # none, or the address of a `Lookahead`
+    next_panel: Field = 0  # none if `b` is in the cache, or else the panel to fetch during the last one
 
 
 class Lookahead(NamedTuple):
@@ -180,21 +182,25 @@ def emit_block(module: Module, tiling: Tiling) -> None:
     with module.function(ENTRY, [PTR]) as builder:
         block = read(builder, CacheBlock, builder.arguments[0])
         spare = builder.allocate(F32, tiling.rows * full).to(I64)
-        adds, panels = block.addend.ne(0), ceil_div(block.columns, full)
-        # The tiles of a strip fetch the next one: in equal shares if it is one run of memory, or else two rows each.
-        # A row is fetched backwards, or with a stride of whole pages it would crowd the cache set that is being read.
-        dense = block.a_stride <= block.depth + 2 * LINE
-        strip_step = builder.value(tiling.rows * UNROLL * ELEMENT)
-        pace = builder.select(dense, ceil_div(strip_step, builder.max(panels, 1)), -UNROLL * ELEMENT)
+        adds, cold = block.addend.ne(0), block.next_panel.ne(0)
+        strips, panels = ceil_div(block.rows, tiling.rows), ceil_div(block.columns, full)
+        outer_count, inner_count = builder.select(cold, panels, strips), builder.select(cold, strips, panels)
+        # The tiles of the inner loop fetch the next strip or panel: in equal shares if it is one run of memory, or else
+        # two rows each. A row is fetched backwards, or with a stride of whole pages it would crowd the cache set that
+        # is being read.
+        dense = cold | (block.a_stride <= block.depth + 2 * LINE)
+        step_bytes = builder.select(cold, block.b_stride, tiling.rows) * (UNROLL * ELEMENT)
+        pace = builder.select(dense, ceil_div(step_bytes, builder.max(inner_count, 1)), -UNROLL * ELEMENT)
         share = builder.select(dense, block.depth // UNROLL * pace, block.a_stride * ELEMENT)
+        gap = builder.select(dense, builder.max(pace >> 1, LINE), half * ELEMENT * block.a_stride)
         lead = tiling.rows * ELEMENT * block.a_stride + builder.select(dense, 0, block.depth * ELEMENT - LINE)
-        with builder.loop(0, block.rows, tiling.rows) as row:
-            rows = builder.min(block.rows - row, tiling.rows)
-            a = block.a + row * block.a_stride * ELEMENT
-            widest = builder.symbol(wide[tiling.rows])
-            for limit in (4, 2):
-                widest = builder.select(rows <= limit, builder.symbol(wide[limit]), widest)
-            with builder.loop(0, panels) as panel:
+        with builder.loop(0, outer_count) as outer:
+            next_strip = block.a + outer * block.a_stride * (tiling.rows * ELEMENT) + lead
+            next_panel = block.b + (outer + 1) * block.b_pitch * ELEMENT
+            ahead = builder.select(cold, builder.select(outer + 1 < panels, next_panel, block.next_panel), next_strip)
+            with builder.loop(0, inner_count) as inner:
+                row, panel = builder.select(cold, inner, outer) * tiling.rows, builder.select(cold, outer, inner)
+                rows = builder.min(block.rows - row, tiling.rows)
                 columns = builder.min(block.columns - panel * full, full)
                 c = block.c + (row * block.c_stride + panel * full) * ELEMENT
                 addend = block.addend + (row * block.addend_stride + panel * full) * ELEMENT
@@ -202,18 +208,20 @@ def emit_block(module: Module, tiling: Tiling) -> None:
                 with builder.when(ragged & adds):
                     _copy_rows(spare, full, addend, block.addend_stride, rows, columns)
                 tile = _Tile(
-                    a=a,
+                    a=block.a + row * block.a_stride * ELEMENT,
                     b=block.b + panel * block.b_pitch * ELEMENT,
                     c=builder.select(ragged, spare, c),
                     addend=builder.select(adds, builder.select(ragged, spare, addend), 0),
                     last_row=rows - 1,
-                    ahead=a + lead + builder.select(dense | (panel < half), panel, 0) * share,
+                    ahead=ahead + builder.select(dense | (inner < half), inner, 0) * share,
                     c_stride=builder.select(ragged, full, block.c_stride),
                     addend_stride=builder.select(ragged, full, block.addend_stride),
                     pace=pace,
-                    gap=builder.select(dense, LINE, half * ELEMENT * block.a_stride),
+                    gap=gap,
                 )
-                function = widest
+                function = builder.symbol(wide[tiling.rows])
+                for limit in (4, 2):
+                    function = builder.select(rows <= limit, builder.symbol(wide[limit]), function)
                 for width, name in narrow.items():
                     function = builder.select(columns <= width * tiling.lanes, builder.symbol(name), function)
                 invoke(builder, function, builder.arguments[0], write(builder, tile))
