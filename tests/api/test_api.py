@@ -108,6 +108,12 @@ def test_explain():
     found = firesteel.explain(fn)(torch.ones(3))
     assert len(found.graphs) == 2 and len(found.breaks) == 1 and found.guards and found.kernels
     assert str(found).startswith("2 graphs, 1 break, ") and "aten.sin" in str(found)
+    assert found.guards[-1] in found.detail() and found.guards[-1] not in str(found)
+
+
+def test_the_summary_of_a_large_model_is_short():
+    found = firesteel.explain(torch.nn.Sequential(*[torch.nn.Softmax(0) for _ in range(40)]))(torch.ones(3))
+    assert len(str(found).splitlines()) < 20 < len(found.detail().splitlines())
 
 
 def test_an_unknown_python_runs_uncompiled_with_one_warning(monkeypatch):

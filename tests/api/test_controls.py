@@ -3,7 +3,11 @@
 import copy
 import inspect
 import pickle
+import time
+import types
+import warnings
 
+import numpy as np
 import pytest
 import torch
 from api.api_support import small_model, smooth
@@ -136,3 +140,65 @@ def test_a_forced_back_end():
         assert_close([compiled(x), compiled(x)], [smooth(x)] * 2)
     compiled(x)
     assert len(graphs) == 1 and counts(compiled) == (2, 0)
+
+
+def test_allow_in_graph_runs_what_cannot_be_interpreted():
+    @torch.compiler.allow_in_graph
+    def scaled(x, *, shift):
+        return {"y": x.sin() * float(np.linalg.norm(np.array([3.0, 4.0]))) + shift}
+
+    compiled, leaf = firesteel.compile(lambda x: scaled(x + 1, shift=2)["y"], fullgraph=True), torch.randn(4)
+    result = compiled(leaf.requires_grad_())
+    assert_close(result, (leaf + 1).sin() * 5 + 2)
+    assert_close(torch.autograd.grad(result.sum(), leaf)[0], (leaf + 1).cos() * 5)
+
+
+def test_an_allowed_function_that_can_be_interpreted_stays_guarded():
+    gain = [2]
+    scaled = torch.compiler.allow_in_graph(lambda x: x * gain[0])
+    compiled = compile(lambda x: scaled(x))
+    compiled(x)
+    gain[0] = 3
+    assert_close(compiled(x), x * 3)
+
+
+def test_an_allowed_function_that_needs_real_tensors_is_a_break():
+    weight = torch.ones(4, requires_grad=True)
+    branching = torch.compiler.allow_in_graph(lambda x: x + 1 if x.sum() > 0 else x)
+    closing = torch.compiler.allow_in_graph(lambda x: x * weight * float(np.linalg.norm([3.0, 4.0])))
+    compiled = compile(lambda x: closing(branching(x)))
+    for each in (x, -x):
+        weight.data.add_(1)
+        got, want = compiled(each), closing(branching(each))
+        assert_close((got, torch.autograd.grad(got.sum(), weight)), (want, torch.autograd.grad(want.sum(), weight)))
+    assert firesteel.stats(compiled).graph_breaks
+
+
+def test_assume_constant_result():
+    calls = []
+
+    class Clock:
+        @torch.compiler.assume_constant_result
+        def read(self, scale):
+            calls.append(time.time())
+            return scale * 2.0, torch.full((4,), 3.0)
+
+    def fn(x, clock):
+        gain, shift = clock.read(2)
+        return x * gain + shift
+
+    compiled, clock = firesteel.compile(fn, backend="eager", fullgraph=True), Clock()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_close([compiled(x, clock) for _ in range(3)], [x * 7] * 3)
+    assert len(calls) == 1
+
+
+def test_a_constant_result_depends_on_the_arguments():
+    @torch.compiler.assume_constant_result
+    def gain(config, bias):
+        return float(np.linalg.norm(config.sides)) + bias
+
+    compiled = firesteel.compile(lambda x, *args: x * gain(*args), backend="eager", fullgraph=True)
+    small, large = types.SimpleNamespace(sides=[3, 4]), types.SimpleNamespace(sides=[6, 8])
+    assert [compiled(x, *args)[0] for args in [(small, 0), (large, 0), (large, 1), (large, 2)]] == [5, 10, 11, 12]

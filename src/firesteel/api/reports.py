@@ -1,8 +1,10 @@
 """`stats` and `explain`."""
 
+import collections
+import os
 import textwrap
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from torch import fx, nn
 
@@ -11,11 +13,13 @@ from firesteel.api.functions import compile
 from firesteel.api.modules import dispatchers_within, original_of
 from firesteel.core import faults
 from firesteel.core.breaks import GraphBreak
+from firesteel.core.graphs import KernelInfo
 from firesteel.runtime.dispatch import Dispatcher, live_dispatchers
 from firesteel.torch_private.controls import COMPILED_CALL
 
 _WHOLE_PROCESS = object()
 _COUNTED = ("graph", "break", "guard", "kernel")
+_LISTED = 8  # of each kind, in a summary
 
 
 @dataclass(frozen=True)
@@ -56,19 +60,43 @@ def _dispatchers(compiled: object) -> list[Dispatcher]:
 
 @dataclass(frozen=True)
 class Explanation:
+    """It prints as a summary. `detail()` has every graph, kernel and guard."""
+
     graphs: list[fx.GraphModule]
     breaks: list[GraphBreak]
     guards: list[str]
     kernels: list[str]
+    library_ops: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        counts = zip((len(self.graphs), len(self.breaks), len(self.guards), len(self.kernels)), _COUNTED)
-        parts = [", ".join(f"{count} {word}{'s' * (count != 1)}" for count, word in counts)]
+        sizes = [sum(node.op == "call_function" for node in graph.graph.nodes) for graph in self.graphs]
+        kernels = collections.Counter(self.kernels).most_common()
+        sections = {
+            "Operators in each graph": textwrap.shorten(", ".join(map(str, sizes)), 120),
+            "Breaks": _first([str(found) for found in self.breaks]),
+            "Kernels": _first([textwrap.shorten(f"{count} of {kernel}", 120) for kernel, count in kernels]),
+            "Left to PyTorch": textwrap.fill(", ".join(self.library_ops), 120, max_lines=4),
+        }
+        return f"{self._text(sections)}\n\nPrint .detail() for every graph, kernel and guard."
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def detail(self) -> str:
         sections = {f"Break {index}": str(found) for index, found in enumerate(self.breaks, 1)}
         sections |= {f"Graph {index}": graph.code.strip() for index, graph in enumerate(self.graphs, 1)}
-        sections |= {"Kernels": "\n".join(self.kernels), "Guards": "\n".join(self.guards)}
+        sections |= {"Kernels": "\n".join(self.kernels), "Left to PyTorch": "\n".join(self.library_ops)}
+        return self._text(sections | {"Guards": "\n".join(self.guards)})
+
+    def _text(self, sections: dict[str, str]) -> str:
+        counts = zip((len(self.graphs), len(self.breaks), len(self.guards), len(self.kernels)), _COUNTED)
+        parts = [", ".join(f"{count} {word}{'s' * (count != 1)}" for count, word in counts)]
         parts += [f"{heading}\n{textwrap.indent(text, '  ')}" for heading, text in sections.items() if text]
         return "\n\n".join(parts)
+
+
+def _first(items: Sequence[str]) -> str:
+    return "\n".join([*items[:_LISTED], *[f"and {len(items) - _LISTED} more"] * (len(items) > _LISTED)])
 
 
 def explain(fn: Callable[..., object]) -> Callable[..., Explanation]:
@@ -89,5 +117,11 @@ def _explanation(dispatchers: list[Dispatcher]) -> Explanation:
         graphs=[module for _, module, _ in graphs],
         breaks=[found for each in dispatchers for found in each.tally.breaks],
         guards=[str(check) for segment in segments for check in segment.checks],
-        kernels=[f"{kernel.name}: {', '.join(kernel.operators)}" for _, _, graph in graphs for kernel in graph.kernels],
+        kernels=[_described(kernel) for _, _, graph in graphs for kernel in graph.kernels],
+        library_ops=sorted({name for _, _, graph in graphs for name in graph.library_ops}),
     )
+
+
+def _described(kernel: KernelInfo) -> str:
+    place = f" at {os.path.basename(kernel.lines[-1][0])}:{kernel.lines[-1][1]}" if kernel.lines else ""
+    return f"{kernel.name}{place}: {', '.join(kernel.operators)}"

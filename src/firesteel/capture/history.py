@@ -1,6 +1,7 @@
 """Which sizes, numbers and strings have changed between the compilations of one resume point, or are about to."""
 
 from collections.abc import Sequence
+from types import CodeType
 
 import torch
 
@@ -28,6 +29,7 @@ class History:
         self._earlier: dict[str, object] = {}
         self._latest: dict[str, object] = {}
         self._varying_sizes: set[int] = set()  # what they are in the present trace
+        self.runs_on_fakes: dict[CodeType, bool] = {}  # for each function met that has `allow_in_graph`
 
     def begin(self) -> None:
         self._latest.clear()

@@ -10,6 +10,7 @@ from firesteel.core import faults
 from firesteel.core.breaks import calling_frame
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.interpreter import MISSING, Call, Frame, Host, Machine, NativeCalls
+from firesteel.torch_private.controls import call_module
 from firesteel.tracing.recording import is_wrong_guess
 
 _CONTROL_FLOW = (StopIteration, AttributeError, KeyError)
@@ -86,5 +87,8 @@ class RealInterpreter:
 
     def title(self, start: Start) -> str:
         if isinstance(start, Entry):
-            return breaks.title(start.function)
+            function = start.function
+            if function is call_module or (type(function) is types.MethodType and function.__func__ is call_module):
+                function = start.args[0] if function is call_module else function.__self__
+            return breaks.title(function)
         return "the code after {}:{}".format(*self.line(start))

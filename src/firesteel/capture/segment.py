@@ -10,13 +10,14 @@ import torch
 from firesteel.capture import abandoned, locks, values
 from firesteel.capture.breaks import Break
 from firesteel.capture.callbacks import Callbacks, needs_backward
+from firesteel.capture.conditions import ConditionGuards
 from firesteel.capture.guards import Guards
 from firesteel.capture.rebuild import Rebuilder
 from firesteel.capture.tracer import Tracer
 from firesteel.core import events
 from firesteel.core.emitter import indented, tuple_text
 from firesteel.core.expressions import Binding, Expression, call
-from firesteel.core.guards import Condition, Guard, GuardedFunction, Origin, SourceLine
+from firesteel.core.guards import GuardedFunction, Origin, SourceLine
 from firesteel.core.starts import Paused
 from firesteel.interpreter import MISSING, Frame
 from firesteel.torch_private import capture as private
@@ -89,7 +90,8 @@ def segment_function(trace: Trace) -> GuardedFunction:
     run: list[str] = []
     if joint := trace.joint:
         reads = [origin.read for origin, _ in trace.inputs]
-        conditions = (_guard(trace, *each) for each in joint.conditions())
+        worded = ConditionGuards(joint.rec.inputs.variables, trace.inputs, guards.where())
+        conditions = (worded.guard(*each) for each in joint.conditions())
         first = guards.require_of_graph(map(Binding, joint.rec.inputs.variables, reads), conditions)
         run += [f"generators = save_generators({emitter.name(trace.generators)})"] * bool(trace.generators)
         run += [
@@ -112,15 +114,6 @@ def segment_function(trace: Trace) -> GuardedFunction:
     if trace.locks:  # The guards run once to learn that the program takes the locks, and again beneath them.
         body = [f"with {guards.text(call(locks.holding, *trace.locks))}:", *indented([*lines[:first], *body])]
     return guards.function(trace.parameters, body, first)
-
-
-def _guard(trace: Trace, index: int | None, condition: Condition) -> Guard:
-    """For a condition on the graph's input number `index`, or on several."""
-    expected = f"such that {condition.description}"
-    if index is None:
-        return Guard(condition.test, "the inputs", expected, None, trace.guards.where())
-    origin, line = trace.inputs[index]
-    return Guard(condition.test, origin.path, expected, origin.read, line or trace.guards.where())
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from firesteel.capture.breaks import Break, Fault
 from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History
 from firesteel.capture.loops import LoopBudget, Site
+from firesteel.capture.natives.marks import retry_on_fakes
 from firesteel.capture.replay import frames_of
 from firesteel.capture.segment import Stopped, Trace, finish_trace
 from firesteel.capture.tracer import Tracer
@@ -26,6 +27,7 @@ from firesteel.core.expressions import (
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.interpreter import MISSING, Frame, Machine, Suspend
 from firesteel.torch_private import capture as private
+from firesteel.torch_private.controls import call_module
 
 Result = TypeVar("Result")
 SomeTracer = TypeVar("SomeTracer", bound=Tracer)
@@ -45,7 +47,7 @@ def _enter(entry: Entry, tracer: Tracer) -> Machine:
     guards.require_length(positional, len(entry.args), "the number of arguments")
     found = call(tuple, named)
     guards.require(found.equals(keys) if keys else Operation("not", named), "the keyword arguments", str(keys), found)
-    names = _parameter_names(entry.function)
+    names = _parameter_names(entry.function, entry.args)
     args = [
         guards.adopt(arg, positional.item(index), names[index] if index < len(names) else f"argument_{index}")
         for index, arg in enumerate(entry.args)
@@ -120,7 +122,8 @@ def run_traces(
                     continue
                 return finish(callbacks, tracer, outcome)
             except Break as found:
-                if found.id == "needs-static-sizes" and history.make_static():
+                is_mended = found.id == "needs-static-sizes" and history.make_static()
+                if is_mended or (not found.silent and retry_on_fakes(history, found.stack or machine.frames)):
                     stop = unreported = None
                     continue
                 silent = found.silent and not tracer.exporting
@@ -174,8 +177,12 @@ def _run(machine: Machine, stop: int | None) -> Any:
     return result if machine.finished else Stopped(machine.frames)
 
 
-def _parameter_names(function: Any) -> tuple[str, ...]:
+def _parameter_names(function: Any, args: tuple[object, ...] = ()) -> tuple[str, ...]:
     """The names of the positional parameters, as far as they are plain to see. They only label messages."""
+    if function is call_module:
+        return "self", *_parameter_names(args[0])
+    if inspect.ismethod(function) and function.__func__ is call_module:
+        function = function.__self__
     if not inspect.isroutine(function):
         function, bound = inspect.getattr_static(type(function), "forward", None), 1
     else:

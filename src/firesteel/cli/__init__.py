@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import firesteel
 from firesteel.cli.arguments import CommandError
 
-COMMANDS = ("demo", "report", "profile", "cache")
+COMMANDS = ("run", "demo", "report", "profile", "cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

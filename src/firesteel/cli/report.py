@@ -7,22 +7,22 @@ with their times, and the scales of float8 layers. Arguments after the script ar
 import argparse
 import contextlib
 import os
-import runpy
 import sys
 
+import firesteel
 from firesteel.cli.arguments import CommandError
+from firesteel.cli.scripts import found_script, run_script
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", default="firesteel-report.html", help="the page (default: %(default)s)")
+    parser.add_argument("--patch-torch", action="store_true", help="take the place of torch.compile, as `run` does")
     parser.add_argument("script", help="a Python file that uses firesteel.compile")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="its arguments")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    script = os.path.abspath(arguments.script)
-    if not os.path.isfile(script):
-        raise CommandError(f"{arguments.script}: no such file")
+    script = found_script(arguments.script)
     if os.path.realpath(arguments.output) == os.path.realpath(script):
         raise CommandError(f"the report would overwrite {arguments.script}")
     from firesteel.reporting import report
@@ -35,6 +35,6 @@ def run(arguments: argparse.Namespace) -> None:
             raise CommandError(str(error)) from None
         stack.callback(print, f"firesteel: wrote {arguments.output}", file=sys.stderr)
         stack.push(page)
-        sys.argv = [script, *arguments.args]
-        sys.path.insert(0, os.path.dirname(script))
-        runpy.run_path(script, run_name="__main__")
+        if arguments.patch_torch:
+            stack.push(firesteel.patch_torch())
+        run_script(script, arguments.args)

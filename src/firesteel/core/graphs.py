@@ -24,18 +24,31 @@ The result is called with grad mode and autocast off, possibly from several thre
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
 
+class OperatorUse(NamedTuple):
+    """An operator's name, such as "aten.sin.default", and the user's file and line that called for it."""
+
+    name: str
+    source: tuple[str, int] | None = None
+
+
 @dataclass(frozen=True)
 class KernelInfo:
-    """What reports say about one launch of generated code."""
+    """What reports say about one launch of generated code. `lines` are the user's, each a file and a number."""
 
     name: str
     operators: tuple[str, ...]
     code: Callable[[], str]
+    lines: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, name: str, uses: Sequence[OperatorUse], code: Callable[[], str]) -> "KernelInfo":
+        lines = dict.fromkeys(use.source for use in uses if use.source)
+        return cls(name, tuple(dict.fromkeys(use.name for use in uses)), code, tuple(lines))
 
 
 @dataclass(frozen=True)

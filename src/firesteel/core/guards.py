@@ -3,6 +3,7 @@
 The check in Python, the native check and the explanation of a miss are all made from this.
 """
 
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,10 +51,28 @@ class Guard:
     line: SourceLine | None = None
 
     def __str__(self) -> str:
-        return f"{self.subject} is {self.expected}"
+        return _as_written(f"{self.subject} is {self.expected}")
 
     def explain(self, found: str) -> str:
-        return f"{self.subject} was {self.expected}, and is now {found}"
+        return _as_written(f"{self.subject} was {self.expected}, and is now ") + found
+
+
+_IN_A_PATH = re.compile(
+    r"""\._buffers\['(?P<buffer>\w+)'\]
+    | (?P<kept>'[^']*' | "[^"]*" | (?<![\w.])\d+\.\d+)
+    | \.(?P<child>\d+)\b
+    | \._modules\b | \#\d+(\.\d+)? | \b__main__\.""",
+    re.VERBOSE,
+)
+
+
+def _as_written(text: str) -> str:
+    """With paths as the user would write them: `self.layers[0].mask` for `self.layers.0._buffers['mask']#2`."""
+
+    def rewrite(part: re.Match[str]) -> str:
+        return f".{part['buffer']}" if part["buffer"] else f"[{part['child']}]" if part["child"] else part["kept"] or ""
+
+    return _IN_A_PATH.sub(rewrite, text)
 
 
 @dataclass(slots=True)

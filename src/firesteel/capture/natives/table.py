@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.natives import marks
 from firesteel.core import signatures
 from firesteel.core.class_guards import module_of
 from firesteel.interpreter import MISSING, Call
@@ -88,7 +89,8 @@ def native_handler(function: Any) -> Handler | None:
 
 def python_handler(function: types.FunctionType) -> Handler | None:
     by_module = _PYTHON.get(function.__code__.co_qualname)
-    return by_module.get(function.__globals__.get("__name__", "")) if by_module else None
+    handler = by_module.get(function.__globals__.get("__name__", "")) if by_module else None
+    return handler or marks.handler_of(function)
 
 
 def _class_name(cls: type) -> str:
