@@ -62,6 +62,8 @@ def convert_to_float8_inference(
         values = without_gather_wrapper(weight).detach()
         block = _block_for(values, cast, use.outputs_last)
         data, scale = quantized(values, block, cast.dtype, cast.rounding)
+        if use.outputs_last and data.dim() == 2:  # Products read fastest when each output's values lie together.
+            data = data.t().contiguous().t()
         stored = Float8Weight(data, scale, block, values.dtype, config is not None and config.emulate)
         parameter = nn.Parameter(stored, requires_grad=False)
         for layer, attribute in holders.pop(weight):

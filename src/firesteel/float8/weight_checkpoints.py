@@ -36,7 +36,7 @@ def after_saving(model: nn.Module, state: dict[str, Any], prefix: str, metadata:
     for name, _ in model.named_parameters(remove_duplicate=False):
         weight = state.get(prefix + name)
         if isinstance(weight, Float8Weight) and name in first_names:
-            state[prefix + name], state[f"{prefix}{name}_scale"] = weight._data, weight._scale
+            state[prefix + name], state[f"{prefix}{name}_scale"] = weight._data.contiguous(), weight._scale
         elif isinstance(weight, Float8Weight):
             del state[prefix + name]
     state[prefix + _FORMAT_KEY] = torch.tensor(FORMAT, dtype=torch.int32, device="cpu")
@@ -61,7 +61,8 @@ def before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: obj
         state.update(dict.fromkeys(names[parameter], found))
         if isinstance(parameter, Float8Weight) and isinstance(found, Float8Weight) and not parameter.is_meta:
             if layout_of(found) != layout_of(parameter):
-                data, scale = (part.to(parameter.device, copy=True) for part in (found._data, found._scale))
+                data = torch.empty_like(parameter._data, dtype=found._data.dtype).copy_(found._data)
+                scale = found._scale.to(parameter.device, copy=True)
                 vars(parameter).update(_data=data, _scale=scale, _block=found._block)
 
 

@@ -81,3 +81,17 @@ def test_bfloat16_goes_to_the_bfloat16_unit_if_there_is_one():
         assert match_here(node_for(FORWARD, *tensors)) is None
     else:
         check_both_ways(tensors, True, {"tolerance": 3e-2})
+
+
+@pytest.mark.parametrize("tiling", ["host", "avx512", "neon"])
+def test_few_queries(tiling):
+    check(FORWARD, *inputs(1, 601, 76, heads=6), tiling_name=tiling)
+    check(FORWARD, *inputs(3, 3, 76), 0.0, True, tiling_name=tiling)
+
+
+def test_few_queries_with_a_mask_and_nans():
+    query, key, value = inputs(4, 21, 16, dtype=torch.bfloat16)
+    mask = torch.randn(4, 21).masked_fill(torch.rand(4, 21) < 0.3, -math.inf)
+    mask[2] = -math.inf
+    query[0, 1, 3, 2], value[1, 0, 20, 5] = math.nan, math.nan
+    check(FORWARD, query, key, value, attn_mask=mask.bfloat16())

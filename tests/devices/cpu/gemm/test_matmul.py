@@ -69,7 +69,7 @@ def test_empty(sizes):
 
 
 def test_sizes_known_only_at_run_time():
-    for rows, layout in itertools.product([2, 4, 5, 64, 65], LAYOUTS):
+    for rows, layout in itertools.product([2, 4, 5, 16, 17, 64, 65], LAYOUTS):
         check(aten.addmm.default, torch.randn(90), *operands(rows, 90, 37, layout), symbolic=True)
 
 

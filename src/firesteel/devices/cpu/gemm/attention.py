@@ -7,11 +7,11 @@ import torch
 from torch import fx
 
 from firesteel.core.ir import KernelLayout, Routine
-from firesteel.devices.cpu.gemm import native
+from firesteel.devices.cpu.gemm import attention_rows, native
 from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types, emit_attention
 from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, broadcast_strides, dtype_of, packer
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
-from firesteel.devices.cpu.gemm.nodes import arguments_of, is_one, is_plain, same_sizes
+from firesteel.devices.cpu.gemm.nodes import arguments_of, is_at_most, is_one, is_plain, same_sizes
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Match, Operand
@@ -76,6 +76,13 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
     layouts = dict(zip(names, routine.operands + routine.results))
     (batch, heads, queries, width), (_, key_heads, keys, _) = layouts["query"].sizes, layouts["key"].sizes
     dtype = dtype_of(layouts["query"])
+    sizes = batch, heads, key_heads, queries, keys, width
+    constants = math.nan if scale is None else float(scale), int(causal)
+    tensors: dict[str, Any] = {name: _heads(k, layout) for k, (name, layout) in enumerate(layouts.items())}
+    types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None)
+    if not backward and is_at_most(queries, attention_rows.MOST_QUERIES) and is_at_most(width, attention_rows.WIDEST):
+        routine_for_rows = compiled(attention_rows.emit_attention_rows, tiling.target, tiling, types, width)
+        return RoutineCall(routine_for_rows, native.flatten(Attention(*sizes, *constants, 0, Packers(), **tensors)))
     packers = Packers(
         left=packer(tiling, dtype, False, True),
         right=packer(tiling, dtype, True, True),
@@ -83,9 +90,5 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
         right_transposed=packer(tiling, dtype, True, False),
         float_transposed=packer(tiling, torch.float32, False, False) if backward else 0,
     )
-    sizes = batch, heads, key_heads, queries, keys, width
-    constants = math.nan if scale is None else float(scale), int(causal), block_function(tiling), packers
-    tensors: dict[str, Any] = {name: _heads(k, layout) for k, (name, layout) in enumerate(layouts.items())}
-    record = Attention(*sizes, *constants, **tensors)
-    types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None)
+    record = Attention(*sizes, *constants, block_function(tiling), packers, **tensors)
     return RoutineCall(compiled(emit_attention, tiling.target, tiling, types, backward), native.flatten(record))

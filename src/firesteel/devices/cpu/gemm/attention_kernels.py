@@ -33,11 +33,11 @@ Heads = Strided
 class Packers(NamedTuple):
     """For the left and right operands of a GEMM, from a tensor's rows or from its columns."""
 
-    left: Field
-    right: Field
-    left_transposed: Field
-    right_transposed: Field
-    float_transposed: Field
+    left: Field = 0
+    right: Field = 0
+    left_transposed: Field = 0
+    right_transposed: Field = 0
+    float_transposed: Field = 0
 
 
 class Attention(NamedTuple):
@@ -78,11 +78,11 @@ class _Rows(NamedTuple):
         return at(self.start, ELEMENT, self.start.builder.value(index) * self.stride)
 
 
-def _exp(value: IRValue) -> IRValue:
+def flushed_exp(value: IRValue) -> IRValue:
     return value.builder.select(value < _NEGLIGIBLE, 0.0, maths.exp(value.builder.max(_NEGLIGIBLE, value)))
 
 
-class _Pass:
+class AttentionPass:
     """What forward and backward share. `head` is the query head in hand."""
 
     head: IRValue
@@ -157,7 +157,7 @@ class _Pass:
             store_floats(value, at(start, dtype.itemsize, column), dtype, count)
 
 
-class _ForwardPass(_Pass):
+class _ForwardPass(AttentionPass):
     """A task is a range of one head's queries."""
 
     def emit(self) -> None:
@@ -229,19 +229,19 @@ class _ForwardPass(_Pass):
         builder.store(largest, self.maxima, row)
         shift = builder.select(largest.eq(-math.inf), 0.0, largest)
         with builder.loop(0, keys, self.lanes) as column:
-            weight = _exp(builder.load(vector, products, column) - shift)
+            weight = flushed_exp(builder.load(vector, products, column) - shift)
             builder.store(weight, products, column)
             total.set(total.get() + weight)
         earlier = builder.variable(0.0, F32)
         with builder.when(first_key.ne(0)):
-            decay = _exp((before - shift).splat(self.lanes))
+            decay = flushed_exp((before - shift).splat(self.lanes))
             earlier.set(builder.load(F32, self.totals, row) * decay.lane(0))
             with builder.loop(0, self.problem.width, self.lanes) as column:
                 builder.store(builder.load(vector, output, column) * decay, output, column)
         builder.store(earlier.get() + vectors.fold(total.get(), IRValue.__add__), self.totals, row)
 
 
-class _BackwardPass(_Pass):
+class _BackwardPass(AttentionPass):
     """A task is one key head with all the query heads that share it, so that no two tasks add to one gradient."""
 
     def emit(self) -> None:
@@ -332,7 +332,7 @@ class _BackwardPass(_Pass):
         mean_slope = vectors.fold(total.get(), IRValue.__add__)
         logsumexp = builder.load(F32, self.address(problem.logsumexp, self.head, query, torch.float32))
         for column, score in self.scores(weights, query, first_key, keys, columns):
-            weight = _exp(score - logsumexp)
+            weight = flushed_exp(score - logsumexp)
             builder.store(weight, weights, column)
             builder.store(weight * (builder.load(vector, slopes, column) - mean_slope) * self.scale, slopes, column)
 

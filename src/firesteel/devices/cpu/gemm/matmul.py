@@ -236,10 +236,11 @@ def gemm_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Out
     target, (batch, rows, columns, depth) = tiling.target, sizes
 
     def few_rows() -> RoutineCall:
-        shape = skinny.Shape(left.dtype, right.dtype, 1 if rows == 1 else skinny.MOST_ROWS, right.along_depth)
+        shape = skinny.Shape(left.dtype, right.dtype, skinny.tile_rows(rows), right.along_depth, right.load)
         function = compiled(epilogues.emit_epilogue, target, store)
-        record = skinny.Skinny(batch, rows, columns, depth, left.matrix.values, right.matrix.values, output, function)
-        return RoutineCall(compiled(skinny.emit_skinny, target, shape), native.flatten(record))
+        record = skinny.Skinny(batch, rows, columns, depth, left.matrix.values, right.matrix, output, function)
+        compile = native.compiled_for_use if right.load else compiled
+        return RoutineCall(compile(skinny.emit_skinny, target, shape), native.flatten(record))
 
     def in_blocks(sizes: Sizes, first: Side, second: Side, swapped: bool) -> RoutineCall:
         gemm = blocked_gemm(tiling, sizes, first, factor(second, tiling, True), output, store, swapped)
@@ -248,10 +249,8 @@ def gemm_call(tiling: Tiling, sizes: Sizes, left: Side, right: Side, output: Out
     general = functools.partial(in_blocks, sizes, left, right, False)
     swapped = functools.partial(in_blocks, (batch, columns, rows, depth), right, left, True)
     variants: list[tuple[int, Callable[[], RoutineCall]]] = []
-    if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not (
-        left.scale_block or left.load or right.load
-    ):
-        variants.append((skinny.MOST_ROWS, few_rows))
+    if (left.matrix.values.depth_stride == 1 or not right.along_depth) and not (left.scale_block or left.load):
+        variants.append((skinny.most_rows(right.along_depth), few_rows))
     if right.along_depth and (isinstance(columns, Scalar) or columns > SWAPPED_ROWS):
         variants.append((SWAPPED_ROWS, swapped))
     if not isinstance(rows, Scalar):

@@ -1,21 +1,26 @@
-"""GEMMs with a few rows, as in decoding. They read the right operand once, where it lies, and pack nothing."""
+"""GEMMs with a few rows, as in decoding. They read the right operand once, where it lies, and never pack it."""
 
 from typing import NamedTuple
 
 import torch
 
+from firesteel.core.ir import Kernel, KernelSize
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.epilogues import Output
-from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, Field, at, even_share, invoke
-from firesteel.devices.cpu.gemm.packing import Strided, load_floats, spans
-from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, IRValue, ceil_div, round_up
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, Field, at, even_share, invoke
+from firesteel.devices.cpu.gemm.packing import Matrix, Strided, load_floats, spans
+from firesteel.devices.cpu.gemm.weight_readers import E4m3Reader, WeightReader
+from firesteel.devices.cpu.values import F32, I32, I64, PTR, IRValue, ceil_div, round_up
 
-MOST_ROWS = 4
-_COLUMNS = 1024
+_TILE_ROWS = 4
+_COLUMNS = 2048
+_DEPTH = 16384
+"""The most columns in a task, and the most depth in one pass. They bound a thread's memory."""
+
 _STREAMS = 4
-"""How many rows or columns of the right operand are read together."""
+"""How many lines of the right operand are read together, if the registers allow."""
 
 
 class Skinny(NamedTuple):
@@ -24,93 +29,138 @@ class Skinny(NamedTuple):
     columns: Field
     depth: Field
     left: Strided
-    right: Strided
+    right: Matrix
     output: Output
     store: Field
 
 
 class Shape(NamedTuple):
-    """`rows` is at least the GEMM's. With `along_depth` both operands have unit stride in depth."""
+    """`rows` are multiplied at once. With `along_depth` both operands have unit stride in depth."""
 
     left: torch.dtype
     right: torch.dtype
     rows: int
     along_depth: bool
+    load: Kernel | None = None
 
 
-def _dot_products(
-    shape: Shape, lefts: list[IRValue], right: IRValue, problem: Skinny, columns: IRValue, sums: IRValue
-) -> None:
-    builder, lanes = sums.builder, sums.builder.target.lanes
-    streams = _STREAMS if (shape.rows + 1) * _STREAMS < builder.target.registers else _STREAMS // 2
-    with builder.loop(0, columns, streams) as column:
-        starts = [builder.min(column + step, columns - 1) * problem.right.line_stride for step in range(streams)]
-        totals = [[builder.variable(0.0, F32[lanes]) for _ in starts] for _ in lefts]
-        for depth, count in spans(builder, problem.depth, lanes):
-            addresses = [at(at(right, shape.right.itemsize, start), shape.right.itemsize, depth) for start in starts]
-            weights = [load_floats(address, shape.right, lanes, count) for address in addresses]
-            for left, row_totals in zip(lefts, totals):
-                inputs = load_floats(at(left, shape.left.itemsize, depth), shape.left, lanes, count)
-                for weight, total in zip(weights, row_totals):
-                    total.set(builder.muladd(inputs, weight, total.get()))
-        for row, row_totals in enumerate(totals):
-            for step, total in enumerate(row_totals):
-                builder.store(vectors.fold(total.get(), IRValue.__add__), sums, column + (row * _COLUMNS + step))
+def most_rows(along_depth: bool) -> int:
+    """Beyond this, packing pays."""
+    return 16 if along_depth else _TILE_ROWS
 
 
-def _scaled_rows(
-    shape: Shape, lefts: list[IRValue], right: IRValue, problem: Skinny, columns: IRValue, sums: IRValue
-) -> None:
-    builder, lanes = sums.builder, sums.builder.target.lanes
-    streams = _STREAMS if (shape.rows + 1) * _STREAMS < builder.target.registers else _STREAMS // 2
+def tile_rows(rows: KernelSize) -> int:
+    """How many rows to multiply at once, so that the last tile wastes least."""
+    return ceil_div(rows, ceil_div(rows, _TILE_ROWS)) if isinstance(rows, int) and rows else _TILE_ROWS
 
-    def add_rows(depths: list[IRValue]) -> None:
-        factors = [
-            [
-                load_floats(at(left, shape.left.itemsize, depth * problem.left.depth_stride), shape.left, 1)
-                for depth in depths
-            ]
-            for left in lefts
-        ]
-        starts = [at(right, shape.right.itemsize, depth * problem.right.depth_stride) for depth in depths]
-        for column, count in spans(builder, columns, lanes):
-            weights = [
-                load_floats(at(start, shape.right.itemsize, column), shape.right, lanes, count) for start in starts
-            ]
+
+class _Task:
+    """Computes `columns` columns of one matrix of the batch, from column `first` on."""
+
+    def __init__(self, builder: Builder, shape: Shape) -> None:
+        self.builder, self.shape, self.lanes = builder, shape, builder.target.lanes
+        self.slots, width, task = builder.arguments
+        self.problem = problem = native.read(builder, Skinny, self.slots)
+        across = ceil_div(problem.columns, width)
+        self.batch, self.first = task // across, task % across * width
+        self.columns = builder.min(problem.columns - self.first, width)
+        self.rows = round_up(problem.rows, shape.rows)
+        if shape.right == torch.float8_e4m3fn and shape.along_depth and not shape.load:
+            self.reader: WeightReader = E4m3Reader(builder, problem.right, self.batch)
+        else:
+            self.reader = WeightReader(builder, problem.right, shape.right, shape.load, self.batch)
+        each, more = self.reader.registers
+        self.streams = min(_STREAMS, (builder.target.registers - more) // (shape.rows + each))
+        self.sums_stride = round_up(self.columns, PAD) + PAD
+        self.left_stride = round_up(builder.min(problem.depth, _DEPTH), self.reader.step) + PAD
+        sizes = [self.rows * self.sums_stride, self.rows * self.left_stride, self.rows]
+        self.sums, self.left, self.factors = native.scratch(builder, sizes)
+
+    def emit(self) -> None:
+        builder, problem = self.builder, self.problem
+        builder.clear(self.sums, self.rows * self.sums_stride * ELEMENT)
+        if self.shape.along_depth:
+            with builder.loop(0, problem.depth, _DEPTH) as start:
+                deep = builder.min(problem.depth - start, _DEPTH)
+                with builder.loop(0, self.rows) as row:
+                    self._copy_left_row(row, start, deep)
+                self._add_dot_products(start, deep)
+        else:
+            whole = problem.depth - problem.depth % self.streams
+            with builder.loop(0, whole, self.streams) as depth:
+                self._add_scaled_rows([depth + step for step in range(self.streams)])
+            with builder.loop(whole, problem.depth) as depth:
+                self._add_scaled_rows([depth])
+        self.reader.add_nans(self.first, self.columns, problem.depth, self.sums, self.sums_stride, self.rows)
+        output, block = (
+            native.locate(builder, Skinny, self.slots, "output"),
+            (0, problem.rows, self.first, self.columns),
+        )
+        invoke(builder, problem.store, output, self.sums, self.sums_stride, self.batch, *block)
+
+    def _left_address(self, row: IRValue | int, depth: IRValue) -> IRValue:
+        """The last tile is filled up with repeats of the last row."""
+        row = self.builder.min(self.problem.rows - 1, row)
+        return self.problem.left.address(self.shape.left.itemsize, self.batch, row, depth)
+
+    def _copy_left_row(self, row: IRValue, start: IRValue, deep: IRValue) -> None:
+        """As float32, in the reader's order, and multiplied by as much of the reader's power of two as it can bear."""
+        builder, reader, dtype = self.builder, self.reader, self.shape.left
+        source, copy = self._left_address(row, start), at(self.left, ELEMENT, row * self.left_stride)
+        largest = builder.variable(0, I32[self.lanes])
+        builder.store(builder.const(F32[reader.step], 0.0), copy, builder.max(deep - 1, 0) & -reader.step)
+        for depth, count in spans(builder, deep, self.lanes):
+            values = load_floats(at(source, dtype.itemsize, depth), dtype, self.lanes, count)
+            builder.store(values, copy, depth)
+            if reader.exponent:
+                largest.set(builder.max(values.bits & 0x7FFF_FFFF, largest.get()))
+        if reader.exponent:
+            room = 253 - (vectors.fold(largest.get(), builder.max) >> 23)
+            power = builder.max(builder.min(room, reader.exponent), 0)
+            builder.store(((127 + reader.exponent - power) << 23).view(F32), self.factors, row)
+            with builder.loop(0, deep, reader.step) as depth:
+                values = builder.load(F32[reader.step], copy, depth).shuffle(reader.order)
+                builder.store(values * ((power + 127) << 23).view(F32), copy, depth)
+
+    def _add_dot_products(self, start: IRValue, deep: IRValue) -> None:
+        """Each stream goes through a range of columns of its own. The processor prefetches those long runs well."""
+        builder, lanes, reader, tile = self.builder, self.lanes, self.reader, range(self.shape.rows)
+        share = ceil_div(self.columns, self.streams)
+        with builder.loop(0, share) as step, builder.loop(0, self.rows, self.shape.rows) as top:
+            columns = [step + share * stream for stream in range(self.streams)]
+            lines = [self.first + builder.min(column, self.columns - 1) for column in columns]
+            lefts = [at(self.left, ELEMENT, (top + row) * self.left_stride) for row in tile]
+            totals = [[builder.variable(0.0, F32[lanes]) for _ in lines] for _ in tile]
+            for depth, count in spans(builder, deep, reader.step):
+                weights = [reader.along_depth(line, start + depth, count) for line in lines]
+                for part, vectors_of_part in enumerate(zip(*weights)):
+                    for left, row_totals in zip(lefts, totals):
+                        inputs = builder.load(F32[lanes], left, depth + part * lanes)
+                        for weight, total in zip(vectors_of_part, row_totals):
+                            total.set(builder.muladd(inputs, weight, total.get()))
+            for row, row_totals in enumerate(totals):
+                sums = at(self.sums, ELEMENT, (top + row) * self.sums_stride)
+                factor = builder.load(F32, self.factors, top + row) if reader.exponent else 1.0
+                for column, total in zip(columns, row_totals):
+                    product = vectors.fold(total.get(), IRValue.__add__) * factor
+                    builder.store(builder.load(F32, sums, column) + product, sums, column)
+
+    def _add_scaled_rows(self, depths: list[IRValue]) -> None:
+        builder, dtype, tile = self.builder, self.shape.left, range(self.shape.rows)
+        factors = [[load_floats(self._left_address(row, depth), dtype, 1) for depth in depths] for row in tile]
+        for column, count in spans(builder, self.columns, self.lanes):
+            weights = [self.reader.across_lines(self.first + column, depth, count, len(depths)) for depth in depths]
             for row, row_factors in enumerate(factors):
-                total = builder.load(F32[lanes], sums, column + row * _COLUMNS)
+                total = builder.load(F32[self.lanes], self.sums, column + self.sums_stride * row)
                 for factor, weight in zip(row_factors, weights):
                     total = builder.muladd(factor, weight, total)
-                builder.store(total, sums, column + row * _COLUMNS)
-
-    for row in range(shape.rows):
-        builder.clear(at(sums, ELEMENT, row * _COLUMNS), round_up(columns, lanes) * ELEMENT)
-    whole = problem.depth & -streams
-    with builder.loop(0, whole, streams) as depth:
-        add_rows([depth + step for step in range(streams)])
-    with builder.loop(whole, problem.depth) as depth:
-        add_rows([depth])
-
-
-def _emit_part(builder: Builder, shape: Shape) -> None:
-    slots, width, task = builder.arguments
-    problem = native.read(builder, Skinny, slots)
-    across = ceil_div(problem.columns, width)
-    batch, first = task // across, task % across * width
-    columns = builder.min(problem.columns - first, width)
-    rows: list[Index] = [0, *(builder.min(problem.rows - 1, row) for row in range(1, shape.rows))]
-    lefts = [problem.left.address(shape.left.itemsize, batch, row, 0) for row in rows]
-    right = problem.right.address(shape.right.itemsize, batch, first, 0)
-    sums = builder.allocate(F32, shape.rows * _COLUMNS)
-    (_dot_products if shape.along_depth else _scaled_rows)(shape, lefts, right, problem, columns, sums)
-    output = native.locate(builder, Skinny, slots, "output")
-    invoke(builder, problem.store, output, sums, _COLUMNS, batch, 0, problem.rows, first, columns)
+                builder.store(total, self.sums, column + self.sums_stride * row)
 
 
 def emit_skinny(module: Module, shape: Shape) -> None:
     """A routine whose slots are a `Skinny`."""
     with module.function("part", [PTR, I64, I64], I32, exported=False) as builder:
-        _emit_part(builder, shape)
+        _Task(builder, shape).emit()
     with module.function(ENTRY, [PTR], I32) as builder:
         slots = builder.arguments[0]
         problem = native.read(builder, Skinny, slots)
