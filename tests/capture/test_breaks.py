@@ -215,6 +215,19 @@ def test_a_long_loop_reuses_its_segments(branch):
     assert 0 < firesteel.stats(f).compilations <= 10
 
 
+def test_a_break_in_a_loop_over_many_kinds_of_sequence():
+    def fn(x):
+        columns = ("aaa", (2.0,) * 3, [None] * 3, [int] * 3, [()] * 3, [b""] * 3, [1j] * 3, [[]] * 3, [{}] * 3)
+        for index, row in enumerate(zip(*columns)):
+            x = x * row[1] + index
+            firesteel.graph_break()
+        return x
+
+    f = firesteel.compile(fn, backend="eager")
+    torch.testing.assert_close(f(torch.ones(2)), fn(torch.ones(2)))
+    assert 0 < firesteel.stats(f).compilations <= 5 and not firesteel.stats(f).uncompiled_calls
+
+
 def test_a_long_loop_of_plain_python_runs_natively():
     def count(limit):
         total = 0

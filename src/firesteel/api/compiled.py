@@ -19,6 +19,7 @@ from firesteel.capture.replay import RealInterpreter
 from firesteel.core.guards import Miss
 from firesteel.pipeline import Pipeline
 from firesteel.runtime.dispatch import Dispatcher
+from firesteel.runtime.pacing import may_choose
 from firesteel.runtime.segment import SIGNALS
 from firesteel.torch_private.controls import stance as current_stance
 
@@ -40,7 +41,9 @@ def compile_function(function: Callable[..., object], options: Options) -> Any:
                 if found.backend not in forced:
                     forced[found.backend] = _dispatcher(function, options.with_backend(found.backend))
                 chosen = forced[found.backend]
-        for segment in chosen.entry.segments if stance != "force_eager" else ():
+        if (pace := chosen.pace) is not None and (stance != "default" or not may_choose()):
+            pace = None
+        for segment in chosen.entry.segments if pace is None and stance != "force_eager" else ():
             result = segment.run(args, kwargs)
             if type(result) not in SIGNALS:
                 return result
@@ -54,7 +57,7 @@ def compile_function(function: Callable[..., object], options: Options) -> Any:
             if stance == "force_eager":
                 chosen.tally.count_uncompiled()
                 return function(*args, **kwargs)
-            return chosen.call(args, kwargs, result, stance)
+            return chosen.call(args, kwargs, result, stance) if pace is None else chosen.paced_call(pace, args, kwargs)
         except Exception as error:
             error.__traceback__ = _without_dispatch(error.__traceback__)
             raise
@@ -72,8 +75,10 @@ def compile_function(function: Callable[..., object], options: Options) -> Any:
 
 
 def _dispatcher(function: Callable[..., object], options: Options) -> Dispatcher:
-    limit = options.recompile_limit
-    return Dispatcher(function, Pipeline(options), RealInterpreter(), options.fullgraph, limit, options.name)
+    # Other back ends are chosen to see graphs, and fused random numbers are not those that eager would draw.
+    may_decline = options.backend_name == "native" and not options.fused_random
+    settings = options.fullgraph, options.recompile_limit, options.name, may_decline
+    return Dispatcher(function, Pipeline(options), RealInterpreter(), *settings)
 
 
 python(__name__, "compile_function.<locals>.compiled")(inline_compiled)

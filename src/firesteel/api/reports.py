@@ -30,6 +30,7 @@ class Stats:
     library_ops: list[str]
     uncompiled_calls: int = 0
     faults: int = 0
+    declined_calls: int = 0
 
 
 def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
@@ -49,6 +50,7 @@ def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
         library_ops=sorted({name for graph in every for name in graph.library_ops}),
         uncompiled_calls=sum(tally.uncompiled_calls for tally in tallies),
         faults=sum(tally.faults for tally in tallies),
+        declined_calls=sum(tally.declined_calls for tally in tallies),
     )
 
 

@@ -26,6 +26,10 @@ class Break(Suspend):
         self.stack: list[Frame] = []  # the frames, if it was found beneath native code
 
 
+class Retrace(Break):
+    """The trace is made again from its start. The history has learnt how to avoid this break."""
+
+
 class Fault(Suspend):
     """A defect of the compiler, on its way past the program's handlers. Its `__cause__` is the error."""
 
@@ -45,6 +49,8 @@ _SCAFFOLDING = (
     STANDARD_LIBRARY + "contextlib.py",
     OWN_FOLDER,
 )
+_PLAIN_ITERATORS = ("Zip.__next__", "Enumerate.__next__")
+_CALLING_ITERATORS = ("Map.__next__", "Filter.__next__")  # the functions that they call are worth compiling
 
 
 def user_stack(frames: Sequence[Frame]) -> list[tuple[str, int, str]]:
@@ -72,6 +78,17 @@ def outermost_library_call(frames: Sequence[Frame], scaffolding: tuple[str, ...]
         if frame.entered_at is None or not is_library(filename) or filename.startswith(scaffolding):
             break
         step = frame.entered_at
+    return step
+
+
+def outermost_plain_iterator(frames: Sequence[Frame]) -> int | None:
+    """The step that asked the `zip` or `enumerate` now running for an item. It is cheaper to take that step whole."""
+    step = None
+    for frame in reversed(frames):
+        if not frame.is_twin or frame.entered_at is None or frame.code.co_qualname in _CALLING_ITERATORS:
+            break
+        if frame.code.co_qualname in _PLAIN_ITERATORS:
+            step = frame.entered_at
     return step
 
 

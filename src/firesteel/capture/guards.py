@@ -77,6 +77,10 @@ class Guards:
         self.where: Callable[[], SourceLine | None] = lambda: None
         self.as_symbol: Callable[[Any], Any] = lambda number: number  # makes a `Number` an input of the graph
         self.origins: dict[int, Origin] = {}
+        # By path, what is known to vary in the result of a cached function: placeholders with their reads, and sizes.
+        self.expected: dict[str, tuple[object, Expression | None]] = {}
+        self.expected_dims: dict[str, frozenset[int]] = {}
+        self.runs_once = False  # whether the code being traced is that of a cached function, with fixed arguments
         self.is_placeholder = is_placeholder
         self._steps: dict[Hashable, Binding | Guard] = {}  # in order, and each once
         self._loads: dict[Hashable, Binding] = {}
@@ -165,6 +169,8 @@ class Guards:
             self.require_same(expression, value, path)
             if value is None:
                 self.history.saw_none(path)
+        elif may_vary and path in self.expected:
+            return self._as_expected(value, expression, path)
         elif may_vary and self.history.value_varies(path, value):
             return self.varying(value, expression, path)
         elif cls in values.SCALARS:
@@ -194,6 +200,17 @@ class Guards:
         self.require_type(read, type(value), path)
         number = Number(value, read, path)
         return values.Text(str, (number,), {}) if type(value) is str else number
+
+    def _as_expected(self, value: object, expression: Expression, path: str) -> object:
+        """A size keeps its symbol, so that the graph still knows how it relates to the other sizes."""
+        found, (size, computed) = self.varying(value, expression, path), self.expected[path]
+        if type(size) is not torch.SymInt or computed is None or not identical(values.present(size), value):
+            return found
+        self.require(self.load(expression).equals(computed), path, "what the function computes", expression)
+        return size
+
+    def unused_path(self, path: str) -> str:
+        return self.unused_path(f"{path}'") if path in self._paths else path
 
     def register(self, value: object, read: Expression, path: str) -> Origin:
         origin = self.origins[id(value)] = Origin(read, self._unique(path), value)

@@ -30,6 +30,7 @@ class History:
         self._latest: dict[str, object] = {}
         self._varying_sizes: set[int] = set()  # what they are in the present trace
         self.runs_on_fakes: dict[CodeType, bool] = {}  # for each function met that has `allow_in_graph`
+        self.opaque_caches: set[int] = set()  # the ids of the cached functions whose arguments must not vary
 
     def begin(self) -> None:
         self._latest.clear()

@@ -90,7 +90,8 @@ class Tensors:
             guards = self._tracer.guards
             origin = guards.origin(value)
             with private.without_torch_function():
-                fake = self._add_tensor(value, guards.history.varying_dims(origin.path, value))
+                dims = guards.history.varying_dims(origin.path, value) | guards.expected_dims.get(origin.path, set())
+                fake = self._add_tensor(value, dims)
             self.inputs.append(origin)
             self._reals[id(fake)] = value
         else:

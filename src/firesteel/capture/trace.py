@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from firesteel.capture import breaks
-from firesteel.capture.breaks import Break, Fault
+from firesteel.capture.breaks import Break, Fault, Retrace
 from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History
 from firesteel.capture.loops import LoopBudget, Site
@@ -122,7 +122,7 @@ def run_traces(
                     continue
                 return finish(callbacks, tracer, outcome)
             except Break as found:
-                is_mended = found.id == "needs-static-sizes" and history.make_static()
+                is_mended = isinstance(found, Retrace) or (found.id == "needs-static-sizes" and history.make_static())
                 if is_mended or (not found.silent and retry_on_fakes(history, found.stack or machine.frames)):
                     stop = unreported = None
                     continue
@@ -137,7 +137,7 @@ def run_traces(
                     report(_site_of(found, found.stack or machine.frames))
                 if found.uncompiled:
                     raise Uncompilable from None
-                outer = None if silent else breaks.outermost_library_call(machine.frames)
+                outer = (breaks.outermost_plain_iterator if silent else breaks.outermost_library_call)(machine.frames)
                 stop = machine.steps if outer is None else outer
             finally:
                 # Autograd's graph of fakes is out of the cycle collector's sight, so it must lead to no real object.

@@ -30,6 +30,7 @@ class Tally:
     breaks: dict[GraphBreak, None] = field(default_factory=dict)  # an ordered set
     faults: int = 0
     uncompiled_calls: int = 0
+    declined_calls: int = 0  # left to eager by choice, as it is faster
     warned: set[str] = field(default_factory=set)
 
     def count_compilations(self, count: int) -> None:
@@ -43,8 +44,12 @@ class Tally:
         self.uncompiled_calls += 1
         PROCESS.uncompiled_calls += 1
 
+    def count_declined(self) -> None:
+        self.declined_calls += 1
+        PROCESS.declined_calls += 1
+
     def clear(self) -> None:
-        self.compilations = self.faults = self.uncompiled_calls = 0
+        self.compilations = self.faults = self.uncompiled_calls = self.declined_calls = 0
         self.breaks.clear()
 
     def warn_once(self, kind: str, message: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from firesteel.core.guards import GuardedFunction, Miss
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.runtime.autograd import raised_after_graph
 from firesteel.runtime.custom_operators import failing_again
+from firesteel.runtime.pacing import Pace
 from firesteel.runtime.segment import SIGNALS, Failed, Segment
 from firesteel.runtime.tiering import speed_up_when_hot
 
@@ -97,8 +99,13 @@ class Dispatcher:
         fullgraph: bool,
         limit: int,
         name: str | None = None,
+        may_decline: bool = False,
     ) -> None:
-        """`limit` is the most segments that are compiled for one start. Messages call the function `name`."""
+        """`limit` is the most segments that are compiled for one start. Messages call the function `name`.
+
+        With `may_decline`, a function that has graph breaks is left to eager if that proves faster.
+        """
+        self._may_decline = may_decline
         self.function, self._compiler, self._interpreter = function, compiler, interpreter
         self._fullgraph, self.limit, self._name = fullgraph, limit, name
         self.clear()
@@ -109,6 +116,7 @@ class Dispatcher:
         self.segments: list[Segment] = []  # of all points, oldest first
         self._points: dict[tuple[Hashable, ...], Point] = {}
         self._rehearsed = False
+        self.pace: Pace | None = None  # once a call has crossed a break
         self._compiler.forget()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], first: Any = None, stance: str = "default") -> Any:
@@ -122,6 +130,9 @@ class Dispatcher:
             if type(result) is Miss:
                 foreseen = result.found if result.index < 0 and isinstance(result.found, BaseException) else None
                 return self._run_uncompiled(point, start, foreseen)
+            if self._may_decline:
+                pace = self.pace = self.pace or Pace()
+                pace.breaks += 1
             result = self._interpreter.step(result)
             if type(result) is not Paused:
                 break
@@ -132,6 +143,22 @@ class Dispatcher:
                     break
             else:
                 result = self._compile_and_run(point, start, stance)
+        return result
+
+    def paced_call(self, pace: Pace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A whole call, compiled or not as `pace` chooses, and timed for its later choices."""
+        is_eager, began = pace.chooses_eager(), time.perf_counter()
+        if is_eager:
+            self.tally.count_declined()
+            result = self.function(*args, **kwargs)
+        else:
+            for segment in self.entry.segments:
+                if type(result := segment.run(args, kwargs)) is not Miss:
+                    result = self.call(args, kwargs, result) if type(result) in SIGNALS else result
+                    break
+            else:
+                result = self.call(args, kwargs)
+        pace.record(is_eager, time.perf_counter() - began)
         return result
 
     def newest_segments(self) -> list[Segment]:
@@ -232,6 +259,7 @@ class Dispatcher:
             speed_up_when_hot(segment, self._compiler.accelerate, title, self.tally, self._fullgraph)
         point.segments = (segment, *point.segments)
         self.segments.append(segment)
+        self.pace = self.pace and Pace()
         self.tally.count_compilations(not segment.trivial)
         logs.topic("segments").debug("%s\n%s", title, segment.text)
         return segment

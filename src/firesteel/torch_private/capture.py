@@ -88,6 +88,10 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def has_foreign_saved_tensor_hooks() -> bool:
     """Whether hooks are on, other than those of PyTorch's own checkpointing and offloading."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)

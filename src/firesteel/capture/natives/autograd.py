@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -132,11 +133,24 @@ def without_side_effects(tracer: Tracer, where: str, idempotent_allowed: bool = 
     effects = tracer.heap.effects
     before = len(effects)
     yield
-    for effect in effects[before:]:
-        call = effect.call
-        sets_flag = getattr(call.function, "__name__", "") == "__setitem__" and _is_flag(call.args[-1])
-        if not (idempotent_allowed and sets_flag):
-            raise Break("repeated-side-effect", f"{where} has a Python side effect")
+    calls = [effect.call for effect in effects[before:]]
+    if not (_are_idempotent(calls) if idempotent_allowed else not calls):
+        raise Break("repeated-side-effect", f"{where} has a Python side effect")
+
+
+def _are_idempotent(calls: list[Call]) -> bool:
+    """Whether making the calls again changes nothing: they leave flags set to constants, or put back what they set."""
+    last: dict[tuple[int, object], object] = {}
+    open_variables = 0
+    for call in calls:
+        if call.function is contextvars.ContextVar.set or call.function is contextvars.ContextVar.reset:
+            open_variables += 1 if call.function is contextvars.ContextVar.set else -1
+        elif getattr(call.function, "__name__", "") in ("__setitem__", "__setattr__", "__set__"):
+            owner, key, value = call.args
+            last[id(owner), key if type(key) is str else id(key)] = value
+        elif not isinstance(call.function, functools._lru_cache_wrapper):  # which logs only once
+            return False
+    return not open_variables and all(map(_is_flag, last.values()))
 
 
 def _is_flag(value: Any) -> bool:

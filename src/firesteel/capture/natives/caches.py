@@ -8,15 +8,25 @@ import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.breaks import Break, title
+import torch
+
+from firesteel.capture import computed, values
+from firesteel.capture.breaks import Break, Raised, Retrace, title
 from firesteel.capture.natives.messages import later
+from firesteel.capture.natives.numbers import pure
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Kwargs, native, python
 from firesteel.core import faults
+from firesteel.core.expressions import Expression, call
 from firesteel.interpreter import MISSING, Call
+from firesteel.torch_private.controls import CONSTANT_MARK
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+
+Arguments = tuple[Args, tuple[tuple[str, Any], ...]]  # by position, and by keyword
+
+_LOGS = object()  # in place of the result of a function that only logs
 
 
 class LocalCache:
@@ -81,13 +91,77 @@ def _cached_call(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> An
     """
     if wrapper is functools._lru_cache_wrapper:
         return Call(LocalCache, args, kwargs)
-    args, kwargs = tuple(map(tracer.concrete, args)), {name: tracer.concrete(arg) for name, arg in kwargs.items()}
-    texts = tuple(map(tracer.heap.expression, (*args, *kwargs.items())))
-    if None in texts:
-        raise Break("native-call", f"the cached function {title(wrapper.__wrapped__)} is given a value of this call")
-    if tracer.heap.read_field(wrapper, texts, lambda: _can_wait(tracer, wrapper, args, kwargs)):
-        return later(tracer, wrapper, args, kwargs)
-    return query(tracer, wrapper, args, kwargs)
+    given = (args, tuple(kwargs.items()))
+    if id(wrapper) in tracer.guards.history.opaque_caches or computed.expression(tracer, given) is None:
+        given = _fixed(tracer, given)
+    if (reads := computed.expression(tracer, given)) is None:
+        raise _refusal(wrapper, "is given a value of this call")
+    found = tracer.heap.read_field(wrapper, reads.key, lambda: _look_up(tracer, wrapper, given, reads))
+    return later(tracer, wrapper, given[0], dict(given[1])) if found is _LOGS else found
+
+
+def _fixed(tracer: Tracer, value: Any) -> Any:
+    if type(value) in (tuple, torch.Size) and _varies(value):
+        return type(value)([_fixed(tracer, item) for item in value])
+    return tracer.concrete(value)
+
+
+def _varies(value: Any) -> bool:
+    return any(map(_varies, value)) if type(value) in (tuple, torch.Size) else type(value) in values.VARYING
+
+
+def _refusal(wrapper: Any, reason: str) -> Break:
+    return Break("native-call", f"the cached function {title(wrapper.__wrapped__)} {reason}")
+
+
+def _look_up(tracer: Tracer, wrapper: Any, given: Arguments, reads: Expression) -> Any:
+    """The result of a call, which the guards fetch with the arguments that `reads` computes, or else `_LOGS`."""
+    guards, name, present = tracer.guards, title(wrapper.__wrapped__), values.present(given)
+    function, entries = tracer.read_attribute(wrapper, "__wrapped__"), _Entries(wrapper)
+    is_constant = type(function) is types.FunctionType and vars(function).get(CONSTANT_MARK)
+    is_cached, expected = tracer.real(entries.has, present), MISSING
+    if is_cached and not (is_constant or _varies(given)):
+        guards.require_same(call(entries.has, reads), True, f"whether {name} has cached this call")
+    elif not is_constant:  # Its author has not promised that it may run at any time.
+        try:
+            expected = _try_out(tracer, wrapper, function, given)
+        except Break as found:
+            if isinstance(found, Retrace) or not is_cached or tracer.locks is None:
+                raise
+            guards.history.opaque_caches.add(id(wrapper))
+            raise Retrace("native-call", found.reason) from None
+        if expected is _LOGS or (tracer.exporting and _varies(given) and expected is not MISSING):
+            return expected
+    read = guards.load(call(_result, tracer.heap.expression(wrapper), reads))
+    try:
+        result = tracer.real(wrapper, *present[0], **dict(present[1]))
+    except Raised:
+        guards.require_same(read, MISSING, f"the result of {name}")
+        raise
+    path = guards.unused_path(f"{name}({'...' if _varies(given) else ', '.join(map(tracer.heap.path, given[0]))})")
+    _expect(tracer, expected, path)
+    return guards.adopt(result, read, path)
+
+
+def _result(wrapper: Any, given: Arguments) -> object:
+    """Arguments that the function rejects must fail a guard. The next trace then finds where the program raises."""
+    try:
+        return wrapper(*given[0], **dict(given[1])) if given[1] else wrapper(*given[0])
+    except Exception as error:
+        faults.reraise_interruption(error)
+        return MISSING
+
+
+def _expect(tracer: Tracer, value: Any, path: str, depth: int = 4) -> None:
+    """Have the parts of a real result vary where they did when the function was tried out."""
+    guards, cls = tracer.guards, type(value)
+    if cls in values.VARYING:
+        guards.expected[path] = value, computed.expression(tracer, value)
+    elif tracer.tensors.is_fake(value) and not tracer.tensors.is_wrapper(value):
+        guards.expected_dims[path] = frozenset(dim for dim, size in enumerate(value.shape) if type(size) is not int)
+    elif depth and (cls in (tuple, torch.Size) or (cls in (list, dict) and not tracer.heap.is_old(value))):
+        for key, item in value.items() if cls is dict else enumerate(value):
+            _expect(tracer, item, f"{path}[{tracer.heap.path(key)}]", depth - 1)
 
 
 class _Entries:
@@ -99,47 +173,56 @@ class _Entries:
         self._separator = next(part for part in parts if type(part) is object)
         self._typed = wrapper.cache_parameters()["typed"]
 
-    def key(self, args: Args, kwargs: Kwargs) -> Any:
-        if len(args) == 1 and type(args[0]) in (int, str) and not kwargs and not self._typed:
-            return args[0]
-        keywords = (self._separator, *itertools.chain(*kwargs.items())) if kwargs else ()
-        return (*args, *keywords, *(map(type, (*args, *kwargs.values())) if self._typed else ()))
+    def has(self, given: Arguments) -> bool:
+        args, keywords = given
+        if len(args) == 1 and type(args[0]) in (int, str) and not keywords and not self._typed:
+            return args[0] in self._cache
+        named = (self._separator, *itertools.chain(*keywords)) if keywords else ()
+        kinds = map(type, (*args, *dict(keywords).values())) if self._typed else ()
+        return (*args, *named, *kinds) in self._cache
 
-    def has(self, args: Args, keywords: tuple[tuple[str, Any], ...]) -> bool:
-        return self.key(args, dict(keywords)) in self._cache
 
-
-def _can_wait(tracer: Tracer, wrapper: Any, args: Args, kwargs: Kwargs) -> bool:
-    """True if the call belongs after the graph, and False if among the guards."""
-    is_cached, keywords = _Entries(wrapper).has, tuple(kwargs.items())
-    if tracer.real(is_cached, args, keywords):
-        tracer.observe(is_cached, args, keywords, path=f"whether {title(wrapper.__wrapped__)} has cached this call")
-        return False
-
-    def refusal(reason: str) -> Break:
-        return Break("native-call", f"the cached function {title(wrapper.__wrapped__)} {reason}")
-
+def _try_out(tracer: Tracer, wrapper: Any, function: Any, given: Arguments) -> Any:
+    """Trace a cached function to learn that it only computes, or only logs. MISSING if it raises."""
     effects, recorder = tracer.heap.effects, tracer.recorder
     before, writes_seen, result = len(effects), tracer.heap.writes_seen, MISSING
     nodes, tensor_effects = recorder.node_count, len(recorder.tape.block.effects)
+    outer, tracer.guards.runs_once = tracer.guards.runs_once, not _varies(given)
     try:
-        result = tracer.run(tracer.read_attribute(wrapper, "__wrapped__"), args, kwargs)
+        result = tracer.run(function, given[0], dict(given[1]))
     except Exception as error:  # the function's own, which the real call raises again
         faults.reraise_interruption(error)
+    except Retrace:
+        raise
     except Break as found:
-        raise refusal(f"has no result for these arguments yet, and in it {found.reason}") from None
+        raise _refusal(wrapper, f"has no result for these arguments yet, and in it {found.reason}") from None
+    finally:
+        tracer.guards.runs_once = outer
     made, effects[before:] = effects[before:], []
     if any(effect.writes for effect in made):
-        raise refusal("writes outside state")
+        raise _refusal(wrapper, "writes outside state")
     if len(recorder.tape.block.effects) != tensor_effects:
-        raise refusal("calls an operator that has effects")
+        raise _refusal(wrapper, "calls an operator that has effects")
     if recorder.node_count != nodes and recorder.dispatcher.memory.journal:
-        raise refusal("uses tensors in a call that also writes to tensors")
+        raise _refusal(wrapper, "uses tensors in a call that also writes to tensors")
     if not made and tracer.heap.writes_seen != writes_seen:
-        raise refusal("reads what this call has written")
+        raise _refusal(wrapper, "reads what this call has written")
     if made and result is not None:
-        raise refusal("both logs and returns a value")
-    return bool(made)
+        raise _refusal(wrapper, "both logs and returns a value")
+    return _LOGS if made else result
+
+
+@python("importlib.util", "find_spec")
+@python("importlib.metadata", "version packages_distributions")
+@python("shutil", "which")
+@python("genericpath", "exists isfile isdir")
+@python("platform", "system machine python_version python_implementation")
+@native("posix.cpu_count", "nt.cpu_count")
+def _about_the_machine(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """These are slow, so the guards do not repeat them for a function that eager will not run again."""
+    if tracer.guards.runs_once:
+        return pure(tracer, function, args, kwargs)
+    return query(tracer, function, args, kwargs)
 
 
 @python("functools", "singledispatch.<locals>.dispatch")
