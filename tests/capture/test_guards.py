@@ -265,9 +265,10 @@ def test_a_default_device_is_followed(compile):
     return seen
 
 
-def test_the_first_lookup_of_an_operator_compiles_once():
+def test_the_first_lookup_of_an_operator_compiles_once(monkeypatch):
     graphs = []
-    vars(torch.ops.aten).pop("sinc", None)
+    monkeypatch.setattr(torch.ops.aten, "sinc", torch.ops.aten.sinc)  # so that it is put back afterwards
+    del torch.ops.aten.sinc
     f = firesteel.compile(lambda x: torch.ops.aten.sinc(x), backend=lambda graph, _: graphs.append(graph) or graph)
     assert f(torch.zeros(())) == 1 and len(graphs) == 1
 

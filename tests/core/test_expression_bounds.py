@@ -110,9 +110,9 @@ def test_guards_on_computed_numbers_stay_small(monkeypatch):
 
     lengths, conditions = [], Symbols.conditions
 
-    def measured(symbols, names):
-        found = list(conditions(symbols, names))
-        lengths.extend(len(condition.template) for condition in found)
+    def measured(symbols):
+        found = list(conditions(symbols))
+        lengths.extend(len(str(condition.test)) for condition in found)
         return found
 
     monkeypatch.setattr(Symbols, "conditions", measured)

@@ -58,7 +58,7 @@ def test_a_module_with_state_pytrees_and_a_dynamic_size():
 
 def test_nodes_name_their_modules_and_lines():
     program = firesteel.export(firesteel.compile(Net().eval()), (batch(3),))
-    first = program.graph.find_nodes(op="call_function", target=torch.ops.aten.addmm.default)[0]
+    first = program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)[0]
     assert [path for path, _ in first.meta["nn_module_stack"].values()] == ["", "body", "body.0"]
     assert "self.body(batch" in first.meta["stack_trace"]
     assert "firesteel" not in str(first.meta["nn_module_stack"]) and "src/firesteel" not in first.meta["stack_trace"]

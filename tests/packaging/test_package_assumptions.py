@@ -35,12 +35,43 @@ def halves(tmp_path_factory):
     return packaged(tmp_path_factory.mktemp("halves"), program)
 
 
-@pytest.mark.parametrize("size", [0, 1])
-def test_a_varying_size_below_two_is_refused(halves, size):
-    with pytest.raises(ValueError, match=rf"dimension 0 of args\[1\] must be at least 2, but is {size}"):
-        halves(torch.ones(8), torch.ones(size))
+def test_a_varying_size_may_be_one_only_where_the_trace_holds_for_it(halves):
+    with pytest.raises(ValueError, match=r"dimension 0 of args\[1\] must be at least 1, but is 0"):
+        halves(torch.ones(8), torch.ones(0))
+    with pytest.raises(ValueError, match=r"dimension 0 of args\[0\] must be at least 2, but is 1"):
+        halves(torch.ones(1), torch.ones(3))
     x = torch.randn(6)
-    torch.testing.assert_close(halves(x, torch.ones(2)), Halves()(x, torch.ones(2)))
+    torch.testing.assert_close(halves(x, torch.ones(1)), Halves()(x, torch.ones(1)))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[:2].sum(0),
+        lambda x: x[-2:] * 2,
+        lambda x: x[1] * 2,
+        lambda x: x.squeeze() * 2,
+        lambda x: x * 2 if x.shape[0] > 1 else x,
+    ],
+)
+def test_a_program_that_is_another_at_size_one_refuses_it(tmp_path, fn):
+    run, x = packaged(tmp_path, firesteel.export(fn, (torch.ones(5, 3),), dynamic_shapes=(ANY,))), torch.randn(2, 3)
+    torch.testing.assert_close(run(x), fn(x))
+    with pytest.raises(ValueError, match="must be at least 2, but is 1"):
+        run(x[:1])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("export", [firesteel.export, torch.export.export])
+def test_a_model_takes_a_batch_and_a_length_of_one(tmp_path, export):
+    attention = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.Sequential(nn.Conv1d(8, 8, 1), nn.ReLU(inplace=True), attention).eval()
+    model.register_forward_pre_hook(lambda _, args: (args[0].transpose(1, 2),))
+    model[2].register_forward_pre_hook(lambda _, args: (args[0].transpose(1, 2),))
+    shapes = ({0: Dim("batch"), 1: Dim("length", max=64)},)
+    run = packaged(tmp_path, export(model, (torch.randn(3, 5, 8),), dynamic_shapes=shapes))
+    for x in (torch.randn(1, 1, 8), torch.randn(1, 7, 8), torch.randn(20, 1, 8), torch.randn(4, 6, 8)):
+        torch.testing.assert_close(run(x), model(x))
 
 
 def test_conditions_are_tested_before_anything_runs(halves):

@@ -139,7 +139,7 @@ def test_a_derived_size_is_checked(tmp_path):
         dynamic_shapes=({0: 2 * Dim("half", min=2, max=99)},),
     )
     assert function(torch.arange(6.0)).tolist() == [0, 6, 20]
-    with pytest.raises(ValueError, match=r"dimension 0 of args\[0\] must be 6 \(2\*"):
+    with pytest.raises(ValueError, match=r"dimension 0 of args\[0\] must be 6 \(2 \* "):
         function(torch.ones(7))
 
 
@@ -271,10 +271,9 @@ def test_packages_of_every_format_version_still_run(version, name):
             load(HERE / f"version{version}_{name}.firesteel")
 
 
-def test_programs_of_torch_export_are_taken_once_functional(tmp_path):
+def test_programs_of_torch_export_are_taken(tmp_path):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), torch.randn(3, 4)
     program = torch.export.export(model, (x,))
-    with pytest.raises(ValueError, match=r"relu_.*run_decompositions"):
-        package(program, tmp_path / "package")
-    package(program.run_decompositions({}), tmp_path / "package")
-    torch.testing.assert_close(load(tmp_path / "package")(x), model(x))
+    for form in (program, program.run_decompositions({})):
+        package(form, tmp_path / "package")
+        torch.testing.assert_close(load(tmp_path / "package")(x), model(x))

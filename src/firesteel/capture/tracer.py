@@ -312,6 +312,10 @@ class Tracer(Host):
         if type(left) in values.VARYING or type(right) in values.VARYING:
             if self.type_of(left) is not self.type_of(right):
                 return False
+            if self.type_of(left) is int and (type(left) in values.SYMBOLS or type(right) in values.SYMBOLS):
+                # Tuples of sizes are compared like this, and must not fix the sizes.
+                equal = self._hook(self.recorder.arithmetic, operator.eq, *map(self.tensors.fake, (left, right)))
+                return self._hook(self.concrete, equal)
             return identical(*self._hook(self.plain, (left, right)))
         if type(left) is type(right):
             one, other = self.guards.origins.get(id(left)), self.guards.origins.get(id(right))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,17 +16,31 @@ from firesteel.torch_private.sizes import expression_of, hint_of
 from firesteel.tracing.recording import Recorder
 
 
+@dataclass(eq=False)
+class Integer:
+    """An int among the inputs, with an identity of its own."""
+
+    value: int
+
+
 @dataclass(frozen=True)
 class Declared:
-    """One size that may vary. `spec` is a `Dim`, or a hint such as `Dim.AUTO`."""
+    """One size, or one int, that may vary. `spec` is a `Dim`, or a hint such as `Dim.AUTO`."""
 
     name: str
-    tensor: torch.Tensor
-    dim: int
+    value: torch.Tensor | Integer
+    dim: int | None
     spec: Any
 
     def __str__(self) -> str:
-        return f"size {self.dim} of {self.name}"
+        return self.name if self.dim is None else f"size {self.dim} of {self.name}"
+
+    def size_in(self, value: Any) -> Any:
+        return value if self.dim is None else value.shape[self.dim]
+
+    @property
+    def example(self) -> int:
+        return self.value.value if isinstance(self.value, Integer) else self.size_in(self.value)
 
 
 def named_arguments(
@@ -55,6 +69,9 @@ def declarations(named: dict[str, object], shapes: object) -> list[Declared]:
 def _walk(name: str, value: object, spec: object) -> Iterator[Declared]:
     if spec is None:
         return
+    if isinstance(value, Integer):
+        yield from filter(_varies, [Declared(name, value, None, spec)])
+        return
     if isinstance(value, torch.Tensor):
         if not isinstance(spec, dict | list | tuple):
             raise ValueError(f"dynamic_shapes gives {spec!r} for {name}: use a dict from dimensions to Dims")
@@ -74,7 +91,7 @@ def _walk(name: str, value: object, spec: object) -> Iterator[Declared]:
 
 
 def _varies(declared: Declared) -> bool:
-    spec, size = declared.spec, declared.tensor.shape[declared.dim]
+    spec, size = declared.spec, declared.example
     if type(spec) is int or isinstance(spec, private.StaticDim):
         if getattr(spec, "value", spec) != size:
             raise ValueError(f"{declared} is {size}, and dynamic_shapes says {spec}")
@@ -83,9 +100,29 @@ def _varies(declared: Declared) -> bool:
         return False
     if not isinstance(spec, Dim | private.DimHint):
         raise ValueError(f"dynamic_shapes gives {spec!r} for {declared}: use a Dim, an int or None")
-    if size < 2 and _hint(spec) != "AUTO":
-        raise ValueError(f"{declared} is to vary, so the example needs 2 or more there, not {size}")
-    return size >= 2
+    return size >= 2 or declared.dim is None or _hint(spec) != "AUTO"
+
+
+def with_general_sizes(leaves: list[Any], declared: list[Declared]) -> tuple[list[Any], list[Declared]]:
+    """The inputs to trace. PyTorch has shortcuts for sizes 0 and 1, so a varying size is traced as 2 or more."""
+    small = [entry for entry in declared if entry.dim is not None and entry.example < 2]
+    roots = {_root(entry.spec) for entry in small} - {None}
+    grown = {id(leaf): leaf for leaf in leaves}
+    for entry in declared:
+        if entry.dim is not None and (entry.example < 2 or _root(entry.spec) in roots):
+            tensor = grown[id(entry.value)]
+            sizes = list(tensor.shape)
+            sizes[entry.dim] += 2 * _factor(entry.spec) if 0 in (e.example for e in small) else _factor(entry.spec)
+            grown[id(entry.value)] = tensor.new_zeros(sizes)
+    return [grown[id(leaf)] for leaf in leaves], [replace(entry, value=grown[id(entry.value)]) for entry in declared]
+
+
+def _root(spec: Any) -> str | None:
+    return (spec.root if isinstance(spec, private.DerivedDim) else spec).__name__ if isinstance(spec, Dim) else None
+
+
+def _factor(spec: Any) -> int:
+    return spec.fn(1) - spec.fn(0) if isinstance(spec, private.DerivedDim) else 1
 
 
 def _hint(spec: object) -> str | None:
@@ -101,12 +138,12 @@ def constrain(recorder: Recorder, sizes: list[tuple[Declared, torch.SymInt]]) ->
         if isinstance(spec, private.DerivedDim):
             if spec.root.__name__ in roots:
                 facts.append((operator.eq, spec.fn(roots[spec.root.__name__])))
-            elif (factor := spec.fn(1) - spec.fn(0)) > 1:
+            elif (factor := _factor(spec)) > 1:
                 if not recorder.decide((size - spec.fn(0)) % factor == 0):
                     raise ValueError(f"{declared} is {hint_of(size)} in the example, which is not {spec.__name__}")
         elif isinstance(spec, Dim):
             facts.append((operator.eq, roots.setdefault(spec.__name__, size)))
-        bounds = ((operator.ge, spec.min), (operator.le, spec.max))
+        bounds = ((operator.ge, spec.min or 0), (operator.le, spec.max))
         facts += [(compare, int(bound)) for compare, bound in bounds if bound is not None and bound != private.int_oo]
         if not all(recorder.decide(compare(size, other)) for compare, other in facts):
             raise ValueError(f"{declared} is {hint_of(size)} in the example, which {spec!r} does not allow")

@@ -1,6 +1,7 @@
 """Which of a trace's effects an exported program can do without, and which it can do as writes to buffers."""
 
 import contextvars
+import warnings
 from typing import Any
 
 import torch
@@ -13,23 +14,28 @@ from firesteel.core.guards import identical
 from firesteel.torch_private import exported as private
 
 
-def rebound_buffers(tracer: Tracer, root: torch.nn.Module | None) -> dict[str, torch.Tensor]:
-    """The new tensor for each buffer that the program assigns to. Any other lasting effect raises."""
+def rebound_buffers(tracer: Tracer, root: torch.nn.Module | None, drop_others: bool) -> dict[str, torch.Tensor]:
+    """The new tensor for each buffer that the program assigns to. Any other lasting effect raises, or is dropped."""
     modules = root.named_modules() if root is not None else ()
     prefixes = {id(private.buffers_of(module)): f"{name}." if name else "" for name, module in modules}
     rebound: dict[str, torch.Tensor] = {}
+    others: dict[str, Effect] = {}
     for effect in tracer.heap.effects:
         target = effect.call.args[0] if effect.call.args else None
         if not effect.writes:
             if effect.call.function is print:
-                raise _refusal(effect, "prints")
+                others.setdefault("prints", effect)
         elif id(target) in prefixes and effect.call.function is dict.__setitem__:
             name, new = effect.call.args[1:]
             if not _fits(tracer, target.get(name), new):  # type: ignore[union-attr]
                 raise _refusal(effect, f"gives the buffer {name} another size or dtype")
             rebound[prefixes[id(target)] + name] = new
         elif not _leaves_no_trace(tracer, effect, target):
-            raise _refusal(effect, f"changes {_subject(tracer, effect, target)}")
+            others.setdefault(f"changes {_subject(tracer, effect, target)}", effect)
+    for what, effect in others.items():
+        if not drop_others:
+            raise _refusal(effect, what)
+        warnings.warn(f"the program {what}, which the exported program will not do", stacklevel=1)
     return rebound
 
 

@@ -159,3 +159,52 @@ def _cat(env: Any, parts: list[Spec], dim: int = 0) -> Spec | None:
 def _is_plainly_row_major(spec: Spec) -> bool:
     """Whether PyTorch would never take a tensor to be channels-last."""
     return identity(spec.strides[-1]) == 1 and identity(spec.sizes[-1]) != 1 and identity(spec.strides[1]) != 1
+
+
+@layout_rule(aten.convolution.default)
+def _convolution(
+    env: Any,
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+    transposed: bool,
+    extras: list[int],
+    groups: int,
+) -> Spec | None:
+    """PyTorch's rule asks which library would run, and so guards the batch size. Mostly they all give one layout."""
+    rank = len(x.sizes) - 2
+    if weight.symbolic or weight.is_empty or len(weight.sizes) != rank + 2 or not 1 <= rank <= 3:
+        return None
+    if any(t.dtype != x.dtype or t.device != x.device for t in (weight, bias) if t) or not x.dtype.is_floating_point:
+        return None
+    settings = [[*each] * (rank if len(each) == 1 else 1) for each in (strides, paddings, dilations, extras)]
+    if any(len(each) != rank or any(type(n) is not int or n < 0 for n in each) for each in settings):
+        return None
+    if type(groups) is not int or groups < 1 or weight.sizes[0] % groups or 0 in (*settings[0], *settings[2]):
+        return None
+    taken, made = (weight.sizes[0], weight.sizes[1] * groups)[:: 1 if transposed else -1]
+    if identity(x.sizes[1]) != taken or (bias and bias.sizes != (made,)):
+        return None
+    sizes = [x.sizes[0], made]
+    for size, taps, step, padding, dilation, extra in zip(x.sizes[2:], weight.sizes[2:], *settings):
+        reach = dilation * (taps - 1) + 1
+        if extra >= max(step, dilation) or not size > 0:
+            return None
+        last = (size - 1) * step - 2 * padding + reach + extra - 1 if transposed else size + 2 * padding - reach
+        if not last >= 0:
+            return None
+        sizes.append(last + 1 if transposed else last // step + 1)
+    result = x.viewed(sizes, x.strides, 0)
+    deciding = (weight,) if rank == 1 else (x, weight)  # PyTorch first makes a sequence contiguous.
+    if all(t.key[1] == t.dense(range(rank + 2)).key[1] for t in deciding):
+        return result.dense(range(rank + 2))
+    has_onednn = x.device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return result.dense((0, 2, 3, 1)) if rank == 2 and has_onednn and any(map(_is_channels_last, (x, weight))) else None
+
+
+def _is_channels_last(spec: Spec) -> bool:
+    """Whether PyTorch would always take a tensor of four dimensions to be channels-last."""
+    return 1 not in map(identity, spec.sizes[1:]) and spec.key[1] == spec.dense((0, 2, 3, 1)).key[1]

@@ -10,16 +10,17 @@ from firesteel.core.formulas import from_sympy, plain_stride, solve, to_size
 from firesteel.core.layout import is_dense
 from firesteel.core.size import Size, symbol
 from firesteel.torch_private.programs import expression
-from firesteel.torch_private.sizes import Expr
+from firesteel.torch_private.sizes import Expr, expression_of
 
 
 class EntryWriter:
     """Arguments are the variables `x0`, `x1` and so on. The lines call the helpers of `loading`."""
 
-    def __init__(self, ranges: dict[Expr, Any]) -> None:
+    def __init__(self, ranges: dict[Expr, Any], ones: set[Expr]) -> None:
         self.parameters: list[str] = []
         self.written: dict[str, str] = {}  # The arguments that the program updates, and their names.
         self._ranges = ranges
+        self._ones = ones  # the sizes that may be 1
         self._origins: dict[Expr, str] = {}
         self._integers: set[Expr] = set()
         self._reads: list[str] = []
@@ -44,6 +45,8 @@ class EntryWriter:
         elif isinstance(value, torch.SymFloat | torch.SymBool):
             kind = "float" if isinstance(value, torch.SymFloat) else "bool"
             self._reads.append(f"expect_type({variable}, {name!r}, {kind})")
+            for unknown in expression_of(value).free_symbols:
+                self._define(unknown, variable, name)
         else:
             self._reads.append(f"expect_constant({variable}, {name!r}, {repr(value)!r})")
         return variable, variable
@@ -99,10 +102,11 @@ class EntryWriter:
         return [*self._reads, *self._checks, *self._layouts, f"out = {call}", *updates, "return out"]
 
     def _bound(self, size: Expr, bounds: Any) -> None:
-        """The loader adds the bound of 2 that every size has. An integer argument may have a lower one."""
+        """The loader gives a lower bound of 2 to each size that gets none here."""
         text, title = _python(size), self._origins.get(size) or self._in_words(size)
-        if bounds.lower.is_Integer and (bounds.lower > 2 or size in self._integers):
-            self._checks.append(f"if {text} < {bounds.lower}: wrong({title!r}, {text}, 'at least {bounds.lower}', '')")
+        least = 1 if size in self._ones else bounds.lower
+        if size in self._ones or (bounds.lower.is_Integer and (least > 2 or size in self._integers)):
+            self._checks.insert(0, f"if {text} < {least}: wrong({title!r}, {text}, 'at least {least}', '')")
         if bounds.upper.is_Integer:
             self._checks.append(f"if {text} > {bounds.upper}: wrong({title!r}, {text}, 'at most {bounds.upper}', '')")
 

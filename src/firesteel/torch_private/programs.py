@@ -28,8 +28,11 @@ def tree_node(spec: Any) -> tuple[type | None, Any, list[Any]]:
     return spec.type, spec.context, list(spec.children())
 
 
-def is_functional(target: Any) -> bool:
-    """Whether a call can be in a graph in functional form."""
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        return target.name() in ("cond", "while_loop")
-    return not (isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable)
+def example_of(number: Any, symbol: Any) -> int | float:
+    """The value that a symbol in a symbolic number had when the program was exported."""
+    value = number.node.shape_env.backed_var_to_val.get(symbol, 2)
+    return int(value) if symbol.is_integer else float(value)
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload)

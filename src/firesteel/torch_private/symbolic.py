@@ -110,6 +110,11 @@ class Environment(ShapeEnv):
         """States what is true by construction, and so needs no guard."""
         self._update_var_to_range(symbol, ValueRanges(least, int_oo))
 
+    def admit_one(self, symbol: Any) -> None:
+        """From now on a size may be 1 too. What was worked out from its old lower bound is forgotten."""
+        self.var_to_range[symbol] = ValueRanges(1, self.var_to_range[symbol].upper)
+        self._version_counter += 1
+
     def unbacked(self, kind: type, least: int | None = None) -> Any:
         """A new symbolic number of which nothing is known, other than a lower bound."""
         with self.ignore_fresh_unbacked_symbols():

@@ -36,6 +36,7 @@ class OperatorDispatcher:
         self.tape = Tape(self.mode)
         self.memory = Memory(self.tape)
         self.recording = False
+        self.on_composite: Callable[..., Any] = OperatorDispatcher.decompose  # an export records most of them whole
         self._callback = callback
 
     def _handle(
@@ -50,8 +51,7 @@ class OperatorDispatcher:
         if entry.answer:
             return entry.answer(self, op, args, kwargs)
         if _is_composite(op):
-            with self.mode, _tracking_parts(op, args):
-                return fakes.decompose(op, args, kwargs, self.tape.symbolic)
+            return self.on_composite(self, op, args, kwargs) if self.recording else self.decompose(op, args, kwargs)
         if not self.recording:
             return self._infer(op, args, kwargs)
         result = self.record(op, *args, **kwargs)
@@ -59,6 +59,10 @@ class OperatorDispatcher:
         if is_new and torch.are_deterministic_algorithms_enabled() and global_state.fills_empty_tensors():
             self.record(aten.fill_.Scalar, result, _filler(result.dtype))
         return result
+
+    def decompose(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self.mode, _tracking_parts(op, args):
+            return fakes.decompose(op, args, kwargs, self.tape.symbolic)
 
     def _by_subclasses(
         self, op: Operator, types: Sequence[type[torch.Tensor]], args: Sequence[Any], kwargs: dict[str, Any]

@@ -14,6 +14,7 @@ from firesteel.tracing.recording.errors import Unsupported
 
 aten = torch.ops.aten
 
+ORIGINALS: dict[object, Operator] = {}  # for each twin that is defined here, the operator that it runs
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
@@ -79,7 +80,9 @@ def _define_twin(op: Operator) -> Any:
         results = [(result if len(op_schema.returns) > 1 else [result])[i] for i in fresh] + copies
         return results[0] if len(results) == 1 else tuple(results)
 
-    return define_operator(name, f"{declared} -> ({returns})", on_copies)
+    twin = define_operator(name, f"{declared} -> ({returns})", on_copies)
+    ORIGINALS[twin] = op
+    return twin
 
 
 @functools.cache

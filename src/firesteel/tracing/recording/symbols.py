@@ -64,6 +64,7 @@ class Symbols:
         self._symbols_seen = 0
         self._message: str | None = None
         self._deciding = False
+        self.decided: set[Any] = set()  # what the program's Python has asked, even if the answer needed no guard
 
     def add_input(self, value: int | float, read: Expression, path: str, *, is_size: bool) -> tuple[Any, Node]:
         """A symbol, and its placeholder, for the number that conditions find by `read` and generated code at `path`."""
@@ -230,6 +231,7 @@ class Symbols:
                 if sympy_of(number) in (fact, ~fact):
                     return sympy_of(number) == fact
         self._deciding = True
+        self.decided.add(sympy_of(number))
         try:
             return python_type_of(number)(number)
         except symbolic.GuardOnData:
