@@ -15,6 +15,8 @@ from loops.loop_support import as_tuple, copies, trace
 from torch.fx.experimental.symbolic_shapes import eval_guards
 
 from firesteel.api.native import NativeBackend
+from firesteel.devices.cpu import kernels
+from firesteel.devices.cpu.kernels import plan, unrolling
 from firesteel.loops import groups, reuse
 
 SHAPES = ("n, 4, 6", "n * 4, 6", "n, 24", "n, 2, 12", "4, n, 6", "6, 4 * n", "n, 4, 2, 3", "n * 24,")
@@ -33,6 +35,12 @@ STATEMENTS = [
     "{x}.reshape(n * 4, 6).index_add(1, order, {y}.reshape(n * 4, 6))",
     "{x}.reshape(n * 6, 4) @ {y}.reshape(-1)[:16].reshape(4, 4) * 0.1",
     "{x}.cumsum({d}) * 0.1",
+    "({x} * 0.1).cos().cumprod({d})",
+    "{x}.cummax({d})[0]",
+    "{x}.roll({shift}, {d})",
+    "{x}.roll({shift})",
+    "torch.cat([{x}.reshape(n, 24)[:, :1], {y}.reshape(n, 24)[:, 2:], {x}.reshape(n, 24)[:, -1:]], 1) * 2",
+    "torch.nn.functional.pad({x}.reshape(n, 24)[:, 3:], (1, 2), mode={mode!r})",
 ]
 
 
@@ -51,6 +59,8 @@ def generate(choices):
             dims=choices.choice([[dims[-1]], [0], list(dims), choices.sample(dims, choices.randint(1, len(dims)))]),
             shape=choices.choice(SHAPES),
             reduce=choices.choice(("mean", "amax")),
+            shift=choices.choice((1, -1, 5)),
+            mode=choices.choice(("reflect", "replicate")),
             half=choices.choice((1, 2)),
         )
 
@@ -84,6 +94,10 @@ def check_seed(seed):
             small = {"_LONG_ROW": 16, "_LONG_COLUMN": 4, "_WORTH_A_REMAINDER": 0}
             small["_ROWS_IN_CHUNK"] = choices.choice([(4, 3, 2), (5,), (7, 2)])
             patches.enter_context(mock.patch.multiple(groups, **small))
+        if choices.random() < 0.5:
+            patches.enter_context(mock.patch.object(kernels, "_WORTH_UNROLLING", 0))
+            patches.enter_context(mock.patch.object(unrolling, "_LONG_ENOUGH", 2))
+            patches.enter_context(mock.patch.multiple(plan, _EDGE_COST=0, _MASKED_STORE_COST=0))
         graph = trace(scope["program"], *make_inputs(rows), symbolic=symbolic)
         compiled = NativeBackend(check_bounds=seed % 2 == 0)(graph)
     for n in (rows, 4) if symbolic else (rows,):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from loops.loop_support import check, trace
+from loops.loop_support import assert_same, check, trace
 
 from firesteel.api.native import NativeBackend, compile_native
 
@@ -215,12 +215,22 @@ def test_fused_dropout_is_seeded_and_looks_random():
         assert abs((mask & unrelated).float().mean() - 0.75**2) < 0.01
 
 
+def test_small_whole_and_half_powers():
+    x = torch.cat(
+        [torch.randn(200) * 3, torch.tensor([0.0, -0.0, 1e-44, 3e38, -3e38, torch.inf, -torch.inf, torch.nan])]
+    )
+    exponents = (-12, -3, -2.5, -1.5, 1.5, 2.5, 4, 5, 16)
+    results = check(lambda x: [x**exponent for exponent in exponents], x).run(x)
+    for result, exponent in zip(results, exponents):
+        assert_same([result], [x.double().pow(exponent).float()], exact=True)
+
+
 def test_what_has_no_lowering_runs_in_pytorch():
     def mixed(x):
-        values, order = (x.t() * 2).sort(1)
+        values, order = (x.t() * 2).kthvalue(2, 1)
         return values + order, torch.view_as_real(torch.complex(x, x + 1) * 2)[..., 1] + 1
 
-    library = ["aten.sort.default", "aten.complex.default", "aten.mul.Tensor", "aten.view_as_real.default"]
+    library = ["aten.kthvalue.default", "aten.complex.default", "aten.mul.Tensor", "aten.view_as_real.default"]
     check(mixed, torch.randn(5, 7), library=library)
 
 

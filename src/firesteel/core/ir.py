@@ -33,6 +33,8 @@ Operations, with `dtype` the type of the result:
                       reports that code, or the code of any other failed check
     reduce            args: (value,); attr: a key of `COMBINERS`. Long float sums must be as accurate as a pairwise or
                       blocked sum; max and min propagate NaN, and on bool are or and and
+    scan              as reduce, but its value is the result so far, in each iteration of the one inner loop. Float sums
+                      and products are carried in float64. Only kernels for the host have it
     cast              as `Tensor.to`, bit for bit; a narrow float is cast only to or from float32
     bitcast           between types of one width
     where             args: (condition, if true, if false)

@@ -22,6 +22,7 @@ class _Passes:
         for instruction, inputs in zip(nest.instructions, self.inputs):
             index = index_of(instruction)
             varies = index is not None and any(atom in nest.inner for atom in index.atoms())
+            varies |= instruction.op == "scan"
             reduces = instruction.op == "reduce"
             self.in_row.append(not reduces and (varies or any(self.in_row[each] for each in inputs)))
             self.stage.append(max((self.stage[each] for each in inputs), default=0) + reduces)

@@ -35,10 +35,11 @@ def coverage(index: Index) -> int:
 
 
 def split_at_divisions(loop: Loop) -> Loop:
-    """Splits each variable that a division cuts through, which removes the division."""
+    """Splits each variable that a division cuts through, which removes the division. A scan keeps its one loop."""
     while True:
         indices = [index for index in map(index_of, loop.instructions) if index is not None and not index.is_affine()]
-        found = next(filter(None, map(Index.find_split, indices)), None)
+        splits = filter(None, map(Index.find_split, indices))
+        found = next((each for each in splits if not (each[0] in loop.reduced and loop.scans)), None)
         if found is None:
             return loop
         index = split(*found)[2]
@@ -87,7 +88,7 @@ def member(loop: Loop, rank: int, host: bool) -> Member:
     loads = tuple(loop.reads)
     reduced = frozenset(loop.reduced)
     deferred = down_columns = False
-    if reduced:
+    if reduced and not loop.scans:
         widest = max((place.index for place in loads), key=coverage, default=Index({}))
         steps = {atom: abs(hint(step)) for atom, step in widest.terms.items() if isinstance(atom, Variable)}
         down_columns = not reduced.isdisjoint(steps) and min(steps, key=steps.__getitem__) not in reduced
@@ -225,6 +226,8 @@ class FusionGroup:
             if each.store.buffer is new.store.buffer or not (_feeds(each, new) and _feeds(new, each)):
                 return None
         group = FusionGroup(self.variables, (*self.members, new), inner, self.host)
+        if any(each.loop.scans and (each.reduced != inner or len(inner) > 1) for each in group.members):
+            return None
         return None if group.arrange() is None else group
 
 

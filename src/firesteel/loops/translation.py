@@ -252,6 +252,8 @@ class Translation(GraphState):
         for loop in site.loops:
             if any(step.op in ir.MATH and step.op not in device.math for step in loop.instructions):
                 raise CannotLower
+            if loop.scans and not device.host:
+                raise CannotLower
         self.items += site.loops
         return results
 

@@ -1,17 +1,19 @@
 """Operators that put tensors side by side or into one another, at places known from sizes alone."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from firesteel.core.layout import Spec
-from firesteel.core.loop_body.indexing import ZERO, Index
+from firesteel.core.expressions import Operation
+from firesteel.core.layout import Spec, dense_strides
+from firesteel.core.loop_body.indexing import ZERO, Index, combine, unflatten
 from firesteel.core.loop_body.program import CannotLower, Value
 from firesteel.core.loop_body.tensors import Body, View, replace_at
 from firesteel.core.registry import Conditions, Infer, decomposition, define, lowering, precondition
-from firesteel.core.size import Size, hint, identity, is_nonnegative
+from firesteel.core.size import Size, as_expression, hint, identity, is_nonnegative, maximum, product, symbol
 from firesteel.operators.pointwise import fetch
 from firesteel.operators.site import Position, Site, wrap
 from firesteel.operators.views import selected, slice_start
@@ -26,7 +28,7 @@ for _name in (f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for
 define("diagonal_scatter.default as_strided_scatter.default", inference="like_first")
 define("slice_scatter.default", inference="like_first", patchable=True, scatters_into=aten.slice.Tensor)
 define("select_scatter.default", inference="like_first", patchable=True, scatters_into=aten.select.int)
-define("roll rot90 pixel_shuffle pixel_unshuffle", from_table=True, dtypes="exact")
+define("rot90 pixel_shuffle pixel_unshuffle", from_table=True, dtypes="exact")
 
 _exact = functools.partial(decomposition, dtypes="exact")
 _exact("stack.default")(lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim))
@@ -72,11 +74,21 @@ def _cat(site: Site, tensors: Sequence[View], dim: int = 0) -> View:
             return _overlay(body, at, parts[1], dim, half, 2 * half, first)
 
         return site.compute(element)
+    starts: list[Size] = [0, *itertools.accumulate(part.sizes[dim] for part in parts)]
+    bulk = max((hint(part.sizes[dim]) for part in parts), default=0)
+    # A shift, or a border around one tensor, is a single loop and so can be inlined into what reads it.
+    if 0 < len(parts) <= 3 and 4 * bulk >= 3 * hint(starts[-1]) and not site.pinned:
+
+        def overlaid(body: Body, at: Position) -> Value:
+            value = body.scalar(0, site.dtype)
+            for part, start in zip(parts, starts):
+                value = _overlay(body, at, part, dim, start, starts[-1], value)
+            return value
+
+        return site.compute(overlaid)
     result = site.output()
-    start: Size = 0
-    for part in parts:
+    for part, start in zip(parts, starts):
         paste(site, result.narrow(dim, start, part.sizes[dim]), part)
-        start = start + part.sizes[dim]
     return result
 
 
@@ -125,6 +137,61 @@ def _pad(site: Site, x: View, padding: Sequence[Size], value: Any = 0) -> View:
         inside = body.read(x, source, mask)
         return inside if mask is None else mask.where(inside, fetch(body, at, value, x.dtype))
 
+    return site.compute(element)
+
+
+def _border_pad(mirrored: bool, site: Site, x: View, padding: Sequence[Size]) -> View:
+    """Reflection or replication. Along the last dimension each border is a read of its own, with an even stride."""
+    pads = dict(zip(range(len(x.sizes) - 1, -1, -1), zip(padding[::2], padding[1::2])))
+    for dim, sides in pads.items():
+        if not all(is_nonnegative(side) and is_nonnegative(x.sizes[dim] - 1 - side * mirrored) for side in sides):
+            raise CannotLower
+
+    def choices(at: Position, dim: int) -> tuple[Index, Index, Index]:
+        """The source's index within it, before it and after it."""
+        inside, last = at[dim] - pads[dim][0], x.sizes[dim] - 1
+        return (inside, ZERO - inside, ZERO + 2 * last - inside) if mirrored else (inside, ZERO, ZERO + last)
+
+    def element(body: Body, at: Position) -> Value:
+        source = list(at[:-1])
+        for dim in [*pads][1:]:
+            inside, before, after = map(body.index, choices(at, dim))
+            source[dim] = (
+                (inside < 0).where(before, (inside < x.sizes[dim]).where(inside, after)).as_index(x.sizes[dim])
+            )
+        own, *borders = choices(at, len(source))
+        value = body.read(x, [*source, own], within(body, own, x.sizes[-1]))
+        for border, mask in zip(borders, (body.index(own) < 0, body.index(own) >= x.sizes[-1])):
+            value = mask.where(body.read(x, [*source, border], mask), value)
+        return value
+
+    return site.compute(element)
+
+
+for _rank in (1, 2, 3):
+    lowering(f"reflection_pad{_rank}d.default")(functools.partial(_border_pad, True))
+    lowering(f"replication_pad{_rank}d.default")(functools.partial(_border_pad, False))
+
+
+@lowering("roll.default", cheap=True)
+def _roll(site: Site, x: View, shifts: Sequence[Size], dims: Sequence[int] = ()) -> View:
+    def back(index: Index, shift: Size, size: Size) -> Index:
+        if isinstance(shift, int) and isinstance(size, int):
+            return (index + -shift % max(size, 1)) % size
+        ahead = Operation("%", as_expression(-shift), as_expression(maximum(size, 1)))
+        return (index + symbol(ahead, -hint(shift) % max(hint(size), 1), 0)) % size
+
+    def element(body: Body, at: Position) -> Value:
+        if not dims:
+            strides = dense_strides(x.sizes)
+            return body.read(x, unflatten(back(combine(at, strides), shifts[0], product(x.sizes)), x.sizes, strides))
+        source = list(at)
+        for shift, dim in zip(shifts, dims):
+            source[dim] = back(source[dim], shift, x.sizes[dim])
+        return body.read(x, source)
+
+    if not x.sizes or len(shifts) != max(len(dims), 1):
+        raise CannotLower
     return site.compute(element)
 
 

@@ -258,6 +258,18 @@ def _whole_power(base: Value, exponent: int) -> Value:
     return half * half * base if exponent % 2 else half * half
 
 
+def _power_in_halves(base: Value, halves: int) -> Value:
+    """A float32 power by multiplying in float64, which is as accurate as `pow` and several times faster."""
+    wide = base.to("float64")
+    if halves % 2:
+        size = wide.apply("abs")
+        power = _whole_power(size, abs(halves) // 2) * size.apply("sqrt")
+        power = ((wide < 0) & (wide > -math.inf)).where(math.nan, power)
+    else:
+        power = _whole_power(wide, abs(halves) // 2)
+    return (power if halves > 0 else 1 / power).to(base.dtype)
+
+
 @lowering("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _pow(site: Site, base: Any, exponent: Any) -> View:
     floats = is_float(site.dtype)
@@ -266,6 +278,8 @@ def _pow(site: Site, base: Any, exponent: Any) -> View:
             return elementwise(site, lambda x: _whole_power(x, int(exponent)), base)
         if floats and exponent in _POWERS:
             return elementwise(site, _POWERS[exponent], base)
+        if floats and site.dtype != "float64" and abs(exponent) <= 16 and exponent % 0.5 == 0:
+            return elementwise(site, lambda x: _power_in_halves(x, int(2 * exponent)), base)
     if not floats:
         raise CannotLower
     return elementwise(site, _calling("pow"), base, exponent)

@@ -19,7 +19,7 @@ from firesteel.torch_private.rewriting import table_decomposition
 
 aten = torch.ops.aten
 
-define("sum mean prod amax amin max min argmax argmin any all cumsum", inference="miniature")
+define("sum mean prod amax amin max min argmax argmin any all", inference="miniature")
 define("var var_mean std logsumexp linalg_vector_norm", inference="miniature")
 define("logsumexp nansum", from_table=True, dtypes="float")
 define("aminmax count_nonzero", from_table=True, dtypes="exact")

@@ -142,6 +142,20 @@ class Site:
         into.buffer.simple = is_dense(into.sizes, into.strides)
         return into
 
+    def scan(self, kind: str, dim: int, element: Element, into: View) -> View:
+        """Each element of `into` combines `element` along `dim`, up to and including its own position."""
+        if not into.sizes or into.sizes[dim] == 1:
+            return self.compute(element, into)
+
+        def looped(body: Body, at: Position) -> None:
+            value = element(body, at)
+            wide = arithmetic_type(value.dtype)
+            body.write(into, at, body.emit("scan", wide, value.to(wide), attr=kind))
+
+        self.loop(into.sizes, into.buffer, looped, reduced=[dim])
+        into.buffer.simple = 0 not in into.sizes and is_dense(into.sizes, into.strides)
+        return into
+
 
 def wrap(dim: int, rank: int) -> int:
     return dim % max(rank, 1)

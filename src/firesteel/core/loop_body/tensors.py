@@ -104,7 +104,8 @@ class Read(NamedTuple):
 class Loop:
     """A program run for all values of `variables`; its last instruction stores to `target`.
 
-    With `reduced` variables, the value stored is that of a `reduce`. Along `ordered` ones stores may collide.
+    With `reduced` variables, the value stored is that of a `reduce`, or of a `scan` along the only one. Along
+    `ordered` ones stores may collide.
     """
 
     variables: list[Variable]
@@ -122,6 +123,10 @@ class Loop:
     @property
     def reads(self) -> list[Any]:
         return [instruction.attr for instruction in self.instructions if instruction.op == "load"]
+
+    @property
+    def scans(self) -> bool:
+        return bool(self.reduced) and any(instruction.op == "scan" for instruction in self.instructions)
 
     @property
     def checks(self) -> bool:

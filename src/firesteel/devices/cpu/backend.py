@@ -8,7 +8,7 @@ from torch import fx
 from firesteel.core import ir
 from firesteel.core.code import LibraryCall, NativeLaunch, NativeRun, RunLoader
 from firesteel.core.registry import lookup
-from firesteel.devices.cpu import bernoulli, gemm, jit, kernels
+from firesteel.devices.cpu import bernoulli, gemm, jit, kernels, sorting
 from firesteel.devices.cpu.kernels import plan
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Launch, Match, Run
@@ -28,6 +28,8 @@ class CpuDevice:
     def match(self, node: fx.Node) -> Match | None:
         if lookup(node.target).routine == "dropout_mask":
             return bernoulli.match(node)
+        if lookup(node.target).routine == sorting.NAME:
+            return sorting.match(node)
         return gemm.match(node, self.target, self._load)
 
     def function(self, routine: ir.Routine) -> LibraryCall:
@@ -55,6 +57,9 @@ class CpuDevice:
 
     def _launch(self, launch: Launch, run: Run, check_bounds: bool) -> NativeLaunch:
         args = [*launch.buffers, *((run.tensors + position, 0) for position in launch.scalars)]
+        if isinstance(launch.code, ir.Routine) and launch.code.name == sorting.NAME:
+            target = dataclasses.replace(self.target, checked=check_bounds)
+            return dataclasses.replace(sorting.bind(launch.code, target), args=args)
         if isinstance(launch.code, ir.Routine):
             return dataclasses.replace(gemm.bind(launch.code, self.target, self._load, check_bounds), args=args)
         if check_bounds:

@@ -36,9 +36,14 @@ def halves(vector: IRValue) -> tuple[IRValue, IRValue]:
 
 
 def concatenate(parts: Sequence[IRValue]) -> IRValue:
-    """Joins a power of two of vectors of one type."""
+    """Joins a power of two of vectors, or of scalars, of one type."""
     if len(parts) == 1:
         return parts[0]
+    if parts[0].type.lanes == 1:
+        result = parts[0].builder.const(parts[0].type[len(parts)], 0)
+        for lane, part in enumerate(parts):
+            result = part.builder.pure(result.type, f"insertelement {result}, {part}, i32 {lane}", result, part)
+        return result
     low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
     return low.shuffle(range(2 * low.type.lanes), high)
 

@@ -6,7 +6,7 @@ from firesteel.core import ir
 from firesteel.core.code import EntryPoint
 from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Builder, Module
-from firesteel.devices.cpu.kernels import nest, split
+from firesteel.devices.cpu.kernels import nest, split, unrolling
 from firesteel.devices.cpu.kernels import plan as planning
 from firesteel.devices.cpu.kernels.body import BodyEmitter
 from firesteel.devices.cpu.kernels.memory import KernelFrame
@@ -14,6 +14,7 @@ from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import F64, I32, I64, PTR
 
 _TINY_WORK = 2**12
+_WORTH_UNROLLING = 2**13
 
 _compiled: "weakref.WeakValueDictionary[tuple[str, Target, bool], EntryPoint]" = weakref.WeakValueDictionary()
 
@@ -38,13 +39,22 @@ def kernel_module(kernel: ir.Kernel, target: Target, *, check_bounds: bool = Fal
             first = len(kernel.buffers) + len(kernel.scalars)
             slots = range(first, first + 2 * len(kernel.buffers), 2)
             frame.bounds = [(builder.slot(slot), builder.slot(slot + 1)) for slot in slots]
-        plan = planning.choose(kernel, target)
+        kernel, plan = cheapest_form(kernel, target)
         if split.pays(kernel, plan):
             split.emit(frame, kernel, plan)
         else:
             nest.emit(BodyEmitter(frame, kernel, plan))
         builder.ret(builder.load(I32, frame.status))
     return module
+
+
+def cheapest_form(kernel: ir.Kernel, target: Target) -> tuple[ir.Kernel, planning.LoopPlan]:
+    """An unrolled form takes longer to compile, and so has to be clearly faster."""
+    plan = planning.choose(kernel, target)
+    if planning.is_plain(kernel, plan, target) or plan.cost < _WORTH_UNROLLING:
+        return kernel, plan
+    forms = [(form, planning.choose(form, target)) for form in unrolling.unrolled_forms(kernel)]
+    return min([(kernel, plan), *forms], key=lambda pair: pair[1].cost * (1 if pair[0] is kernel else 1.25))
 
 
 def _frame(builder: Builder, kernel: ir.Kernel) -> KernelFrame:

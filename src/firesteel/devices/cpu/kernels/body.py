@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 
 from firesteel.core import ir
 from firesteel.devices.cpu import vectors
-from firesteel.devices.cpu.kernels import operations, reductions
+from firesteel.devices.cpu.kernels import edges, operations, reductions, strided
 from firesteel.devices.cpu.kernels.memory import KernelFrame, Place
 from firesteel.devices.cpu.kernels.plan import WRITES, LoopPlan, estimate, own_loops
 from firesteel.devices.cpu.values import I64, IRValue
 
-_FIXED = (*WRITES, "check", "reduce")
+_FIXED = (*WRITES, "check", "reduce", "scan")
 
 
 class BodyEmitter:
@@ -28,6 +28,9 @@ class BodyEmitter:
         self.staged: dict[int, Callable[[], IRValue]] = {}  # For accesses that go through a tile: the address there.
         self.streaming: IRValue | None = None  # Whether the plan's streamed stores do bypass the caches in this call.
         self._accumulators: dict[int, reductions.Accumulator] = {}
+        self._scans: dict[int, reductions.Scan] = {}
+        self._bundles = {number: bundle for bundle in plan.bundles for number in bundle.numbers}
+        self._one_by_one = False  # whether the vector loop's last iterations are being written as scalar code
         self._written = {each.attr.buffer for each in kernel.instructions if each.op in WRITES}
         self._blocks: list[tuple[bool, range]] = []
         for block in kernel.blocks:
@@ -52,26 +55,66 @@ class BodyEmitter:
                 self.count = count
             yield
 
-    def sweep(self, loop: int, start: IRValue, stop: IRValue, emit: Callable[[], None]) -> None:
+    def sweep(
+        self, loop: int, start: IRValue, stop: IRValue, emit: Callable[[], None], numbers: range | None = None
+    ) -> None:
         """Calls `emit` for the body of a loop, and again for a partial vector at its end if there may be one.
 
-        Both ends are multiples of the vector's lanes, except where the loop itself ends.
+        Both ends are multiples of the vector's lanes, except where the loop itself ends. `numbers` are the instructions
+        that `emit` writes, if not all.
         """
-        builder, extent = self.builder, self.extents[loop]
-        lanes = self.plan.lanes if loop == self.plan.vector else 1
+        builder, numbers = self.builder, numbers or range(len(self.kernel.instructions))
+        if loop != self.plan.vector or not any(number in numbers for number in self.plan.slopes.edges):
+            return self._vectors(loop, start, stop, self.extents[loop], emit)
+        position = builder.variable(start)
+        with builder.repeat_while(lambda: position.get() < stop), self.scope():
+            first = position.get()
+            end = first + self._begin_segment(loop, first, stop - first, numbers)
+            position.set(end)
+            self._vectors(loop, first, end, None, emit)
+
+    def _begin_segment(self, loop: int, first: IRValue, length: IRValue, numbers: range) -> IRValue:
+        """Computes the values that last until the next edge, and returns the distance to it, up to `length`."""
+        slopes, instructions = self.plan.slopes, self.kernel.instructions
+        with self.at(loop, first):
+            for number in numbers:
+                op, _, args, _ = instruction = instructions[number]
+                if number in slopes.edges:
+                    operands, rates = [*map(self._first_lane, args)], [slopes.of(arg) or 0 for arg in args]
+                    length = self.builder.min(length, edges.distance(op, operands, rates))
+                if slopes.of(number) == 0 and op not in _FIXED and number not in self.values:
+                    if any(map(slopes.of, args)):
+                        self.values[number] = self._first_lane(number)
+                    else:
+                        self._execute(number, instruction)
+            lasting = {number: value for number, value in self.values.items() if number >= 0}
+        self.values.update(lasting)
+        return length
+
+    def _vectors(
+        self, loop: int, start: IRValue, stop: IRValue, extent: ir.KernelSize | None, emit: Callable[[], None]
+    ) -> None:
+        builder, lanes = self.builder, self.plan.lanes if loop == self.plan.vector else 1
         leftover = extent % lanes if isinstance(extent, int) else None
         if lanes == 1 or leftover == 0:
             with builder.loop(start, stop, lanes) as counter, self.at(loop, counter):
                 emit()
-        elif leftover == extent:
+        elif leftover and leftover == extent:
             with self.at(loop, start, builder.value(leftover)):
                 emit()
         else:
             whole = stop - (stop - start) % lanes
             with builder.loop(start, whole, lanes) as counter, self.at(loop, counter):
                 emit()
-            with builder.when(whole < stop), self.at(loop, whole, builder.value(leftover or stop - whole)):
+            if self.plan.staged or all(len(bundle.numbers) == 1 for bundle in self.plan.bundles):
+                with builder.when(whole < stop), self.at(loop, whole, builder.value(leftover or stop - whole)):
+                    emit()
+                return
+            # A partial vector would gather for each access of a bundle, which takes long to compile and to run.
+            self._one_by_one = True
+            with builder.loop(whole, stop) as counter, self.at(loop, counter, builder.value(1)):
                 emit()
+            self._one_by_one = False
 
     def iteration(self) -> None:
         for inner, numbers in self._blocks:
@@ -103,6 +146,8 @@ class BodyEmitter:
         self._accumulators = {
             n: reductions.Accumulator(builder, each, plan.lanes, blocked) for n, each in reduces.items()
         }
+        scans = [number for number in numbers if kernel.instructions[number].op == "scan"]
+        self._scans = {n: reductions.Scan(builder, kernel.instructions[n], plan.lanes, along_row) for n in scans}
         if not loops:
             self._run(numbers)
         elif 0 not in kernel.inner:
@@ -118,7 +163,7 @@ class BodyEmitter:
                     length = reductions.BLOCK_STEPS * step
                     start = nest.enter_context(builder.loop(start, stop, length))
                     stop = builder.min(start + length, stop)
-                self.sweep(loops[-1], start, stop, lambda: self._run(numbers))
+                self.sweep(loops[-1], start, stop, lambda: self._run(numbers), numbers)
                 for accumulator in self._accumulators.values():
                     accumulator.end_block()
         for number, accumulator in self._accumulators.items():
@@ -161,7 +206,9 @@ class BodyEmitter:
             case "scalar":
                 self.values[number] = self.frame.scalars[attr]
             case "index":
-                self.values[number] = self.first_index(attr) + self._lane_offsets(attr)
+                self.values[number] = self.first_index(attr) + self._lane_offsets(self._vector_stride(attr))
+            case "load" | "store" if number in self._bundles and self._is_whole_vector():
+                self._move(self._bundles[number], number)
             case "load":
                 place = self._place(number, attr, 1)
                 if number in self.plan.prefetched and self.count is None:
@@ -183,10 +230,40 @@ class BodyEmitter:
             case "reduce":
                 along_row = self.plan.vector is not None and self.plan.vector >= len(self.kernel.outer)
                 self._accumulators[number].add(operands[0], self._live() if along_row else None)
+            case "scan":
+                self.values[number] = self._scans[number].add(operands[0], self._live())
             case _:
                 self.values[number] = operations.apply(op, dtype, operands, self.kernel.instructions[args[-1]].dtype)
 
+    def _is_whole_vector(self) -> bool:
+        return self.count is None and self.frame.bounds is None and self.plan.vector in self.counters
+
+    def _move(self, bundle: strided.Bundle, number: int) -> None:
+        members = [self.kernel.instructions[each] for each in bundle.numbers]
+        op, dtype, _, access = members[0]
+        type = operations.storage_type(dtype)[self.plan.lanes]
+        first = self.first_index(access.index) + (0 if access.shift is None else self._first_lane(access.shift))
+        place = self.builder.offset(self.frame.buffers[access.buffer], type, first), self.frame.size(bundle.stride)
+        if op == "load":
+            for each, loaded in zip(bundle.numbers, strided.load(bundle, *place, type)):
+                self.values[each] = loaded.ne(0) if dtype == "bool" else loaded
+        elif number == max(bundle.numbers):
+            strided.store(bundle, *place, [self.values[each.args[0]].to(type).splat(type.lanes) for each in members])
+
     # Addresses
+
+    def _first_lane(self, number: int) -> IRValue:
+        """The scalar form of a value that has a slope. It is kept in `values` under the number's complement."""
+        op, dtype, args, attr = self.kernel.instructions[number]
+        if number in self.values and (op == "load" or self.values[number].type.lanes == 1):
+            return self.values[number].lane(0)
+        if ~number not in self.values:
+            if op == "index":
+                self.values[~number] = self.first_index(attr)
+            else:
+                operands, operand_dtype = [*map(self._first_lane, args)], self.kernel.instructions[args[-1]].dtype
+                self.values[~number] = operations.apply(op, dtype, operands, operand_dtype)
+        return self.values[~number]
 
     def first_index(self, index: ir.Affine) -> IRValue:
         """Terms are added from the outermost inwards, so that partial sums move out of loops."""
@@ -198,10 +275,11 @@ class BodyEmitter:
 
     def _vector_stride(self, index: ir.Affine) -> ir.KernelSize:
         loop = self.plan.vector
-        return index.strides[loop] if loop is not None and loop in self.counters and self.plan.lanes > 1 else 0
+        in_vectors = loop in self.counters and self.plan.lanes > 1 and not self._one_by_one
+        return index.strides[loop] if loop is not None and in_vectors else 0
 
-    def _lane_offsets(self, index: ir.Affine) -> IRValue:
-        stride, lanes = self._vector_stride(index), self.plan.lanes
+    def _lane_offsets(self, stride: ir.KernelSize) -> IRValue:
+        lanes = self.plan.lanes
         if isinstance(stride, ir.Scalar):
             return vectors.iota(self.builder, I64[lanes]) * self.frame.size(stride)
         return (
@@ -215,13 +293,15 @@ class BodyEmitter:
             return Place(self.staged[number](), element[lanes])
         shift = builder.value(0 if access.shift is None else self.values[access.shift])
         mask = None if access.mask is None else self.values[access.mask]
-        stride = self._vector_stride(access.index)
+        stride, slope = self._vector_stride(access.index), self.plan.slopes.of(access.shift)
+        if access.shift is not None and shift.type.lanes > 1 and slope is not None and isinstance(stride, int):
+            shift, stride = self._first_lane(access.shift), stride + slope
         address = builder.offset(self.frame.buffers[access.buffer], element, self.first_index(access.index))
         if stride == 0 and shift.type.lanes == value_lanes == 1 and (mask is None or mask.type.lanes == 1):
             place = Place(builder.offset(address, element, shift), element, None, mask)
         elif stride == 1 and shift.type.lanes == 1:
             place = Place(builder.offset(address, element, shift), element[lanes], self.count, mask)
         else:
-            offsets = (shift + self._lane_offsets(access.index)).splat(lanes)
+            offsets = (shift + self._lane_offsets(stride)).splat(lanes)
             place = Place(builder.offset(address, element, offsets), element[lanes], self.count, mask)
         return place if self.frame.bounds is None else place.checked(self.frame, access.buffer)

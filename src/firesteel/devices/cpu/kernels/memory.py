@@ -90,6 +90,11 @@ class Place:
         zeros = (
             None if self.live() is None else builder.symbol(builder.module.table("zeros", I64, [0] * _WIDEST_VECTOR))
         )
+        if self.is_scattered and mask is not None and mask.type.lanes == 1:
+            result = builder.variable(0, type)
+            with builder.when(mask):
+                result.set(Place(self.address, type, self.count).load())
+            return result.get()
         if self.is_scattered:
             return _gather(self._diverted(zeros), type)
         if mask is None or mask.type.lanes == 1:

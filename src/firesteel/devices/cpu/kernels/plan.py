@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from firesteel.core import ir
+from firesteel.devices.cpu.kernels import edges, strided
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import Index
 
@@ -14,13 +16,15 @@ ASSUMED_EXTENT = 1024
 WRITES = ("store", "accumulate")
 _WEIGHTS = {"const": 0, "scalar": 0, "div": 4, "rem": 4, "sqrt": 4, **dict.fromkeys(ir.MATH, 20)}
 _MOST_STAGED = 8
+_LOOP_COST, _EDGE_COST, _MASKED_STORE_COST = 4, 10, 8
 
 
 @dataclass(frozen=True)
 class LoopPlan:
     """Loops are numbered as in `ir.Affine`. The accesses in `staged` are contiguous along `across`, not `vector`.
 
-    The stores in `streamed` may bypass the caches, and the loads in `prefetched` ask for their data ahead.
+    The stores in `streamed` may bypass the caches, and the loads in `prefetched` ask for their data ahead. The vector
+    loop is cut at the edges of `slopes`. `cost` is about how many instructions the whole kernel runs.
     """
 
     vector: int | None
@@ -29,6 +33,9 @@ class LoopPlan:
     staged: tuple[int, ...] = ()
     streamed: tuple[int, ...] = ()
     prefetched: tuple[int, ...] = ()
+    slopes: edges.Slopes = edges.Slopes()
+    bundles: tuple[strided.Bundle, ...] = ()
+    cost: float = 0.0
 
 
 def estimate(extents: tuple[ir.KernelSize, ...]) -> int:
@@ -66,6 +73,8 @@ def _variation(kernel: ir.Kernel) -> list[set[int]]:
     varies: list[set[int]] = []
     for instruction in kernel.instructions:
         loops = own_loops(instruction).union(*(varies[number] for number in instruction.inputs))
+        if instruction.op == "scan":
+            loops.add(len(kernel.outer))
         varies.append({loop for loop in loops if loop < len(kernel.outer)} if instruction.op == "reduce" else loops)
     return varies
 
@@ -76,9 +85,28 @@ def choose(kernel: ir.Kernel, target: Target) -> LoopPlan:
     plans = [LoopPlan(None, 1)]
     for loop in reversed(range(len(extents))):
         if loop not in kernel.ordered and estimate((extents[loop],)) > 1:
-            plans.append(LoopPlan(loop, lanes_for(kernel, loop, target), *_transposed(kernel, loop)))
-    best = min(plans, key=lambda plan: _cost(kernel, plan, varies, target))
-    return dataclasses.replace(best, streamed=_streamed(kernel, best, target), prefetched=_prefetched(kernel, best))
+            plans += _plans_along(kernel, loop, target)
+    cost, best = min(((_cost(kernel, plan, varies, target), plan) for plan in plans), key=lambda pair: pair[0])
+    streamed, prefetched = _streamed(kernel, best, target), _prefetched(kernel, best)
+    return dataclasses.replace(best, streamed=streamed, prefetched=prefetched, cost=cost * estimate(kernel.outer))
+
+
+def _plans_along(kernel: ir.Kernel, loop: int, target: Target) -> Iterator[LoopPlan]:
+    lanes, (across, staged) = lanes_for(kernel, loop, target), _transposed(kernel, loop)
+    whole_vectors = estimate(((kernel.outer + kernel.inner)[loop],)) >= lanes
+    innermost = not staged and (loop >= len(kernel.outer) or not kernel.inner)
+    for cut in (False, True) if innermost else (False,):
+        slopes = edges.slopes_along(kernel, loop, cut=cut)
+        if slopes.edges or not cut:
+            bundles = strided.find_bundles(kernel, loop, lanes, slopes, staged) if whole_vectors else ()
+            yield LoopPlan(loop, lanes, across, staged, slopes=slopes, bundles=bundles)
+
+
+def is_plain(kernel: ir.Kernel, plan: LoopPlan, target: Target) -> bool:
+    """Whether the plan is long runs of whole, contiguous vectors."""
+    if plan.vector is None or estimate(((kernel.outer + kernel.inner)[plan.vector],)) <= 2 * target.lanes:
+        return False
+    return not plan.bundles
 
 
 def cache_bytes(threads: Index) -> Index:
@@ -181,24 +209,47 @@ def _cost(kernel: ir.Kernel, plan: LoopPlan, varies: list[set[int]], target: Tar
     """Instructions for each outer iteration."""
     loop, width = plan.vector, min(plan.lanes, target.lanes)
     extent = 1 if loop is None else estimate(((kernel.outer + kernel.inner)[loop],))
-    filled = extent / -(-extent // width)
+    segments = edges.likely_segments(kernel, plan.slopes, extent)
+    partial = segments if plan.slopes.edges else int(extent % width > 0)
+    filled = extent / (extent // width + partial * (plan.lanes // width if plan.slopes.edges else 1))
     along_row = loop is not None and loop >= len(kernel.outer)
+    bundles = {number: bundle for bundle in plan.bundles for number in bundle.numbers}
     total, number = 0.0, 0
     for block in kernel.blocks:
         share = (estimate(kernel.inner) if block.inner else 1) / (filled if block.inner or not along_row else 1)
+        sweeps = share * filled / extent if block.inner == along_row and loop is not None else 0
+        total += sweeps * _LOOP_COST
         for instruction in block.body:
             cost: float = _weight(instruction)
-            access = instruction.attr
+            is_load = instruction.op == "load"
             if number in plan.staged:
-                cost = 4 if instruction.op == "load" else 5
-            elif isinstance(access, ir.Access) and loop is not None and loop in varies[number]:
-                indirect = access.shift is not None and loop in varies[access.shift]
-                if indirect or access.index.strides[loop] not in (0, 1):
-                    cost = width * (2 if instruction.op == "load" else 3)
-            elif instruction.op in ("div", "rem") and instruction.dtype in ir.INTEGERS and loop in varies[number]:
-                cost *= width
+                cost = 4 if is_load else 5
+            elif number in bundles:
+                cost = bundles[number].cost(width, is_load)
+            elif number in plan.slopes.edges:
+                cost, total = 0, total + sweeps * segments * _EDGE_COST
             elif instruction.op == "reduce" and along_row:
                 total += 6
-            total += share * cost
+            elif instruction.op == "scan":
+                cost = 2 * width if along_row else 4
+            elif loop is not None and loop in varies[number]:
+                cost = _vector_cost(instruction, plan, varies, width, plan.slopes.of(number) is not None)
+            total += share * cost + sweeps * partial * _MASKED_STORE_COST * (instruction.op in WRITES)
             number += 1
     return total
+
+
+def _vector_cost(instruction: ir.Instruction, plan: LoopPlan, varies: list[set[int]], width: int, even: bool) -> float:
+    """For an instruction that varies along the vector loop. An `even` one is needed only in its first lane."""
+    op, dtype, _, access = instruction
+    if isinstance(access, ir.Access):
+        assert plan.vector is not None
+        indirect = access.shift is not None and plan.vector in varies[access.shift]
+        stride = strided.stride_of(access, plan.vector, plan.slopes) if indirect else access.index.strides[plan.vector]
+        if stride not in (0, 1):
+            return width * (2 if op == "load" else 3)
+        masked = access.mask is not None and plan.vector in varies[access.mask] and plan.slopes.of(access.mask) is None
+        return 4 if masked else 1
+    if even and plan.slopes.edges:
+        return 0
+    return _weight(instruction) * (width if op in ("div", "rem") and dtype in ir.INTEGERS else 1)

@@ -24,6 +24,8 @@ def pays(kernel: ir.Kernel, plan: planning.LoopPlan) -> bool:
     passes = [position for position, block in enumerate(kernel.blocks) if block.inner]
     if len(passes) != 1 or kernel.ordered or not kernel.inner or planning.work(kernel) == 0:
         return False
+    if any(each.op == "scan" for each in kernel.instructions):
+        return False
     if any(each.op in planning.WRITES for block in kernel.blocks[: passes[0]] for each in block.body):
         return False
     symbolic = not all(isinstance(extent, int) for extent in kernel.inner)
@@ -69,7 +71,9 @@ def emit(frame: KernelFrame, kernel: ir.Kernel, plan: planning.LoopPlan) -> None
     extended = dataclasses.replace(kernel, buffers=(*kernel.buffers, *(each.dtype for each in reduces.values())))
     first = _partial_kernel(extended, partials, as_size(ranges), (as_size(outputs), *dense))
     second = _combining_kernel(extended, partials, as_size(ranges), (*dense, as_size(outputs)))
-    shifted = dataclasses.replace(plan, vector=None if plan.vector is None else plan.vector + 1)
+    shared = len(first.instructions) - len(partials)
+    bundles = tuple(bundle for bundle in plan.bundles if max(bundle.numbers) < shared)
+    shifted = dataclasses.replace(plan, vector=None if plan.vector is None else plan.vector + 1, bundles=bundles)
     nest.emit(BodyEmitter(frame, first, shifted, window))
     nest.emit(BodyEmitter(frame, second, planning.choose(second, builder.target)))
     if not on_stack:
