@@ -158,6 +158,24 @@ def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     return tuple(carried_inputs)
 
 
+def scan(_: object, function: Any, init: Any, xs: Any, additional_inputs: Any) -> Any:
+    """The operator behind `scan`, one round at a time."""
+    rounds = []
+    for index in range(xs[0].shape[0]):
+        results, structure = private.tree_flatten(function(*init, *[x[index] for x in xs], *additional_inputs))
+        init = results[: len(init)]
+        rounds.append(results[len(init) :])
+    return structure.unflatten([*init, *[None if rows[0] is None else torch.stack(rows) for rows in zip(*rounds)]])
+
+
+def map_rows(operator: object, function: Any, xs: Any, others: Any) -> Any:
+    return scan(operator, function, (), xs, others)
+
+
+def call(function: Any, /, *args: Any) -> Any:
+    return function(*args)
+
+
 def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
     """A pointwise function combines whole slices, in log2(n) rounds. Any other takes one step at a time."""
     leaves, structure = private.tree_flatten(xs)
@@ -186,4 +204,7 @@ EAGER_CONTROL_FLOW = {
     ("torch._higher_order_ops.cond", "cond"): cond,
     ("torch._higher_order_ops.while_loop", "while_loop"): while_loop,
     ("torch._higher_order_ops.associative_scan", "associative_scan"): associative_scan,
+    ("torch._higher_order_ops.utils", "_maybe_compile_and_run_fn"): call,
+    ("torch._higher_order_ops.scan", "ScanOp.__call__"): scan,
+    ("torch._higher_order_ops.map", "MapImpl.__call__"): map_rows,
 }

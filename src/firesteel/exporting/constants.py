@@ -22,22 +22,20 @@ def lift_constants(module: fx.GraphModule) -> list[torch.Tensor]:
             node.replace_all_uses_with(lift(value))
             graph.erase_node(node)
         elif getattr(node.target, "namespace", None) == "higher_order":
-            first, second = (getattr(module, arg.target) for arg in node.args if getattr(arg, "op", "") == "get_attr")
-            _share_constants(node, first, second, lift)
+            subgraphs = [getattr(module, arg.target) for arg in node.args if getattr(arg, "op", "") == "get_attr"]
+            _share_constants(node, subgraphs, lift)
     module.recompile()
     return lifted
 
 
-def _share_constants(
-    node: fx.Node, first: fx.GraphModule, second: fx.GraphModule, lift: Callable[[torch.Tensor], fx.Node]
-) -> None:
-    """The two subgraphs of a `cond` or `while_loop` take the same operands, so each also takes the other's."""
-    ours = lift_constants(first)
-    _add_unused(second, ours)
-    theirs = lift_constants(second)
-    _add_unused(first, theirs)
-    assert isinstance(operands := node.args[3], tuple | list)
-    node.update_arg(3, (*operands, *map(lift, [*ours, *theirs])))
+def _share_constants(node: fx.Node, subgraphs: list[fx.GraphModule], lift: Callable[[torch.Tensor], fx.Node]) -> None:
+    """The subgraphs of one operator take the same operands, so each also takes the constants of the others."""
+    for subgraph in subgraphs:
+        tensors = lift_constants(subgraph)
+        for other in subgraphs:
+            _add_unused(other, [] if other is subgraph else tensors)
+        assert isinstance(operands := node.args[3], tuple | list)
+        node.update_arg(3, (*operands, *map(lift, tensors)))
 
 
 def _add_unused(module: fx.GraphModule, tensors: list[torch.Tensor]) -> None:

@@ -13,7 +13,7 @@ from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
 from firesteel.core.loop_body.program import CannotLower, Runtime, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
-from firesteel.core.nodes import argument, is_frozen, item_index, node_argument
+from firesteel.core.nodes import argument, is_control_flow, is_frozen, item_index, node_argument
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, function_text
 from firesteel.loops.device import Device, DeviceFinder, Match
 from firesteel.loops.outputs import finish
@@ -156,7 +156,7 @@ class Translation(GraphState):
             self.values[node] = None  # Tracing checked it, and guards keep it true.
         elif target in (aten._assert_async.default, aten._assert_async.msg):
             self._assertion(node)
-        elif name in ("cond", "while_loop"):
+        elif is_control_flow(node):
             self._control_flow(node)
         elif lookup(target).op is None:
             self._arithmetic(node)

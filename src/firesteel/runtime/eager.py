@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from firesteel.core.graphs import CompiledGraph
+from firesteel.runtime.support import run_scan, run_while_loop_backward
 
 _COPY = torch.ops.aten.copy_.default
 _RANDOM_FROM = getattr(torch.ops.aten.random, "from")
@@ -38,7 +39,7 @@ def runnable(module: fx.GraphModule) -> fx.GraphModule:
                 node.update_arg(1, graph.call_function(torch.ops.aten.clone.default, (node.args[1],)))
     for node in graph.nodes:
         if node.op == "call_function" and getattr(node.target, "namespace", "") == "higher_order":
-            node.target = {"cond": _cond, "while_loop": _while_loop}[node.target.name()]
+            node.target = _CONTROL_FLOW[node.target.name()]
         elif node.target is _RANDOM_FROM:
             node.target = _random_from
     return fx.GraphModule(attributes, graph)
@@ -73,3 +74,11 @@ def _while_loop(test: Callable[..., Any], step: Callable[..., Any], carried: Any
 
 def _only(result: Any) -> Any:
     return result[0] if isinstance(result, tuple | list) else result
+
+
+_CONTROL_FLOW: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "scan": run_scan,
+    "while_loop_backward": run_while_loop_backward,
+}

@@ -69,6 +69,27 @@ def run_while_loop(test: Graph, body: Graph, first: Sequence[Any], others: Seque
     return [value.clone() if carried is first and isinstance(value, torch.Tensor) else value for value in carried]
 
 
+def run_scan(body: Graph, first: Sequence[Any], sliced: Sequence[torch.Tensor], others: Sequence[Any]) -> Sequence[Any]:
+    carried, count, rounds = first, len(first), []
+    for rows in zip(*[tensor.unbind() for tensor in sliced]):
+        results = body(*carried, *rows, *others)
+        carried = results[:count]
+        rounds.append(results[count:])
+    return [*carried, *map(torch.stack, zip(*rounds))]
+
+
+def run_while_loop_backward(
+    step: Graph, back: Graph, count: torch.Tensor, first: Sequence[Any], last: Sequence[Any], others: Sequence[Any]
+) -> Sequence[Any]:
+    states: list[Sequence[Any]] = []
+    for _ in range(int(count)):
+        states.append(step(*states[-1], *others) if states else first)
+    gradients = last if states else [tensor.clone() for tensor in last]
+    while states:
+        gradients = back(*gradients, *states.pop(), *others)
+    return gradients
+
+
 class _Operators(dict[str, Callable[..., Any]]):
     """Overloads by name, for one graph: a library may define an operator again."""
 
@@ -77,9 +98,10 @@ class _Operators(dict[str, Callable[..., Any]]):
 
 
 def namespace(messages: Sequence[str]) -> dict[str, Any]:
-    helpers = (readable, conform, pass_on, with_sizes, run_cond, run_while_loop, Fraction, Journal)
+    helpers = (readable, conform, pass_on, with_sizes, Fraction, Journal)
+    control_flow = (run_cond, run_scan, run_while_loop, run_while_loop_backward)
     return {
-        **{helper.__name__: helper for helper in helpers},
+        **{helper.__name__: helper for helper in (*helpers, *control_flow)},
         "fail": functools.partial(_fail, messages),
         "listeners": events.listeners,
         "is_profiling": is_profiling,

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 
-def _subgraph(tracer: Tracer, function: Any) -> Any:
+def _subgraph(tracer: Tracer, function: Any, others: Args = ()) -> Any:
     def traced(*operands: Any) -> Any:
-        with without_side_effects(tracer, "a function given to torch.cond or torch.while_loop"):
-            return tracer.tensors.lower_result(tracer.run(function, tuple(map(tracer.tensors.lift, operands))))
+        with without_side_effects(tracer, "the body of a cond, while_loop, scan or map"):
+            return tracer.tensors.lower_result(tracer.run(function, (*map(tracer.tensors.lift, operands), *others)))
 
     return traced
 
@@ -44,6 +44,26 @@ def _while_loop(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
     cond_fn, body_fn, carried = args
     parts = _subgraph(tracer, cond_fn), _subgraph(tracer, body_fn), tuple(tracer.tensors.lower_result(carried))
     return recorded(tracer, "torch.while_loop", tracer.recorder.while_loop, *parts)
+
+
+@python("torch._higher_order_ops.utils", "_maybe_compile_and_run_fn")
+def _without_dynamo(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(args[0], args[1:])
+
+
+@python("torch._higher_order_ops.scan", "ScanOp.__call__")
+@python("torch._higher_order_ops.map", "MapImpl.__call__")
+def _scan(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Under a transform the loop is unrolled, so that the transform sees plain operators."""
+    if kwargs or len(args) not in (4, 5):
+        return MISSING
+    if len(args) == 4:  # A map is a scan that carries nothing.
+        args = (*args[:2], (), *args[2:])
+    if any(type(scope.manager) is str for scope in tracer.modes.scopes):
+        return Call(twins.scan, args)
+    first, sliced = tracer.tensors.lower_result(args[2:4])
+    body = _subgraph(tracer, args[1], tuple(tracer.heap.contents(args[4])))
+    return recorded(tracer, "scan", tracer.recorder.scan, body, first, sliced)
 
 
 @python("torch._higher_order_ops.cond", "CondOp.__call__")

@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop`: each body is traced in a block of its own and becomes a subgraph."""
+"""Subgraphs, each traced in a block of its own, and `torch.cond`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,15 +15,15 @@ from firesteel.torch_private.fakes import pytree
 from firesteel.torch_private.sizes import expression_of
 from firesteel.tracing.recording.emission import needed
 from firesteel.tracing.recording.errors import Unsupported
-from firesteel.tracing.recording.memory import TracedStorage, has_value, value_of
-from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, TapeBlock
+from firesteel.tracing.recording.memory import has_value, value_of
+from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, TapeBlock, result_of
 
 if TYPE_CHECKING:
     # A circle of types only: the recorder calls this module, and passes itself.
     from firesteel.tracing.recording.recorder import Recorder
 
 aten = torch.ops.aten
-_INTEGERS = (int, torch.SymInt)
+INTEGERS = (int, torch.SymInt)
 
 
 @dataclass(eq=False)
@@ -32,6 +32,7 @@ class TracedBody:
 
     block: TapeBlock
     leaves: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    parameters: dict[Node, Any] = field(default_factory=dict)  # of a loop, each with its fake or number
     results: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     structure: Any = None
@@ -62,7 +63,7 @@ class TracedBody:
         return node.block is self.block or node.op == CONSTANT or bool(self.earlier and self.earlier.owns(node))
 
 
-def _trace(rec: "Recorder", function: Callable[..., Any], arguments: Callable[[], Sequence[Any]]) -> TracedBody:
+def trace_body(rec: "Recorder", function: Callable[..., Any], arguments: Callable[[], Sequence[Any]]) -> TracedBody:
     with rec.tape.inside(branch=True) as block:
         body = TracedBody(block)
         rec.bodies.append(body)
@@ -73,7 +74,7 @@ def _trace(rec: "Recorder", function: Callable[..., Any], arguments: Callable[[]
         finally:
             rec.bodies.pop()
         with rec.recording():
-            body.outputs = [_output(rec, result) for result in body.results]
+            body.outputs = [output_of(rec, result) for result in body.results]
     return body
 
 
@@ -81,7 +82,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _output(rec: "Recorder", result: Any) -> Any:
+def output_of(rec: "Recorder", result: Any) -> Any:
     """Tensors leave a body dense and in memory of their own."""
     if not isinstance(result, torch.Tensor):
         return rec.tape.operand(result)
@@ -91,45 +92,57 @@ def _output(rec: "Recorder", result: Any) -> Any:
 
 
 class _Outside:
-    def __init__(self, body: TracedBody) -> None:
-        self._body = body
+    def __init__(self, body: TracedBody, given: Sequence[Node]) -> None:
+        self._body, self._given = body, set(given)
 
     def __contains__(self, node: object) -> bool:
-        return not (isinstance(node, Node) and self._body.owns(node))
+        return node in self._given or not (isinstance(node, Node) and self._body.owns(node))
 
 
-def _captured(rec: "Recorder", bodies: Sequence[TracedBody]) -> list[Node]:
-    """The outer nodes that the bodies use."""
+def captured(rec: "Recorder", bodies: Sequence[TracedBody], given: Sequence[Node] = ()) -> list[Node]:
+    """The outer nodes that the bodies use, if they are `given` the values of some of their own."""
     found: set[Node] = set()
     for body in bodies:
-        nodes = needed(rec.tape, [*body.outputs, *body.block.effects], _Outside(body))
+        nodes = needed(rec.tape, [*body.outputs, *body.block.effects], _Outside(body, given))
         found |= {node for node in nodes if not body.owns(node)}
         for node in nodes:
-            if body.earlier and body.earlier.owns(node) and isinstance(node.op, fakes.OpOverload):
-                if lookup(node.op).draws_random(node.args, node.kwargs):
+            if body.earlier and body.earlier.owns(node) and node in rec.tape.drawing and node not in given:
+                if not isinstance(node.op, fakes.OpOverload) or lookup(node.op).draws_random(node.args, node.kwargs):
                     raise Unsupported("unsupported-operator", "a gradient needs a random number drawn in a branch")
     return sorted(found, key=lambda node: node.serial)
 
 
-def _result(node: Any) -> Any:
-    return node.result if type(node) is Node else node
+def has_inner_size(rec: "Recorder", bodies: Sequence[TracedBody], result: Any) -> bool:
+    """Whether a Spec or a number has a symbol that means nothing outside the bodies."""
+    numbers = result.sizes if type(result) is Spec else [result]
+    symbols = {s for number in numbers if isinstance(number, SYMBOLIC) for s in expression_of(number).free_symbols}
+    return any(body.owns(rec.tape.symbols.bindings[s]) for s in symbols for body in bodies)
+
+
+def append(rec: "Recorder", op: object, args: object, results: Sequence[Any], bodies: Sequence[TracedBody]) -> Node:
+    """Records a control-flow operator, which has the effects of its bodies."""
+    tape, effects = rec.tape, [effect for body in bodies for effect in body.block.effects]
+    node = tape.append(op, args, {}, tuple(results), effect=bool(effects))
+    if any(effect in tape.drawing for effect in effects):
+        tape.drawing[node] = []
+    if tape.symbolic:
+        tape.symbols.bind_results(node, always=True)
+    return node
 
 
 def _merged(rec: "Recorder", bodies: Sequence[TracedBody], a: Any, b: Any) -> Any:
     """What is known of a result that is `a` in one branch and `b` in the other."""
 
     def size(m: Any, n: Any, least: int | None = 0) -> Any:
-        if identity(m) == identity(n):
-            symbols = expression_of(m).free_symbols if isinstance(m, SYMBOLIC) else ()
-            if not any(body.owns(rec.tape.symbols.bindings[s]) for s in symbols for body in bodies):
-                return m
+        if identity(m) == identity(n) and not has_inner_size(rec, bodies, m):
+            return m
         return rec.tape.symbols.env.unbacked(int, least)
 
     if type(a) is Spec and type(b) is Spec:
         if (len(a.sizes), a.dtype, a.device) != (len(b.sizes), b.dtype, b.device):
             raise Unsupported("unsupported-operator", f"the branches of torch.cond return unlike tensors: {a}, {b}")
         return a.viewed([*map(size, a.sizes, b.sizes)], a.strides, 0).dense()
-    if type(a) in _INTEGERS and type(b) in _INTEGERS:
+    if type(a) in INTEGERS and type(b) in INTEGERS:
         symbols = rec.tape.symbols
         return size(a, b, 0 if symbols.known(a >= 0) and symbols.known(b >= 0) else None)
     if type(a) is type(b) and type(a) is not Spec and not isinstance(a, SYMBOLIC) and a == b:
@@ -138,15 +151,12 @@ def _merged(rec: "Recorder", bodies: Sequence[TracedBody], a: Any, b: Any) -> An
 
 
 def _record_cond(rec: "Recorder", predicate: Any, bodies: Sequence[TracedBody]) -> list[Any]:
-    merged = [_merged(rec, bodies, _result(a), _result(b)) for a, b in zip(bodies[0].outputs, bodies[1].outputs)]
+    merged = [_merged(rec, bodies, result_of(a), result_of(b)) for a, b in zip(bodies[0].outputs, bodies[1].outputs)]
     varying = [i for i, m in enumerate(merged) if type(m) is Spec or isinstance(m, SYMBOLIC)]
-    captured = _captured(rec, bodies)
-    graphs = [Subgraph(captured, [body.outputs[i] for i in varying], body.block.effects) for body in bodies]
-    has_effect = any(body.block.effects for body in bodies)
-    args = (predicate, *graphs, tuple(captured))
-    node = rec.tape.append(torch.ops.higher_order.cond, args, {}, tuple(merged[i] for i in varying), effect=has_effect)
-    if rec.tape.symbolic:
-        rec.tape.symbols.bind_results(node, always=True)
+    others = captured(rec, bodies)
+    graphs = [Subgraph(others, [body.outputs[i] for i in varying], body.block.effects) for body in bodies]
+    args = (predicate, *graphs, tuple(others))
+    node = append(rec, torch.ops.higher_order.cond, args, [merged[i] for i in varying], bodies)
     for i, result in zip(varying, rec.dispatcher.fakes_for(node)):
         merged[i] = result
     return merged
@@ -166,7 +176,7 @@ def cond(
     if type(chooser) is not Node:
         return (true_fn if chooser else false_fn)(*operands)
     try:
-        bodies = [_trace(rec, function, lambda: operands) for function in (true_fn, false_fn)]
+        bodies = [trace_body(rec, function, lambda: operands) for function in (true_fn, false_fn)]
     except Exception as error:
         faults.reraise_unless_refusal(error)
         # A branch may make sense only for the sizes that take it.
@@ -188,7 +198,7 @@ class _Branches:
     outer: list[torch.Tensor]
 
 
-def _requires_grad(value: object) -> bool:
+def requires_grad(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
@@ -201,7 +211,7 @@ class _Cond(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*outer)
         results = _record_cond(branches.rec, branches.chooser, branches.bodies)
-        flows = [any(map(_requires_grad, pair)) for pair in zip(*(body.results for body in branches.bodies))]
+        flows = [any(map(requires_grad, pair)) for pair in zip(*(body.results for body in branches.bodies))]
         ctx.mark_non_differentiable(*[r for r, flow in zip(results, flows) if isinstance(r, torch.Tensor) and not flow])
         return tuple(results)
 
@@ -216,7 +226,7 @@ class _Cond(torch.autograd.Function):
                 block.backward = True
                 found = _branch_gradients(forward, grads)
                 totals = [torch.zeros_like(t) if found.get(t) is None else found[t] for t in branches.outer]
-                bodies.append(TracedBody(block, outputs=[_output(rec, total) for total in totals], earlier=forward))
+                bodies.append(TracedBody(block, outputs=[output_of(rec, total) for total in totals], earlier=forward))
                 for total, tensor in zip(bodies[-1].outputs, branches.outer):
                     total.result = value_of(tensor).spec.dense()
                 block.backward = block.parent is not None and block.parent.backward
@@ -224,7 +234,7 @@ class _Cond(torch.autograd.Function):
 
 
 def _branch_gradients(body: TracedBody, grads: Sequence[Any]) -> dict[torch.Tensor, Any]:
-    pairs = [(root, grad) for root, grad in zip(body.results, grads) if grad is not None and _requires_grad(root)]
+    pairs = [(root, grad) for root, grad in zip(body.results, grads) if grad is not None and requires_grad(root)]
     if not pairs or not body.leaves:
         return {}
     roots = [root for root, _ in pairs]
@@ -239,52 +249,3 @@ def _resized(grad: torch.Tensor, root: torch.Tensor) -> torch.Tensor:
     """In its own branch, a merged size is the size that the branch made."""
     spec = value_of(root).spec.dense()
     return aten.as_strided.default(grad.contiguous(), spec.sizes, spec.strides)
-
-
-def while_loop(
-    rec: "Recorder", cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Sequence[Any]
-) -> Any:
-    tape = rec.tape
-    initial, structure = pytree.tree_flatten(tuple(carried))
-    if not all(has_value(item) or type(item) in _INTEGERS for item in initial):
-        raise Unsupported("unsupported-operator", "torch.while_loop carries something other than tensors and ints")
-
-    def fresh(item: Any) -> Any:
-        return value_of(item).spec.dense() if has_value(item) else tape.symbols.env.unbacked(int)
-
-    def traced(function: Callable[..., Any]) -> tuple[TracedBody, list[Node]]:
-        parameters: list[Node] = []
-
-        def arguments() -> Any:
-            parameters.extend(tape.placeholder(fresh(item)) for item in initial)
-            for node in parameters:
-                if type(node.result) is not Spec:
-                    tape.symbols.bind(node.result, node)
-            storages = {node: TracedStorage(node) for node in parameters if type(node.result) is Spec}
-            for storage in storages.values():
-                storage.block = tape.top  # so that a write to it is refused
-            values = [rec.dispatcher.fake(storages[n].root) if n in storages else n.result for n in parameters]
-            return pytree.tree_unflatten(values, structure)
-
-        return _trace(rec, function, arguments), parameters
-
-    (test, test_parameters), (step, step_parameters) = traced(cond_fn), traced(body_fn)
-    if torch.is_grad_enabled() and any(map(_requires_grad, [*initial, *step.results])):
-        raise Unsupported("unsupported-operator", "torch.while_loop has no gradient")
-    if len(step.outputs) != len(initial) or len(test.outputs) != 1:
-        raise RuntimeError("the body of torch.while_loop must return one value for each that is carried")
-    for before, after in zip(step_parameters, map(_result, step.outputs)):
-        if (before.result.key[0::2] != after.key[0::2]) if type(after) is Spec else type(after) not in _INTEGERS:
-            raise Unsupported("unsupported-operator", "the body of torch.while_loop changes a size or a dtype")
-    captured = _captured(rec, [test, step])
-    graphs = [
-        Subgraph([*parameters, *captured], body.outputs, body.block.effects)
-        for body, parameters in ((test, test_parameters), (step, step_parameters))
-    ]
-    with rec.recording():
-        args = (*graphs, tuple(_output(rec, item) for item in initial), tuple(captured))
-        has_effect = bool(test.block.effects or step.block.effects)
-        node = tape.append(torch.ops.higher_order.while_loop, args, {}, tuple(map(fresh, initial)), effect=has_effect)
-        if tape.symbolic:
-            tape.symbols.bind_results(node, always=True)
-        return pytree.tree_unflatten(list(rec.dispatcher.fakes_for(node)), structure)

@@ -11,7 +11,7 @@ from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves
 from firesteel.torch_private import autograd, fakes, transforms
 from firesteel.torch_private.subclasses import is_wrapper
-from firesteel.tracing.recording import control, gradients, natives
+from firesteel.tracing.recording import control, gradients, looping, natives
 from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.inputs import Inputs
@@ -225,4 +225,7 @@ class Recorder:
         return control.cond(self, predicate, true_fn, false_fn, operands)
 
     def while_loop(self, cond_fn: Any, body_fn: Any, carried: Sequence[Any]) -> Any:
-        return control.while_loop(self, cond_fn, body_fn, carried)
+        return looping.while_loop(self, cond_fn, body_fn, carried)
+
+    def scan(self, function: Callable[..., Any], first: Sequence[Any], sliced: Sequence[Any]) -> Any:
+        return looping.scan(self, function, first, sliced)

@@ -175,6 +175,15 @@ class Tape:
             block.open = False
             self.block = outer
 
+    @contextlib.contextmanager
+    def reopened(self, block: TapeBlock) -> Iterator[None]:
+        """Lets nodes be added to a body that has been traced."""
+        outer, self.block = self.block, block
+        try:
+            yield
+        finally:
+            self.block = outer
+
 
 def result_of(arg: Any) -> Any:
     return arg.result if type(arg) is Node else arg
