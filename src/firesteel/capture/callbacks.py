@@ -127,6 +127,7 @@ class Backward:
         tracer, guards = self.tracer, self.tracer.guards
         builder = Rebuilder(tracer)
         builder.commit()
+        tracer.sharing.require_unnoticed(builder.outputs)
         guards.finish()
         guards.history.advance()
         inputs = tuple_text(guards.text(origin.read) for origin in tracer.tensors.inputs)

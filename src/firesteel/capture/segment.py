@@ -59,6 +59,7 @@ def finish_trace(parameters: Sequence[str], callbacks: Callbacks, tracer: Tracer
     has_context = bool(tracer.backward_roots) and needs_backward(builder.outputs)
     if has_context:
         builder.lines.append(f"context += {callbacks.emit_context(builder)}")
+    tracer.sharing.require_unnoticed(builder.outputs)
     abandoned.require_none_left(tracer.heap, builder.is_rebuilt)
     guards.finish()
 

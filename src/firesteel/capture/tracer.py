@@ -18,6 +18,7 @@ from firesteel.capture.locks import Hold
 from firesteel.capture.loops import LoopBudget
 from firesteel.capture.modes import Modes
 from firesteel.capture.natives import native_handler, python_handler  # a circle: handlers name Tracer as a type
+from firesteel.capture.sharing import Sharing
 from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
 from firesteel.core import faults, signals
@@ -29,6 +30,7 @@ from firesteel.core.expressions import (
 from firesteel.core.guards import attempt, identical
 from firesteel.interpreter import MISSING, Call, Deferred, Frame, Generator, Host, Machine
 from firesteel.tracing.recording import Recorder, Unsupported
+from firesteel.tracing.recording.foresight import foresee
 
 _ABSENCE = (AttributeError, LookupError, ValueError)
 
@@ -54,6 +56,7 @@ class Tracer(Host):
         self.modes = Modes(self.guards)
         self.tensors = Tensors(self, recorder, add_tensor, add_number)
         self.guards.as_symbol = self.tensors.fake
+        self.sharing = Sharing(self.step)
         self.loops = LoopBudget(set())
         self.machines: list[Machine] = []
         self.resumed = False
@@ -172,6 +175,9 @@ class Tracer(Host):
         except Unsupported as unsupported:
             caller = self.caller()
             outcome = caller.asserted_truth() if caller and unsupported.id == "data-dependent-branch" else None
+            if outcome is None and type(value) is torch.SymBool and not self.exporting:
+                if (foreseen := foresee(self.recorder, value)) is not None:
+                    return foreseen
             if outcome is None:
                 raise
         if values.is_tensor(value):
@@ -317,6 +323,9 @@ class Tracer(Host):
                 equal = self._hook(self.recorder.arithmetic, operator.eq, *map(self.tensors.fake, (left, right)))
                 return self._hook(self.concrete, equal)
             return identical(*self._hook(self.plain, (left, right)))
+        if values.is_tensor(left) and values.is_tensor(right):
+            self.sharing.require_own_identity(left)
+            self.sharing.require_own_identity(right)
         if type(left) is type(right):
             one, other = self.guards.origins.get(id(left)), self.guards.origins.get(id(right))
             if one and other and not (one.pinned and other.pinned):

@@ -152,6 +152,11 @@ class Host:
         """Told before the interpreter writes, directly, the traceback, context or cause of an exception."""
 
 
+def select(condition: object, if_true: object, if_false: object) -> object:
+    """None. A host may intercept this, and answer with a value that stands for the choice without a branch."""
+    return None
+
+
 class NativeCalls(Host):
     """Finishes the frames that a machine already has, and makes every call natively."""
 

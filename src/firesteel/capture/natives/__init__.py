@@ -5,6 +5,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     caches,
     classes,
     containers,
+    copies,
     distributed,
     higher_order,
     messages,
@@ -15,6 +16,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     tensor_calls,
     threads,
     torch_state,
+    torchscript,
     transforms,
 )
 from firesteel.capture.natives.table import native_handler, python_handler

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import gt, index, lt
 from typing import Any, SupportsIndex
 
+from ..host import select
 from ..registry import twin_of
 from .primitives import (
     ABSENT,
@@ -255,7 +256,10 @@ def extreme(
     best = best_rank = ABSENT
     for item in first:
         rank = item if key is None else key(item)
-        if best is ABSENT or beats(rank, best_rank):
+        wins = best is ABSENT or beats(rank, best_rank)
+        if key is None and class_of(wins) is not bool and (chosen := select(wins, item, best)) is not None:
+            best = best_rank = chosen
+        elif wins:
             best, best_rank = item, rank
     if best is not ABSENT:
         return best

@@ -1,6 +1,6 @@
 """Runs torch functions on fake tensors and records them as functional ATen operations."""
 
-from firesteel.tracing.recording import data_dependent, draws, dropout, rewrites, tangents  # noqa: F401
+from firesteel.tracing.recording import data_dependent, draws, dropout, rewrites, spectra, tangents  # noqa: F401
 from firesteel.tracing.recording.errors import Unsupported, is_wrong_guess
 from firesteel.tracing.recording.recorder import Recorder
 

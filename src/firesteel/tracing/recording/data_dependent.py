@@ -28,7 +28,13 @@ def _item(d: OperatorDispatcher, tensor: torch.Tensor) -> object:
             return known.item()
     if tensor.dtype.is_complex:
         raise Unsupported("unsupported-operator", "item() of a complex tensor depends on data")
-    return d.tape.call_once(aten._local_scalar_dense.default, node).result
+    is_element = node.op is aten.select.int and type(node.args[2]) is int and len(node.args[0].result.sizes) == 1
+    if is_element and (node.args[0], node.args[2]) in d.tape.elements:
+        return d.tape.elements[node.args[0], node.args[2]]
+    number = d.tape.call_once(aten._local_scalar_dense.default, node).result
+    if is_element and d.tape.block is d.tape.top:
+        d.tape.elements[node.args[0], node.args[2]] = number
+    return number
 
 
 @recording(aten.equal.default)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from firesteel.tracing.recording import packing
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.natives import handles
 from firesteel.tracing.recording.recorder import Recorder
@@ -33,6 +34,8 @@ def _dropout(rec: Recorder, function: Callable[..., Any], x: torch.Tensor, p: An
 @handles("lstm", "gru", "rnn_tanh", "rnn_relu")
 def _recurrent(rec: Recorder, function: Callable[..., Any], /, *args: Any) -> Any:
     """One layer at a time, with dropout between layers on a tensor that has time outermost."""
+    if len(args) == 9 and not isinstance(args[3], bool):
+        return packing.recurrent_layers(rec, function.__name__, *args)
     if not rec.tape.symbolic:
         return function(*args)
     packed = not isinstance(args[3], bool)

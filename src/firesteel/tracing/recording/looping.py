@@ -78,7 +78,7 @@ def _require_steady(name: str, step: TracedBody, count: int) -> None:
 
 
 @dataclass
-class _Loop:
+class _TracedLoop:
     """`operands` are the `count` carried values, and then the tensors that a scan takes rows from."""
 
     rec: "Recorder"
@@ -100,7 +100,7 @@ class _Loop:
 
 class _LoopFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loop: _Loop, *operands: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, loop: _TracedLoop, *operands: Any) -> tuple[Any, ...]:
         rec, ctx.loop = loop.rec, loop
         ctx.set_materialize_grads(False)
         loop.first = [control.output_of(rec, item) for item in loop.operands]
@@ -119,7 +119,7 @@ class _LoopFunction(torch.autograd.Function):
         return None, *_record_backward(ctx.loop, grads, ctx.needs_input_grad[1:])
 
 
-def _record_backward(loop: _Loop, grads: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _record_backward(loop: _TracedLoop, grads: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """The reversed loop carries the gradients of the state, and the sums so far for the tensors from outside."""
     rec, step, tape = loop.rec, loop.step, loop.rec.tape
     leaves = [*step.parameters.values(), *step.leaves.values()]
@@ -189,7 +189,7 @@ def _scan_node(
     return [*rec.tape.unpack(control.append(rec, torch.ops.higher_order.scan, args, results, [body]))]
 
 
-def _record_scan(loop: _Loop) -> list[torch.Tensor]:
+def _record_scan(loop: _TracedLoop) -> list[torch.Tensor]:
     """For the backward it also stacks each round's state, and what a round cannot compute twice: its random numbers."""
     rec, step, tape = loop.rec, loop.step, loop.rec.tape
     parameters, visible, kept = [*step.parameters], len(step.outputs), []
@@ -219,11 +219,11 @@ def scan(rec: "Recorder", function: Callable[..., Any], first: Sequence[Any], sl
         raise Unsupported("unsupported-operator", "the body of scan or map returns something other than tensors")
     step.results, step.outputs = ([each for each in part if each is not None] for part in (given, step.outputs))
     _require_steady("scan", step, len(first))
-    results = iter(_Loop(rec, step, [*first, *sliced], len(first)).record())
+    results = iter(_TracedLoop(rec, step, [*first, *sliced], len(first)).record())
     return pytree.tree_unflatten([None if each is None else next(results) for each in given], step.structure)
 
 
-def _record_while(loop: _Loop, test: TracedBody) -> list[Any]:
+def _record_while(loop: _TracedLoop, test: TracedBody) -> list[Any]:
     """For the backward it also counts the rounds."""
     rec, step, tape = loop.rec, loop.step, loop.rec.tape
     first, outputs, counter = [*loop.first], [*step.outputs], []
@@ -261,4 +261,4 @@ def while_loop(
     if len(step.outputs) != len(first) or len(test.outputs) != 1:
         raise RuntimeError("the body of torch.while_loop must return one value for each that is carried")
     _require_steady("torch.while_loop", step, len(first))
-    return pytree.tree_unflatten(_Loop(rec, step, first, len(first), test).record(), structure)
+    return pytree.tree_unflatten(_TracedLoop(rec, step, first, len(first), test).record(), structure)
