@@ -15,10 +15,11 @@ from firesteel.runtime import tiering
 SCALE = 2
 
 
-@pytest.fixture(autouse=True, params=["python", "native"])
+@pytest.fixture(autouse=True, params=["python", "native", "watched"])
 def _guards(request, monkeypatch):
-    if request.param == "native":
+    if request.param != "python":
         monkeypatch.setattr(tiering, "HOT_CALLS", 1)
+        monkeypatch.setattr(tiering, "MANY_STEPS", 0 if request.param == "watched" else 10**9)
 
 
 @agrees(compilations=2)

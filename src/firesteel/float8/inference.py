@@ -154,7 +154,7 @@ def _stop_training(layer: nn.Module) -> None:
         del layer.config, layer._plan
     if isinstance(layer, Float8MultiheadAttention):
         del layer.fp8_q, layer.fp8_k, layer.fp8_v
-    layer.__class__ = next(cls for cls in type(layer).__mro__ if not cls.__module__.startswith("firesteel.float8"))
+    layer.__class__ = next(cls for cls in type(layer).__mro__ if cls.__module__.rpartition(".")[0] != __package__)
 
 
 class StoredExperts(Float8Experts):

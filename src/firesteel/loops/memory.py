@@ -42,7 +42,7 @@ def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = T
     offsets: dict[str, int] = {}
     stages: list[Stage] = []
     unplaced = dict(storages)
-    freed = 0  # bytes that ending the current run might release
+    freed = grown = 0  # bytes that ending the current run might release, and that were allocated once those were many
     for place, step in enumerate(schedule.steps):
         names = list(dict.fromkeys(tensors_of(step)))
         new = [unplaced.pop(name) for name in names if name in unplaced]
@@ -54,10 +54,11 @@ def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = T
             small = isinstance(storage.nbytes, int) and storage.nbytes < _LARGE
             if use_scratch and on_host and small and storage.name not in visible:
                 offsets[storage.name] = gaps.take(_length(storage)) or 0
-        should_free = freed >= _LARGE and any(storage.name not in offsets for storage in new)
+        if freed >= _LARGE:
+            grown += sum(storage.likely_bytes for storage in new if storage.name not in offsets)
         run = stages[-1] if stages else None
-        if not isinstance(run, list) or run[0].device != step.device or not on_host or should_free:
-            run, freed = [], 0
+        if not isinstance(run, list) or run[0].device != step.device or not on_host or grown >= _LARGE:
+            run, freed, grown = [], 0, 0
             stages.append(run)
         run.append(step)
         for name in names:

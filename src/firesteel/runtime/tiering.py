@@ -5,27 +5,52 @@ from collections.abc import Callable
 from typing import Any
 
 from firesteel.core import faults
+from firesteel.core.guards import Miss
 from firesteel.runtime.segment import Segment
+from firesteel.runtime.steady import SteadyGuards
 
 # Compiling a guard takes about as long as some thousands of its runs in Python.
 HOT_CALLS = 1000
+
+# This many steps belong to a model, which pushes them out of the caches between calls. Most are steady, and watching
+# those pays for itself sooner.
+MANY_STEPS = 500
+WARM_CALLS = 48
 
 
 def speed_up_when_hot(
     segment: Segment, accelerate: Callable[..., Any], place: str, tally: faults.Tally, fullgraph: bool
 ) -> None:
-    run: Any = segment.run
-    function, owner, calls = segment.function, weakref.ref(segment), 0
+    segment.run = _Tiers(segment, accelerate, place, tally, fullgraph).counted
 
-    def counted(*arguments: Any) -> Any:
-        nonlocal calls
-        calls += 1
-        if calls >= HOT_CALLS and (hot := owner()) is not None and hot.run is not run:
-            hot.run = run
+
+class _Tiers:
+    def __init__(
+        self, segment: Segment, accelerate: Callable[..., Any], place: str, tally: faults.Tally, fullgraph: bool
+    ) -> None:
+        self._run, self._function, self._segment = segment.run, segment.function, weakref.ref(segment)
+        self._accelerate, self._place, self._tally, self._fullgraph = accelerate, place, tally, fullgraph
+        self._steady = SteadyGuards(segment.function) if segment.function.leading >= MANY_STEPS else None
+        self._calls, self._wait = 0, min(WARM_CALLS, HOT_CALLS) if self._steady else HOT_CALLS
+
+    def counted(self, *arguments: Any) -> Any:
+        self._calls += 1
+        if self._calls >= self._wait and (hot := self._segment()) is not None and hot.run is not self._run:
+            hot.run, self._calls, self._wait = self._run, 0, 2 * self._wait
             try:
-                hot.run = accelerate(run, function)
+                if self._steady is None:
+                    hot.run = self._accelerate(self._run, self._function)
+                else:
+                    shorter = self._steady.shortened(arguments)
+                    hot.run = self._accelerate(self._missed, shorter) if shorter else self.counted
             except Exception as error:
-                faults.handle_fault(error, f"the guards of {place}", "they stay in Python", tally, fullgraph)
-        return run(*arguments)
+                subject = f"the guards of {self._place}"
+                faults.handle_fault(error, subject, "they stay in Python", self._tally, self._fullgraph)
+        return self._run(*arguments)
 
-    segment.run = counted
+    def _missed(self, *arguments: Any) -> Any:
+        """If the guards hold after all, something watched has changed harmlessly, and the watch is made anew."""
+        result = self._run(*arguments)
+        if type(result) is not Miss and (hot := self._segment()) is not None:
+            hot.run = self.counted
+        return result

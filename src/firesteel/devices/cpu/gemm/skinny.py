@@ -54,7 +54,7 @@ def tile_rows(rows: KernelSize) -> int:
     return ceil_div(rows, ceil_div(rows, _TILE_ROWS)) if isinstance(rows, int) and rows else _TILE_ROWS
 
 
-class _Task:
+class _ColumnsTask:
     """Computes `columns` columns of one matrix of the batch, from column `first` on."""
 
     def __init__(self, builder: Builder, shape: Shape) -> None:
@@ -160,7 +160,7 @@ class _Task:
 def emit_skinny(module: Module, shape: Shape) -> None:
     """A routine whose slots are a `Skinny`."""
     with module.function("part", [PTR, I64, I64], I32, exported=False) as builder:
-        _Task(builder, shape).emit()
+        _ColumnsTask(builder, shape).emit()
     with module.function(ENTRY, [PTR], I32) as builder:
         slots = builder.arguments[0]
         problem = native.read(builder, Skinny, slots)
