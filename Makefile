@@ -72,6 +72,10 @@ fuzz: $(VENV) ## Compare random programs with eager: 20,000 plain, 4,000 with bo
 fuzz-fusion: $(VENV) ## Compare long random programs of reshapes, reductions and writes with eager
 	$(SWEEP) loops.fusion_fuzz
 
+fuzz-convolution: $(VENV) ## Compare random chains of convolutions with eager: 500 plain, 100 with bounds checks
+	PYTHONPATH=tests $(PY) -m sweeps.convolutions
+	PYTHONPATH=tests $(PY) -m sweeps.convolutions --first 500 --programs 100 --check-bounds
+
 ulps: $(VENV) ## Measure the vector maths on every float32 (some minutes a function)
 	PYTHONPATH=tests $(PY) -m devices.cpu.every_float32
 

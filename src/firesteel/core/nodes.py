@@ -67,6 +67,11 @@ def is_frozen(node: fx.Node) -> bool:
     return bool(node.meta.get("frozen"))
 
 
+def is_reordering(node: fx.Node) -> bool:
+    """Whether it is a `permute_copy` around a saved tensor. Nothing writes to either side, so it may be a view."""
+    return bool(node.meta.get("reordering"))
+
+
 def is_control_flow(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == "higher_order"
 

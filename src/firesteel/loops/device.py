@@ -33,6 +33,7 @@ class Operand(NamedTuple):
     unit: int | None = None
     load: bool = False
     prepack: Prepack | None = None
+    dtype: str | None = None  # with `order`: the type to convert it to
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Match:
     its entry of `orders`, or where there is none, the strides of `meta["val"]`. A native routine is launched like a
     kernel. Any other is called through `Device.function`, and allocates its own results.
     `library` says whether the operator is to be reported as left to PyTorch, and `store` whether the routine can run
-    a `Routine.store`, for which its first result needs an order.
+    a `Routine.store`, for which its first result needs an order. With a `dtype`, it writes its results in that type,
+    and they are converted afterwards.
     """
 
     name: str
@@ -53,6 +55,7 @@ class Match:
     native: bool = True
     library: bool = False
     store: bool = False
+    dtype: str | None = None
 
 
 class Launch(NamedTuple):

@@ -13,6 +13,7 @@ from firesteel.loops.state import Item
 
 _COSTS = {**dict.fromkeys(MATH, 20), "div": 4, "sqrt": 4, "rem": 4, "const": 0, "scalar": 0, "load": 0, "store": 0}
 _CHEAP = 12  # instructions that may be repeated to save a trip through memory
+_LONG_LOOP, _OFTEN = 1 << 15, 32  # iterations, and reads of each element of an operand
 _LARGEST_BODY = 250
 _DEEPEST_NESTING = 60
 _MOST_SOURCES = 16
@@ -47,10 +48,12 @@ def _choose(items: Sequence[Item], updates: Sequence[Loop]) -> set[Buffer]:
     forced = {read.view.buffer for update in updates for read in update.reads}
     evaluations: dict[Buffer, int] = {}
     partly_read: set[Buffer] = set()
+    in_every_lane: set[Buffer] = set()
     for item in items:
         if not isinstance(item, Loop):
             forced.update(item.reads)
             continue
+        in_every_lane.update(_broadcast_along_vectors(item))
         for instruction in item.instructions:
             if instruction.op == "load":
                 view, position = instruction.attr
@@ -69,10 +72,29 @@ def _choose(items: Sequence[Item], updates: Sequence[Loop]) -> set[Buffer]:
             continue
         if summary.checks and buffer in partly_read:
             continue  # Every index is checked, as in eager, even one whose element nobody reads.
+        if buffer in in_every_lane and (summary.cost >= _COSTS["div"] or _is_expansion(item)):
+            continue
         repeated = evaluations[buffer] > item.likely_iterations
         if not repeated or (summary.cost <= _CHEAP and _is_light(summary, buffer)):
             inlined[buffer] = summary
     return set(inlined)
+
+
+def _broadcast_along_vectors(loop: Loop) -> list[Buffer]:
+    """On the host, the small operands of a long loop that vary along its unit stride, such as a channel's scale.
+
+    What is inlined of them cannot move out of the innermost loop, and repeating elements would cut that loop short.
+    """
+    if loop.device.type != "cpu" or loop.likely_iterations < _LONG_LOOP or not loop.reads:
+        return []
+    widest, position = max(loop.reads, key=lambda read: read.view.likely_elements)
+    innermost = {atom for atom, step in widest.address(position).terms.items() if step == 1}
+    small = (read for read in loop.reads if read.view.likely_elements * _OFTEN <= loop.likely_iterations)
+    return [view.buffer for view, own in small if not innermost.isdisjoint(view.address(own).terms)]
+
+
+def _is_expansion(loop: Loop) -> bool:
+    return any(1 < read.view.likely_elements < loop.likely_iterations for read in loop.reads)
 
 
 def _is_part(read: Read) -> bool:

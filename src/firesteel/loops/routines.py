@@ -32,22 +32,35 @@ def prepare_operand(state: GraphState, site: Site, operand: Operand) -> View:
 def _laid_out(site: Site, operand: Operand, view: View) -> View:
     if operand.order is not None:
         strides = dense_strides(view.sizes, operand.order)
-        if same_strides(view.sizes, view.strides, strides):
+        if same_strides(view.sizes, view.strides, strides) and operand.dtype in (None, view.dtype):
             return view._replace(strides=strides)
     elif operand.unit is not None and view.sizes[operand.unit] != 1 and view.strides[operand.unit] != 1:
         unit = operand.unit % len(view.sizes)
         strides = dense_strides(view.sizes, [dim for dim in stride_order(view.strides) if dim != unit] + [unit])
     else:
         return view
-    return site.copy(view, site.allocate(view.dtype, view.sizes, strides))
+    return site.copy(view, site.allocate(operand.dtype or view.dtype, view.sizes, strides))
 
 
 def allocate_results(site: Site, match: Match) -> list[View]:
     results = []
     for which, eager in enumerate(site.results):
-        dtype, sizes, eager_strides = eager.dtype, eager.sizes, eager.strides
+        dtype, sizes, eager_strides = match.dtype or eager.dtype, eager.sizes, eager.strides
         order = match.orders[which] if which < len(match.orders) else None
         result = site.allocate(dtype, sizes, eager_strides if order is None else dense_strides(sizes, order))
         result.buffer.relaid = not same_strides(sizes, result.strides, eager_strides)
         results.append(result)
     return results
+
+
+def hand_over(state: GraphState, site: Site, results: list[View]) -> list[View]:
+    """The results in eager's types, and with eager's strides if those can be seen."""
+    after, final = Site(site.operator, site.device, (), state.names), []
+    for view, eager in zip(results, site.results):
+        if view.dtype != eager.dtype or (site.pinned and view.buffer.relaid):
+            copy = after.allocate(eager.dtype, view.sizes, eager.strides if site.pinned else view.strides)
+            copy.buffer.relaid = view.buffer.relaid and not site.pinned
+            view = after.copy(view, copy)
+        final.append(view)
+    state.items += after.loops
+    return final

@@ -13,12 +13,12 @@ from firesteel.core.layout import Layout
 from firesteel.core.loop_body.indexing import ZERO
 from firesteel.core.loop_body.program import CannotLower, Runtime, Value
 from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
-from firesteel.core.nodes import argument, is_control_flow, is_frozen, item_index, node_argument
+from firesteel.core.nodes import argument, is_control_flow, is_frozen, is_reordering, item_index, node_argument
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, function_text
 from firesteel.loops.device import Device, DeviceFinder, Match
 from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
-from firesteel.loops.routines import allocate_results, prepare_operand
+from firesteel.loops.routines import allocate_results, hand_over, prepare_operand
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.state import GraphState, fill, leaves
 from firesteel.loops.symbols import SymbolScope, Undefined
@@ -144,6 +144,8 @@ class Translation(GraphState):
                 self.values[node], self.variables[node] = self.number(value, node.meta["val"]), value
         elif node in self._patches:
             self._patch(node, self._patches[node])
+        elif is_reordering(node):
+            self._reordering(node)
         elif target is aten.copy_.default:
             self._writes.append(node)
             self.values[node] = self.values[node_argument(node)]
@@ -162,6 +164,14 @@ class Translation(GraphState):
             self._arithmetic(node)
         elif not self._compile(node):
             self._library(node)
+
+    def _reordering(self, node: fx.Node) -> None:
+        view = self.values[node_argument(node)].permute(argument(node, "dims"))
+        if node in self._pinned:
+            view = self.as_in_eager(view, node.meta["val"])
+        else:
+            view.buffer.relaid = True
+        self.values[node] = view
 
     def _state(self, node: fx.Node, lines: list[str], early: bool) -> None:
         """Adds lines that involve no tensor, up front where they can go, so as not to break up a run of kernels."""
@@ -287,10 +297,7 @@ class Translation(GraphState):
             for view in results:
                 view.buffer.external = True
             self.add_statement(Statement(lines, step.reads, step.writes, conformed=step.writes))
-        return [
-            self.copy(view, expected.strides) if site.pinned and view.buffer.relaid else view
-            for view, expected in zip(results, site.results)
-        ]
+        return hand_over(self, site, results)
 
     # Python
 

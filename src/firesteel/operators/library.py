@@ -11,6 +11,7 @@ define("firesteel::block_scaled_mm", routine="block_scaled_gemm", pure=True)
 define("firesteel::grouped_float8_mm firesteel::grouped_weight_mm", pure=True)
 define("sort.default sort.stable topk.default", routine="sort")
 define("convolution.default", routine="convolution")
+define("convolution_backward.default", routine="convolution_backward")
 define("_scaled_dot_product_flash_attention_for_cpu", routine="attention")
 define("_scaled_dot_product_flash_attention_for_cpu_backward", routine="attention_backward")
 for _kernel in ("flash", "efficient", "cudnn"):

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from firesteel.core.registry import decomposition, define
 
-define("native_group_norm native_group_norm_backward _weight_norm_interface", from_table=True, dtypes="norm")
+define("_weight_norm_interface", from_table=True, dtypes="norm")
+define("native_group_norm native_group_norm_backward", dtypes="norm")
 define("_fused_rms_norm _fused_rms_norm_backward", from_table=True, dtypes="norm")
 define(
     "native_layer_norm native_layer_norm_backward native_batch_norm native_batch_norm_backward",
@@ -36,6 +38,15 @@ def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     mean = _average(x, dims)
     deviation = x - mean
     return mean, deviation, _average(deviation * deviation, dims)
+
+
+def _channel_moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance. A channel does not stay cached, so where float64 is cheap one pass finds both."""
+    if x.device.type != "cpu" or x.dtype != torch.float32:
+        return _moments(x, dims)[::2]
+    wide = x.double()
+    mean = _average(wide, dims)
+    return mean, (_average(wide * wide, dims) - mean * mean).clamp_min(0)
 
 
 def _through_normalisation(grad: Tensor, normal: Tensor, scale: Tensor, dims: Sequence[int]) -> Tensor:
@@ -84,9 +95,9 @@ def _frozen_batch_norm(
 
 
 def _training_batch_norm(x: Tensor, weight: Any, bias: Any, eps: Any) -> tuple[Tensor, ...]:
-    mean, deviation, variance = _moments(x, [0, *range(2, x.dim())])
-    scale = (variance + eps).rsqrt()
-    return _affine(deviation * scale, *_per_channel(x, weight, bias)), mean.view(-1), scale.view(-1), variance.view(-1)
+    mean, variance = (moment.to(x.dtype) for moment in _channel_moments(x, [0, *range(2, x.dim())]))
+    scale, (weight, bias) = (variance + eps).rsqrt(), _per_channel(x, weight, bias)
+    return _affine(x - mean, _affine(scale, weight, None), bias), mean.view(-1), scale.view(-1), variance.view(-1)
 
 
 @decomposition("_native_batch_norm_legit_functional.default")
@@ -121,7 +132,63 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> An
         mean, scale = running_mean, (running_variance + eps).rsqrt()
     dims = [0, *range(2, x.dim())]
     mean, scale, weight = _per_channel(x, mean, scale, weight)
-    normal, factor = (x - mean) * scale, _affine(scale, weight, None)
-    of_input = _through_normalisation(grad, normal, factor, dims) if training else grad * factor
-    gradients = of_input, (grad * normal).sum(dims, keepdim=True).view(-1), grad.sum(dims, keepdim=True).view(-1)
+    deviation, count = x - mean, math.prod(x.shape[dim] for dim in dims)
+    of_weight, of_bias = (grad * deviation).sum(dims, keepdim=True) * scale, grad.sum(dims, keepdim=True)
+    of_input = grad - of_bias / count - deviation * (of_weight * scale / count) if training else grad
+    gradients = of_input * _affine(scale, weight, None), of_weight.view(-1), of_bias.view(-1)
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)]
+
+
+class _Groups:
+    """Group norm sums each channel first, and then the small sums of each group. That suits channels first or last.
+
+    Its methods take and give tensors of images by groups by the channels of a group, or by one.
+    """
+
+    def __init__(self, x: Tensor, groups: int) -> None:
+        self._x, self._sizes = x, (x.shape[0], groups, x.shape[1] // groups)
+        self.dims = range(2, x.dim())
+
+    def gather(self, of_channels: Tensor) -> Tensor:
+        return of_channels.reshape(self._sizes)
+
+    def parameter(self, vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else vector.reshape(self._sizes[1:])
+
+    def spread(self, values: Tensor) -> Tensor:
+        """To be broadcast over the input."""
+        return values.to(self._x.dtype).expand(self._sizes).reshape(*self._x.shape[:2], *[1] * len(self.dims))
+
+
+def _is_empty(x: Tensor) -> bool:
+    return 0 in [size for size in x.shape if type(size) is int]
+
+
+@decomposition("native_group_norm.default")
+def _group_norm(
+    x: Tensor, weight: Any, bias: Any, images: Any, channels: Any, pixels: Any, count: int, eps: Any
+) -> Any:
+    if _is_empty(x):
+        return NotImplemented
+    groups = _Groups(x, count)
+    moments = _channel_moments(x, groups.dims) if groups.dims else (x, torch.zeros_like(x))
+    means, variances = map(groups.gather, moments)
+    mean, _, between = _moments(means, [2])
+    mean, scale = mean.to(x.dtype), (_average(variances, [2]) + between + eps).rsqrt().to(x.dtype)
+    factor = groups.spread(_affine(scale, groups.parameter(weight), None))
+    return _affine(x - groups.spread(mean), factor, *_per_channel(x, bias)), mean.squeeze(2), scale.squeeze(2)
+
+
+@decomposition("native_group_norm_backward.default")
+def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *rest: Any) -> Any:
+    *_, pixels, count, wanted = rest
+    if _is_empty(x):
+        return NotImplemented
+    groups, scale = _Groups(x, count), scale.unsqueeze(2)
+    weight, deviation = groups.parameter(weight), x - groups.spread(mean.unsqueeze(2))
+    of_weight = groups.gather(_total(grad * deviation, groups.dims)) * scale
+    of_bias = groups.gather(_total(grad, groups.dims))
+    slope, shift = (_average(_affine(each, weight, None), [2]) * scale / pixels for each in (of_weight, of_bias))
+    of_input = grad * groups.spread(_affine(scale, weight, None)) - deviation * groups.spread(slope * scale)
+    gradients = of_input - groups.spread(shift), of_weight.sum(0).reshape(-1), of_bias.sum(0).reshape(-1)
     return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)]

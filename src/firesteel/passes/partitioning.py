@@ -8,16 +8,17 @@ import contextlib
 import functools
 import hashlib
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from firesteel.core import events
-from firesteel.core.nodes import base, has_effect
+from firesteel.core.nodes import base, has_effect, is_reordering
 from firesteel.core.wrappers import SavedValues
 from firesteel.operators import lookup
+from firesteel.passes.convolutions import made_channels_last, reorder, reordered_value
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.rules import merge_equal_calls
 from firesteel.passes.saving import choose, is_backward, is_number
@@ -99,7 +100,7 @@ class Partition:
     """`forward(*inputs)` returns `(*outputs, *saved)`; `backward(*saved, *other_inputs)` returns the other outputs.
 
     A saved tensor is never a view. It shares memory with an input or an output only if the unrewritten backward reads
-    that memory, as eager's would.
+    that memory, as eager's would. One that follows from a convolution is saved with its channels last.
     """
 
     def __init__(self, gm: fx.GraphModule, inputs: int, outputs: int, rewrite: bool, observer: Observer | None) -> None:
@@ -109,10 +110,14 @@ class Partition:
         chosen = choose(joint.graph, needed, joint.volatile, fusing=rewrite)
         tensors = [node for node in joint.graph.nodes if node in chosen]
         self._saved = tensors + _numbers_to_save(joint, needed, chosen)
-        self.forward = _forward(joint, self._saved)
+        reordered = made_channels_last(joint.graph) if rewrite else set()
+        reordered -= {*joint.volatile, *(base(node) for node in joint.outputs if isinstance(node, fx.Node))}
+        self._channels_last = {position for position, node in enumerate(tensors) if node in reordered}
+        self.forward = _forward(joint, self._saved, self._channels_last)
         self.forward.meta["private_outputs"] = range(outputs, outputs + len(tensors))
         self.saved = _saved_values(self.forward.graph, outputs, len(tensors))
-        self.backward = _BackwardBuilder(joint, self._saved, {node: i for i, node in enumerate(self._saved)}).module
+        positions = {node: position for position, node in enumerate(self._saved)}
+        self.backward = _BackwardBuilder(joint, self._saved, positions, self._channels_last).module
 
     def backward_for(self, gm: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
         """The backward of another joint graph with the same forward, over the values that this forward saves.
@@ -125,7 +130,7 @@ class Partition:
         ours, theirs = _number_values(self._joint, names), _number_values(joint, names)
         positions = {ours[node]: position for position, node in enumerate(self._saved)}
         found = {node: positions[name] for node, name in theirs.items() if name in positions}
-        backward = _BackwardBuilder(joint, self._saved, found)
+        backward = _BackwardBuilder(joint, self._saved, found, self._channels_last)
         return backward.module, backward.extra_inputs
 
 
@@ -213,7 +218,7 @@ def _finish(graph: fx.Graph, attributes: dict[str, Any], outputs: Iterable[Any])
     return Rewriter(graph, attributes)
 
 
-def _forward(joint: _JointGraph, saved: Sequence[fx.Node]) -> fx.GraphModule:
+def _forward(joint: _JointGraph, saved: Sequence[fx.Node], channels_last: Container[int]) -> fx.GraphModule:
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in joint.graph.nodes:
@@ -221,6 +226,7 @@ def _forward(joint: _JointGraph, saved: Sequence[fx.Node]) -> fx.GraphModule:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     volatile = {node for node in joint.volatile if not is_number(node)}
     kept = [_copy_with_layout(graph, copies[node]) if node in volatile else copies[node] for node in saved]
+    kept = [reorder(graph, node, 1, -1) if position in channels_last else node for position, node in enumerate(kept)]
     rewriter = _finish(graph, joint.attributes, [*fx.node.map_arg(joint.outputs, copies.__getitem__), *kept])
     rewriter.remove_dead_code()
     return rewriter.module()
@@ -229,14 +235,23 @@ def _forward(joint: _JointGraph, saved: Sequence[fx.Node]) -> fx.GraphModule:
 class _BackwardBuilder:
     """Builds a backward. A value of the forward is recomputed just before its first use, to keep it short-lived."""
 
-    def __init__(self, joint: _JointGraph, saved: Sequence[fx.Node], positions: dict[fx.Node, int]) -> None:
+    def __init__(
+        self, joint: _JointGraph, saved: Sequence[fx.Node], positions: dict[fx.Node, int], channels_last: Container[int]
+    ) -> None:
         self._joint, self._graph = joint, fx.Graph()
         self._sizes = Sizes(functools.partial(_add_call, self._graph))
         self.extra_inputs: list[int] = []
         vals = {position: value(node) for node, position in positions.items()}
-        inputs = [self._input(f"saved_{i}", vals.get(i, value(node))) for i, node in enumerate(saved)]
-        self._copies: dict[fx.Node, Any] = {node: inputs[position] for node, position in positions.items()}
-        self._copies.update({node: self._input(node.name, value(node)) for node in joint.backward_inputs})
+        vals = {position: vals.get(position, value(node)) for position, node in enumerate(saved)}
+        inputs = [
+            self._input(f"saved_{i}", reordered_value(val, 1, -1) if i in channels_last else val)
+            for i, val in vals.items()
+        ]
+        self._copies: dict[fx.Node, Any] = {node: self._input(node.name, value(node)) for node in joint.backward_inputs}
+        inputs = [
+            reorder(self._graph, node, -1, 1, vals[i]) if i in channels_last else node for i, node in enumerate(inputs)
+        ]
+        self._copies.update({node: inputs[position] for node, position in positions.items()})
         self._own_inputs = {self._copies[node] for node in joint.backward_inputs}
         self._after_extras = self._copies[joint.backward_inputs[0]] if joint.backward_inputs else None
 
@@ -261,7 +276,9 @@ class _BackwardBuilder:
     def _result(self, node: fx.Node) -> fx.Node:
         """A gradient may be accumulated into in place, so it must not share memory with a saved value."""
         result = self._fetch(node)
-        if isinstance(value(node), torch.Tensor) and base(result).op != "call_function":
+        if isinstance(value(node), torch.Tensor) and (
+            base(result).op != "call_function" or is_reordering(base(result))
+        ):
             return result if base(result) in self._own_inputs else _copy_with_layout(self._graph, result)
         return result
 

@@ -4,6 +4,7 @@ from torch import fx
 
 from firesteel.core import events
 from firesteel.passes.attention import fold_attention_mask, group_queries
+from firesteel.passes.convolutions import split_convolution_gradients
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.folding import fold_constants, fold_uniform_operands
 from firesteel.passes.rules import (
@@ -18,7 +19,7 @@ from firesteel.passes.rules import (
 SWEEPS = (
     (drop_idle_views, merge_equal_calls),
     (fold_attention_mask,),
-    (group_queries,),
+    (group_queries, split_convolution_gradients),
     (fold_constants, decompose),
     (
         drop_idle_views,

@@ -21,6 +21,16 @@ def share_stack(builder: Builder) -> None:
     builder.store(builder.allocate(I8).to(I64), builder.symbol("firesteel_bounds"), BOUNDS_LAUNCHER)
 
 
+def share_memory(builder: Builder, start: IRValue, size: IRValue) -> None:
+    """Lets the rest of a checked launch use memory that it has allocated."""
+    if builder.target.checked:
+        table = builder.symbol("firesteel_bounds")
+        count = builder.load(I64, table, BOUNDS_COUNT)
+        for side, address in enumerate((start.to(I64), start.to(I64) + size)):
+            builder.store(address, table, 2 * count + BOUNDS_EXTENTS + side)
+        builder.store(count + 1, table, BOUNDS_COUNT)
+
+
 class CheckedModule(Module):
     def __init__(self, target: Target) -> None:
         super().__init__(target)

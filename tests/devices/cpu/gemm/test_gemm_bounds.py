@@ -41,7 +41,7 @@ def test_gemms_stay_within_their_tensors(name):
     inputs = [(torch.randn(shape) / 4).requires_grad_() for shape in shapes]
     compiled = firesteel.compile(function, fullgraph=True, options={"check_bounds": True})
     got, want = compiled(*inputs), function(*inputs)
-    assert set(firesteel.stats(compiled).library_ops) <= {"aten.convolution_backward.default"}
+    assert not firesteel.stats(compiled).library_ops
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
     if want.requires_grad:
         gradients = [torch.autograd.grad(result, inputs, want.detach()) for result in (got, want)]

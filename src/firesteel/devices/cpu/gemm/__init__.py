@@ -16,7 +16,7 @@ _BINDERS = {
     "matmul": matmul.bind,
     prepacking.NAME: prepacking.bind,
     "attention": attention.bind,
-    "convolution": convolution.bind,
+    **convolution.BINDERS,
 }
 
 
@@ -30,7 +30,9 @@ def match(node: fx.Node, target: Target, load: RunLoader) -> Match | None:
         case "block_scaled_gemm":
             return matmul.match_block_scaled(node)
         case "convolution":
-            return convolution.match(node)
+            return convolution.match(node, target)
+        case "convolution_backward":
+            return convolution.match_backward(node, target)
         case "attention" | "attention_backward":
             return attention.match(node, target)
     return None

@@ -78,7 +78,7 @@ def _fetch_ahead(builder: Builder, cursor: IRValue) -> None:
             builder.store(variable.get(), cursor, Lookahead._fields.index(name))
 
 
-def _pinned(tiling: Tiling, value: IRValue) -> IRValue:
+def pinned(tiling: Tiling, value: IRValue) -> IRValue:
     """The value, computed before any later load. Left alone, LLVM hoists loads until the sums spill."""
     if not tiling.fits_registers:
         return value
@@ -138,7 +138,7 @@ def _emit_tile(module: Module, tiling: Tiling, rows: int, width: int) -> str:
                     else:
                         left = builder.load(F32, starts[row], step).splat(lanes)
                     for right, total in zip(rights, totals[row]):
-                        total.set(_pinned(tiling, multiply_add(tiling, left, right, total.get())))
+                        total.set(pinned(tiling, multiply_add(tiling, left, right, total.get())))
 
         unrolled = block.depth & -UNROLL
         with builder.loop(0, unrolled, UNROLL) as depth:

@@ -1,0 +1,102 @@
+"""Puts together the call of each convolution routine from the generic parts."""
+
+import math
+
+from firesteel.core.code import EntryPoint
+from firesteel.core.ir import KernelLayout, Routine
+from firesteel.devices.cpu.gemm import fused, native
+from firesteel.devices.cpu.gemm.convolution import depthwise, direct, gradients, planning, prepacking, weights, winograd
+from firesteel.devices.cpu.gemm.convolution.geometry import Axis, Convolution, Geometry, Start
+from firesteel.devices.cpu.gemm.convolution.matching import FORWARD, GRADIENT, PREPACK
+from firesteel.devices.cpu.gemm.convolution.planning import LayerShape
+from firesteel.devices.cpu.gemm.convolution.tiles import tiles_for
+from firesteel.devices.cpu.gemm.native import RoutineCall, Slots, TensorArgument, compiled
+from firesteel.devices.cpu.gemm.tiling import Tiling
+
+
+def _geometry(shape: LayerShape, image: KernelLayout, result: KernelLayout) -> Geometry:
+    axes = []
+    options = shape.window, shape.strides, shape.paddings, shape.dilations
+    for axis in (Axis(*fields) for fields in zip(image.sizes[2:], result.sizes[2:], *options)):
+        reach = (axis.taps - 1) * axis.dilation
+        axes.append(
+            axis._replace(stride=1, padding=reach - axis.padding, spread=axis.stride) if shape.transposed else axis
+        )
+    images, pixels = image.sizes[0], [size for size in (image.sizes[0], *image.sizes[2:]) if isinstance(size, int)]
+    if len(pixels) > len(axes) and 0 not in pixels and all(axis == Axis(axis.size, axis.size) for axis in axes):
+        images, axes = 1, [Axis(math.prod(pixels), math.prod(pixels))]  # One long line is the cheapest to list.
+    axes = [Axis(), Axis(), *axes][-3:]
+    return Geometry(images, shape.groups, shape.channels, shape.filters, *axes)
+
+
+def _starts(routine: Routine) -> list[Start]:
+    return [Start(TensorArgument(n), layout.offset) for n, layout in enumerate(routine.operands + routine.results)]
+
+
+def _packer(shape: LayerShape, tiling: Tiling) -> EntryPoint:
+    return compiled(weights.emit_pack, tiling.target, tiling, shape.transposed)
+
+
+def _bind_forward(routine: Routine, tiling: Tiling) -> RoutineCall:
+    shape, target, (image, weight, *bias, result) = LayerShape(*routine.options), tiling.target, _starts(routine)
+    geometry = _geometry(shape, routine.operands[0], routine.results[0])
+    convolution = Convolution(geometry, image, weight, result, *bias)._replace(store=fused.store_of(routine, target))
+    if shape.is_depthwise:
+        function = compiled(depthwise.emit_depthwise, target, tiling, planning.strip_of(shape, tiling))
+        return RoutineCall(function, native.flatten(depthwise.Depthwise(convolution, int(shape.transposed))))
+    blocking, function = planning.direct_blocking(shape, tiling), compiled(direct.emit_direct, target, tiling)
+    record = direct.Direct(
+        convolution,
+        tiles_for(tiling, shape.filters),
+        pack=0 if shape.packed else _packer(shape, tiling),
+        tap_pitch=weights.tap_pitch(tiling, shape.channels),
+        merged=planning.merged_taps(shape),
+        block=blocking.filters,
+        chunk=blocking.chunk,
+        in_order=int(shape.packed or not shape.transposed),
+    )
+    if not planning.suits_winograd(shape, tiling):
+        return RoutineCall(function, native.flatten(record))
+    evaluate = 0 if planning.stores_evaluated(shape, tiling) else compiled(winograd.emit_evaluate, target, tiling)
+    faster = winograd.Winograd(record, function, evaluate, *planning.winograd_blocking(shape, tiling))
+    return RoutineCall(compiled(winograd.emit_winograd, target, tiling), native.flatten(faster))
+
+
+def _bind_prepack(routine: Routine, tiling: Tiling) -> RoutineCall:
+    shape, (weight, packed) = LayerShape(*routine.options), _starts(routine)
+    geometry = Geometry(1, shape.groups, shape.channels, shape.filters, Axis(), Axis(), Axis(taps=shape.taps))
+    record = prepacking.WeightPacking(
+        Convolution(geometry, Start(), weight, packed),
+        planning.packed_elements(shape, tiling),
+        _packer(shape, tiling),
+        weights.tap_pitch(tiling, shape.channels),
+    )
+    if planning.stores_evaluated(shape, tiling):
+        evaluate = compiled(winograd.emit_evaluate, tiling.target, tiling)
+        record = record._replace(evaluate=evaluate, block=planning.winograd_blocking(shape, tiling).filters)
+    return RoutineCall(compiled(prepacking.emit_prepack, tiling.target, tiling), native.flatten(record))
+
+
+def _bind_gradient(routine: Routine, tiling: Tiling) -> RoutineCall:
+    shape, target, (image, grad, weight) = LayerShape(*routine.options), tiling.target, _starts(routine)
+    common = (
+        Convolution(_geometry(shape, *routine.operands), image, weight, grad),
+        compiled(weights.emit_unpack, target),
+    )
+    if shape.is_depthwise:
+        record = gradients.WeightGradient(*common, 1, shape.groups, gradients.DEPTHWISE_BLOCK, 1, 0)
+        function = compiled(gradients.emit_depthwise, target, tiling, planning.strip_of(shape, tiling))
+        return RoutineCall(function, native.flatten(record))
+    sizes, tiles = (shape.groups, shape.filters), tiles_for(tiling, shape.filters, tiling.lanes)
+    record = gradients.WeightGradient(
+        *common, *sizes, *planning.gradient_blocking(shape, tiling), tiles, planning.merged_taps(shape)
+    )
+    call = RoutineCall(compiled(gradients.emit_direct, target, tiling), native.flatten(record))
+    if not planning.suits_winograd(shape, tiling):
+        return call
+    blocking, fallback = planning.winograd_gradient_blocking(shape, tiling), Slots(tuple(call.arguments))
+    record = gradients.WeightGradient(*common, *sizes, *blocking, tiles, 1, call.routine, fallback)
+    return RoutineCall(compiled(gradients.emit_winograd, target, tiling), native.flatten(record))
+
+
+BINDERS = {FORWARD: _bind_forward, PREPACK: _bind_prepack, GRADIENT: _bind_gradient}

@@ -1,0 +1,83 @@
+"""Convolutions with what surrounds them, through the whole compiler."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sweeps import convolutions
+from torch import nn
+
+import firesteel
+
+
+def kernels_of(compiled):
+    stats = firesteel.stats(compiled)
+    assert not stats.library_ops
+    return stats.kernels
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_random_chains_with_every_access_checked(seed):
+    assert convolutions.compare(seed, check_bounds=True)
+
+
+def test_padding_with_zeros_takes_no_kernel():
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 16, 9, 8).to(memory_format=torch.channels_last), torch.randn(16, 16, 3, 3)
+
+    def padded(x, weight, value):
+        return F.conv2d(F.pad(x, (0, 1, 2, 0), value=value), weight, stride=2, padding=(1, 0))
+
+    counts = []
+    for value in (0.0, 1.0):
+        compiled = firesteel.compile(padded, fullgraph=True)
+        torch.testing.assert_close(compiled(x, weight, value), padded(x, weight, value), atol=1e-4, rtol=1e-4)
+        counts.append(kernels_of(compiled))
+    assert counts[0] == 1 < counts[1]
+
+
+def test_saved_activations_stay_channels_last():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 24, 3), nn.BatchNorm2d(24), nn.SiLU(), nn.Conv2d(24, 16, 3), nn.Flatten())
+    eager, x = copy.deepcopy(model), torch.randn(2, 3, 9, 11)
+    compiled, shapes = firesteel.compile(model, fullgraph=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append(each.shape) or each, lambda each: each):
+        result = compiled(x)
+    assert (2, 7, 9, 24) in shapes and (2, 24, 7, 9) not in shapes
+    for network, y in ((model, result), (eager, eager(x))):
+        # The first is another backward than the one that the forward was split from.
+        network.only = torch.autograd.grad(y.square().sum(), network[3].weight, retain_graph=True)
+        y.square().sum().backward()
+    assert kernels_of(compiled)
+    torch.testing.assert_close(
+        *[[each.only, [p.grad for p in each.parameters()]] for each in (model, eager)], atol=2e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("freeze", [False, True])
+def test_narrow_floats_round_once(dtype, freeze):
+    torch.manual_seed(0)
+    model, x = nn.Conv2d(5, 24, 3, 2).to(dtype), torch.randn(2, 5, 9, 11).to(dtype)
+    exact, compiled = (
+        copy.deepcopy(model).double(),
+        firesteel.compile(model, fullgraph=True, options={"freeze": freeze}),
+    )
+    with torch.set_grad_enabled(not freeze):
+        got, want = [compiled(x)], [exact(x.double())]
+    if not freeze:
+        got += torch.autograd.grad(got[0], model.weight, got[0].detach())
+        want += torch.autograd.grad(want[0], exact.weight, got[0].detach().double())
+    assert firesteel.stats(compiled).compilations == 1
+    torch.testing.assert_close(got, [each.to(dtype) for each in want], atol=1e-2, rtol=2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(6), nn.GroupNorm(2, 6)])
+def test_a_norm_is_accurate_far_from_zero(norm):
+    torch.manual_seed(0)
+    x = torch.randn(4, 6, 30, 30) + 1000
+    compiled = firesteel.compile(norm, fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), copy.deepcopy(norm).double()(x.double()).float(), atol=1e-4, rtol=0)
+    assert kernels_of(compiled)
