@@ -106,6 +106,11 @@ def test_the_class_shows_the_signatures_of_its_methods():
     assert inspect.signature(cls.generate) == inspect.signature(Translator.generate)
 
 
+def test_it_unwraps_as_pytorchs_does():
+    model = small_model()
+    assert compile(model)._orig_mod is model and not hasattr(model, "_orig_mod")
+
+
 def test_slices_and_new_instances():
     compiled, x = compile(small_model()), torch.randn(2, 8)
     for head in (compiled[:2], type(compiled)(*list(compiled)[:2])):

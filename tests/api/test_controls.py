@@ -42,8 +42,8 @@ def test_the_patch_is_undone_by_a_call_or_by_leaving_it():
 
 
 def test_every_argument_of_torch_compile_is_accepted():
-    theirs = list(inspect.signature(torch.compile).parameters.values())[1:]
-    assert firesteel.compile(probe, **{parameter.name: parameter.default for parameter in theirs})(x)[1]
+    theirs = list(inspect.signature(torch.compile).parameters.values())
+    assert firesteel.compile(**{parameter.name: parameter.default for parameter in theirs} | {"model": probe})(x)[1]
 
 
 def test_name_and_recompile_limit():

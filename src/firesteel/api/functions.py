@@ -28,6 +28,7 @@ def compile(
     recompile_limit: int | None = None,
     isolate_recompiles: bool = False,
     shapes_spec: object = None,
+    model: Callable[..., object] | None = None,
 ) -> Any:
     """Compile a function or module on its first call. With no function, return a decorator that does.
 
@@ -36,7 +37,12 @@ def compile(
     `fx.GraphModule` and example inputs and returns a callable. `disable=True` returns the argument as it is.
     `name` is what messages call the code. `recompile_limit` bounds the compilations of one resume point; each result
     counts its own, as `isolate_recompiles` asks. A `shapes_spec` is met by making all sizes symbolic.
+    `model` is `torch.compile`'s name for the first argument.
     """
+    if model is not None:
+        if fn_or_module is not None:
+            raise TypeError("compile was given two things to compile: leave out model=")
+        fn_or_module = model
     if dynamic is None and shapes_spec is not None:
         dynamic = True
     checked = Options.checked(fullgraph, dynamic, backend, mode, options, name, recompile_limit)

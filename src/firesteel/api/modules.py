@@ -70,6 +70,8 @@ class CompiledModule:
         """Also finds what the original's class has gained since, and the methods that a wrapper passes on."""
         if name in _SLOTS:
             raise AttributeError(name)
+        if name == "_orig_mod":  # Scripts written for `torch.compile` unwrap a module by this name.
+            return _original(self)
         found = getattr(_original(self), name)
         if type(found) is types.MethodType and _may_call_submodules(name):
             return types.MethodType(_forwarded(found.__func__, self._firesteel_submodules), found.__self__)
