@@ -86,6 +86,10 @@ soak: $(VENV) ## Run the leak tests at full length, and 1,000 random Python prog
 test-distributed: $(VENV) ## Run every float8 check on two ranks (`make test` runs a few)
 	FLOAT8_ALL_RANK_CHECKS=1 $(PY) -m pytest tests/float8/test_float8_distributed.py
 
+test-ecosystem: $(VENV) ## Install Lightning, diffusers and einops, test among them, and run the pretrained examples
+	$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[ecosystem]'
+	FIRESTEEL_TEST_ECOSYSTEM=1 $(PY) -m pytest tests/ecosystem $(ARGS)
+
 FINETUNE_RECIPES ?= float32 tensorwise delayed rowwise mxfp8 blockwise rowwise_with_gw_hp static
 FINETUNE_RESULTS ?= build/finetune.jsonl
 finetune: $(VENV) ## Fine-tune distilgpt2 for 200 steps in each float8 recipe

@@ -21,9 +21,8 @@ arguments = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 model = AutoModel.from_pretrained(arguments.model)
-passages = [
-    " ".join(re.findall(r"\w[\w,.]*", text)[:24]) for text in topics.values()
-]  # how each topic of Python's reference begins
+# How each topic of Python's language reference begins.
+passages = [" ".join(re.findall(r"\w[\w,.]*", text)[:24]) for text in topics.values()]
 texts = [arguments.question, *passages]
 tokenize = functools.partial(tokenizer, padding=True, truncation=True, return_tensors="pt")
 batches = [tokenize(texts[start : start + 16]) for start in range(0, len(texts), 16)]  # of several sizes

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from firesteel.core import ir
+from firesteel.core.graphs import OperatorUse
 from firesteel.core.loop_body.tensors import Buffer, View
 from firesteel.core.size import Size
 from firesteel.loops.device import Match
@@ -36,7 +37,7 @@ class RoutineStep:
     device: torch.device
     operands: list[View]
     results: list[View]
-    operator: str
+    operator: OperatorUse
     store: Nest | None = None
     loads: dict[int, Nest] = field(default_factory=dict)
 
@@ -51,8 +52,8 @@ class RoutineStep:
         return [view.buffer for view in self.results] + _accessed("store", self.store)
 
     @property
-    def operators(self) -> tuple[str, ...]:
-        before = [name for nest in self.loads.values() for name in nest.operators]
+    def operators(self) -> tuple[OperatorUse, ...]:
+        before = [use for nest in self.loads.values() for use in nest.operators]
         return tuple(dict.fromkeys([*before, self.operator, *(self.store.operators if self.store else ())]))
 
     def routine(self, scalars: "ScalarArguments") -> ir.Routine:

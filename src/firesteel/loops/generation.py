@@ -35,7 +35,7 @@ def generate(schedule: Schedule, find_device: DeviceFinder, check_bounds: bool =
         messages=schedule.messages,
         subgraphs=[generate(subgraph, find_device, check_bounds) for subgraph in schedule.subgraphs],
         kernels=[
-            graphs.KernelInfo(step.name, step.operators, functools.partial(devices[step.device].source, step.code))
+            graphs.KernelInfo.of(step.name, step.operators, functools.partial(devices[step.device].source, step.code))
             for step in steps
         ],
         library_ops=schedule.library_ops,

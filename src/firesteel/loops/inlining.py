@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from firesteel.core.graphs import OperatorUse
 from firesteel.core.ir import ITEM_SIZES, MATH, Instruction
 from firesteel.core.loop_body.indexing import Index
 from firesteel.core.loop_body.program import Address, BodyBuilder
@@ -132,7 +133,7 @@ class _Expansion:
 
     def __init__(self, inlined: set[Buffer]) -> None:
         self.program = BodyBuilder()
-        self.operators: dict[str, None] = {}
+        self.operators: dict[OperatorUse, None] = {}
         self._inlined = inlined
         self._known: dict[tuple[Buffer, tuple[Index, ...], int | None], int] = {}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from firesteel.core.expressions import Operation
+from firesteel.core.graphs import OperatorUse
 from firesteel.core.ir import COMBINERS, ITEM_SIZES, Instruction
 from firesteel.core.layout import dense_strides
 from firesteel.core.loop_body.indexing import Index, Quotient, Variable, counters
@@ -29,7 +30,7 @@ class Nest(NamedTuple):
     inner: Variables
     ordered: Variables
     instructions: list[Instruction]
-    operators: tuple[str, ...]
+    operators: tuple[OperatorUse, ...]
 
 
 class _Chunks(NamedTuple):
@@ -91,7 +92,7 @@ def build_nests(group: FusionGroup, is_needed: Callable[[Buffer], bool], names: 
             program.add(op, dtype, (value,), Address(buffer, attr.index.substitute(each.mapping, numbers)))
         if buffer.simple:
             stored[buffer] = value
-    operators = tuple(dict.fromkeys(name for each in members for name in each.loop.operators))
+    operators = tuple(dict.fromkeys(use for each in members for use in each.loop.operators))
     if chunks is None:
         yield _nest(group.variables, inner, frozenset(members[0].loop.ordered), program, operators)
     else:
@@ -111,7 +112,7 @@ def _nest(
     inner: Variables,
     ordered: Variables,
     program: BodyBuilder,
-    operators: tuple[str, ...],
+    operators: tuple[OperatorUse, ...],
 ) -> Nest:
     by_stride = _by_stride(variables, program.instructions)
     outer_loops = _merge([variable for variable in by_stride if variable not in inner], ordered, program.instructions)

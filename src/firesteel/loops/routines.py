@@ -15,14 +15,12 @@ def prepare_operand(state: GraphState, site: Site, operand: Operand) -> View:
         return _laid_out(site, operand, state.values[operand.node])
     if operand in state.prepared:
         return state.prepared[operand]
-    own = Site(site.operator, site.device, (), state.names)
+    own = Site(site.operator, site.device, (), state.names, source=site.use.source)
     view = _laid_out(own, operand, state.values[operand.node])
     items: list[Item] = [*own.loops]
     if prepack := operand.prepack:
         source, view = view, own.allocate(prepack.dtype, (prepack.elements,))
-        items.append(
-            RoutineStep(Match(prepack.name, (), prepack.options), site.device, [source], [view], site.operator)
-        )
+        items.append(RoutineStep(Match(prepack.name, (), prepack.options), site.device, [source], [view], site.use))
     state.items += items
     state.once.update(items)
     state.prepared[operand] = view
@@ -55,7 +53,7 @@ def allocate_results(site: Site, match: Match) -> list[View]:
 
 def hand_over(state: GraphState, site: Site, results: list[View]) -> list[View]:
     """The results in eager's types, and with eager's strides if those can be seen."""
-    after, final = Site(site.operator, site.device, (), state.names), []
+    after, final = Site(site.operator, site.device, (), state.names, source=site.use.source), []
     for view, eager in zip(results, site.results):
         if view.dtype != eager.dtype or (site.pinned and view.buffer.relaid):
             copy = after.allocate(eager.dtype, view.sizes, eager.strides if site.pinned else view.strides)

@@ -6,6 +6,7 @@ may name earlier variables and the helpers of `runtime.support`.
 
 from typing import NamedTuple
 
+from firesteel.core.graphs import OperatorUse
 from firesteel.core.ir import Kernel, Routine
 
 
@@ -31,7 +32,7 @@ class NativeStep(NamedTuple):
     buffers: tuple[str, ...]
     offsets: tuple[int, ...]
     scalars: tuple[str, ...]
-    operators: tuple[str, ...]
+    operators: tuple[OperatorUse, ...]
 
 
 class PythonStep(NamedTuple):

@@ -9,6 +9,7 @@ from torch import fx
 
 from firesteel.core import ir
 from firesteel.core.emitter import tuple_text
+from firesteel.core.graphs import OperatorUse
 from firesteel.core.layout import is_dense, span
 from firesteel.core.loop_body.tensors import Buffer, Loop
 from firesteel.core.size import hint
@@ -33,7 +34,7 @@ class _Launch(NamedTuple):
     buffers: list[Buffer]
     starts: list[int]
     scalars: ScalarArguments
-    operators: tuple[str, ...]
+    operators: tuple[OperatorUse, ...]
 
 
 def schedule_graph(
@@ -136,7 +137,7 @@ def _kernel_launch(nest: Nest, host: bool) -> _Launch:
 
 
 def _native_step(launch: _Launch, buffers: Sequence[Buffer]) -> NativeStep:
-    words = list(dict.fromkeys(name.split(".")[1].strip("_") for name in launch.operators))
+    words = list(dict.fromkeys(use.name.split(".")[1].strip("_") for use in launch.operators))
     name, device = "_".join(words[-_OPERATORS_IN_NAME:]), str(buffers[0].device)
     names = tuple(buffer.name for buffer in buffers)
     offsets = tuple(start * ir.ITEM_SIZES[buffer.dtype] for start, buffer in zip(launch.starts, buffers))

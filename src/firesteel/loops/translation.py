@@ -89,7 +89,8 @@ class Translation(GraphState):
 
     def _site(self, node: fx.Node, tensors: Sequence[torch.Tensor], operands: Sequence[View] = ()) -> Site:
         results = [Layout(dtype_name(t.dtype), self.symbols.sizes(t), self.symbols.strides(t)) for t in tensors]
-        return Site(str(node.target), tensors[0].device, results, self.names, node in self._pinned, operands)
+        pinned, source = node in self._pinned, node.meta.get("source")
+        return Site(str(node.target), tensors[0].device, results, self.names, pinned, operands, source=source)
 
     def _private(self, node: fx.Node, view: View) -> View:
         """A copy of a tensor that must not be handed out, if the node leads to an output."""
@@ -201,7 +202,7 @@ class Translation(GraphState):
             body.check(holds, code)
             return holds
 
-        site = Site(str(node.target), view.buffer.device, (), self.names)
+        site = Site(str(node.target), view.buffer.device, (), self.names, source=node.meta.get("source"))
         self.verdicts.append(site.compute(verdict, site.allocate("bool", ())).buffer)
         self.items += site.loops
 
@@ -282,7 +283,7 @@ class Translation(GraphState):
     def _match(self, site: Site, match: Match) -> list[View]:
         operands = [prepare_operand(self, site, operand) for operand in match.operands]
         results = allocate_results(site, match)
-        step = RoutineStep(match, site.device, operands, results, site.operator)
+        step = RoutineStep(match, site.device, operands, results, site.use)
         self.items += site.loops
         if match.library:
             self.library_ops.add(site.operator)

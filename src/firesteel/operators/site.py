@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from firesteel.core.graphs import OperatorUse
 from firesteel.core.ir import COMBINERS
 from firesteel.core.layout import Layout, dense_strides, is_dense, same_strides, stride_order
 from firesteel.core.loop_body.indexing import ZERO, Index, counters
@@ -35,8 +36,9 @@ class Site:
         pinned: bool = False,
         operands: Sequence[View] = (),
         seed: View | None = None,
+        source: tuple[str, int] | None = None,
     ) -> None:
-        self.operator = operator
+        self.operator, self.use = operator, OperatorUse(operator, source)
         self.device = device
         self.results = results
         self.pinned = pinned
@@ -83,7 +85,7 @@ class Site:
         if 0 not in sizes:
             body = Body()
             run(body, position)
-            loop = Loop(variables, body.instructions, target, self.device, (self.operator,))
+            loop = Loop(variables, body.instructions, target, self.device, (self.use,))
             by_dim = dict(zip([dim for dim, size in enumerate(sizes) if size != 1], variables))
             loop.reduced = tuple(by_dim[dim] for dim in reduced if dim in by_dim)
             loop.ordered = tuple(by_dim[dim] for dim in ordered if dim in by_dim)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from firesteel.core.graphs import OperatorUse
 from firesteel.core.ir import ITEM_SIZES, Instruction
 from firesteel.core.layout import same_strides
 from firesteel.core.loop_body.indexing import ZERO, Index, Variable, combine, counters, unflatten
@@ -112,7 +113,7 @@ class Loop:
     instructions: list[Instruction]
     target: Buffer
     device: torch.device
-    operators: tuple[str, ...]
+    operators: tuple[OperatorUse, ...]
     reduced: tuple[Variable, ...] = ()
     ordered: tuple[Variable, ...] = ()
 

@@ -14,6 +14,7 @@ from firesteel.core.trees import leaves, mapped
 from firesteel.operators import lookup
 from firesteel.torch_private.fakes import LazyFakeMode
 from firesteel.tracing.recording.inference import Inference
+from firesteel.tracing.recording.sources import BackwardSources
 
 if TYPE_CHECKING:
     # A circle: symbols are nodes of the tape, which makes its `Symbols` on first use because that imports sympy.
@@ -54,7 +55,8 @@ class Node:
     def __init__(self, tape: "Tape", op: Any, args: Any, kwargs: Any, result: Any) -> None:
         self.op, self.args, self.kwargs, self.result = op, args, kwargs, result
         self.inputs: list[Node] = [a for a in leaves((args, kwargs)) if type(a) is Node]
-        self.block, self.serial, self.source = tape.block, tape.count, tape.source
+        self.block, self.serial = tape.block, tape.count
+        self.source = tape.backward_sources.find(tape.source) if tape.block.backward else tape.source
         self.recompute = tape.recomputing
         self.path = ""  # of a placeholder: a Python expression for its value, with the names of inputs in braces
         self.same_as: Node | None = None  # another node that stands for this one from now on
@@ -79,7 +81,8 @@ class Tape:
         self.inference = Inference(mode, lambda: self.symbols)
         self.top = self.block = TapeBlock(None)
         self.count = 0
-        self.source: tuple[str, int] | None = None
+        self._source: tuple[str, int] | None = None
+        self.backward_sources = BackwardSources()
         self.recomputing = 0  # in a checkpointed region, one more than the serial of its first node
         self.sealed = False  # whether the forward graph has been made, so that nothing can be added to it
         self.fallible: list[Node] = []  # operations that raise for some data, and so must run even if unused
@@ -88,6 +91,15 @@ class Tape:
         self.elements: dict[tuple[Node, int], Any] = {}  # numbers that have been read from vectors, by their index
         self._symbols: Symbols | None = None
         self._shared: dict[Any, Node] = {}
+
+    @property
+    def source(self) -> tuple[str, int] | None:
+        return self._source
+
+    @source.setter
+    def source(self, source: tuple[str, int] | None) -> None:
+        self._source = source
+        self.backward_sources.note(source, self.block.backward)
 
     @property
     def symbolic(self) -> bool:
