@@ -200,6 +200,29 @@ def test_pooling(layout):
     check(pooled, torch.randn(2, 3, 8, 9).contiguous(memory_format=layout))
 
 
+def test_pooling_in_three_dimensions():
+    def pooled(x):
+        window = [2, 3, 2], [2, 2, 1], [1, 1, 0]
+        best, places = aten.max_pool3d_with_indices(x, *window)
+        average = aten.avg_pool3d(x, *window, True, False)
+        back = aten.max_pool3d_with_indices_backward(best, x, *window, [1, 1, 1], False, places)
+        return best, places, back, average, aten.avg_pool3d_backward(average, x, *window, True, False, None)
+
+    check(pooled, torch.randn(2, 3, 5, 8, 4))
+
+
+@pytest.mark.parametrize("corners", [False, True])
+def test_linear_interpolation(corners):
+    def resized(x):
+        results = []
+        for size, scales in (([19, 4], [None, None]), ([7, 13], [None, 1.5])):
+            results.append(aten.upsample_bilinear2d(x, size, corners, *scales))
+            results.append(aten.upsample_bilinear2d_backward(results[-1], size, x.shape, corners, *scales))
+        return results
+
+    check(resized, torch.randn(2, 5, 7, 9).contiguous(memory_format=torch.channels_last))
+
+
 def test_fused_dropout_is_seeded_and_looks_random():
     x = torch.ones(256, 256)
     graph = trace(lambda x: (*aten.native_dropout(x, 0.25, True), aten.bernoulli.p(x, 0.75)), x)

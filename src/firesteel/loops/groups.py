@@ -84,13 +84,18 @@ class Member(NamedTuple):
         )
 
 
+def _steps(loads: Iterable[Address]) -> dict[Variable, int]:
+    """The strides of the widest load."""
+    widest = max((place.index for place in loads), key=coverage, default=Index({}))
+    return {atom: abs(hint(step)) for atom, step in widest.terms.items() if isinstance(atom, Variable)}
+
+
 def member(loop: Loop, rank: int, host: bool) -> Member:
     loads = tuple(loop.reads)
     reduced = frozenset(loop.reduced)
     deferred = down_columns = False
     if reduced and not loop.scans:
-        widest = max((place.index for place in loads), key=coverage, default=Index({}))
-        steps = {atom: abs(hint(step)) for atom, step in widest.terms.items() if isinstance(atom, Variable)}
+        steps = _steps(loads)
         down_columns = not reduced.isdisjoint(steps) and min(steps, key=steps.__getitem__) not in reduced
         row, rows = likely_size(reduced), likely_size(set(loop.variables) - reduced)
         few_rows, long_column = (_FEW_ROWS, _LONG_COLUMN) if host else (_FEW_ROWS_ON_GPU, _LONG_COLUMN_ON_GPU)
@@ -138,7 +143,7 @@ class FusionGroup:
             narrowest = min(deferred, key=lambda each: len(each.reduced))
             choices = [narrowest.reduced]
             if self.host and narrowest.down_columns and len(deferred) < len(self.members):
-                choices.insert(0, frozenset(self.variables) - narrowest.reduced)
+                choices.insert(0, self._columns(narrowest))
         for inner in choices:
             across = [each.reduced for each in deferred if not inner <= each.reduced]
             if not across:
@@ -149,10 +154,18 @@ class FusionGroup:
                     return Arrangement(inner, chunked)
         return None
 
+    def _columns(self, reduction: Member) -> Variables:
+        """The variables that a column reduction keeps, without those that lie further apart than its rows do."""
+        steps = _steps(reduction.loads)
+        row_step = min(steps[each] for each in reduction.reduced if each in steps)
+        return frozenset(
+            each for each in self.variables if each not in reduction.reduced and steps.get(each, 0) < row_step
+        )
+
     def _chunks(self, candidates: Variables, inner: Variables) -> tuple[Variable, int] | None:
         rows = likely_size(candidates)
-        for length in _ROWS_IN_CHUNK:
-            for variable in reversed(self.variables):
+        for variable in reversed(self.variables):
+            for length in _ROWS_IN_CHUNK:
                 if variable in candidates and 4 * length <= rows and divide_exactly(variable.extent, length):
                     return variable, length
         longest = max(

@@ -1,5 +1,6 @@
-"""Two-dimensional pooling and upsampling, with small windows written out."""
+"""Pooling in two and three dimensions, with small windows written out, and upsampling by repetition."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -7,11 +8,11 @@ from typing import Any, NamedTuple
 
 from firesteel.core.ir import BOUNDS_ERROR
 from firesteel.core.layout import dense_strides, stride_order
-from firesteel.core.loop_body.indexing import Index
+from firesteel.core.loop_body.indexing import Index, unflatten
 from firesteel.core.loop_body.program import CannotLower, Value, arithmetic_type, is_float
 from firesteel.core.loop_body.tensors import Body, View
 from firesteel.core.registry import define, lowering
-from firesteel.core.size import Size, divide_exactly
+from firesteel.core.size import Size, divide_exactly, product
 from firesteel.operators.indexing import checked, scatter
 from firesteel.operators.movement import within
 from firesteel.operators.reductions import mean
@@ -24,26 +25,35 @@ for _rank in (2, 3):
 define("max_pool2d_backward max_unpool2d max_unpool3d", integers="indices")
 
 
-_LARGEST_WINDOW = 25
+_LARGEST_WINDOW = 27
 
 
 class _Window(NamedTuple):
+    """It covers the last `rank` dimensions."""
+
     size: Sequence[int]
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
 
-    def corner(self, at: Position, axis: int) -> Index:
-        return at[axis - 2] * self.stride[axis] - self.padding[axis]
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    def corner(self, at: Position) -> list[Index]:
+        return [own * stride - padding for own, stride, padding in zip(at[-self.rank :], self.stride, self.padding)]
 
     def taps(self, body: Body, x: View, at: Position, outside: float) -> Iterator[tuple[Size, Value]]:
-        """For each element of the window, how far into the plane it is from the corner, and its value."""
+        """For each element of the window, how far from the corner it is in row-major order, and its value."""
+        extents = x.sizes[-self.rank :]
         for steps in itertools.product(*map(range, self.size)):
-            down, across = (step * dilation for step, dilation in zip(steps, self.dilation))
-            row, column = self.corner(at, 0) + down, self.corner(at, 1) + across
-            mask = within(body, column, x.sizes[-1], within(body, row, x.sizes[-2]))
-            value = body.read(x, [*at[:-2], row, column], mask).to(arithmetic_type(x.dtype))
-            yield down * x.sizes[-1] + across, value if mask is None else mask.where(value, outside)
+            shifts = [step * dilation for step, dilation in zip(steps, self.dilation)]
+            position, mask = [own + shift for own, shift in zip(self.corner(at), shifts)], None
+            for own, extent in zip(position, extents):
+                mask = within(body, own, extent, mask)
+            value = body.read(x, [*at[: -self.rank], *position], mask).to(arithmetic_type(x.dtype))
+            distance = sum(shift * pitch for shift, pitch in zip(shifts, dense_strides(extents)))
+            yield distance, value if mask is None else mask.where(value, outside)
 
     def divide(
         self, total: Value, x: View, at: Position, ceil_mode: bool, count_padding: bool, divisor: int | None
@@ -51,38 +61,43 @@ class _Window(NamedTuple):
         """By the number of elements that an average at this position counts."""
         if divisor is not None:
             return total / divisor
-        if not ceil_mode and (count_padding or self.padding == [0, 0]):
+        if not ceil_mode and (count_padding or not any(self.padding)):
             return total / math.prod(self.size)
         lengths = []
-        for axis in range(2):
-            margin = self.padding[axis] if count_padding else 0
-            start = total.program.index(self.corner(at, axis)).to("int32")
-            end = (start + self.size[axis]).apply("min", x.sizes[axis - 2] + margin)
-            lengths.append(end - start.apply("max", -margin))
-        return total / (lengths[0] * lengths[1]).to(total.dtype)
+        for corner, size, padding, extent in zip(self.corner(at), self.size, self.padding, x.sizes[-self.rank :]):
+            margin, start = padding if count_padding else 0, total.program.index(corner).to("int32")
+            lengths.append((start + size).apply("min", extent + margin) - start.apply("max", -margin))
+        return total / math.prod(lengths[1:], start=lengths[0]).to(total.dtype)
 
 
-def _window(x: View, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Window:
-    pairs = [
-        [part] * 2 if isinstance(part, int) else [part[0], part[-1]]
+def _window(rank: int, x: View, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Window:
+    parts = [
+        [part] * rank if isinstance(part, int) else (list(part) * rank)[:rank]
         for part in (size, stride or size, padding, dilation)
     ]
-    if not is_float(x.dtype) or not all(isinstance(number, int) for pair in pairs for number in pair):
+    if not is_float(x.dtype) or not all(isinstance(number, int) for part in parts for number in part):
         raise CannotLower
-    if math.prod(pairs[0]) > _LARGEST_WINDOW:
+    if math.prod(parts[0]) > _LARGEST_WINDOW:
         raise CannotLower
-    return _Window(*pairs)
+    return _Window(*parts)
 
 
-@lowering("max_pool2d_with_indices")
 def _max_pool(
-    site: Site, x: View, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    rank: int,
+    site: Site,
+    x: View,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
 ) -> tuple[View, View]:
-    window = _window(x, size, stride, padding, dilation)
-    if window.dilation != [1, 1] and window.padding != [0, 0]:
+    window = _window(rank, x, size, stride, padding, dilation)
+    if max(window.dilation) > 1 and any(window.padding):
         raise CannotLower  # A window may then hold nothing but padding.
-    width = x.sizes[-1]
-    counter = "int32" if isinstance(width, int) and width * window.size[0] * window.dilation[0] < 2**31 else "int64"
+    pitches = dense_strides(x.sizes[-rank:])
+    reach = pitches[0] * window.size[0] * window.dilation[0]
+    counter = "int32" if isinstance(reach, int) and reach < 2**31 else "int64"
 
     def search(body: Body, at: Position) -> tuple[Value, Value]:
         best, found = body.scalar(-math.inf, arithmetic_type(x.dtype)), body.scalar(-1, counter)
@@ -92,28 +107,27 @@ def _max_pool(
         return best, found
 
     def place(body: Body, at: Position) -> Value:
-        found = search(body, at)[1]
-        row, column = (body.index(window.corner(at, axis)) for axis in range(2))
-        first_inside = row.apply("max", 0) * width + column.apply("max", 0)
-        return (found < 0).where(first_inside, row * width + column + found.to("int64"))
+        found, first_inside = search(body, at)[1], body.scalar(0, "int64")
+        winner = found.to("int64")
+        for corner, pitch in zip(map(body.index, window.corner(at)), pitches):
+            first_inside, winner = first_inside + corner.apply("max", 0) * pitch, winner + corner * pitch
+        return (found < 0).where(first_inside, winner)
 
     return site.compute(lambda body, at: search(body, at)[0]), site.compute(place, site.output(1))
 
 
-@lowering("max_pool2d_with_indices_backward")
-def _max_pool_backward(site: Site, grad: View, x: View, *options: Any) -> View:
-    height, width = x.sizes[-2:]
+def _max_pool_backward(rank: int, site: Site, grad: View, x: View, *options: Any) -> View:
+    extents = x.sizes[-rank:]
 
     def locate(body: Body, at: Position) -> Position:
-        flat = checked(body.read(options[-1], at), height * width, BOUNDS_ERROR)
-        return [*at[:-2], flat // width, flat % width]
+        flat = checked(body.read(options[-1], at), product(extents), BOUNDS_ERROR)
+        return [*at[:-rank], *unflatten(flat, extents, dense_strides(extents))]
 
-    rank = len(x.sizes)
-    return scatter(site, 0, grad.sizes, locate, [rank - 2, rank - 1], grad, accumulate=True)
+    return scatter(site, 0, grad.sizes, locate, range(len(x.sizes))[-rank:], grad, accumulate=True)
 
 
-@lowering("avg_pool2d")
 def _average_pool(
+    rank: int,
     site: Site,
     x: View,
     size: Any,
@@ -123,7 +137,7 @@ def _average_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> View:
-    window = _window(x, size, stride, padding)
+    window = _window(rank, x, size, stride, padding)
 
     def element(body: Body, at: Position) -> Value:
         total = sum((value for _, value in window.taps(body, x, at, 0)), body.scalar(0, arithmetic_type(x.dtype)))
@@ -132,23 +146,22 @@ def _average_pool(
     return site.compute(element)
 
 
-@lowering("avg_pool2d_backward")
 def _average_pool_backward(
-    site: Site, grad: View, x: View, size: Any, stride: Any, padding: Any, *counting: Any
+    rank: int, site: Site, grad: View, x: View, size: Any, stride: Any, padding: Any, *counting: Any
 ) -> View:
     """Each element gathers from the windows that cover it."""
-    window, wide = _window(x, size, stride, padding), arithmetic_type(x.dtype)
+    window, wide = _window(rank, x, size, stride, padding), arithmetic_type(x.dtype)
     shares = site.allocate(wide, grad.sizes, dense_strides(grad.sizes, stride_order(site.output().strides)))
     site.compute(lambda body, at: window.divide(body.read(grad, at).to(wide), x, at, *counting), shares)
 
     def element(body: Body, at: Position) -> Value:
         total = body.scalar(0, wide)
         for backs in itertools.product(*[range(-(-size // step)) for size, step in zip(window.size, window.stride)]):
-            source, mask = list(at[:-2]), None
+            source, mask = list(at[:-rank]), None
             for axis, back in enumerate(backs):
-                padded, step = at[axis - 2] + window.padding[axis], window.stride[axis]
+                padded, step = at[axis - rank] + window.padding[axis], window.stride[axis]
                 source.append(padded // step - back)
-                mask = within(body, source[-1], grad.sizes[axis - 2], mask)
+                mask = within(body, source[-1], grad.sizes[axis - rank], mask)
                 if (back + 1) * step > window.size[axis]:
                     mask = within(body, padded % step + back * step, window.size[axis], mask)
             value = body.read(shares, source, mask)
@@ -156,6 +169,13 @@ def _average_pool_backward(
         return total
 
     return site.compute(element)
+
+
+for _rank in (2, 3):
+    lowering(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
+    lowering(f"max_pool{_rank}d_with_indices_backward")(functools.partial(_max_pool_backward, _rank))
+    lowering(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
+    lowering(f"avg_pool{_rank}d_backward")(functools.partial(_average_pool_backward, _rank))
 
 
 def _tile(fine: Sequence[Size], coarse: Sequence[Size]) -> tuple[Size, Size]:

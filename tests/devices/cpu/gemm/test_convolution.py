@@ -88,6 +88,12 @@ def test_winograd(tiling):
         check_with_gradients(case, tiling_name=tiling)
 
 
+def test_winograd_with_ragged_channels_and_in_three_dimensions():
+    check_with_gradients(winograd_case((2, 101, 11, 14), 21, (3, 3), 1, 1), symbolic=True)
+    check_with_gradients(winograd_case((2, 19, 5, 8, 11), 35, (3, 3, 3), 1, 1))
+    check_with_gradients(winograd_case((1, 48, 7, 8, 8), 16, (2, 3, 3), (2, 1, 1), 1, (2, 1, 1)))
+
+
 def test_winograd_keeps_what_is_not_finite_in_its_place():
     case = winograd_case((1, 32, 20, 20), 32, (3, 3), 1, 1)
     case[0][0, 3, 5, 6], case[0][0, 1, 19, 19] = math.inf, math.nan

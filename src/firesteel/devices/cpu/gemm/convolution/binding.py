@@ -12,6 +12,7 @@ from firesteel.devices.cpu.gemm.convolution.planning import LayerShape
 from firesteel.devices.cpu.gemm.convolution.tiles import tiles_for
 from firesteel.devices.cpu.gemm.native import RoutineCall, Slots, TensorArgument, compiled
 from firesteel.devices.cpu.gemm.tiling import Tiling
+from firesteel.devices.cpu.values import round_up
 
 
 def _geometry(shape: LayerShape, image: KernelLayout, result: KernelLayout) -> Geometry:
@@ -19,9 +20,8 @@ def _geometry(shape: LayerShape, image: KernelLayout, result: KernelLayout) -> G
     options = shape.window, shape.strides, shape.paddings, shape.dilations
     for axis in (Axis(*fields) for fields in zip(image.sizes[2:], result.sizes[2:], *options)):
         reach = (axis.taps - 1) * axis.dilation
-        axes.append(
-            axis._replace(stride=1, padding=reach - axis.padding, spread=axis.stride) if shape.transposed else axis
-        )
+        spread = axis._replace(stride=1, padding=reach - axis.padding, spread=axis.stride)
+        axes.append(spread if shape.transposed else axis)
     images, pixels = image.sizes[0], [size for size in (image.sizes[0], *image.sizes[2:]) if isinstance(size, int)]
     if len(pixels) > len(axes) and 0 not in pixels and all(axis == Axis(axis.size, axis.size) for axis in axes):
         images, axes = 1, [Axis(math.prod(pixels), math.prod(pixels))]  # One long line is the cheapest to list.
@@ -52,14 +52,16 @@ def _bind_forward(routine: Routine, tiling: Tiling) -> RoutineCall:
         tap_pitch=weights.tap_pitch(tiling, shape.channels),
         merged=planning.merged_taps(shape),
         block=blocking.filters,
+        groups=planning.groups_in_block(shape, tiling),
         chunk=blocking.chunk,
         in_order=int(shape.packed or not shape.transposed),
     )
     if not planning.suits_winograd(shape, tiling):
         return RoutineCall(function, native.flatten(record))
     evaluate = 0 if planning.stores_evaluated(shape, tiling) else compiled(winograd.emit_evaluate, target, tiling)
-    faster = winograd.Winograd(record, function, evaluate, *planning.winograd_blocking(shape, tiling))
-    return RoutineCall(compiled(winograd.emit_winograd, target, tiling), native.flatten(faster))
+    tiles, ragged = tiles_for(tiling, round_up(shape.filters, tiling.lanes)), planning.is_ragged(shape, tiling)
+    faster = winograd.Winograd(record, function, tiles, evaluate, *planning.winograd_blocking(shape, tiling))
+    return RoutineCall(compiled(winograd.emit_winograd, target, tiling, ragged), native.flatten(faster))
 
 
 def _bind_prepack(routine: Routine, tiling: Tiling) -> RoutineCall:
@@ -79,24 +81,22 @@ def _bind_prepack(routine: Routine, tiling: Tiling) -> RoutineCall:
 
 def _bind_gradient(routine: Routine, tiling: Tiling) -> RoutineCall:
     shape, target, (image, grad, weight) = LayerShape(*routine.options), tiling.target, _starts(routine)
-    common = (
-        Convolution(_geometry(shape, *routine.operands), image, weight, grad),
-        compiled(weights.emit_unpack, target),
-    )
+    convolution = Convolution(_geometry(shape, *routine.operands), image, weight, grad)
+    common = convolution, compiled(weights.emit_unpack, target)
     if shape.is_depthwise:
         record = gradients.WeightGradient(*common, 1, shape.groups, gradients.DEPTHWISE_BLOCK, 1, 0)
         function = compiled(gradients.emit_depthwise, target, tiling, planning.strip_of(shape, tiling))
         return RoutineCall(function, native.flatten(record))
-    sizes, tiles = (shape.groups, shape.filters), tiles_for(tiling, shape.filters, tiling.lanes)
-    record = gradients.WeightGradient(
-        *common, *sizes, *planning.gradient_blocking(shape, tiling), tiles, planning.merged_taps(shape)
-    )
+    sizes, tiles = (shape.groups, shape.filters), tiles_for(tiling, round_up(shape.filters, tiling.lanes), tiling.lanes)
+    blocking = planning.gradient_blocking(shape, tiling)
+    record = gradients.WeightGradient(*common, *sizes, *blocking, tiles, planning.merged_taps(shape))
     call = RoutineCall(compiled(gradients.emit_direct, target, tiling), native.flatten(record))
     if not planning.suits_winograd(shape, tiling):
         return call
     blocking, fallback = planning.winograd_gradient_blocking(shape, tiling), Slots(tuple(call.arguments))
     record = gradients.WeightGradient(*common, *sizes, *blocking, tiles, 1, call.routine, fallback)
-    return RoutineCall(compiled(gradients.emit_winograd, target, tiling), native.flatten(record))
+    function = compiled(gradients.emit_winograd, target, tiling, planning.is_ragged(shape, tiling))
+    return RoutineCall(function, native.flatten(record))
 
 
 BINDERS = {FORWARD: _bind_forward, PREPACK: _bind_prepack, GRADIENT: _bind_gradient}

@@ -1,4 +1,4 @@
-"""A convolution as an indirect GEMM. A task is a chunk of output pixels by a block of one group's filters."""
+"""A convolution as an indirect GEMM. A task is a chunk of output pixels by a block of filters."""
 
 from typing import NamedTuple
 
@@ -20,23 +20,23 @@ class Direct(NamedTuple):
     tap_pitch: Field
     merged: Field  # how many taps across are one run of memory
     block: Field  # filters, in whole panels
+    groups: Field  # in a block, which then has all their filters
     chunk: Field  # pixels
     in_order: Field  # whether the weights of one block follow those of the last in memory
 
 
 def _counts(direct: Direct, tiling: Tiling, threads: IRValue) -> tuple[IRValue, IRValue, IRValue]:
-    """The blocks in a group, the parts that the pixels are cut into, and the chunks in a part.
+    """The blocks, the parts that the pixels are cut into, and the chunks in a part.
 
     With a part each, workers all read the weights, and the same pixels stay with the same core from layer to layer.
     With one part they all read the image. The smaller of the two is the one to share.
     """
     builder, geometry = threads.builder, direct.convolution.geometry
     activations = 2 * geometry.pixels // threads * (geometry.channels + geometry.filters)
-    by_pixels = (activations > geometry.taps * geometry.channels * geometry.filters) & (
-        geometry.pixels >= threads * tiling.rows
-    )
-    parts = builder.select(by_pixels, threads, 1)
-    return ceil_div(geometry.filters, direct.block), parts, ceil_div(geometry.pixels, direct.chunk * parts)
+    weights_are_smaller = activations > geometry.taps * geometry.channels * geometry.filters
+    parts = builder.select(weights_are_smaller & (geometry.pixels >= threads * tiling.rows), threads, 1)
+    blocks = ceil_div(geometry.groups, direct.groups) * ceil_div(geometry.filters, direct.block)
+    return blocks, parts, ceil_div(geometry.pixels, direct.chunk * parts)
 
 
 def _emit_worker(builder: Builder, tiling: Tiling) -> None:
@@ -44,50 +44,53 @@ def _emit_worker(builder: Builder, tiling: Tiling) -> None:
     geometry, _, weight, _, bias, store = direct.convolution
     blocks, parts, chunks = _counts(direct, tiling, workers.count(builder))
     packs, held, strips = direct.pack.ne(0), workers.Held(builder), ceil_div(geometry.pixels, tiling.rows)
-    panel_pitch = geometry.taps * direct.tap_pitch
-    block_size = direct.block // tiling.columns * panel_pitch
+    panel_pitch, in_group = geometry.taps * direct.tap_pitch, ceil_div(geometry.filters, direct.block)
+    group_size = direct.block // tiling.columns * panel_pitch
     tables = AddressTables(builder, direct.convolution, direct.chunk, direct.merged)
-    own, *areas = native.scratch(builder, [builder.select(packs, block_size, 0), *tables.sizes])
+    own, *areas = native.scratch(builder, [builder.select(packs, direct.groups * group_size, 0), *tables.sizes])
     tables.place(areas)
     with workers.each_task(builder) as task:
-        part, block = task // chunks // (geometry.groups * blocks), task // chunks % (geometry.groups * blocks)
-        chunk = task % chunks
-        group, first_filter = block // blocks, block % blocks * direct.block
-        filters, column = builder.min(geometry.filters - first_filter, direct.block), group * geometry.filters
-        with builder.when(packs), held.unless(block):
-            weights.pack(
-                builder, direct.pack, own, direct.tap_pitch, group, first_filter, filters, 0, geometry.channels
-            )
-        panel = group * ceil_div(geometry.filters, tiling.columns) + first_filter // tiling.columns
-        packed = at(weight.address, ELEMENT, panel * panel_pitch)
+        part, block, chunk = task // chunks // blocks, task // chunks % blocks, task % chunks
+        first_group, first_filter = block // in_group * direct.groups, block % in_group * direct.block
+        groups = builder.min(geometry.groups - first_group, direct.groups)
+        filters = builder.min(geometry.filters - first_filter, direct.block)
+        first_column, columns = first_group * geometry.filters + first_filter, groups * filters
+        with builder.when(packs), held.unless(block), builder.loop(0, groups) as group:
+            panels, ranges = at(own, ELEMENT, group * group_size), (first_filter, filters, 0, geometry.channels)
+            weights.pack(builder, direct.pack, panels, direct.tap_pitch, first_group + group, *ranges)
+        panel = first_group * ceil_div(geometry.filters, tiling.columns) + first_filter // tiling.columns
+        packed = builder.select(packs, own, at(weight.address, ELEMENT, panel * panel_pitch))
         # Each chunk fetches its share of the next block's weights.
-        following = at(weight.address, ELEMENT, (column + first_filter + filters) * geometry.channels * geometry.taps)
-        following = builder.select(packs, following, at(packed, ELEMENT, block_size))
-        fetches = direct.in_order.ne(0) & (block + 1 < geometry.groups * blocks)
-        share = builder.select(fetches, ceil_div(block_size * ELEMENT, chunks), 0)
+        following = at(weight.address, ELEMENT, (first_column + columns) * geometry.channels * geometry.taps)
+        following = builder.select(packs, following, at(packed, ELEMENT, groups * group_size))
+        fetches = direct.in_order.ne(0) & (block + 1 < blocks)
+        share = builder.select(fetches, ceil_div(group_size * ELEMENT, chunks), 0)
 
         first, end = (strips * (part * chunks + chunk + n) // (parts * chunks) * tiling.rows for n in (0, 1))
         end = builder.min(end, geometry.pixels)
         with loops(builder, *(axis.spread for axis in geometry.axes)) as phase:
-            product = IndirectProduct(
-                rows=tables.fill(first, end, phase, direct.tap_pitch * ELEMENT),
-                columns=filters,
-                depth=geometry.channels * direct.merged,
-                sources=tables.sources,
-                source_shift=group * geometry.channels * ELEMENT,
-                weights=builder.select(packs, own, packed),
-                panel_pitch=panel_pitch,
-                targets=tables.targets,
-                target_shift=(column + first_filter) * ELEMENT,
-                bias=builder.select(bias.base.ne(0), bias.address + (column + first_filter) * ELEMENT, 0),
-                runs=tables.runs,
-                run_starts=tables.run_starts,
-                table_pitch=tables.pitch,
-                ahead=builder.select(fetches, at(following, share, chunk), tables.sources),
-                ahead_bytes=share,
-            )
-            tiles.multiply(builder, direct.tiles, product)
-        store.run(builder, 0, first, end - first, column + first_filter, filters)
+            rows = tables.fill(first, end, phase, direct.tap_pitch * ELEMENT)
+            with builder.loop(0, groups) as group:
+                column = (first_column + group * filters) * ELEMENT
+                product = IndirectProduct(
+                    rows=rows,
+                    columns=filters,
+                    depth=geometry.channels * direct.merged,
+                    sources=tables.sources,
+                    source_shift=(first_group + group) * geometry.channels * ELEMENT,
+                    weights=at(packed, ELEMENT, group * group_size),
+                    panel_pitch=panel_pitch,
+                    targets=tables.targets,
+                    target_shift=column,
+                    bias=builder.select(bias.base.ne(0), bias.address + column, 0),
+                    runs=tables.runs,
+                    run_starts=tables.run_starts,
+                    table_pitch=tables.pitch,
+                    ahead=builder.select(fetches, at(following, share, chunk * groups + group), tables.sources),
+                    ahead_bytes=share,
+                )
+                tiles.multiply(builder, direct.tiles, product)
+        store.run(builder, 0, first, end - first, first_column, columns)
 
 
 def emit_direct(module: Module, tiling: Tiling) -> None:
@@ -101,4 +104,4 @@ def emit_direct(module: Module, tiling: Tiling) -> None:
         work = builder.max(geometry.pixels, tiling.rows) * geometry.groups * geometry.filters * depth
         threads = workers.repaid_by(work)
         blocks, parts, chunks = _counts(direct, tiling, threads)
-        builder.ret(workers.run(builder, builder.arguments[0], geometry.groups * blocks * parts * chunks, threads))
+        builder.ret(workers.run(builder, builder.arguments[0], blocks * parts * chunks, threads))

@@ -101,10 +101,8 @@ class _DirectSummation(_Summation):
 
     def __init__(self, builder: Builder, tiling: Tiling, plan: WeightGradient) -> None:
         super().__init__(builder, tiling, plan)
-        self.tables, rows = (
-            AddressTables(builder, self.convolution, plan.chunk, plan.merged),
-            self.geometry.taps * plan.block_channels,
-        )
+        self.tables = AddressTables(builder, self.convolution, plan.chunk, plan.merged)
+        rows = self.geometry.taps * plan.block_channels
         self.column_pitch, self.panel_pitch = plan.chunk * tiling.lanes + PAD, plan.chunk * tiling.columns + PAD
         self.runs = self.geometry.taps // plan.merged
         self.run_pitch = ceil_div(plan.merged * plan.block_channels, tiling.lanes) * self.column_pitch
@@ -138,13 +136,13 @@ class _DirectSummation(_Summation):
             filter, channel = self.group * geometry.filters + self.filter, self.group * geometry.channels + self.channel
             self._pack(tables.targets, pixels, filter, self.filters, self.grads, self.tiling.columns)
             with builder.loop(0, self.runs) as run:
-                table, packed = (
-                    builder.offset(tables.sources, I64, run * tables.pitch),
-                    at(self.images, ELEMENT, run * self.run_pitch),
-                )
+                table = builder.offset(tables.sources, I64, run * tables.pitch)
+                packed = at(self.images, ELEMENT, run * self.run_pitch)
                 self._pack(table, pixels, channel, plan.merged * self.channels, packed, lanes)
             operands = self.sources, 0, self.grads, self.panel_pitch, self.targets, 0
-            product = IndirectProduct(geometry.taps * self.channels, self.filters, pixels, *operands, start - first)
+            product = IndirectProduct(
+                geometry.taps * self.channels, round_up(self.filters, lanes), pixels, *operands, start - first
+            )
             tiles.multiply(builder, plan.tiles, product._replace(**self._next_chunk(start + pixels)))
 
     def _next_chunk(self, start: IRValue) -> dict[str, IRValue]:
@@ -163,65 +161,80 @@ class _WinogradSummation(_Summation):
 
     @staticmethod
     def size(convolution: Convolution) -> tuple[IRValue, IRValue]:
-        patches = transforms.count_patches(convolution)
-        return patches, patches * POINTS * convolution.geometry.filters * convolution.geometry.channels
+        patches, geometry = transforms.count_patches(convolution), convolution.geometry
+        return patches, patches * POINTS * geometry.filters * geometry.channels * geometry.deep.taps
 
-    def __init__(self, builder: Builder, tiling: Tiling, plan: WeightGradient) -> None:
+    def __init__(self, builder: Builder, tiling: Tiling, plan: WeightGradient, ragged: bool) -> None:
         super().__init__(builder, tiling, plan)
-        rows, widest = plan.block_channels, builder.max(self.geometry.channels, self.geometry.filters)
-        self.column_pitch, self.panel_pitch = plan.chunk * tiling.lanes, plan.chunk * tiling.columns
+        self.ragged, self.squares = ragged, self.geometry.deep.taps
+        rows, widest = self.squares * plan.block_channels, builder.max(self.geometry.channels, self.geometry.filters)
         self.planes = plan.chunk * rows + PAD, plan.chunk * plan.block_filters + PAD, rows * plan.block_filters + PAD
         sizes = [*(POINTS * plane for plane in self.planes), rows * TAPS * TAPS * self.sums_pitch, 2 * rows, 2 * rows]
         areas = native.scratch(builder, [*sizes, widest])
         self.images, self.grads, self.products, self.sums, self.sources, self.targets, self.zeros = areas
         builder.clear(self.zeros, widest * ELEMENT)
-        with builder.loop(0, rows) as row:
-            place = row // tiling.lanes * self.column_pitch + row % tiling.lanes
-            builder.store(at(self.images, ELEMENT, place), self.sources, row)
-            builder.store(at(self.products, ELEMENT, row * plan.block_filters), self.targets, row)
         self.probe, self.held = transforms.FiniteProbe(builder), workers.Held(builder)
 
     def emit(self) -> None:
         super().emit()
         self.builder.ret(self.probe.status)
 
-    def _evaluate(self, start: IRValue, patches: IRValue, in_image: bool) -> None:
-        builder, lanes = self.builder, self.tiling.lanes
-        first, count, packed, width, plane = self.filter, self.filters, self.grads, self.tiling.columns, self.planes[1]
-        along, side = transforms.of_outputs, OUTPUTS
-        if in_image:
-            first, count, packed, width, plane = self.channel, self.channels, self.images, lanes, self.planes[0]
-            along, side = transforms.of_image, PATCH
-        with builder.loop(0, patches) as patch:
-            pixels = transforms.pixels_of(self.convolution, start + patch, in_image, self.zeros)
-            with builder.loop(0, count, lanes) as channel:
+    def _evaluate(self, start: IRValue, patches: IRValue, square: IRValue | None) -> None:
+        """The image at a tap of the first axis, in columns one vector wide, or else the gradient, in panels."""
+        first, total, packed, width, plane = self.filter, self.filters, self.grads, self.tiling.columns, self.planes[1]
+        along, side, pitch = transforms.of_outputs, OUTPUTS, self.geometry.result_pitch
+        if square is not None:
+            first, total, width, plane = self.channel, self.channels, self.tiling.lanes, self.planes[0]
+            along, side, pitch = transforms.of_image, PATCH, self.geometry.image_pitch
+            packed = at(self.images, ELEMENT, square * self.plan.block_channels * self.plan.chunk)
+        with self.builder.loop(0, patches) as patch:
+            pixels = transforms.pixels_of(self.convolution, start + patch, square, self.zeros)
+            for channel, count in transforms.each_vector(total, self.ragged):
                 place = ((channel >> width.bit_length() - 1) * self.plan.chunk + patch) * width + (channel & width - 1)
-                pitch = self.geometry.image_pitch if in_image else self.geometry.result_pitch
-                columns = transforms.columns_of(pixels, side, first + channel, pitch)
+                columns = transforms.columns_of(pixels, side, first + channel, count, pitch)
                 transforms.evaluate(along, columns, at(packed, ELEMENT, place), plane)
 
+    def _multiply(self, patches: IRValue, point: IRValue, accumulates: IRValue) -> None:
+        image_plane, grad_plane, product_plane = (plane * ELEMENT for plane in self.planes)
+        product = IndirectProduct(
+            rows=self.squares * self.channels,
+            columns=round_up(self.filters, self.tiling.lanes),
+            depth=patches,
+            sources=self.sources,
+            source_shift=point * image_plane,
+            weights=at(self.grads, grad_plane, point),
+            panel_pitch=self.plan.chunk * self.tiling.columns,
+            targets=self.targets,
+            target_shift=point * product_plane,
+            accumulates=accumulates,
+            ahead=at(self.grads, grad_plane, point + 1),
+            ahead_bytes=grad_plane,
+        )
+        tiles.multiply(self.builder, self.plan.tiles, product)
+
     def add_up(self, first: IRValue, end: IRValue) -> None:
-        builder, plan, (image_plane, grad_plane, product_plane) = self.builder, self.plan, self.planes
+        builder, plan, lanes = self.builder, self.plan, self.tiling.lanes
+        with loops(builder, self.squares, self.channels) as (square, channel):
+            row, place = (
+                square * self.channels + channel,
+                (square * plan.block_channels + (channel & -lanes)) * plan.chunk,
+            )
+            builder.store(at(self.images, ELEMENT, place + (channel & lanes - 1)), self.sources, row)
+            builder.store(
+                at(self.products, ELEMENT, (channel * self.squares + square) * plan.block_filters), self.targets, row
+            )
         with builder.loop(first, end, plan.chunk) as start:
             patches = builder.min(end - start, plan.chunk)
-            self._evaluate(start, patches, True)
+            with builder.loop(0, self.squares) as square:
+                self._evaluate(start, patches, square)
             with self.held.unless(start * plan.filters + self.filter):
-                self._evaluate(start, patches, False)
+                self._evaluate(start, patches, None)
             with builder.loop(0, POINTS) as point:
-                grads = at(self.grads, ELEMENT, point * grad_plane)
-                sources, targets = (
-                    (self.sources, point * image_plane * ELEMENT),
-                    (self.targets, point * product_plane * ELEMENT),
-                )
-                product = IndirectProduct(
-                    self.channels, self.filters, patches, *sources, grads, self.panel_pitch, *targets
-                )
-                ahead = {"ahead": at(grads, ELEMENT, grad_plane), "ahead_bytes": grad_plane * ELEMENT}
-                tiles.multiply(builder, plan.tiles, product._replace(accumulates=start - first, **ahead))
-        with builder.loop(0, self.channels) as channel, builder.loop(0, self.filters, self.tiling.lanes) as filter:
-            sums = at(self.sums, ELEMENT, channel * (TAPS * TAPS) * self.sums_pitch + filter)
-            products = at(self.products, ELEMENT, channel * plan.block_filters + filter)
-            for x, values in transforms.interpolate(transforms.to_filter, products, product_plane):
+                self._multiply(patches, point, start - first)
+        with builder.loop(0, self.channels * self.squares) as row, builder.loop(0, self.filters, lanes) as filter:
+            sums = at(self.sums, ELEMENT, row * (TAPS * TAPS) * self.sums_pitch + filter)
+            products = at(self.products, ELEMENT, row * plan.block_filters + filter)
+            for x, values in transforms.interpolate(transforms.to_filter, products, self.planes[2]):
                 self.probe.show(values)
                 for y, value in enumerate(values):
                     builder.store(value, sums, self.sums_pitch * (y * TAPS + x))
@@ -253,7 +266,7 @@ class _DepthwiseSummation(_Summation):
             builder.store(builder.load(F32[lanes], sums, last), sums, self.filters - lanes)  # the overlapping vector
 
 
-def _emit_routine(module: Module, tiling: Tiling, kind: type[_Summation], *options: Strip) -> None:
+def _emit_routine(module: Module, tiling: Tiling, kind: type[_Summation], *options: Strip | bool) -> None:
     with module.function(workers.WORKER, workers.PARAMETERS, STATUS, exported=False) as builder:
         kind(builder, tiling, native.read(builder, WeightGradient, builder.arguments[0]), *options).emit()
     with module.function(ENTRY, [PTR], STATUS) as builder:
@@ -298,8 +311,8 @@ def emit_direct(module: Module, tiling: Tiling) -> None:
     _emit_routine(module, tiling, _DirectSummation)
 
 
-def emit_winograd(module: Module, tiling: Tiling) -> None:
-    _emit_routine(module, tiling, _WinogradSummation)
+def emit_winograd(module: Module, tiling: Tiling, ragged: bool) -> None:
+    _emit_routine(module, tiling, _WinogradSummation, ragged)
 
 
 def emit_depthwise(module: Module, tiling: Tiling, strip: Strip) -> None:

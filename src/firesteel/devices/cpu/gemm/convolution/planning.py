@@ -39,8 +39,13 @@ class LayerShape(NamedTuple):
 
     @property
     def patches(self) -> int:
-        images, *sides = self.likely_outputs
-        return max(images * math.prod(ceil_div(side, OUTPUTS) for side in sides), 1)
+        *planes, height, width = self.likely_outputs
+        return max(math.prod(planes) * ceil_div(height, OUTPUTS) * ceil_div(width, OUTPUTS), 1)
+
+    @property
+    def depth(self) -> int:
+        """Of the GEMMs in Winograd's form."""
+        return self.channels * self.taps // TAPS**2
 
 
 class Blocking(NamedTuple):
@@ -67,40 +72,54 @@ def merged_taps(shape: LayerShape) -> int:
     return 1 if apart or shape.channels >= 16 else shape.window[-1]
 
 
+def groups_in_block(shape: LayerShape, tiling: Tiling) -> int:
+    """Small groups share a task, and with it the tables of addresses and the cache lines of the image."""
+    elements = shape.channels * shape.taps * round_up(shape.filters, tiling.columns)
+    return _share(shape.groups, min(tiling.block_elements // elements, 128 // shape.filters), 1)
+
+
 def direct_blocking(shape: LayerShape, tiling: Tiling) -> Blocking:
     """A block of filters stays in the second-level cache, and a chunk of its results, for the store, in the first."""
-    phases = math.prod(shape.strides) if shape.transposed else 1
+    phases, groups = math.prod(shape.strides) if shape.transposed else 1, groups_in_block(shape, tiling)
     pixels = ceil_div(math.prod(shape.likely_outputs), phases)
     filters = _share(shape.filters, tiling.block_elements // (shape.channels * shape.taps), tiling.columns)
-    chunk = _share(pixels, min(max(6144 // filters, 4 * tiling.rows), tiling.chunk), tiling.rows)
+    chunk = _share(pixels, min(max(6144 // (groups * filters), 4 * tiling.rows), tiling.chunk), tiling.rows)
     blocks = ceil_div(_ENOUGH_TASKS, shape.groups * ceil_div(max(pixels, 1), chunk))
-    if blocks > ceil_div(shape.filters, filters):
+    if groups == 1 and blocks > ceil_div(shape.filters, filters):
         filters = _share(shape.filters, shape.filters // blocks, tiling.columns)
     return Blocking(filters, shape.channels, chunk * phases)
 
 
 def suits_winograd(shape: LayerShape, tiling: Tiling) -> bool:
     """Whether it saves time, once the evaluation of patches and filters and the outputs past the edge are counted."""
-    if (shape.window, shape.strides, shape.dilations, shape.groups) != ((TAPS, TAPS), (1, 1), (1, 1), 1):
+    if (shape.window[-2:], shape.strides[-2:], shape.dilations[-2:]) != ((TAPS, TAPS), (1, 1), (1, 1)):
         return False
-    if any(count < 16 or count % tiling.lanes for count in (shape.channels, shape.filters)):
+    if shape.groups > 1 or min(shape.channels, shape.filters) < 16 or (shape.transposed and shape.strides[0] > 1):
         return False
-    transforms = 1 + 6 / shape.channels + 6 / shape.filters
+    transforms = 1 + 6 / shape.depth + 6 / shape.filters
     return POINTS * (max(shape.patches, 4) * transforms + 6) * 1.15 < TAPS**2 * math.prod(shape.likely_outputs)
+
+
+def is_ragged(shape: LayerShape, tiling: Tiling) -> bool:
+    return bool(shape.channels % tiling.lanes or shape.filters % tiling.lanes)
 
 
 def keeps_filters(shape: LayerShape) -> bool:
     """Whether a block's evaluated filters serve many chunks. If not, a slice of them is used while it is cached."""
-    small = POINTS * shape.channels * shape.filters <= _KEPT_FILTERS
+    small = POINTS * shape.depth * shape.filters <= _KEPT_FILTERS
     return shape.patches > _FEW_PATCHES or (shape.packed and small)
 
 
 def winograd_blocking(shape: LayerShape, tiling: Tiling) -> Blocking:
     if not keeps_filters(shape):
-        channels = _share(shape.channels, tiling.block_elements // (POINTS * tiling.columns), tiling.lanes)
+        channels = _share(
+            shape.channels,
+            tiling.block_elements * shape.channels // (POINTS * tiling.columns * shape.depth),
+            tiling.lanes,
+        )
         return Blocking(tiling.columns, channels, max(shape.patches, 4))
-    filters = _share(shape.filters, max(_KEPT_FILTERS // (POINTS * shape.channels), 64), tiling.columns)
-    strips = 3 if shape.channels + filters <= 128 else 4
+    filters = _share(shape.filters, max(_KEPT_FILTERS // (POINTS * shape.depth), 64), tiling.columns)
+    strips = 3 if shape.depth + filters <= 128 else 4
     chunks = round_up(ceil_div(shape.patches, strips * tiling.rows), 2)
     return Blocking(filters, shape.channels, max(ceil_div(shape.patches, chunks), 4))
 
@@ -115,23 +134,19 @@ def packed_elements(shape: LayerShape, tiling: Tiling) -> int:
     if not stores_evaluated(shape, tiling):
         return elements
     block = winograd_blocking(shape, tiling).filters
-    return elements + ceil_div(shape.filters, block) * POINTS * filter_plane(block, shape.channels)
+    return elements + ceil_div(shape.filters, block) * POINTS * filter_plane(block, shape.depth)
 
 
 def gradient_blocking(shape: LayerShape, tiling: Tiling) -> Blocking:
     """The sums and both packed operands share the second-level cache."""
-    merged = merged_taps(shape)
-    channels = (
-        min(_share(shape.channels, 288 // shape.taps, tiling.lanes), shape.channels) if merged == 1 else shape.channels
-    )
+    merged, channels = merged_taps(shape), shape.channels
+    if merged == 1:
+        channels = min(_share(channels, 288 // shape.taps, tiling.lanes), channels)
     columns = shape.taps // merged * round_up(merged * channels, tiling.lanes)
-    return Blocking(
-        _share(shape.filters, 128 if columns > 64 else 192, tiling.columns),
-        channels,
-        min(max(40_000 // columns, 32), 128),
-    )
+    filters = _share(shape.filters, 128 if columns > 64 else 192, tiling.columns)
+    return Blocking(filters, channels, min(max(40_000 // columns, 32), 128))
 
 
 def winograd_gradient_blocking(shape: LayerShape, tiling: Tiling) -> Blocking:
-    channels = _share(shape.channels, 32 if shape.patches <= 32 else 64, tiling.lanes)
+    channels = _share(shape.channels, 32 if shape.patches <= 32 or shape.depth > shape.channels else 64, tiling.lanes)
     return Blocking(_share(shape.filters, 64, tiling.columns), channels, min(max(shape.patches, 8), 32))

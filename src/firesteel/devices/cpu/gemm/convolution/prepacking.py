@@ -6,7 +6,7 @@ from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.convolution import weights
 from firesteel.devices.cpu.gemm.convolution.geometry import Convolution
-from firesteel.devices.cpu.gemm.convolution.transforms import POINTS
+from firesteel.devices.cpu.gemm.convolution.transforms import POINTS, TAPS
 from firesteel.devices.cpu.gemm.convolution.winograd import filter_plane
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, STATUS, Field, at
 from firesteel.devices.cpu.gemm.tiling import Tiling
@@ -38,6 +38,8 @@ def emit_prepack(module: Module, tiling: Tiling) -> None:
             filters = builder.min(geometry.filters - first, width)
             weights.pack(builder, pack, panel, tap_pitch, number // panels, first, filters, 0, channels)
             with builder.when(evaluate.ne(0)):
-                plane = filter_plane(block, channels)
-                place = panels * pitch + first // block * POINTS * plane + first % block * channels
-                native.invoke(builder, evaluate, panel, tap_pitch, at(packed, ELEMENT, place), plane, filters, channels)
+                squares = geometry.taps // (TAPS * TAPS)
+                plane = filter_plane(block, squares * channels)
+                place = panels * pitch + first // block * POINTS * plane + first % block * squares * channels
+                target = at(packed, ELEMENT, place)
+                native.invoke(builder, evaluate, panel, tap_pitch, target, plane, filters, channels, squares)

@@ -54,8 +54,8 @@ class _Call(NamedTuple):
 
 def tiles_for(tiling: Tiling, columns: int, step: int = 1) -> Tiles:
     """For blocks of whole panels out of so many `columns`, and sources whose elements lie `step` apart."""
-    width, ragged = ceil_div(columns % tiling.columns, tiling.lanes), columns % tiling.lanes > 0
-    edge = compiled(_emit_edge, tiling.target, tiling, step, width, ragged) if width else 0
+    rest = columns % tiling.columns
+    edge = compiled(_emit_edge, tiling.target, tiling, step, rest) if rest else 0
     return Tiles(compiled(_emit_multiply, tiling.target, tiling, step), edge)
 
 
@@ -69,7 +69,7 @@ def _emit_multiply(module: Module, tiling: Tiling, step: int) -> None:
     heights = range(tiling.rows, tiling.rows - 3, -1)
     for rows in heights:
         with module.function(f"strip{rows}", _PARAMETERS, exported=False) as builder:
-            _emit_strip(builder, tiling, step, rows, tiling.vectors, short=rows == heights[-1])
+            _emit_strip(builder, tiling, step, rows, tiling.columns, short=rows == heights[-1])
     with module.function(ENTRY, [PTR]) as builder:
         (slots,), whole_panels = builder.arguments, -tiling.columns
         product, edge, _ = native.read(builder, _Call, slots)
@@ -90,17 +90,24 @@ def _emit_multiply(module: Module, tiling: Tiling, step: int) -> None:
                 native.invoke(builder, edge, slots, row, rows, whole, product.columns)
 
 
-def _emit_edge(module: Module, tiling: Tiling, step: int, width: int, ragged: bool) -> None:
+def _emit_edge(module: Module, tiling: Tiling, step: int, columns: int) -> None:
     with module.function(ENTRY, _PARAMETERS) as builder:
-        _emit_strip(builder, tiling, step, tiling.rows, width, short=True, ragged=ragged)
+        _emit_strip(builder, tiling, step, tiling.rows, columns, short=True)
 
 
-def _emit_strip(
-    builder: Builder, tiling: Tiling, step: int, rows: int, width: int, short: bool, ragged: bool = False
-) -> None:
-    """Tiles of `rows` by `width` vectors, side by side. If `short`, there may be fewer rows, and the last repeats."""
+def _store_first(value: IRValue, address: IRValue, count: int) -> None:
+    """Before AVX-512, a few plain stores are much faster than a masked one."""
+    if count == value.type.lanes or "avx512f" in value.builder.target.features:
+        return vectors.store_first(value, address, count)
+    for piece in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
+        start = count & -2 * piece
+        value.builder.store(value.shuffle(range(start, start + piece)), address, start)
+
+
+def _emit_strip(builder: Builder, tiling: Tiling, step: int, rows: int, columns: int, short: bool) -> None:
+    """Tiles of `rows` by `columns`, side by side. If `short`, there may be fewer rows, and the last repeats."""
     slots, first_row, count, first_column, end_column = builder.arguments
-    lanes, vector = tiling.lanes, F32[tiling.lanes]
+    lanes, vector, width = tiling.lanes, F32[tiling.lanes], ceil_div(columns, tiling.lanes)
     places = [builder.min(count - 1, row) if short and row else row for row in range(rows)]
     read = functools.partial(native.read, builder, _Call, slots)  # Reading late keeps registers free for the loop.
 
@@ -151,7 +158,7 @@ def _emit_strip(
 
         product = read().product
         targets = addresses(product.targets, product.target_shift + column * ELEMENT)
-        counts = [end_column - column - n * lanes if ragged and n == width - 1 else None for n in range(width)]
+        counts = [min(columns - n * lanes, lanes) for n in range(width)]
         with builder.when(product.accumulates.ne(0)):
             for start, row_totals in zip(targets, totals):
                 for n, total in enumerate(row_totals):
@@ -165,4 +172,4 @@ def _emit_strip(
                     row_totals[n].set(row_totals[n].get() + bias)
         for start, row_totals in zip(targets, totals):
             for n, total in enumerate(row_totals):
-                vectors.store_first(total.get(), at(start, ELEMENT, n * lanes), counts[n])
+                _store_first(total.get(), at(start, ELEMENT, n * lanes), counts[n])

@@ -9,6 +9,7 @@ from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Builder
 from firesteel.devices.cpu.gemm.convolution.geometry import Convolution, is_within
 from firesteel.devices.cpu.gemm.native import ELEMENT, STATUS, at
+from firesteel.devices.cpu.gemm.packing import spans
 from firesteel.devices.cpu.values import F32, I64, PTR, Index, IRValue, ceil_div
 
 OUTPUTS, PATCH, TAPS = 4, 6, 3
@@ -86,38 +87,55 @@ def interpolate(along: Line, start: IRValue, plane: Index) -> Iterator[tuple[int
     return enumerate(map(along, zip(*rows)))
 
 
-def columns_of(table: IRValue, side: int, channel: IRValue, pitch: IRValue) -> Iterator[list[IRValue]]:
+def each_vector(channels: IRValue, ragged: bool) -> Iterator[tuple[IRValue, IRValue | None]]:
+    """As `spans`, but with no code for a last, partial vector unless the channels are `ragged`."""
+    builder = channels.builder
+    if ragged:
+        yield from spans(builder, channels, builder.target.lanes)
+        return
+    with builder.loop(0, channels, builder.target.lanes) as start:
+        yield start, None
+
+
+def columns_of(
+    table: IRValue, side: int, channel: IRValue, count: IRValue | None, pitch: IRValue
+) -> Iterator[list[IRValue]]:
     """Loads a vector from each pixel in a table of `pixels_of`, and fetches those that the next patch adds."""
     builder = table.builder
     for column in range(side):
         pixels = [at(builder.load(PTR, table, row * side + column), ELEMENT, channel) for row in range(side)]
         for pixel in pixels if column >= side - OUTPUTS else ():
             builder.prefetch(at(pixel, OUTPUTS, pitch))
-        yield [builder.load(F32[builder.target.lanes], pixel) for pixel in pixels]
+        yield [vectors.load_first(builder, F32[builder.target.lanes], pixel, count) for pixel in pixels]
 
 
 def count_patches(convolution: Convolution) -> IRValue:
-    images, *_, down, across = convolution.geometry
-    return images * ceil_div(down.outputs, OUTPUTS) * ceil_div(across.outputs, OUTPUTS)
+    images, *_, deep, down, across = convolution.geometry
+    return images * deep.outputs * ceil_div(down.outputs, OUTPUTS) * ceil_div(across.outputs, OUTPUTS)
 
 
 def corner(convolution: Convolution, patch: IRValue) -> tuple[IRValue, IRValue, IRValue]:
-    """A patch's image, and the row and column of its first output."""
+    """The plane of the result that a patch lies in, and the row and column of its first output."""
     down, across = (ceil_div(axis.outputs, OUTPUTS) for axis in convolution.geometry.axes[1:])
     return patch // across // down, patch // across % down * OUTPUTS, patch % across * OUTPUTS
 
 
-def pixels_of(convolution: Convolution, patch: IRValue, in_image: bool, elsewhere: IRValue) -> IRValue:
-    """A table of the addresses of a patch's pixels, in the image or the result. Those outside are `elsewhere`."""
+def pixels_of(convolution: Convolution, patch: IRValue, tap: IRValue | None, elsewhere: IRValue) -> IRValue:
+    """A table of the addresses of a patch's pixels: in the image at a tap of the first axis, or else in the result.
+
+    Those outside are `elsewhere`.
+    """
     builder, (geometry, image, _, result, *_) = patch.builder, convolution
-    (number, top, left), (_, down, across) = corner(convolution, patch), geometry.axes
+    (plane, top, left), (deep, down, across) = corner(convolution, patch), geometry.axes
     side, origin, pitch, height, width = OUTPUTS, result.address, geometry.result_pitch, down.outputs, across.outputs
-    if in_image:
-        side, origin, pitch, height, width = PATCH, image.address, geometry.image_pitch, down.size, across.size
+    if tap is not None:
+        z = plane % deep.outputs * deep.stride - deep.padding + tap * deep.dilation
+        side, origin, pitch, height = PATCH, image.address, geometry.image_pitch, down.size
+        plane, width = plane // deep.outputs * deep.size + z, is_within(z, deep.size).to(I64) * across.size
         top, left = top - down.padding, left - across.padding
     table = builder.allocate(I64, side * side)
     with builder.loop(0, side) as row:
-        start = origin + ((number * height + top + row) * width + left) * pitch
+        start = origin + ((plane * height + top + row) * width + left) * pitch
         limit = is_within(top + row, height).to(I64) * width
         for column in range(side):
             address = builder.select(is_within(left + column, limit), start + pitch * column, elsewhere.to(I64))
