@@ -82,6 +82,14 @@ def exp(x: IRValue) -> IRValue:
     return x.builder.muladd(fraction, first, first) * _power_of_two(exponent - half)
 
 
+def flushed_exp(x: IRValue) -> IRValue:
+    """A cheaper `exp` for a softmax's float32 `x`, which is below 88. It gives zero below -80, so never a subnormal."""
+    builder, rounder = x.builder, _ROUNDER + 127
+    shifted = builder.muladd(x, _LOG2_E, rounder)
+    rest = builder.muladd(shifted - rounder, -math.log(2), x)
+    return builder.select(x < -80.0, 0.0, _polynomial(rest, (1.0, 1.0, *_EXP)) * (shifted.bits << 23).view(F32))
+
+
 def _expm1(x: IRValue) -> IRValue:
     exponent, fraction = _reduce(_clamp(x, -20.0, 89.0), _EXPM1)
     half = _power_of_two(exponent, -1)

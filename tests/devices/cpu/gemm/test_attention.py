@@ -41,10 +41,15 @@ def test_masks(shape):
     check_both_ways(tensors, attn_mask=mask)
 
 
+@pytest.mark.parametrize("queries", [17, 24, 25, 33, 41])
+def test_a_causal_mask_and_an_added_one_at_each_width_of_the_last_panel(queries):
+    check(FORWARD, *inputs(queries, 140, 10), 0.0, True, attn_mask=torch.randn(queries, 140))
+
+
 def test_a_query_that_sees_nothing_gives_zeros():
-    mask = torch.zeros(10, 10)
+    mask = torch.zeros(30, 10)
     mask[3] = -math.inf
-    check_both_ways(inputs(10, 10, 8), attn_mask=mask)
+    check_both_ways(inputs(30, 10, 8), attn_mask=mask)
 
 
 def test_large_scores_do_not_overflow():

@@ -7,8 +7,10 @@ import torch
 from torch import fx
 
 from firesteel.core.ir import KernelLayout, Routine
+from firesteel.core.nodes import packet
 from firesteel.devices.cpu.gemm import attention_rows, native
-from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types, emit_attention
+from firesteel.devices.cpu.gemm.attention_forward import emit_forward
+from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types, emit_backward
 from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, broadcast_strides, dtype_of, packer
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
 from firesteel.devices.cpu.gemm.nodes import arguments_of, is_at_most, is_one, is_plain, same_sizes
@@ -16,6 +18,7 @@ from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Match, Operand
 
+_TRANSPOSES = (torch.ops.aten.transpose, torch.ops.aten.permute)
 _FORWARD = ("query", "key", "value"), ("output", "logsumexp")
 _BACKWARD = ("grad_output", "query", "key", "value", "output", "logsumexp"), ("grad_query", "grad_key", "grad_value")
 
@@ -45,7 +48,9 @@ def match(node: fx.Node, target: Target) -> Match | None:
         if not broadcasts or not same_sizes(added.shape[-1], full[-1]):
             return None
         operands.append(Operand(mask, unit=added.dim() - 1))
-    return Match("attention", tuple(operands), (backward, causal, scale))
+    # A reader that transposes the output is about to merge its heads.
+    merged = not backward and any(packet(user) in _TRANSPOSES for item in node.users for user in item.users)
+    return Match("attention", tuple(operands), (backward, causal, scale), orders=((0, 2, 1, 3),) if merged else ())
 
 
 def _is_constant(scale: object) -> bool:
@@ -85,10 +90,12 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
         return RoutineCall(routine_for_rows, native.flatten(Attention(*sizes, *constants, 0, Packers(), **tensors)))
     packers = Packers(
         left=packer(tiling, dtype, False, True),
-        right=packer(tiling, dtype, True, True),
-        left_transposed=packer(tiling, dtype, False, False) if backward else 0,
-        right_transposed=packer(tiling, dtype, True, False),
-        float_transposed=packer(tiling, torch.float32, False, False) if backward else 0,
+        right=packer(tiling, dtype, True, True) if backward else 0,
+        left_transposed=packer(tiling, dtype, False, False),
+        right_transposed=packer(tiling, dtype, True, False) if backward else 0,
+        float_transposed=packer(tiling, torch.float32, False, False),
+        mask_transposed=packer(tiling, types.mask, False, False) if types.mask and not backward else 0,
     )
-    record = Attention(*sizes, *constants, block_function(tiling), packers, **tensors)
-    return RoutineCall(compiled(emit_attention, tiling.target, tiling, types, backward), native.flatten(record))
+    record = Attention(*sizes, *constants, block_function(tiling) if backward else 0, packers, **tensors)
+    emit = emit_backward if backward else emit_forward
+    return RoutineCall(compiled(emit, tiling.target, tiling, types), native.flatten(record))

@@ -1,8 +1,7 @@
-"""Tiled attention, forward and backward, in float32 on the GEMM's packers and micro-kernels.
+"""What the attention routines share, and the backward, in float32 on the GEMM's packers and micro-kernels.
 
-Scores exist only for a chunk of queries by a block of keys at a time. Forward keeps a running maximum and sum for each
-query; backward recomputes the probabilities from the logarithm of that sum. Keys that a causal chunk cannot see are
-skipped.
+Scores exist only for a chunk of queries by a block of keys at a time. The backward recomputes the probabilities from
+the logarithm of each query's sum. Keys that a causal chunk cannot see are skipped.
 """
 
 import math
@@ -21,9 +20,6 @@ from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import F32, F64, I32, I64, PTR, Index, IRValue, ceil_div, round_up
 
 _KEYS = 256
-_QUERIES = 480
-_NEGLIGIBLE = -80.0
-"""Below this, an exponential is taken as zero, so that no subnormal number slows the GEMMs down."""
 
 
 Heads = Strided
@@ -38,6 +34,7 @@ class Packers(NamedTuple):
     left_transposed: Field = 0
     right_transposed: Field = 0
     float_transposed: Field = 0
+    mask_transposed: Field = 0
 
 
 class Attention(NamedTuple):
@@ -76,10 +73,6 @@ class _Rows(NamedTuple):
 
     def row(self, index: Index) -> IRValue:
         return at(self.start, ELEMENT, self.start.builder.value(index) * self.stride)
-
-
-def flushed_exp(value: IRValue) -> IRValue:
-    return value.builder.select(value < _NEGLIGIBLE, 0.0, maths.exp(value.builder.max(_NEGLIGIBLE, value)))
 
 
 class AttentionPass:
@@ -155,90 +148,6 @@ class AttentionPass:
         for column, count in spans(self.builder, self.problem.width, self.lanes):
             value = self.builder.load(F32[self.lanes], source, column) * factor
             store_floats(value, at(start, dtype.itemsize, column), dtype, count)
-
-
-class _ForwardPass(AttentionPass):
-    """A task is a range of one head's queries."""
-
-    def emit(self) -> None:
-        builder, problem, tiling = self.builder, self.problem, self.tiling
-        _, share, task = builder.arguments
-        ranges, heads = ceil_div(problem.queries, share), problem.batch * problem.heads
-        # The last queries see the most keys, so they go first.
-        first = (ranges - 1 - task // heads) * share
-        self.batch, self.head = task % heads // problem.heads, task % problem.heads
-        count, key_head, chunk = builder.min(problem.queries - first, share), self.head // self.group, 4 * tiling.rows
-        sizes = [share * self.stride] * 2 + [chunk * self.score_stride, self.wide_size, self.long_size, share, share]
-        queries, sums, scores, keys, values, self.maxima, self.totals = native.scratch(builder, sizes)
-        packed, outputs, products = (
-            _Rows(queries, self.stride),
-            _Rows(sums, self.stride),
-            _Rows(scores, self.score_stride),
-        )
-        self.pack("left", queries, self.stride, problem.query, self.head, first, count)
-        with builder.loop(0, count) as row:
-            builder.store(builder.const(F32, -math.inf), self.maxima, row)
-            builder.store(builder.const(F32, 0.0), self.totals, row)
-
-        builder.clear(sums, builder.select(problem.keys.eq(0), count * self.stride * ELEMENT, 0))
-        all_keys = self.visible(first + count - 1, builder.value(0), problem.keys)
-        with builder.loop(0, all_keys, self.block_keys) as first_key:
-            held = builder.min(all_keys - first_key, self.block_keys)
-            self.pack("right", keys, self.wide_pitch, problem.key, key_head, first_key, held)
-            self.pack("right_transposed", values, self.long_pitch, problem.value, key_head, first_key, held)
-            with builder.loop(0, count, chunk) as top:
-                rows = builder.min(count - top, chunk)
-                seen = self.visible(first + top + rows - 1, first_key, held)
-                with builder.when(seen > 0):
-                    left, result = _Rows(packed.row(top), self.stride), _Rows(outputs.row(top), self.stride)
-                    self.multiply(
-                        (rows, self.padded(seen), problem.width),
-                        left,
-                        (keys, tiling.columns, self.wide_pitch),
-                        products,
-                    )
-                    with builder.loop(0, rows) as row:
-                        self._soften(products.row(row), result.row(row), top + row, first + top + row, first_key, seen)
-                    right = values, tiling.columns, self.long_pitch
-                    self.multiply((rows, self.padded_width, seen), products, right, result, first_key.ne(0))
-
-        with builder.loop(0, count) as row:
-            # As in PyTorch, a query that is masked from every key gives zeros.
-            total, largest = builder.load(F32, self.totals, row), builder.load(F32, self.maxima, row)
-            total, largest = (
-                builder.select(total.eq(0.0), 1.0, total),
-                builder.select(largest.eq(-math.inf), 0.0, largest),
-            )
-            self.store_row(outputs.row(row), problem.output, self.head, first + row, 1.0 / total)
-            builder.store(
-                largest + maths.call("log", total),
-                self.address(problem.logsumexp, self.head, first + row, torch.float32),
-            )
-
-    def _soften(
-        self, products: IRValue, output: IRValue, row: IRValue, query: IRValue, first_key: IRValue, keys: IRValue
-    ) -> None:
-        """Turns a row of dot products into unnormalised probabilities, and rescales what came before to match."""
-        builder, vector = self.builder, F32[self.lanes]
-        before = builder.load(F32, self.maxima, row)
-        running, total = builder.variable(before, vector), builder.variable(0.0, vector)
-        for column, score in self.scores(products, query, first_key, keys, keys):
-            builder.store(score, products, column)
-            running.set(builder.max(score, running.get()))
-        largest = vectors.fold(running.get(), builder.max)
-        builder.store(largest, self.maxima, row)
-        shift = builder.select(largest.eq(-math.inf), 0.0, largest)
-        with builder.loop(0, keys, self.lanes) as column:
-            weight = flushed_exp(builder.load(vector, products, column) - shift)
-            builder.store(weight, products, column)
-            total.set(total.get() + weight)
-        earlier = builder.variable(0.0, F32)
-        with builder.when(first_key.ne(0)):
-            decay = flushed_exp((before - shift).splat(self.lanes))
-            earlier.set(builder.load(F32, self.totals, row) * decay.lane(0))
-            with builder.loop(0, self.problem.width, self.lanes) as column:
-                builder.store(builder.load(vector, output, column) * decay, output, column)
-        builder.store(earlier.get() + vectors.fold(total.get(), IRValue.__add__), self.totals, row)
 
 
 class _BackwardPass(AttentionPass):
@@ -332,15 +241,15 @@ class _BackwardPass(AttentionPass):
         mean_slope = vectors.fold(total.get(), IRValue.__add__)
         logsumexp = builder.load(F32, self.address(problem.logsumexp, self.head, query, torch.float32))
         for column, score in self.scores(weights, query, first_key, keys, columns):
-            weight = flushed_exp(score - logsumexp)
+            weight = maths.flushed_exp(score - logsumexp)
             builder.store(weight, weights, column)
             builder.store(weight * (builder.load(vector, slopes, column) - mean_slope) * self.scale, slopes, column)
 
 
-def emit_attention(module: Module, tiling: Tiling, types: Types, backward: bool) -> None:
+def emit_backward(module: Module, tiling: Tiling, types: Types) -> None:
     """A routine whose slots are an `Attention`."""
-    with module.function("task", [PTR, I64, I64], I32, exported=False) as builder:
-        (_BackwardPass if backward else _ForwardPass)(builder, tiling, types).emit()
+    with module.function("task", [PTR, I64], I32, exported=False) as builder:
+        _BackwardPass(builder, tiling, types).emit()
     with module.function(ENTRY, [PTR], I32) as builder:
         slots = builder.arguments[0]
         problem = native.read(builder, Attention, slots)
@@ -348,15 +257,4 @@ def emit_attention(module: Module, tiling: Tiling, types: Types, backward: bool)
         threads = native.threads_for(
             builder, heads * builder.max(problem.queries, 8) * problem.keys * problem.width * 4
         )
-        if backward:
-            builder.ret(native.run_tasks(builder, threads, problem.batch * problem.key_heads, "task", slots, 0))
-        else:
-            ranges = ceil_div(2 * threads - 1, builder.max(heads, 1))
-            share = even_share(
-                problem.queries,
-                builder.min(ceil_div(builder.max(problem.queries, 1), ranges), _QUERIES),
-                4 * tiling.rows,
-            )
-            builder.ret(
-                native.run_tasks(builder, threads, heads * ceil_div(problem.queries, share), "task", slots, share)
-            )
+        builder.ret(native.run_tasks(builder, threads, problem.batch * problem.key_heads, "task", slots))

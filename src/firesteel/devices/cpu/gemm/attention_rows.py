@@ -7,7 +7,7 @@ import torch
 from firesteel.devices.cpu import maths, vectors
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.gemm import native
-from firesteel.devices.cpu.gemm.attention_kernels import Attention, AttentionPass, Types, flushed_exp
+from firesteel.devices.cpu.gemm.attention_kernels import Attention, AttentionPass, Types
 from firesteel.devices.cpu.gemm.native import ENTRY, at
 from firesteel.devices.cpu.gemm.packing import load_floats, store_floats
 from firesteel.devices.cpu.gemm.tiling import Tiling
@@ -78,7 +78,7 @@ class _QueryPass(AttentionPass):
         largest = vectors.fold(running.get(), builder.max)
         shift = builder.select(largest.eq(-math.inf), 0.0, largest)
         with builder.loop(0, keys, self.lanes) as column:
-            weight = flushed_exp(builder.load(vector, products, column) - shift)
+            weight = maths.flushed_exp(builder.load(vector, products, column) - shift)
             builder.store(weight, products, column)
             total.set(total.get() + weight)
         return vectors.fold(total.get(), IRValue.__add__), shift
