@@ -23,7 +23,7 @@ class Halves(nn.Module):
     def forward(self, x, total):
         total.add_(1)
         if x.shape[0] % 2 == 0:
-            return x.view(2, -1)[1].exp().sort().values + x[-1] + x[:2].sum()
+            return x.view(2, -1)[1].exp().logcumsumexp(0) + x[-1] + x[:2].sum()
 
 
 EXAMPLE = torch.ones(8), torch.ones(3)
@@ -77,7 +77,7 @@ def test_a_model_takes_a_batch_and_a_length_of_one(tmp_path, export):
 def test_conditions_are_tested_before_anything_runs(halves):
     with torch.profiler.profile() as profile, pytest.raises(RuntimeError, match=r"assumed Eq\(Mod"):
         halves(torch.ones(7), torch.ones(3))
-    assert "aten::sort" not in [event.name for event in profile.events()]
+    assert "aten::_logcumsumexp" not in [event.name for event in profile.events()]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -29,7 +29,7 @@ class Net(nn.Module):
 
     def forward(self, ids, *, mask, scale):
         logits = self.head(self.norm(self.embed(ids)).tanh()) * mask[..., None] * scale
-        return {"best": logits.sort(-1).values[..., -1], "parts": Pair(logits.sum(), [logits, None])}
+        return {"best": logits.kthvalue(50).values, "parts": Pair(logits.sum(), [logits, None])}
 
 
 def net_inputs(length, batch=2):
@@ -79,8 +79,18 @@ def test_a_package_gives_eager_results_at_any_length(net_path, length):
 def test_a_package_is_machine_code_and_shared_weights_are_stored_once(net_path):
     with zipfile.ZipFile(net_path) as file:
         manifest = json.loads(file.read("manifest.json"))
-        assert manifest["operators"] == ["aten.sort.default"] and manifest["libraries"]
+        assert manifest["operators"] == ["aten.kthvalue.default"] and manifest["libraries"]
         assert [each.file_size for each in file.infolist()].count(50 * 24 * 4) == 1
+
+
+def test_weights_are_folded_and_packed_on_loading_and_not_held_twice(tmp_path):
+    model, x = nn.Sequential(nn.Linear(20, 40), nn.BatchNorm1d(40)), torch.randn(30, 20)
+    model(x)
+    function = packaged(tmp_path, model.eval(), x, dynamic_shapes=({0: Dim("rows")},))
+    for rows in (x, x[:2]):
+        torch.testing.assert_close(function(rows), model(rows))
+    held = [weight for weight in function._entry.__globals__["weights"] if weight is not None and weight.dim()]
+    assert [weight.dim() for weight in held] == [1, 1]  # the panels and the bias
 
 
 def test_loading_needs_no_compiler_and_no_model(net_path, tmp_path):

@@ -41,8 +41,11 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
 
     entry, arguments = EntryWriter(program.range_constraints, ones), [symbol.name for symbol in lowered.symbols]
     weights: list[torch.Tensor] = []
+    places: dict[int, int] = {}  # of the weights that the program leaves as they are, by their place in `arguments`
     for place, (spec, value) in enumerate(zip(program.graph_signature.input_specs, source.values)):
         if spec.kind is not InputKind.USER_INPUT:
+            if place not in lowered.written:
+                places[len(arguments)] = len(weights)
             arguments.append(f"weights[{len(weights)}]")
             weights.append(_weight(program, spec, value))
             continue
@@ -55,7 +58,11 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
     conditions = [] if guards_of(source.values) else _saved_conditions(program, leaves)
     devices, file = {torch.device("cpu"): CpuDevice(target, load_run)}, archive.Writer()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        code = generate(schedule_graph(passes.simplify(lowered.module), devices.get), devices.get)
+        schedule = schedule_graph(passes.freeze(passes.simplify(lowered.module), places), devices.get)
+        code = generate(schedule, devices.get)
+    if code.prepare:
+        arguments.append(f"*weights[{len(weights)}:]")
+    spent = [places[place] for place in code.frozen if not schedule.input_bytes[place]]
     lines = entry.lines([*guards_of(source.values), *lowered.guards()], conditions, f"graph({', '.join(arguments)})")
     manifest = {
         "torch": torch.__version__,
@@ -65,6 +72,8 @@ def build(program: ExportedProgram, path: str, target_name: str | None) -> None:
         "outputs": out_tree,
         "entry": [f"def entry({', '.join(entry.parameters)}):", *(f"    {line}" for line in lines)],
         "weights": file.value(weights),
+        "frozen": [places[place] for place in code.frozen],
+        "spent": [number for number in spent if weights[number].numel()],
         "graph": write_graph(file, code),
         "operators": sorted(_operators(code)),
     }
@@ -130,4 +139,4 @@ def _weight(program: ExportedProgram, spec: Any, traced: torch.Tensor) -> torch.
 
 
 def _operators(code: GraphCode) -> set[str]:
-    return set(code.library_ops).union(*map(_operators, code.subgraphs))
+    return set(code.library_ops).union(*map(_operators, filter(None, [*code.subgraphs, code.prepare])))

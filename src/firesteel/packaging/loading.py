@@ -32,7 +32,9 @@ class Package:
             if reason := _lacking_processor(manifest["target"]) or _lacking_operator(manifest["operators"]):
                 raise archive.UnusablePackage(RuntimeError(f"{path} {reason}"))
             try:
-                graph = load_graph(_with_early_assertions(read_graph(file, manifest["graph"])))
+                code = _with_early_assertions(read_graph(file, manifest["graph"]))
+                graph = load_graph(dataclasses.replace(code, prepare=None))
+                prepare = code.prepare and load_graph(code.prepare)
             except MissingSymbol as error:
                 message = f"{path} was built with torch {manifest['torch']}, and {error}"
                 raise archive.UnusablePackage(RuntimeError(message)) from error
@@ -46,16 +48,27 @@ class Package:
             trees.leaf_names(self._outputs, "")  # It fails here, and not in a call, if that is no description.
             # Only PyTorch's own operators consult it.
             self._default_dtype = manifest["operators"] and file.value(manifest.get("default_dtype", _FLOAT32))
+            frozen = [weights[number] for number in manifest.get("frozen", ())]
+            for number in manifest.get("spent", ()):
+                weights[number] = None
         self._path = path
+        if prepare:
+            if prepare.library_ops:
+                self._require_default_dtype()
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                weights += prepare.run(*frozen)
+
+    def _require_default_dtype(self) -> None:
+        if self._default_dtype and torch.get_default_dtype() is not self._default_dtype:
+            raise RuntimeError(
+                f"{self._path} needs the default dtype {self._default_dtype}, but it is {torch.get_default_dtype()}"
+            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         trees.flatten(self._args, args, "args", leaves)
         trees.flatten(self._kwargs, kwargs, "kwargs", leaves, any_order=True)
-        if self._default_dtype and torch.get_default_dtype() is not self._default_dtype:
-            raise RuntimeError(
-                f"{self._path} needs the default dtype {self._default_dtype}, but it is {torch.get_default_dtype()}"
-            )
+        self._require_default_dtype()
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return self(*args, **kwargs)
