@@ -15,7 +15,7 @@ from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.templates import Slot, Template, record
 from firesteel.passes.values import FLOW, SYMBOLIC, key, layout, tensors, value
 from firesteel.torch_private.fx import graph_module
-from firesteel.torch_private.rewriting import expression
+from firesteel.torch_private.rewriting import expression, on_fake_tensors
 from firesteel.torch_private.sizes import hint_of
 
 aten = torch.ops.aten
@@ -172,6 +172,12 @@ class Rewriter:
         node.meta["val"] = val
         self.sizes.observe(node)
         return node
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Emits a call whose tensors have fixed sizes, and so can be run on fakes without a guard."""
+        fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), value)
+        with on_fake_tensors(self._mode, symbolic=False):
+            return self.emit(target, args, target(*fake_args, **fake_kwargs), kwargs)
 
     def move_to(self, node: fx.Node) -> None:
         """From now on, nodes are added before this one."""

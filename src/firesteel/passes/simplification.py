@@ -7,6 +7,7 @@ from firesteel.passes.attention import fold_attention_mask, group_queries
 from firesteel.passes.convolutions import split_convolution_gradients
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.folding import fold_constants, fold_uniform_operands
+from firesteel.passes.narrowing import narrow_to_what_is_read
 from firesteel.passes.rules import (
     decompose,
     drop_idle_copies,
@@ -21,6 +22,7 @@ SWEEPS = (
     (fold_attention_mask,),
     (group_queries, split_convolution_gradients),
     (fold_constants, decompose),
+    (narrow_to_what_is_read,),
     (
         drop_idle_views,
         fold_uniform_operands,

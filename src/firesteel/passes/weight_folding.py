@@ -18,13 +18,8 @@ _FEW_ROWS = 16
 _Layer = tuple[fx.Node, fx.Node, fx.Node | None]  # a GEMM, its weight and its bias
 
 
-def _call(rewriter: Rewriter, target: object, *args: object) -> fx.Node:
-    """Adds a call whose tensors have fixed sizes, and so can be run on fakes without a guard."""
-    assert callable(target)
-    operands: list[fx.Node] = []
-    fx.map_arg(args, operands.append)  # type: ignore[type-var]
-    with value(operands[0]).fake_mode:
-        node = rewriter.emit(target, args, target(*fx.map_arg(args, value)))  # type: ignore[type-var]
+def _frozen_call(rewriter: Rewriter, target: object, *args: object) -> fx.Node:
+    node = rewriter.call(target, *args)
     node.meta["frozen"] = True
     return node
 
@@ -72,15 +67,17 @@ def fold_into_weights(rewriter: Rewriter, node: fx.Node) -> Replacement:
         return None
     if sizes != [1, _channels(layer), *[1] * (rank - 2)] or not value(vector).is_contiguous():
         return None
-    (weight, bias), vector = weights, _call(rewriter, aten.view.default, vector, [-1])
+    (weight, bias), vector = weights, _frozen_call(rewriter, aten.view.default, vector, [-1])
     if node.target is aten.mul.Tensor:
-        factors = vector if layer.target in _GEMMS else _call(rewriter, aten.view.default, vector, [-1, *sizes[2:], 1])
+        factors = (
+            vector if layer.target in _GEMMS else _frozen_call(rewriter, aten.view.default, vector, [-1, *sizes[2:], 1])
+        )
         weight, bias = (
-            _call(rewriter, node.target, weight, factors),
-            bias and _call(rewriter, node.target, bias, vector),
+            _frozen_call(rewriter, node.target, weight, factors),
+            bias and _frozen_call(rewriter, node.target, bias, vector),
         )
     else:
-        bias = _call(rewriter, node.target, bias, vector) if bias else vector
+        bias = _frozen_call(rewriter, node.target, bias, vector) if bias else vector
     return _with_weights(rewriter, layer, weight, bias, value(node))
 
 
@@ -123,9 +120,11 @@ def _zero_bias(rewriter: Rewriter, layer: fx.Node) -> fx.Node:
 
 def _merged(rewriter: Rewriter, layers: list[_Layer]) -> fx.Node:
     first, bias = layers[0][0], None
-    stacked = _call(rewriter, aten.cat.default, [_call(rewriter, aten.t.default, own) for _, own, _ in layers])
+    stacked = _frozen_call(
+        rewriter, aten.cat.default, [_frozen_call(rewriter, aten.t.default, own) for _, own, _ in layers]
+    )
     if any(own for _, _, own in layers):
         biases = [own or _zero_bias(rewriter, each) for each, _, own in layers]
-        bias = _call(rewriter, aten.cat.default, biases)
+        bias = _frozen_call(rewriter, aten.cat.default, biases)
     result = value(first).new_empty(value(first).shape[0], value(stacked).shape[0])
-    return _with_weights(rewriter, first, _call(rewriter, aten.t.default, stacked), bias, result)
+    return _with_weights(rewriter, first, _frozen_call(rewriter, aten.t.default, stacked), bias, result)
