@@ -112,3 +112,11 @@ def test_loads_and_stores_stay_in_bounds():
     compiled = NativeBackend(check_bounds=True)(trace(both, *inputs))
     assert len(compiled.kernels) == 1
     compare(compiled, both, inputs)
+
+
+def test_heads_are_not_copied_around_attention():
+    def attend(x, weight):
+        heads = [(x @ own).view(1, 20, 2, 16).transpose(1, 2).contiguous() for own in weight]
+        return F.scaled_dot_product_attention(*heads).transpose(1, 2).contiguous().view(20, 32) @ weight[0]
+
+    check(attend, *tensors((20, 32), (3, 32, 32)), kernels=5)

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.core.layout import is_dense
 from firesteel.core.loop_body.program import CannotLower, Value, is_float
 from firesteel.core.loop_body.tensors import Body, View
 from firesteel.core.registry import decomposition, define, lowering
+from firesteel.core.size import hint
 from firesteel.operators.pointwise import fetch
 from firesteel.operators.site import Position, Site
 
 aten = torch.ops.aten
+
+_SHORTEST_ROW = 16
 
 define("full full_like new_full", fills_with="fill_value", cheap=True, inference="miniature")
 define("scalar_tensor", fills_with="s", cheap=True, inference="miniature")
@@ -32,10 +36,19 @@ define("eye", from_table=True, dtypes="exact")
 define("prims::convert_element_type.default", decomposition=lambda x, dtype: aten._to_copy(x, dtype=dtype))
 
 
-@lowering("clone _to_copy lift_fresh_copy", pointwise=True)
+@lowering("_to_copy lift_fresh_copy", pointwise=True)
 def _copy_of(site: Site, source: View, **options: Any) -> View:
     if options.get("pin_memory"):
         raise CannotLower
+    return site.copy(source)
+
+
+@lowering("clone", pointwise=True)
+def _clone(site: Site, source: View, **options: Any) -> View:
+    """Nothing writes to a temporary, so it will do for its copy if that only reorders whole rows, unseen."""
+    whole_rows = source.strides[-1:] == site.results[0].strides[-1:] == (1,) and hint(source.sizes[-1]) >= _SHORTEST_ROW
+    if whole_rows and is_dense(source.sizes, source.strides) and not site.pinned and not source.buffer.external:
+        return source
     return site.copy(source)
 
 
