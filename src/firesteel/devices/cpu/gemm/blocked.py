@@ -20,6 +20,9 @@ from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import F32, I32, I64, PTR, IRValue, ceil_div, round_up
 
 _MOST_LINES_PER_TILE = 24
+_ROWS_THAT_HIDE_MEMORY = 40
+"""With fewer, a part waits for its prepacked panels to arrive."""
+
 _PART_LIMIT = 1056
 """The most rows or columns in a part, which bounds a thread's memory."""
 
@@ -62,22 +65,26 @@ class _Partition(NamedTuple):
 
 def _plan(builder: Builder, tiling: Tiling, gemm: Gemm, threads: IRValue, packs_left: IRValue) -> _Partition:
     """Tries each grid of parts that gives every thread one, and takes that whose slowest thread finishes first."""
-    row_granule, column_granule = tiling.rows, tiling.columns
+    row_granule, column_granule = tiling.rows if tiling.rows % 2 else 2, tiling.columns
     best_cost, best_rows, best_columns = builder.variable(2**62), builder.variable(0), builder.variable(0)
+    packs_right = gemm.right.pack.ne(0)
     with builder.loop(1, threads + 1) as down, builder.loop(1, threads // down + 1) as across:
         rows = even_share(gemm.rows, builder.min(ceil_div(gemm.rows, down), _PART_LIMIT), row_granule)
         columns = even_share(gemm.columns, builder.min(ceil_div(gemm.columns, across), _PART_LIMIT), column_granule)
         parts = gemm.batch * ceil_div(gemm.rows, rows) * ceil_div(gemm.columns, columns)
         # Packing an element takes about as long as one vector's multiply-adds.
-        packing = (columns + builder.select(packs_left, rows, 0)) * (tiling.lanes * tiling.pack_factor)
-        cost = ceil_div(parts, threads) * (rows * columns + packing)
+        packed = builder.select(packs_right, columns, 0) + builder.select(packs_left, rows, 0)
+        work = builder.select(packs_right, rows, builder.max(rows, _ROWS_THAT_HIDE_MEMORY)) * columns
+        # The kernels before and after share out rows, so threads that share out columns wait for each other's caches.
+        exchanged = builder.select(across > 1, 2 * rows, 0)
+        cost = ceil_div(parts, threads) * (work + (packed + exchanged) * (tiling.lanes * tiling.pack_factor))
         with builder.when(cost < best_cost.get()):
             for variable, value in ((best_cost, cost), (best_rows, rows), (best_columns, columns)):
                 variable.set(value)
     columns = best_columns.get()
     # A right operand that lies in rows costs a page lookup for each, which only many rows of the result can repay.
     repaid = builder.intrinsic("sqrt", best_rows.get().to(F32)).to(I64) * 24
-    in_rows = gemm.right.matrix.values.depth_stride.ne(1) & gemm.right.pack.ne(0)
+    in_rows = gemm.right.matrix.values.depth_stride.ne(1) & packs_right
     # A little more depth is better than a second pass over the result.
     stretched = gemm.block_depth * 3 // 2
     deepest = builder.select(gemm.depth <= stretched * tiling.pack_factor, stretched, gemm.block_depth)
@@ -102,7 +109,8 @@ class _Part:
         self.gemm = gemm = native.read(builder, Gemm, self.slots)
         self.plan = native.read(builder, _Partition, plan)
         down, across = ceil_div(gemm.rows, self.plan.rows), ceil_div(gemm.columns, self.plan.columns)
-        piece, part = task // (gemm.batch * down * across), task % (gemm.batch * down * across)
+        pieces = ceil_div(self.plan.columns, self.plan.task_columns)
+        part, piece = task // pieces, task % pieces
         self.batch = part // (down * across)
         self.first_row = part // across % down * self.plan.rows
         self.first_column = part % across * self.plan.columns + piece * self.plan.task_columns

@@ -158,17 +158,18 @@ def threads_for(builder: Builder, work: IRValue) -> IRValue:
 
 
 def run_tasks(builder: Builder, threads: IRValue, count: IRValue, function: str, *arguments: Index) -> IRValue:
-    """Calls `i32 function(*arguments, task)` for each task, on whichever thread is free. Returns an error code."""
-    shared = write(builder, (0, 0))
-    status = builder.offset(shared, I64, 1)
-    with builder.when(builder.min(threads, count) <= 1), builder.loop(0, count) as task:
-        builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
-    with builder.when(builder.min(threads, count) > 1), builder.parallel(builder.min(threads, count)):
-        with builder.loop(0, count):
-            task = builder.atomic("add", shared, builder.value(1))
-            with builder.when(task >= count):
-                builder.ret()
-            builder.atomic("or", status, builder.call(function, I32, *arguments, task).to(I64))
+    """Calls `i32 function(*arguments, task)` for each task, and returns an error code.
+
+    Each thread starts with a range of them, so number them in the order of the memory that they touch.
+    """
+    status, sharers = write(builder, (0,)), builder.min(threads, count)
+    grain = builder.variable(builder.max(count, 1))
+    with builder.when(sharers > 1):
+        grain.set(builder.select(sharers < builder.thread_count(), ceil_div(count, sharers), 1))
+    with builder.parallel(count, grain.get()) as (begin, end), builder.loop(begin, end) as task:
+        error = builder.call(function, I32, *arguments, task)
+        with builder.when(error.ne(0)):
+            builder.atomic("or", status, error.to(I64))
     return builder.load(I64, status).to(I32)
 
 
