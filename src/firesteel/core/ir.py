@@ -49,6 +49,8 @@ Operations, with `dtype` the type of the result:
     sqrt floor ceil trunc round    floats; `round` is to even
     and the functions of `MATH`, on float32 and float64, as far as the device lists them
 
+An `erf` with the attribute `ABSOLUTE` is about to be added to 1, so a device may let its relative error grow near 0.
+
 The operands of an operation have one type. Narrow floats meet only load, store, cast and bitcast; bool is one byte
 in memory, and meets no arithmetic. No operation may be reassociated, contracted or assumed finite.
 """
@@ -75,6 +77,8 @@ MATH = frozenset(
     "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc lgamma "
     "pow atan2 hypot fmod".split()
 )
+
+ABSOLUTE = "absolute"
 
 INDEX_ERROR, BOUNDS_ERROR, ZERO_DIVISION, ASSERTION = 1, 2, 3, 4
 ERRORS: dict[int, tuple[type[Exception], str]] = {

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.core.ir import ABSOLUTE
 from firesteel.core.loop_body.program import Value
 from firesteel.core.loop_body.tensors import View
 from firesteel.core.registry import decomposition, define, lowering
@@ -49,14 +50,20 @@ _on_floats("leaky_relu_backward.default")(lambda grad, x, slope, is_result: torc
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
+def _gelu_argument(x: Value) -> Value:
+    return _GELU_SLOPE * (x + _GELU_CUBIC * (x * x * x))
+
+
 def _gelu_gate(x: Value, approximate: str) -> Value:
     if approximate == "tanh":
-        return (_GELU_SLOPE * (x + _GELU_CUBIC * (x * x * x))).apply("tanh")
-    return (x * math.sqrt(0.5)).apply("erf")
+        return _gelu_argument(x).apply("tanh")
+    return x.program.emit("erf", x.dtype, x * math.sqrt(0.5), attr=ABSOLUTE)
 
 
 @lowering("gelu", pointwise=True, inference="miniature")
 def _gelu(site: Site, x: View, approximate: str = "none") -> View:
+    if approximate == "tanh":  # Half of `1 + tanh(u)` is the sigmoid of `2 * u`, which costs less.
+        return elementwise(site, lambda x: x / (1 + (-2 * _gelu_argument(x)).apply("exp")), x)
     return elementwise(site, lambda x: 0.5 * x * (1 + _gelu_gate(x, approximate)), x)
 
 

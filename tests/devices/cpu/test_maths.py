@@ -51,6 +51,19 @@ def test_inline_functions_keep_their_stated_error(name, target):
     assert float32_ulps(name, float32_samples(name), target=target) <= INLINE_ULPS[name]
 
 
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+def test_the_cheaper_forms_keep_their_stated_error(target):
+    (x,) = float32_samples("erf")
+    erf = elementwise(maths.absolute_erf, [x], x.dtype, target=target)
+    torch.testing.assert_close(erf.double(), x.double().erf(), rtol=0, atol=3e-7, equal_nan=True)
+    assert torch.equal(erf[x.abs() > 4.1], x[x.abs() > 4.1].sign())
+    x = -x.abs()
+    exp = elementwise(maths.flushed_exp, [x], x.dtype, target=target)
+    exact = x.double().exp().masked_fill(x < -80, 0)
+    torch.testing.assert_close(exp.double(), exact, rtol=5e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(exp.double(), exact, rtol=0, atol=1.2e-7, equal_nan=True)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("name", sorted(ir.MATH - INLINE_ULPS.keys()))
 def test_library_functions_keep_their_stated_error_in_float32(name):

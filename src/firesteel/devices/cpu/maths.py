@@ -29,6 +29,9 @@ _LOG = (-0.49999988, 0.33333325, -0.2500161, 0.20002013, -0.1660843, 0.14180596,
 _ERF_SEAM = 0.875
 _ERF_NEAR = (0.12837915, -0.37612504, 0.112819076, -0.02676947, 0.0049967575, -0.00060061767)
 _ERF_FAR = (-2.2113984, -3.506054, -1.1925884, -0.06710671, 0.0154419495, -0.0024813933, 0.00019099221)
+# log2(erfc(x)) / x up to 4, for the absolute error of erfc; and 2^r for |r| <= 1/2.
+_LOG2_ERFC = (-1.6279197, -0.91825616, -0.14924969, 0.02995364, -0.002730573, -0.0002876594, 7.352772e-05)
+_EXP2 = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671518, 0.0013264742)
 # The Taylor series of sin(r) / r in r^2, in float64. The high part of pi has 28 bits.
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
 _PI_HIGH = round(math.pi * 2**26) / 2**26
@@ -113,6 +116,16 @@ def _erf(x: IRValue) -> IRValue:
     growth = _polynomial(rest, (1.0, 1.0, *_EXP))
     far = builder.muladd(growth, -_power_of_two(shifted.bits), 1.0)
     return builder.intrinsic("copysign", builder.select(size >= _ERF_SEAM, far, near), x)
+
+
+def absolute_erf(x: IRValue) -> IRValue:
+    """A float32 `erf` at half the cost, whose error is small beside 1 and not beside its own value."""
+    builder, rounder = x.builder, _ROUNDER + 127
+    size = builder.min(4.03, abs(x))
+    slope = _polynomial(size, _LOG2_ERFC)
+    shifted = builder.muladd(slope, size, rounder)
+    growth = _polynomial(builder.muladd(slope, size, rounder - shifted), _EXP2)
+    return builder.intrinsic("copysign", builder.muladd(growth, -(shifted.bits << 23).view(F32), 1.0), x)
 
 
 def _log(x: IRValue, correction: IRValue | None = None) -> IRValue:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from firesteel.core import ir
-from firesteel.devices.cpu import vectors
+from firesteel.devices.cpu import maths, vectors
 from firesteel.devices.cpu.kernels import edges, operations, reductions, strided
 from firesteel.devices.cpu.kernels.memory import KernelFrame, Place
 from firesteel.devices.cpu.kernels.plan import WRITES, LoopPlan, estimate, own_loops
@@ -232,6 +232,8 @@ class BodyEmitter:
                 self._accumulators[number].add(operands[0], self._live() if along_row else None)
             case "scan":
                 self.values[number] = self._scans[number].add(operands[0], self._live())
+            case "erf" if attr == ir.ABSOLUTE and dtype == "float32":
+                self.values[number] = maths.absolute_erf(*operands)
             case _:
                 self.values[number] = operations.apply(op, dtype, operands, self.kernel.instructions[args[-1]].dtype)
 
