@@ -126,7 +126,7 @@ def test_a_ufunc_made_of_python_runs_on_each_call(compile):
     return f(torch.ones(2)), f(torch.ones(2)), log
 
 
-@agrees(breaks=["unsupported-operator"])
+@agrees()
 def test_a_packed_sequence_follows_the_lengths_of_each_call(compile):
     def fn(x, lengths):
         return x.sum() / nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True).data.shape[0]

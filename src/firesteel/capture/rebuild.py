@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture import values
+from firesteel.capture.arrays.border import is_array
 from firesteel.capture.breaks import Break, title
 from firesteel.capture.heap import Effect, Made, Opaque, own_dict
 from firesteel.capture.transients import without_transient_writes
@@ -19,7 +20,7 @@ from firesteel.core.emitter import tuple_text
 from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
-from firesteel.torch_private import transforms
+from firesteel.torch_private import nested, transforms
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -144,6 +145,10 @@ class Rebuilder:
             name = self._bind(value, recipe)
             self._fill_attributes(name, value)
             return name
+        if cls is values.Jagged and not self.keep_placeholders:
+            return self._bind(value, self.call(Call(nested.jagged, (value.rows, value.offsets, value.extremes))))
+        if is_array(value):
+            return self._bind(value, self.call(self._tracer.arrays.recipe(made, self.keep_placeholders)))
         if cls is tuple:
             return self._bind(value, tuple_text(map(self.value, value)))
         if cls is slice:

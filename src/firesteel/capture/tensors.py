@@ -119,9 +119,12 @@ class Tensors:
             return [self.lower(item, exact) for item in list.__iter__(self._tracer.heap.contents(value))]
         if cls is slice:
             return slice(*self.lower((value.start, value.stop, value.step), exact))
+        if cls is values.Array and value.cls.__name__ != "ndarray":  # PyTorch takes a NumPy scalar as a number
+            return self.call(torch.Tensor.item, (value.fake,), {})
         if issubclass(cls, _PASSED_AS_IS) or values.is_value_type(cls):
             return value
-        raise Break("unsupported-argument", f"an operator is given a {title(cls)}, which a graph cannot hold")
+        name = title(self._tracer.type_of(value))
+        raise Break("unsupported-argument", f"an operator is given a {name}, which a graph cannot hold")
 
     def lift(self, value: Any) -> Any:
         """A value from PyTorch as the program sees it."""
@@ -178,7 +181,7 @@ class Tensors:
     def _holds_numpy_number(self, value: object) -> bool:
         if type(value) is list or type(value) is tuple:
             return any(map(self._holds_numpy_number, self._tracer.heap.contents(value)))
-        return type(value) is Number and type(value.hint) not in (int, float)
+        return type(value) is values.Array or (type(value) is Number and type(value.hint) not in (int, float))
 
     def require_late_changes_hold(self, differentiating: bool = False) -> None:
         """Hooks and `retain_grad` that wait for the end of the graph must not miss anything before it."""

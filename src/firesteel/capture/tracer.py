@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.capture import abandoned, breaks, values
+from firesteel.capture.arrays.border import Arrays
 from firesteel.capture.breaks import ASSERTED, Break, Fault, Raised, title
 from firesteel.capture.guards import Guards
 from firesteel.capture.heap import Heap, Opaque
@@ -29,6 +30,7 @@ from firesteel.core.expressions import (
 )
 from firesteel.core.guards import attempt, identical
 from firesteel.interpreter import MISSING, Call, Deferred, Frame, Generator, Host, Machine
+from firesteel.torch_private import nested
 from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.foresight import foresee
 
@@ -56,6 +58,7 @@ class Tracer(Host):
         self.modes = Modes(self.guards)
         self.tensors = Tensors(self, recorder, add_tensor, add_number)
         self.guards.as_symbol = self.tensors.fake
+        self.arrays = Arrays(self)
         self.sharing = Sharing(self.step)
         self.loops = LoopBudget(set())
         self.machines: list[Machine] = []
@@ -94,6 +97,14 @@ class Tracer(Host):
             raise
         finally:
             self.machines.pop()
+
+    def run_whole(self, what: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Interpret Python in place of a native call. If it raises, the call is left to raise its own error."""
+        try:
+            return self.run(function, args, kwargs)
+        except Exception as error:
+            faults.reraise_interruption(error)
+            raise Break("operator-error", f"{what} raises {type(error).__name__}") from error
 
     # Values
 
@@ -193,6 +204,8 @@ class Tracer(Host):
         cls = type(value)
         if cls in values.VARYING:
             return type(value.hint) if cls is Number else str if cls is Text else values.SYMBOLS[cls]
+        if cls is values.Array or cls is values.Jagged:
+            return value.cls if cls is values.Array else nested.jagged_class()
         return self.tensors.class_of(value) if issubclass(cls, torch.Tensor) else cls
 
     def class_attribute(self, cls: type, name: str, after: type | None = None) -> Any:
@@ -223,6 +236,8 @@ class Tracer(Host):
     def dict_of(self, instance: Any) -> Any:
         if type(instance) in values.VARYING:
             return None
+        if type(instance) is values.Jagged:
+            raise Break("unsupported-tensor", "the attributes of a jagged tensor are used")
         if type(instance) is Opaque:
             raise Break("escaping-object", f"{instance.what} is used", step=self.heap.made[id(instance)].step)
         if self.tensors.is_fake(instance):
@@ -231,6 +246,8 @@ class Tracer(Host):
         return self.heap.dict_of(instance)
 
     def read_attribute(self, instance: Any, name: str) -> Any:
+        if type(instance) is values.Jagged and hasattr(nested.jagged_class(), self._name(name)):
+            return MISSING
         attributes = self.heap.dicts.get(id(instance))
         if attributes is None and (attributes := self.dict_of(instance)) is None:
             return MISSING

@@ -7,6 +7,7 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 
 from firesteel.core.class_guards import module_of
@@ -47,6 +48,24 @@ class Snapshot:
     copy: torch.Tensor
 
 
+class Array:
+    """A NumPy array or scalar, of the class `cls`, that the graph computes."""
+
+    __slots__ = ("cls", "fake")
+
+    def __init__(self, fake: torch.Tensor, cls: type) -> None:
+        self.fake, self.cls = fake, cls
+
+
+@dataclass(slots=True, eq=False)
+class Jagged:
+    """A jagged nested tensor that the graph computes. `torch_private.nested.jagged` makes the real one."""
+
+    rows: torch.Tensor
+    offsets: torch.Tensor
+    extremes: object
+
+
 class Local(Deferred):
     """A local of a resumed frame. It is guarded only if the segment loads it."""
 
@@ -65,7 +84,10 @@ SCALARS = frozenset({int, float, complex, str, bytes, *SINGLETONS})
 _NUMPY_NUMBERS = frozenset({"float16", "float32", "float64", "int32", "int64"})
 
 # Immutable, and interchangeable when equal.
-VALUE_TYPES = (int, float, complex, str, bytes, range, re.Pattern, re.Match, torch.device, torch.finfo, torch.iinfo)
+VALUE_TYPES = (
+    *(int, float, complex, str, bytes, range, re.Pattern, re.Match),
+    *(torch.device, torch.finfo, torch.iinfo, numpy.dtype),
+)
 
 # Long-lived objects whose identity is their meaning.
 IDENTITY_TYPES = (

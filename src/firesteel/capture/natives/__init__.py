@@ -1,6 +1,7 @@
 """What native functions, and the Python functions that must not be interpreted, mean to a trace."""
 
 from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
+    arrays,
     autograd,
     caches,
     classes,
@@ -8,9 +9,9 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     copies,
     distributed,
     higher_order,
+    jagged,
     messages,
     numbers,
-    numpy_scalars,
     objects,
     stdlib,
     tensor_calls,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture import values
+from firesteel.capture.arrays.border import is_array, tensor_on
 from firesteel.capture.breaks import Break
 from firesteel.capture.heap import Effect, own_dict
 from firesteel.capture.natives.table import Args, Kwargs, native, python
@@ -29,6 +30,8 @@ def snapshot(tracer: Tracer, value: Any, depth: int = 0) -> Any:
     if values.is_tensor(value):
         fake = tracer.tensors.fake(value)
         return Snapshot(value, private.version(fake), tracer.tensors.call(torch.clone, (fake,), {}))
+    if is_array(value) and (not heap.is_old(value) or tensor_on(value) is not None):
+        return tracer.run(lambda array: array.copy(), (value,))
     if cls in values.SCALARS or cls in values.VARYING or depth > 8:
         return value
     if issubclass(cls, tuple) and cls is not torch.Size:

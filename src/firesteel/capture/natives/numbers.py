@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture import computed, values
+from firesteel.capture.arrays.border import is_array
 from firesteel.capture.natives.messages import snapshot
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
 from firesteel.capture.values import SYMBOLS, VARYING, Number, Text
@@ -90,7 +91,7 @@ def _construct(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
 def _numeric_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function is math.prod and len(args) == 1 and not kwargs:
         return Call(_product, args)
-    if len(args) == 1 and values.is_tensor(args[0]) and function is not round:
+    if len(args) == 1 and (values.is_tensor(args[0]) or is_array(args[0])) and function is not round:
         special = {int: "__int__", operator.index: "__index__"}.get(function, "__float__")
         return Call(_through_special, (function, special, args[0]))
     if len(args) == 1 and not kwargs and type(args[0]) is Number:

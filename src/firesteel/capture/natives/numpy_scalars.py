@@ -1,4 +1,4 @@
-"""NumPy as a calculator: `np.sqrt(width)`, `np.prod(shape)`. Anything that gives an array is a graph break."""
+"""NumPy as a calculator: `np.sqrt(width)`, `np.float32(2) * gain`. `arrays.py` hands these calls on."""
 
 from __future__ import annotations
 
@@ -6,17 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import computed, values
 from firesteel.capture.breaks import Break
-from firesteel.capture.natives.table import Args, Kwargs, native
+from firesteel.capture.natives.table import Args, Kwargs
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-_SCALAR_TYPES = "generic number integer bool float16 float32 float64 int8 int16 int32 int64 uint8".split()
-_PURE_FUNCTIONS = frozenset("prod sum mean min max amin amax round around clip isclose any all argmin argmax".split())
 
-
-@native(*[f"numpy.{name}.*" for name in _SCALAR_TYPES], "numpy.ufunc.__call__")
-def _calculate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def calculate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     is_operator = hasattr(function, "__objclass__") and function.__name__.startswith("__")
     if is_operator and len(args) == 2 and values.is_tensor(args[1]):
         return NotImplemented  # as NumPy answers, since tensors have the higher priority
@@ -32,10 +28,3 @@ def _calculate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any
     if not (type(result) in values.SCALARS or values.is_value_type(type(result))):
         raise Break("native-call", f"numpy.{function.__name__} makes an array")
     return result
-
-
-@native("numpy._ArrayFunctionDispatcher.__call__")
-def _array_function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    if function.__name__ not in _PURE_FUNCTIONS:
-        raise Break("native-call", f"numpy.{function.__name__} is native code whose effects are not known")
-    return _calculate(tracer, function, args, kwargs)

@@ -7,8 +7,9 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import values
+from firesteel.capture.arrays.border import is_array
 from firesteel.capture.breaks import Break, Raised, title
-from firesteel.capture.natives import tensor_calls
+from firesteel.capture.natives import arrays, tensor_calls
 from firesteel.capture.natives.containers import key_of
 from firesteel.capture.natives.numbers import pure
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
@@ -127,6 +128,8 @@ def _descriptor_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs
         return tracer.real(function, *args)  # which words the error
     if name == "__dict__" and action == "__get__" and not isinstance(instance, type):
         return tracer.dict_of(instance)
+    if is_array(instance) and (found := arrays.attribute(tracer, name, action, instance)) is not MISSING:
+        return found
     if owner is private.TensorBase:
         return tensor_calls.tensor_attribute(tracer, descriptor, action, instance, args[2:])
     if owner is private.FunctionBase:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 
 from firesteel.capture import modes, twins
@@ -39,7 +40,7 @@ def overridden(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Cal
 @native(
     "_VariableFunctionsClass.*", f"{_TENSOR}.*", *members("torch._C", "_nn.* _fft.* _linalg.* _special.* _sparse.*")
 )
-def _operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def operator_call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if call := overridden(tracer, function, args, kwargs):
         return call
     is_registered = isinstance(function, private.OPERATOR_TYPES)
@@ -57,7 +58,7 @@ def _operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @native(*[f"{_TENSOR}.__{name}__" for name in _BINARY])
 def _binary_operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return NotImplemented if _is_no_operand(tracer, args) else _operator(tracer, function, args, kwargs)
+    return NotImplemented if _is_no_operand(tracer, args) else operator_call(tracer, function, args, kwargs)
 
 
 @python("torch._tensor", "_handle_torch_function_and_wrap_type_error_to_not_implemented.<locals>.wrapped")
@@ -78,13 +79,13 @@ def _is_no_operand(tracer: Tracer, args: Args) -> bool:
 @native("torch._C._nn.scaled_dot_product_attention")
 def _attention(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     tracer.modes.depend_on(modes.ATTENTION)
-    return _operator(tracer, function, args, kwargs)
+    return operator_call(tracer, function, args, kwargs)
 
 
 @python("torch._ops", "OpOverload.__call__ OpOverloadPacket.__call__")
 def _registered_operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     is_attention = args[0].__name__.partition(".")[0] == "scaled_dot_product_attention"
-    return (_attention if is_attention else _operator)(tracer, args[0], args[1:], kwargs)
+    return (_attention if is_attention else operator_call)(tracer, args[0], args[1:], kwargs)
 
 
 @python("torch._ops", "_Ops.__getattr__ _OpNamespace.__getattr__ OpOverloadPacket.__getattr__")
@@ -153,6 +154,8 @@ def _legacy_constructor(tracer: Tracer, function: Any, args: Args, kwargs: Kwarg
 
 def _legacy_tensor(tracer: Tracer, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> Any:
     """A list is data, and ints or a Size are sizes."""
+    if len(args) == 1 and not kwargs and tracer.type_of(args[0]) is numpy.ndarray and tracer.arrays.fake(args[0]).dim():
+        return tracer.run(lambda array: torch.from_numpy(array).to(dtype), args)
     is_data = len(args) == 1 and type(args[0]) in (list, tuple)
     sizes = args[0] if len(args) == 1 and type(args[0]) is torch.Size else args or (0,)
     if kwargs or not (is_data or all(tracer.type_of(size) is int for size in sizes)):

@@ -72,8 +72,8 @@ python("torch.distributed.distributed_c10d", "is_initialized get_rank get_world_
 python("torch.overrides", "get_default_nowrap_functions")(query)
 
 
-@native("instancemethod.__get__", "builtins.*", "torch._C.*", "pybind11_builtins.pybind11_type.__getattribute__")
-def _enum_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+@native("builtins.*", "torch._C.*", "pybind11_builtins.pybind11_type.__getattribute__")
+def enum_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The methods of PyTorch's C++ enums and the fields of operator schemas have no names to be listed by."""
     if function.__name__ == "" and len(args) == 1 and private.is_schema_part(type(args[0])):
         return tracer.observe(function, *args)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture import modes, script_programs, values
-from firesteel.capture.breaks import Break, unknown_native
+from firesteel.capture.breaks import Break
 from firesteel.capture.natives.table import Args, Kwargs, native, python
-from firesteel.core import faults
+from firesteel.capture.natives.torch_state import enum_method
 from firesteel.torch_private import capture as private
 from firesteel.torch_private import torchscript
 
@@ -25,7 +25,7 @@ _ACCEPTED: dict[str, tuple[type, ...]] = {
 @native("instancemethod.__get__")
 def _bind(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if type(args[1]) not in torchscript.CALLABLES:
-        raise unknown_native(function)
+        return enum_method(tracer, function, args, kwargs)
     return tracer.real(function, *args)
 
 
@@ -33,19 +33,15 @@ def _bind(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 def _call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A break inside, or an exception, is taken at this call, which TorchScript then makes itself."""
     if not args or type(script := args[0]) not in torchscript.CALLABLES:
-        raise unknown_native(function)
+        return enum_method(tracer, function, args, kwargs)
     tracer.guards.pin(script)
     tracer.modes.depend_on(modes.AUTOCAST)
     if private.any_autocast() or tracer.tensors.function_mode_is_on():
         raise Break("unsupported-mode", "TorchScript has its own rules under autocast and function modes")
     arguments = _arguments(tracer, script, args[1:], dict(kwargs))
     block, _ = script_programs.translate(script)
-    try:
-        (result,) = tracer.run(script_programs.run, (block, tracer.heap.make({}), arguments))
-    except Exception as error:
-        faults.reraise_interruption(error)
-        raise Break("operator-error", f"a TorchScript function raises {type(error).__name__}") from error
-    return result
+    given = block, tracer.heap.make({}), arguments
+    return tracer.run_whole("a TorchScript function", script_programs.run, given, {})[0]
 
 
 def _arguments(tracer: Tracer, script: Any, args: Args, kwargs: Kwargs) -> Args:
