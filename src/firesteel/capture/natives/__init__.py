@@ -19,6 +19,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     torch_state,
     torchscript,
     transforms,
+    triton_launches,
 )
 from firesteel.capture.natives.table import native_handler, python_handler
 
