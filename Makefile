@@ -69,6 +69,12 @@ fuzz: $(VENV) ## Compare random programs with eager: 20,000 plain, 4,000 with bo
 	$(SWEEP) sweeps.fuzz --jobs $(JOBS) --first 20000 --programs 4000 --check-bounds
 	$(SWEEP) sweeps.fuzz --jobs $(JOBS) --stateful --programs 5000
 
+fuzz-edits: $(VENV) ## Edit a program between 1,000 pairs of processes that share a cache, and compare each with eager
+	$(SWEEP) store.edits $(ARGS)
+
+reloaded: $(VENV) ## Run the tests of capture and autodiff with each segment stored, dropped and loaded before its use
+	FIRESTEEL_STORE=reload $(PY) -m pytest --numprocesses $(JOBS) --dist loadfile tests/capture tests/tracing/autodiff $(ARGS)
+
 fuzz-fusion: $(VENV) ## Compare long random programs of reshapes, reductions and writes with eager
 	$(SWEEP) loops.fusion_fuzz
 

@@ -7,6 +7,8 @@ import pytest
 _cache = tempfile.TemporaryDirectory(prefix="firesteel-tests-")
 os.environ["FIRESTEEL_CACHE_DIR"] = _cache.name
 os.environ["FIRESTEEL_STRICT"] = "1"  # a compiler fault is an error, in subprocesses too
+# Many tests compile one function twice, with a stage replaced. Those of the store turn it on, as does `make reloaded`.
+os.environ.setdefault("FIRESTEEL_STORE", "0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins would take a core from another worker
 

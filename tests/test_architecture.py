@@ -44,6 +44,7 @@ WIRING = {
     "packaging",
     "pipeline",
     "reporting",
+    "store",
 }
 
 Import = collections.namedtuple("Import", "importer line imported explained")

@@ -6,7 +6,7 @@ stages when it is first needed (`LazyBackwards`).
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import fx
 
@@ -14,6 +14,7 @@ from firesteel import passes
 from firesteel.api.native import NativeBackend
 from firesteel.api.options import Options
 from firesteel.artifact.segment import LinkedForward, LinkedSegment
+from firesteel.artifact.segment_form import Circumstances, signature
 from firesteel.capture import modes
 from firesteel.capture.guards import show
 from firesteel.capture.history import History
@@ -22,24 +23,29 @@ from firesteel.capture.segment import Trace, segment_function
 from firesteel.capture.trace import capture
 from firesteel.capture.weights import weight_positions
 from firesteel.core import events, faults
-from firesteel.core.breaks import BreakSite
+from firesteel.core.breaks import BreakSite, Uncompilable
 from firesteel.core.code import GraphCode
 from firesteel.core.collection import without_collection
 from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.guards import GuardedFunction
 from firesteel.core.signals import signals_kept_from_pytorch
-from firesteel.core.starts import Start
+from firesteel.core.starts import Past, Start
 from firesteel.core.wrappers import BackwardSpec, RealBackward
 from firesteel.loops.schedule import Schedule
 from firesteel.runtime.custom_operators import custom_calls
 from firesteel.runtime.eager import run_in_pytorch
 from firesteel.runtime.machine_code import builtin
 from firesteel.runtime.segment import LabelledGraph, Segment, load
+from firesteel.store.backwards import BackwardShelf
 from firesteel.tracing import autodiff
+
+Keep = Callable[[LinkedSegment, Circumstances], BackwardShelf | None]
+"""Stores a segment if it can, and then gives the place for its backward passes."""
+BackwardBackend = Callable[[BackwardSpec, fx.GraphModule], CompiledGraph]
 
 
 class Pipeline:
-    """Compiles the segments of one callable. It is the `Compiler` that `runtime.dispatch` is handed."""
+    """Compiles the segments of one callable. `store.compiler` asks for those that are not on the disk."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -47,13 +53,22 @@ class Pipeline:
 
     @without_collection()
     @signals_kept_from_pytorch()
-    def compile(self, start: Start, title: str, tally: faults.Tally, report: Callable[[BreakSite], None]) -> Segment:
+    def compile(
+        self,
+        start: Start,
+        title: str,
+        tally: faults.Tally,
+        report: Callable[[BreakSite], None],
+        keep: Keep | None = None,
+    ) -> Segment:
         options, backend = self._options, self._options.backend()
         history = self._histories.setdefault(start.shapes, History(options.dynamic))
 
         trace = capture(start, history, self._long_loops, report)
         if trace.joint is None:
-            return load(LinkedSegment(segment_function(trace), trace.trivial))
+            linked = LinkedSegment(segment_function(trace), trace.trivial)
+            self._store(linked, history, keep)
+            return load(linked)
         with modes.set_aside(), autodiff.neutral_modes():
             graph, split = partition(trace.joint, options.optimise)
             if options.freeze and options.optimise and split is None:
@@ -61,12 +76,44 @@ class Pipeline:
             plan = schedule(graph, backend)
             code = generate(plan, backend)
             linked = link(trace, graph, split, code)
-            later = or_in_pytorch(backend, title, tally, options.fullgraph)
+            later = or_in_pytorch(backend, title, tally, options.fullgraph, self._store(linked, history, keep))
             backwards = LazyBackwards(trace.joint, split, linked, later) if split else None
             segment = load(linked, functools.partial(load_code, backend=backend), backwards)
         if backwards:
             backwards.compiled = segment.graphs
         return segment
+
+    def _store(self, linked: LinkedSegment, history: History, keep: Keep | None) -> BackwardShelf | None:
+        return keep and keep(linked, Circumstances(history.to_json(), [*self._long_loops], ()))
+
+    def learn(self, shapes: Hashable, made: Circumstances) -> None:
+        """Go on from a segment that was loaded, as if it had been compiled here."""
+        self._histories.setdefault(shapes, History(self._options.dynamic)).learn(made.history)
+        self._long_loops.update(made.cuts)
+
+    @without_collection()
+    @signals_kept_from_pytorch()
+    def retrace(
+        self, start: Start, past: Past, expected: str, title: str, tally: faults.Tally, stored: BackwardShelf
+    ) -> "LazyBackwards | None":
+        """The backward compiler of a loaded forward, whose `signature` is `expected`; None if the trace differs."""
+        options, backend = self._options, self._options.backend()
+        try:
+            trace = capture(start, self._histories[start.shapes], self._long_loops, lambda site: None, past)
+        except Uncompilable:
+            return None
+        if trace.joint is None or not trace.joint.differentiable:
+            return None
+        with modes.set_aside(), autodiff.neutral_modes():
+            graph, split = partition(trace.joint, options.optimise)
+            schedule(graph, backend)  # which may fix some sizes
+            linked = link(trace, graph, split, CompiledGraph(graph))
+        assert split is not None and linked.forward is not None
+        if signature(linked.forward) != expected:
+            return None
+        return LazyBackwards(
+            trace.joint, split, linked, or_in_pytorch(backend, title, tally, options.fullgraph, stored)
+        )
 
     @without_collection()
     @signals_kept_from_pytorch()
@@ -134,10 +181,16 @@ def load_code(code: GraphCode | CompiledGraph, backend: Backend) -> CompiledGrap
 class LazyBackwards:
     """The `BackwardCompiler` of one forward. It alone keeps the recorder and its fakes alive."""
 
-    def __init__(self, joint: autodiff.Joint, split: passes.Partition, linked: LinkedSegment, backend: Backend) -> None:
+    def __init__(
+        self, joint: autodiff.Joint, split: passes.Partition, linked: LinkedSegment, backend: BackwardBackend
+    ) -> None:
         self._joint, self._split, self._backend = joint, split, backend
-        self._graphs = {linked.forward and linked.forward.wrapper.expected: split.backward}
+        self.expected = linked.forward.wrapper.expected if linked.forward else None
+        self._graphs = {self.expected: split.backward}
         self.compiled: list[LabelledGraph] = []
+
+    def known(self, real: RealBackward) -> Sequence[BackwardSpec]:
+        return ()
 
     def trace(self, real: RealBackward) -> BackwardSpec:
         with without_collection(), signals_kept_from_pytorch():
@@ -156,16 +209,21 @@ class LazyBackwards:
         with autodiff.neutral_modes(), without_collection(), signals_kept_from_pytorch():
             if backward.request.batched:
                 return CompiledGraph(graph)
-            self.compiled.append(("backward", graph, compiled := self._backend(graph)))
+            self.compiled.append(("backward", graph, compiled := self._backend(backward, graph)))
         return compiled
 
 
-def or_in_pytorch(backend: Backend, title: str, tally: faults.Tally, fullgraph: bool) -> Backend:
+def or_in_pytorch(
+    backend: Backend, title: str, tally: faults.Tally, fullgraph: bool, stored: BackwardShelf | None
+) -> BackwardBackend:
     """In a backward it is too late to run the call uncompiled, so a graph that fails to compile is left to PyTorch."""
 
-    def compile_backward(graph: fx.GraphModule) -> CompiledGraph:
+    def compile_backward(backward: BackwardSpec, graph: fx.GraphModule) -> CompiledGraph:
         try:
-            return load_code(generate(schedule(graph, backend), backend), backend)
+            code = generate(schedule(graph, backend), backend)
+            if stored is not None and isinstance(code, GraphCode):
+                stored.put(backward, code)
+            return load_code(code, backend)
         except Exception as error:
             faults.handle_fault(error, f"the backward of {title}", "PyTorch runs it", tally, fullgraph)
         uncompiled = run_in_pytorch(graph)

@@ -16,7 +16,9 @@ def test_version_needs_no_torch():
     assert result.stdout == f"firesteel {firesteel.__version__}\n" and " torch\n" not in result.stderr
 
 
-@pytest.mark.parametrize("argv", [[], ["nonsense"], ["demo", "--steps", "0"], ["profile", "--only", "int4"], ["cache"]])
+@pytest.mark.parametrize(
+    "argv", [[], ["nonsense"], ["demo", "--steps", "0"], ["profile", "--only", "int4"], ["cache", "x"]]
+)
 def test_bad_arguments_show_the_usage(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(argv)

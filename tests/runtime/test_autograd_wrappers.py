@@ -19,6 +19,9 @@ class OnlyExpected:
     def __init__(self, graph):
         self.graph, self.compilations = graph, 0
 
+    def known(self, real):
+        return ()
+
     def trace(self, real):
         raise LookupError(real.request)
 

@@ -72,7 +72,10 @@ def test_nothing_is_read_that_another_user_could_have_written(folder, monkeypatc
     assert_one_warning("another user can write")
     folder.chmod(0o700)
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    monkeypatch.setattr(cache, "_SUPERUSER", folder.stat().st_uid + 2)
     assert cache.get(OTHER) is None
+    monkeypatch.setattr(cache, "_SUPERUSER", folder.stat().st_uid)
+    assert cache.get(OTHER) == b"data"
 
 
 def test_an_impossible_folder_costs_one_warning(folder):

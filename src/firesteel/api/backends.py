@@ -18,6 +18,7 @@ from firesteel.torch_private.sizes import hint_of, python_type_of
 
 NATIVE = ("native", "inductor", "firesteel")
 NAMES = (*NATIVE, "cudagraphs", "eager", "aot_eager", "debug")
+REPLAYING_MODES = ("reduce-overhead", "max-autotune")
 
 
 def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fused_random: bool) -> Backend:
@@ -30,7 +31,7 @@ def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fu
 
         return compare_with_eager
     native = NativeBackend(check_bounds, fused_random, tune=mode.startswith("max-autotune"))
-    return with_cuda_graphs(native) if mode in ("reduce-overhead", "max-autotune") else native
+    return with_cuda_graphs(native) if mode in REPLAYING_MODES else native
 
 
 def _through(backend: Callable[..., Any], graph: fx.GraphModule) -> CompiledGraph:

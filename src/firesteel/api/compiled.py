@@ -17,10 +17,10 @@ from firesteel.capture.natives.table import python
 from firesteel.capture.natives.torch_state import inline_compiled
 from firesteel.capture.replay import RealInterpreter
 from firesteel.core.guards import Miss
-from firesteel.pipeline import Pipeline
 from firesteel.runtime.dispatch import Dispatcher
 from firesteel.runtime.pacing import may_choose
 from firesteel.runtime.segment import SIGNALS
+from firesteel.store.compiler import StoringCompiler
 from firesteel.torch_private.controls import stance as current_stance
 
 _DISPATCHER, _OPTIONS, _FORCED = "_firesteel_dispatcher", "_firesteel_options", "_firesteel_forced"
@@ -78,7 +78,7 @@ def _dispatcher(function: Callable[..., object], options: Options) -> Dispatcher
     # Other back ends are chosen to see graphs, and fused random numbers are not those that eager would draw.
     may_decline = options.backend_name == "native" and not options.fused_random
     settings = options.fullgraph, options.recompile_limit, options.name, may_decline
-    return Dispatcher(function, Pipeline(options), RealInterpreter(), *settings)
+    return Dispatcher(function, StoringCompiler(function, options), RealInterpreter(), *settings)
 
 
 python(__name__, "compile_function.<locals>.compiled")(inline_compiled)

@@ -67,6 +67,11 @@ class Options:
     def optimise(self) -> bool:
         return self.backend_name not in ("eager", "debug")
 
+    @property
+    def gives_plain_code(self) -> bool:
+        """Whether graphs are compiled to data, which can be stored."""
+        return self.backend_name in backends.NATIVE and self.mode not in backends.REPLAYING_MODES
+
     def backend(self) -> Backend:
         return backends.resolve(self.backend_name, self.mode, self.check_bounds, self.fused_random)
 

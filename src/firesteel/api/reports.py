@@ -15,6 +15,7 @@ from firesteel.core import faults
 from firesteel.core.breaks import GraphBreak
 from firesteel.core.graphs import KernelInfo
 from firesteel.runtime.dispatch import Dispatcher, live_dispatchers
+from firesteel.store.compiler import tracing_afresh
 from firesteel.torch_private.controls import COMPILED_CALL
 
 _WHOLE_PROCESS = object()
@@ -31,11 +32,13 @@ class Stats:
     uncompiled_calls: int = 0
     faults: int = 0
     declined_calls: int = 0
+    traces: int = 0
 
 
 def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
     """What has been compiled, and what has not, for a result of `compile` or else in the whole process.
 
+    `traces` leaves out the compilations that were loaded from the disk cache.
     `kernels` counts the newest segment at each resume point, with its backward once that has run. For the process,
     `kernels` and `library_ops` cover the callables that are still alive.
     """
@@ -45,6 +48,7 @@ def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
     every = [graph for each in dispatchers for segment in each.segments for _, _, graph in segment.graphs]
     return Stats(
         compilations=sum(tally.compilations for tally in tallies),
+        traces=sum(tally.traces for tally in tallies),
         graph_breaks=list({found: None for tally in tallies for found in tally.breaks}),
         kernels=sum(len(graph.kernels) for graph in current),
         library_ops=sorted({name for graph in every for name in graph.library_ops}),
@@ -106,7 +110,8 @@ def explain(fn: Callable[..., object]) -> Callable[..., Explanation]:
 
     def explained(*args: object, **kwargs: object) -> Explanation:
         compiled = compile(original_of(fn))
-        compiled(*args, **kwargs)
+        with tracing_afresh():
+            compiled(*args, **kwargs)
         return _explanation(_dispatchers(compiled))
 
     return explained

@@ -16,7 +16,7 @@ class LinkedForward:
 
     wrapper: WrapperSpec
     code: GraphCode | CompiledGraph  # only the native back end gives data
-    graph: fx.GraphModule  # for reports alone
+    graph: fx.GraphModule | None  # for reports alone, and not stored
     custom_calls: tuple[str, ...]  # the graph's operators that are not PyTorch's, and so may have effects
 
     def __str__(self) -> str:

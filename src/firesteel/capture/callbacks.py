@@ -15,9 +15,9 @@ import torch
 from firesteel.capture.history import History
 from firesteel.capture.rebuild import Rebuilder
 from firesteel.capture.tracer import Tracer
-from firesteel.core.emitter import define, indented, tuple_text
+from firesteel.core.emitter import indented, tuple_text
 from firesteel.core.expressions import Binding
-from firesteel.core.guards import GuardedFunction, Miss
+from firesteel.core.guards import GuardedFunction
 from firesteel.torch_private import capture as private
 from firesteel.torch_private import transforms
 from firesteel.tracing.recording import Recorder
@@ -92,15 +92,10 @@ def _state_of(root: Any) -> Any:
 
 @dataclass
 class BackwardPython:
-    """The Python of one backward. `load(context)` gives its extra inputs and the function that commits its effects."""
+    """The Python of one backward. `function(context)` gives its extra inputs, and what commits its effects."""
 
     outputs: Sequence[Any]
     function: GuardedFunction
-    guarded: Callable[[list[Any]], Any]
-
-    def load(self, context: list[Any]) -> Any:
-        loaded = self.guarded(context)
-        return None if type(loaded) is Miss else loaded
 
 
 class Backward:
@@ -133,7 +128,7 @@ class Backward:
         inputs = tuple_text(guards.text(origin.read) for origin in tracer.tensors.inputs)
         commit = ["def commit(out):", *indented(builder.lines or ["pass"])]
         function = guards.function(["context"], [*commit, f"return {inputs}, commit"])
-        return BackwardPython(builder.outputs, function, define(function.python()))
+        return BackwardPython(builder.outputs, function)
 
 
 def needs_backward(outputs: Sequence[Any]) -> bool:

@@ -10,6 +10,7 @@ from firesteel.capture import values
 from firesteel.capture.guards import Guards, show
 from firesteel.core.expressions import Expression, call, expression_of, tuple_of
 from firesteel.core.guards import Origin
+from firesteel.core.starts import Past
 from firesteel.interpreter import MISSING, Call
 
 
@@ -81,6 +82,8 @@ class Heap:
         self._written_fields: set[tuple[int, Hashable]] = set()
         self._step, self._concrete = step, concrete
         self._earlier = earlier
+        self.past = Past({}, {})  # which the trace sees in place of the present
+        self.addresses: set[int] = set()  # what `id` has given the program, of old objects
         self._overlays: dict[int, _Overlay] = {}
         self._originals: dict[int, Any] = {}
         self._fields: dict[tuple[int, Hashable], Any] = {}
@@ -171,6 +174,7 @@ class Heap:
 
     def pending_field(self, owner: Any, key: Hashable, default: Any) -> Any:
         """What the forward will have left in a field."""
+        default = self.past.cells.get(id(owner), default)
         return self._earlier._fields.get((id(owner), key), default) if self._earlier else default
 
     # Containers
@@ -306,7 +310,7 @@ class Heap:
         """A container as the guards will find it."""
         pending = self._earlier._overlays.get(id(container)) if self._earlier else None
         if pending is None or not pending.changes:
-            return container
+            return self.past.containers.get(id(container), container)
         base = values.container_base(type(container))
         copy = _empty_like(container, base)
         (base.update if issubclass(base, dict | set) else base.extend)(copy, _entries(container, base))

@@ -1,5 +1,6 @@
 """Which sizes, numbers and strings have changed between the compilations of one resume point, or are about to."""
 
+import json
 from collections.abc import Sequence
 from types import CodeType
 
@@ -39,6 +40,21 @@ class History:
     def advance(self) -> None:
         self._earlier.update(self._latest)
         self.begin()
+
+    def to_json(self) -> str:
+        """For `learn`, in another process. A value of another class than these will count as new there."""
+        plain = (type(None), int, float, str, list)
+        values = {path: value for path, value in self._earlier.items() if type(value) in plain}
+        texts = {path: value for path, value in self._earlier.items() if type(value) is tuple}
+        return json.dumps([values, texts, not self._marks])
+
+    def learn(self, stored: str) -> None:
+        """What varies already goes on varying."""
+        values, texts, is_static = json.loads(stored)
+        values |= {path: tuple(items) for path, items in texts.items()}
+        self._earlier |= {path: value for path, value in values.items() if self._earlier.get(path, 0) is not None}
+        if is_static:
+            self.make_static()
 
     def make_static(self) -> bool:
         """From now on nothing is symbolic, marked or not. False if that was so already."""

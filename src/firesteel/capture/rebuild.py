@@ -18,6 +18,7 @@ from firesteel.capture.transients import without_transient_writes
 from firesteel.capture.values import Local, Number, Snapshot, Text
 from firesteel.core.emitter import tuple_text
 from firesteel.core.guards import attempt
+from firesteel.core.premises import remade_by
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import capture as private
 from firesteel.torch_private import nested, transforms
@@ -101,7 +102,7 @@ class Rebuilder:
         if not effect.stack:
             return self.call(call)
         text = f"{self.value(call.function)}, {self.value(call.args)}, {self._dict(call.kwargs)}"
-        *outer, relay = [self._emitter.name(_relay(*frame)) for frame in effect.stack]
+        *outer, relay = [self._emitter.name(remade_by(_relay, *frame)) for frame in effect.stack]
         for caller in reversed(outer):
             text, relay = f"{relay}, ({text}), {{}}", caller
         return f"{relay}({text})"

@@ -24,7 +24,7 @@ from firesteel.core.expressions import (
     Operation,
     call,
 )
-from firesteel.core.starts import Entry, Paused, Start
+from firesteel.core.starts import Entry, Past, Paused, Start
 from firesteel.interpreter import MISSING, Frame, Machine, Suspend
 from firesteel.torch_private import capture as private
 from firesteel.torch_private.controls import call_module
@@ -80,11 +80,17 @@ def _site_of(found: Break, frames: list[Frame]) -> BreakSite:
 
 
 @events.stage("capture")
-def capture(start: Start, history: History, cuts: set[Site], report: Callable[[BreakSite], None]) -> Trace:
-    """Trace from `start` to the end of the call or to its next break, which is reported."""
+def capture(
+    start: Start, history: History, cuts: set[Site], report: Callable[[BreakSite], None], past: Past | None = None
+) -> Trace:
+    """Trace from `start` to the end of the call or to its next break, which is reported.
+
+    With `past`, the trace is of a call that was made then, and its guards are of no use.
+    """
 
     def prepare(tracer: Tracer) -> None:
         tracer.loops = LoopBudget(cuts)
+        tracer.heap.past = past or tracer.heap.past
 
     return run_traces(start, history, Tracer, prepare, functools.partial(finish_trace, start.parameters), report)
 

@@ -1,13 +1,20 @@
-"""Show or empty the disk cache of machine code.
+"""Show, list or empty the disk cache.
 
 FIRESTEEL_CACHE_DIR moves the cache, and FIRESTEEL_CACHE_MB bounds its size.
 """
 
 import argparse
+import time
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=["info", "clear"], help="show its place and size, or remove every entry")
+    parser.add_argument(
+        "action",
+        nargs="?",
+        default="list",
+        choices=["list", "info", "clear"],
+        help="list the stored segments (the default), show only its place and size, or remove every entry",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,6 +31,14 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"folder   {info.directory}")
     print(f"entries  {info.entries}")
     print(f"size     {_megabytes(info.size)} of {_megabytes(info.limit)}{'' if info.limit else ' (the cache is off)'}")
+    if arguments.action == "list":
+        from firesteel.store.shelf import all_labels
+
+        labels = all_labels()
+        print(f"stored   {len(labels)} segments and backward passes")
+        for label in labels:
+            written = time.strftime("%Y-%m-%d %H:%M", time.localtime(label.time))
+            print(f"  {written}  {label.size / 2**10:7.0f} KB  {label.title}")
 
 
 def _megabytes(size: int) -> str:

@@ -23,6 +23,7 @@ _FORMAT = b"firesteel cache 1\n"
 _HEADER_SIZE = len(_FORMAT) + hashlib.sha256().digest_size
 _OURS = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{16}\.partial)")
 _BLOCK = 4096
+_SUPERUSER = 0
 
 _warned: set[str] = set()
 
@@ -63,7 +64,7 @@ def key(*parts: str) -> str:
     return digest.hexdigest()
 
 
-def get(key: str) -> bytes | None:
+def get(key: str, is_use: bool = True) -> bytes | None:
     if not limit():
         return None
     with _reporting(), _folder(create=False) as folder:
@@ -78,7 +79,8 @@ def get(key: str) -> bytes | None:
                 return None
             stored = os.read(handle, status.st_size)
             try:
-                os.utime(handle)
+                if is_use:
+                    os.utime(handle)
             except OSError as error:  # a read-only cache is still of use
                 faults.reraise_interruption(error)
         finally:
@@ -88,11 +90,24 @@ def get(key: str) -> bytes | None:
     return None
 
 
-def put(key: str, data: bytes) -> None:
-    """Stores `data`. Readers see all of it or none."""
+def has(key: str) -> bool:
+    """Whether there is a file for it, sound or not."""
+    return os.path.lexists(directory() / f"{key}.entry")
+
+
+def small_entries() -> Iterator[bytes]:
+    """The contents of each entry that takes one block of the disk. This does not count as a use."""
+    names = []
+    with _reporting(), _folder(create=False) as folder:
+        names = [name for _, size, name in _files(folder) if size <= _BLOCK and name.endswith(".entry")]
+    yield from filter(None, (get(name.removesuffix(".entry"), is_use=False) for name in names))
+
+
+def put(key: str, data: bytes) -> bool:
+    """Stores `data`, and says whether it could. Readers see all of it or none."""
     bound, size = limit(), _disk_size(_HEADER_SIZE + len(data))
     if size > bound:
-        return
+        return False
     with _reporting(), _folder(create=True) as folder:
         partial = f"{key}.{os.urandom(8).hex()}.partial"
         try:
@@ -106,6 +121,8 @@ def put(key: str, data: bytes) -> None:
         # the key: about once for each 1/32 of the bound that is written, by however many processes.
         if int(key[:8], 16) / 16**8 < 32 * size / bound:
             _trim(folder, bound * 7 // 8)
+        return True
+    return False
 
 
 def info() -> Info:
@@ -133,7 +150,8 @@ def _disk_size(length: int) -> int:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    """The superuser is trusted, as the one who builds an image mostly is."""
+    return status.st_uid in (os.geteuid(), _SUPERUSER) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 @contextlib.contextmanager

@@ -38,6 +38,14 @@ class Recompiled:
 
 
 @dataclass(frozen=True)
+class NotStored:
+    """A segment or a backward that another process will have to compile again."""
+
+    title: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Launched:
     """One run of a `graphs.KernelInfo`."""
 

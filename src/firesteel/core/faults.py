@@ -27,6 +27,7 @@ class Tally:
     """What has happened to one compiled callable since it was made or reset. `PROCESS` adds up all of them."""
 
     compilations: int = 0
+    traces: int = 0  # A segment that is loaded from the disk is a compilation, and no trace.
     breaks: dict[GraphBreak, None] = field(default_factory=dict)  # an ordered set
     faults: int = 0
     uncompiled_calls: int = 0
@@ -36,6 +37,10 @@ class Tally:
     def count_compilations(self, count: int) -> None:
         self.compilations += count
         PROCESS.compilations += count
+
+    def count_traces(self, count: int) -> None:
+        self.traces += count
+        PROCESS.traces += count
 
     def note_break(self, found: GraphBreak) -> None:
         self.breaks[found] = PROCESS.breaks[found] = None
@@ -49,7 +54,7 @@ class Tally:
         PROCESS.declined_calls += 1
 
     def clear(self) -> None:
-        self.compilations = self.faults = self.uncompiled_calls = self.declined_calls = 0
+        self.compilations = self.traces = self.faults = self.uncompiled_calls = self.declined_calls = 0
         self.breaks.clear()
 
     def warn_once(self, kind: str, message: str) -> None:

@@ -31,3 +31,11 @@ class Paused:
 
 
 Start = Entry | Paused
+
+
+@dataclass(slots=True)
+class Past:
+    """What containers and cells held at an earlier time, by their ids. A trace can start from that."""
+
+    containers: dict[int, object]
+    cells: dict[int, object]

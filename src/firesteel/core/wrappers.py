@@ -4,16 +4,14 @@ Eager's autograd nodes are numbered, and a set of them is an int with one bit fo
 helpers of `runtime.autograd` by their bare names, and the compiled graph as `graph`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from firesteel.core.emitter import PythonFunction
-
-# Checks the guards of a backward's Python. Unless one fails, it gives extra inputs and a function that commits effects.
-PythonLoader = Callable[[object], tuple[Sequence[object], Callable[[Sequence[object]], None]] | None]
+from firesteel.core.guards import GuardedFunction
 
 
 class Request(NamedTuple):
@@ -84,7 +82,7 @@ class BackwardSpec:
     holders: int  # eager's nodes that it uses up
     reads_saved: bool  # whether it needs the saved tensors
     reads_call: bool  # whether it needs anything that the forward left
-    python: PythonLoader | None
+    python: GuardedFunction | None  # from the context, extra inputs and a function that commits effects
     fits: PythonFunction | None
     run: PythonFunction
     following: NodeSpec | None  # the node of its own results, under `create_graph`

@@ -35,6 +35,7 @@ class EventLog:
     compilations: list[Compilation] = field(default_factory=list)
     breaks: list[BreakSite] = field(default_factory=list)
     recompilations: list[events.Recompiled] = field(default_factory=list)
+    not_stored: list[events.NotStored] = field(default_factory=list)
     timings: dict[int, Timing] = field(default_factory=dict)  # by the id of a kernel
     float8: Float8Layers = field(default_factory=Float8Layers)
     _recorded: str | None = None
@@ -56,6 +57,8 @@ class EventLog:
             self.float8.sample_calls(event.start, event.segment)
         elif isinstance(event, events.Recompiled):
             self.recompilations.append(event)
+        elif isinstance(event, events.NotStored):
+            self.not_stored.append(event)
         elif isinstance(event, BreakSite):
             self.breaks.append(event)
 

@@ -35,6 +35,7 @@ def render(log: EventLog) -> str:
         tag("p", f"{', '.join(counts)} in {log.ended - log.began:.1f} s", class_="soft"),
         _section("Timeline", _timeline(log)),
         _section("Graph breaks and recompilations", list(_findings(log)) or tag("p", "There were none.")),
+        _section("Not stored on disk", _not_stored(log)) if log.not_stored else None,
         _section("Float8 layers", _float8(log)) if log.float8.layers else None,
         _section("Segments", [_segment(log, *numbered) for numbered in enumerate(log.compilations, 1)]),
     )
@@ -91,6 +92,11 @@ def _findings(log: EventLog) -> Iterator[Markup]:
     for event, times in collections.Counter(log.recompilations).items():
         cause = event.cause + f" ({times} times)" * (times > 1)
         yield _finding("Recompilation", event.file, event.line, cause, _STEADY, None)
+
+
+def _not_stored(log: EventLog) -> list[Markup]:
+    found = dict.fromkeys(log.not_stored)
+    return [tag("p", _short(f"Each process traces {event.title} again, because {event.reason}.")) for event in found]
 
 
 def _finding(kind: str, file: str, line: int, cause: str, remedy: str, more: Markup | None) -> Markup:

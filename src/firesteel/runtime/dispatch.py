@@ -193,7 +193,7 @@ class Dispatcher:
                 if own:  # state changed during its compilation, as it does when a module is imported
                     point.segments = tuple(segment for segment in known if segment is not own[-1])
                     self.segments = [segment for segment in self.segments if segment is not own[-1]]
-                    self.tally.count_compilations(-(not own[-1].trivial))
+                    self._count(own[-1], -1)
                 if len(own) == _ATTEMPTS:
                     self._fault(point, start, RuntimeError(f"a guard never holds: {missed[id(own[-1])].cause}"))
                     return Miss(-1)
@@ -260,9 +260,14 @@ class Dispatcher:
         point.segments = (segment, *point.segments)
         self.segments.append(segment)
         self.pace = self.pace and Pace()
-        self.tally.count_compilations(not segment.trivial)
+        self._count(segment, 1)
         logs.topic("segments").debug("%s\n%s", title, segment.text)
         return segment
+
+    def _count(self, segment: Segment, count: int) -> None:
+        if not segment.trivial:
+            self.tally.count_compilations(count)
+            self.tally.count_traces(count * segment.traced)
 
     def _report(self, found: BreakSite) -> None:
         if found.record not in self.tally.breaks:

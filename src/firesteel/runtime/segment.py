@@ -16,7 +16,7 @@ from firesteel.core.starts import Paused
 from firesteel.runtime import generators
 from firesteel.runtime.autograd import BackwardCompiler, load_wrapper
 
-LabelledGraph = tuple[str, fx.GraphModule, CompiledGraph]
+LabelledGraph = tuple[str, fx.GraphModule | None, CompiledGraph]  # The graph of stored code is not kept.
 
 
 @dataclass(slots=True)
@@ -39,6 +39,7 @@ class Segment:
     text: str
     trivial: bool
     graphs: list[LabelledGraph]  # for reports; each backward joins once it is compiled
+    traced: bool = True  # or else loaded from the disk
 
     @property
     def checks(self) -> list[Guard]:

@@ -18,6 +18,7 @@ from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Kwargs, native, python
 from firesteel.core import faults
 from firesteel.core.expressions import Expression, call
+from firesteel.core.premises import remade_by
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private.controls import CONSTANT_MARK
 
@@ -117,7 +118,7 @@ def _refusal(wrapper: Any, reason: str) -> Break:
 def _look_up(tracer: Tracer, wrapper: Any, given: Arguments, reads: Expression) -> Any:
     """The result of a call, which the guards fetch with the arguments that `reads` computes, or else `_LOGS`."""
     guards, name, present = tracer.guards, title(wrapper.__wrapped__), values.present(given)
-    function, entries = tracer.read_attribute(wrapper, "__wrapped__"), _Entries(wrapper)
+    function, entries = tracer.read_attribute(wrapper, "__wrapped__"), remade_by(_Entries, wrapper)
     is_constant = type(function) is types.FunctionType and vars(function).get(CONSTANT_MARK)
     is_cached, expected = tracer.real(entries.has, present), MISSING
     if is_cached and not (is_constant or _varies(given)):

@@ -11,6 +11,7 @@ from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.history import History
 from firesteel.core.breaks import is_library
 from firesteel.core.expressions import Reference
+from firesteel.core.premises import premise
 from firesteel.interpreter import MISSING, Frame
 from firesteel.torch_private import controls
 
@@ -46,7 +47,7 @@ def _constant(tracer: Tracer, function: Any, args: _Args, kwargs: _Kwargs) -> An
     if tracer.heap.is_old(function):
         tracer.guards.pin(function)
     result = tracer.real(function, *real(args), **{name: real(value) for name, value in kwargs.items()})
-    # Only this process has the list, so no other takes the result for its own.
+    tracer.guards.require(*premise(f"it holds a result of {title(function)}, which is assumed to be constant"))
     return tracer.guards.adopt(result, Reference([result]).item(0), f"{function.__name__}()", exact=True)
 
 
@@ -65,6 +66,7 @@ def _allowed(tracer: Tracer, function: Any, args: _Args, kwargs: _Kwargs) -> Any
     if function.__closure__ and not tracer.heap.is_old(function):
         raise Break("native-call", f"{title(function)} is allowed in the graph, and is a closure made in this call")
     tracer.guards.pin(function)
+    tracer.guards.require(*premise(f"{title(function)} has run unguarded, as allow_in_graph lets it"))
     tracer.note_source()
     named = {name: lower(value) for name, value in kwargs.items()}
     try:

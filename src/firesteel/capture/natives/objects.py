@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture import values
 from firesteel.capture.arrays.border import is_array
 from firesteel.capture.breaks import Break, Raised, title
-from firesteel.capture.natives import arrays, tensor_calls
+from firesteel.capture.natives import arrays, portability, tensor_calls
 from firesteel.capture.natives.containers import key_of
 from firesteel.capture.natives.numbers import pure
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
@@ -69,6 +69,8 @@ def _independent_of_state(tracer: Tracer, function: Any, args: Args, kwargs: Kwa
 @native("builtins.id", "builtins.hash", "object.__hash__", "object.__repr__", "function.__repr__")
 def _identity(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """An address is good for telling objects apart within the call, and the guards keep it so."""
+    if args:
+        portability.note_identity(tracer, function, args[0])
     if function is id and args and id(args[0]) in tracer.guards.origins:
         tracer.guards.used_as_key(args[0])
         return tracer.observe(id, args[0], exact=True)

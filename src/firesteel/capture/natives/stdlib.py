@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import builtins
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.breaks import Break
+from firesteel.capture.breaks import Break, Raised
 from firesteel.capture.heap import Opaque
 from firesteel.capture.natives.containers import COMBINATORIAL
 from firesteel.capture.natives.numbers import pure
 from firesteel.capture.natives.objects import holder
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
+from firesteel.core.expressions import call
+from firesteel.core.premises import import_error, premise
 from firesteel.interpreter import MISSING, Call, Frame
 
 if TYPE_CHECKING:
@@ -46,11 +49,29 @@ native("_abc.get_cache_token", *members("sys", "gettrace getprofile is_finalizin
 def _import(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A module is imported at trace time, once, as it would be by the first call."""
     args = tuple(map(tracer.concrete, args))
-    module = tracer.real(function, *args, **kwargs)
+    try:
+        module = tracer.real(function, *args, **kwargs)
+    except Raised as raised:
+        _note_import(tracer, function, args, kwargs, type(raised.error).__name__)
+        raise
+    _note_import(tracer, function, args, kwargs, None)
     name = getattr(module, "__name__", "")
     if sys.modules.get(name) is module:
         tracer.heap.get_item(sys.modules, name)
     return module
+
+
+def _note_import(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs, error: str | None) -> None:
+    """A process that loads the segment makes the same import at this point, and it must end in the same way."""
+    if function is builtins.__import__:
+        given = dict(zip(("name", "globals", "locals", "fromlist", "level"), args)) | kwargs
+        package = dict.get(given.get("globals") or {}, "__package__")
+        request = given.get("name"), package, tuple(given.get("fromlist") or ()), given.get("level", 0)
+    else:
+        name = args[0] if args and type(args[0]) is str else ""
+        request = name.lstrip("."), [*args, None, None][1], (), len(name) - len(name.lstrip("."))
+    test = call(import_error, *request).equals(error)
+    tracer.guards.require(*premise(f"importing {request[0]} {'raises ' + error if error else 'succeeds'}", test))
 
 
 @native("weakref.ReferenceType.__call__", "weakref.KeyedRef.__call__")

@@ -14,7 +14,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.natives import marks
+from firesteel.capture.natives import marks, portability
 from firesteel.core import signatures
 from firesteel.core.class_guards import module_of
 from firesteel.interpreter import MISSING, Call
@@ -57,6 +57,8 @@ def python(module: str, qualified_names: str) -> Callable[[Handler], Handler]:
 
 
 def _call_native(handler: Handler, tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not portability.SETS.isdisjoint(map(type, args)):
+        portability.note_sets(tracer, *_name(function), args)
     if kwargs and type(function) in _DECLARING and (signature := signatures.signature_of(function)) is not None:
         try:
             bound, keywords = signatures.bind(signature, args, kwargs)
@@ -64,7 +66,10 @@ def _call_native(handler: Handler, tracer: Tracer, function: Any, args: Args, kw
             return tracer.real(function, *args, **kwargs)  # which words the error
         if len(keywords) < len(kwargs):
             return Call(function, bound, keywords)  # The interpreter may know the call in this form.
-    return handler(tracer, function, args, kwargs)
+    result = handler(tracer, function, args, kwargs)
+    if tracer.heap.addresses and function is not id:
+        portability.note_result(tracer, result)
+    return result
 
 
 def _call_python(handler: Handler, tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:

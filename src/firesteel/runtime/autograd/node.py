@@ -4,7 +4,7 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from firesteel.core.emitter import define
 from firesteel.core.forking import fork_safe_lock
 from firesteel.core.graphs import CompiledGraph
+from firesteel.core.guards import Miss
 from firesteel.core.wrappers import BackwardSpec, Group, NodeSpec, RealBackward, Request, WrapperSpec
 from firesteel.runtime.autograd import calls, layouts, support
 from firesteel.runtime.autograd.calls import Bound, Gradients, SavedCall, Witness, witnessed
@@ -31,6 +32,9 @@ Loaded = tuple[Bound, Callable[[Sequence[object]], None] | None]
 
 class BackwardCompiler(Protocol):
     """Where backward graphs come from. The runtime calls it under a lock, one for each forward."""
+
+    def known(self, real: RealBackward) -> Iterable[BackwardSpec]:
+        """Those that may fit, and need no trace."""
 
     def trace(self, real: RealBackward) -> BackwardSpec: ...
 
@@ -81,6 +85,7 @@ class LoadedBackward:
     def __init__(self, spec: BackwardSpec, level: int) -> None:
         self.spec, self._unbound = spec, ((),) * level
         self._fits = define(spec.fits, **_HELPERS) if spec.fits else None
+        self._python = define(spec.python.python()) if spec.python else None
         self.run: Callable[..., tuple[Gradients, Sequence[object]]] | None = None
 
     def load(self, call: SavedCall, tangents: Gradients) -> Loaded | None:
@@ -89,8 +94,8 @@ class LoadedBackward:
         if call.released and spec.reads_call:
             raise RuntimeError(_FREED)
         inputs: Sequence[object] = tangents
-        if spec.python is not None:
-            if (loaded := spec.python(call.context)) is None:
+        if self._python is not None:
+            if type(loaded := self._python(call.context)) is Miss:
                 return None
             inputs, commit = (*tangents, *loaded[0]), loaded[1]
         bound = (*(call.bound or self._unbound), inputs)
@@ -184,12 +189,20 @@ class Derivative:
                 raise RuntimeError(_FREED)
             inputs = [*map(call.original, range(len(call.args)))] if self._has_python and not call.released else []
             real = RealBackward(self.spec.number, Request(*key), grads, call.context, inputs)
-            with self._lock:
-                backward = self.add(self._compiler.trace(real))
-            if not (loaded := backward.load(call, tangents)):
-                raise RuntimeError("this backward pass assumes sizes or aliasing that its forward did not have")
+            backward, loaded = self._obtain(real, call, tangents)
         if backward.spec.holders & call.spent:
             raise RuntimeError(_FREED)
+        return backward, loaded
+
+    def _obtain(self, real: RealBackward, call: SavedCall, tangents: Gradients) -> tuple[LoadedBackward, Loaded]:
+        with self._lock:
+            for spec in self._compiler.known(real):
+                if loaded := (backward := LoadedBackward(spec, self.spec.level)).load(call, tangents):
+                    self._backwards.setdefault(spec.request, []).append(backward)
+                    return backward, loaded
+            backward = self.add(self._compiler.trace(real))
+        if not (loaded := backward.load(call, tangents)):
+            raise RuntimeError("this backward pass assumes sizes or aliasing that its forward did not have")
         return backward, loaded
 
     def gradients_at(self, ctx: Any, grads: Gradients, complete: frozenset[int], targets: tuple[int, ...]) -> Gradients:

@@ -50,7 +50,7 @@ def describe_backward(
     run = rec.names.function("backward", ["call", "saved", "bound"], [line.format_map(variables) for line in lines])
     reads_saved = any(used[: saved.tensors]) or trace.request.tracked is not None
     reads_call = bool(trace.holders or trace.plan or reads_saved or recomputed or trace.touched)
-    python = trace.plan.load if trace.plan else None
+    python = trace.plan.function if trace.plan else None
     return BackwardSpec(trace.request, node.bits(trace.holders), reads_saved, reads_call, python, fits, run, following)
 
 

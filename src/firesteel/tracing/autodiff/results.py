@@ -165,7 +165,7 @@ class ForwardResults(Results):
         self._views: dict[Hashable, str] = {}
         self._returned: set[str] = set()  # views that are some output's own object
         rebound = [tensor for tensor in tensors if was_rebound(tensor)]
-        escaping = {part for output in outputs for part in plain_parts(output) if part not in self._inputs}
+        escaping = {part: None for output in outputs for part in plain_parts(output) if part not in self._inputs}
         self.sharers = Counter(value_of(fake).storage for fake in (*escaping, *(t.fake for t in rebound)))
         self.unversioned: set[Node] = set()  # placeholders written through `.data`
         self.needs_grad_mode = False

@@ -60,10 +60,10 @@ def grad_dtype(tensor: torch.Tensor) -> torch.dtype | None:
         return tensor.grad_dtype
 
 
-def flattens_to(wrapper: Any, attributes: list[str], metadata: Any) -> bool:
+def flattens_to(wrapper: Any, attributes: tuple[str, ...], metadata: Any) -> bool:
     try:
         found = wrapper.__tensor_flatten__()
-        return list(found[0]) == attributes and bool(found[1] == metadata)
+        return tuple(found[0]) == attributes and bool(found[1] == metadata)
     except (RuntimeError, ValueError):  # metadata that holds tensors or arrays cannot be compared
         return False
 
@@ -255,7 +255,7 @@ class Inputs:
             reason = f"the tensor subclass {type(real).__name__} has __torch_dispatch__ but no __tensor_flatten__"
             raise Unsupported("unsupported-tensor", reason)
         attributes, metadata = real.__tensor_flatten__()
-        self._require(call(flattens_to, read, list(attributes), metadata), "its metadata")
+        self._require(call(flattens_to, read, tuple(attributes), metadata), "its metadata")
         inner, others = {}, {}
         for attribute in attributes:
             part = getattr(real, attribute)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from firesteel.core.emitter import Emitter
+from firesteel.core.guards import GuardedFunction
 from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves
 from firesteel.torch_private import autograd, fakes, transforms
@@ -23,8 +24,7 @@ class BackwardPlan(Protocol):
     """The guards and effects of the Python in one trace of a backward pass."""
 
     outputs: Sequence[Any]
-
-    def load(self, context: Any) -> tuple[Sequence[Any], Callable[[Sequence[Any]], None]] | None: ...
+    function: GuardedFunction
 
 
 class BackwardScope(Protocol):

@@ -1,0 +1,1 @@
+"""Stored segments: what one process has compiled, another loads from the disk cache without tracing."""
