@@ -23,7 +23,7 @@ def read_wav(path):
             channels, width, rate = file.getparams()[:3]
             data = file.readframes(file.getnframes())
     except (OSError, EOFError, wave.Error) as error:
-        raise SystemExit(f"cannot read {path} as a PCM WAV file: {error or 'it is cut short'}") from None
+        raise SystemExit(f"cannot read {path} as a PCM WAV file: {str(error) or 'it is cut short'}") from None
     frames = len(data) // (channels * width)
     if width != 2 or frames * RATE < rate or not rate:
         raise SystemExit(f"{path} has {frames} samples of {8 * width} bits: save it with 16 bits, and some sound")

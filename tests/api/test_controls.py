@@ -2,12 +2,12 @@
 
 import copy
 import inspect
+import math
 import pickle
 import time
 import types
 import warnings
 
-import numpy as np
 import pytest
 import torch
 from api.api_support import small_model, smooth
@@ -145,7 +145,7 @@ def test_a_forced_back_end():
 def test_allow_in_graph_runs_what_cannot_be_interpreted():
     @torch.compiler.allow_in_graph
     def scaled(x, *, shift):
-        return {"y": x.sin() * float(np.linalg.norm(np.array([3.0, 4.0]))) + shift}
+        return {"y": x.sin() * min(time.time(), 5.0) + shift}
 
     compiled, leaf = firesteel.compile(lambda x: scaled(x + 1, shift=2)["y"], fullgraph=True), torch.randn(4)
     result = compiled(leaf.requires_grad_())
@@ -165,7 +165,7 @@ def test_an_allowed_function_that_can_be_interpreted_stays_guarded():
 def test_an_allowed_function_that_needs_real_tensors_is_a_break():
     weight = torch.ones(4, requires_grad=True)
     branching = torch.compiler.allow_in_graph(lambda x: x + 1 if x.sum() > 0 else x)
-    closing = torch.compiler.allow_in_graph(lambda x: x * weight * float(np.linalg.norm([3.0, 4.0])))
+    closing = torch.compiler.allow_in_graph(lambda x: x * weight * min(time.time(), 5.0))
     compiled = compile(lambda x: closing(branching(x)))
     for each in (x, -x):
         weight.data.add_(1)
@@ -194,10 +194,15 @@ def test_assume_constant_result():
     assert len(calls) == 1
 
 
+def test_a_function_with_a_constant_result_can_itself_be_compiled():
+    compiled = compile(torch.compiler.assume_constant_result(lambda x: x.sin()))
+    assert_close([compiled(x), compiled(x * 2)], [x.sin(), (x * 2).sin()])
+
+
 def test_a_constant_result_depends_on_the_arguments():
     @torch.compiler.assume_constant_result
     def gain(config, bias):
-        return float(np.linalg.norm(config.sides)) + bias
+        return math.hypot(*config.sides) + bias
 
     compiled = firesteel.compile(lambda x, *args: x * gain(*args), backend="eager", fullgraph=True)
     small, large = types.SimpleNamespace(sides=[3, 4]), types.SimpleNamespace(sides=[6, 8])

@@ -44,6 +44,8 @@ def _constant(tracer: Tracer, function: Any, args: _Args, kwargs: _Kwargs) -> An
             return tracer.plain(value, function)
         return tracer.guards.pin(value).value
 
+    if tracer.caller() is None:  # The mark concerns its callers, not a compilation of the function itself.
+        return MISSING
     if tracer.heap.is_old(function):
         tracer.guards.pin(function)
     result = tracer.real(function, *real(args), **{name: real(value) for name, value in kwargs.items()})
