@@ -36,9 +36,9 @@ def preparations(monkeypatch):
     """Weak references to the constants of each run of a `prepare`."""
     made, entry = [], frozen._Entry
 
-    def noted(state, constants, watchers):
+    def noted(state, constants, *rest):
         made.append([weakref.ref(each) for each in constants])
-        return entry(state, constants, watchers)
+        return entry(state, constants, *rest)
 
     monkeypatch.setattr(frozen, "_Entry", noted)
     return made
@@ -95,15 +95,18 @@ def test_batch_norm_is_folded_into_a_convolution():
     assert firesteel.stats(compiled).kernels == firesteel.stats(without_norms).kernels
 
 
-def _step(model):
+def _step(model, **options):
     with torch.enable_grad():
         model(torch.randn(3, 24)).sum().backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.optim.SGD(model.parameters(), lr=0.1, **options).step()
 
 
 CHANGES = {
     "load_state_dict": lambda model: model.load_state_dict(Attention().state_dict()),
     "optimizer": _step,
+    "fused_optimizer": lambda model: _step(model, fused=True),
+    "running_statistics": lambda model: (model.train()(torch.randn(9, 24)), model.eval()),
+    "one_element": lambda model: model.value.weight[3, 5].add_(1),
     "new_parameter": lambda model: setattr(model.key, "weight", nn.Parameter(torch.randn(32, 24))),
     "new_data": lambda model: setattr(model.key.weight, "data", torch.randn(32, 24)),
     "to_and_back": lambda model: model.half().float(),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from firesteel.runtime.watch import Watch
 from firesteel.torch_private.weights import version_of
 
 
@@ -13,6 +14,7 @@ class _Entry(NamedTuple):
     state: tuple[list[int], list[int]]  # the addresses and versions of the weights
     constants: Sequence[object]
     watchers: list[weakref.ref[object]]
+    samples: Callable[[], object]  # gives None once they have changed, and may be called only while `state` holds
 
 
 class PreparedWeights:
@@ -34,10 +36,21 @@ class PreparedWeights:
             versions = [0 if weight.is_inference() else version_of(weight) for weight in weights]
         state = [*map(torch.Tensor.data_ptr, weights)], versions
         entry = self._entries.get(key)
-        if entry is None or entry.state != state:
+        if entry is None or entry.state != state or entry.samples() is None:
             entries, entry = self._entries, None
             entries.pop(key, None)  # first, so that the old constants' memory can hold the new ones
             owners = [*weights, *(weight.untyped_storage() for weight in weights)]
             watchers = [weakref.ref(owner, lambda _: entries.pop(key, None)) for owner in owners]
-            entry = entries[key] = _Entry(state, self._prepare(*weights), watchers)
+            samples = _watch_samples(weights)
+            entry = entries[key] = _Entry(state, self._prepare(*weights), watchers, samples)
         return entry.constants
+
+
+def _watch_samples(weights: Sequence[torch.Tensor]) -> Callable[[], object]:
+    """A fused optimizer and a batch norm in training write past the version counter, but they write everywhere."""
+    watch = Watch()
+    for weight in weights:
+        middle = sum(size // 2 * stride for size, stride in zip(weight.shape, weight.stride()))
+        for element in (0, middle) if weight.numel() else ():
+            watch.word((weight.data_ptr() + element * weight.element_size()) & -8)
+    return watch.finish([])
