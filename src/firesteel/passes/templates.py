@@ -92,7 +92,7 @@ class _TemplateRecorder:
                 result = function(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if not lookup(op).is_primitive:
+        if not lookup(op).is_primitive and lookup(op).routine not in ("gemm", "attention"):
             raise NoTemplate(f"{op} is not a primitive")
         step_args, step_kwargs = fx.node.map_aggregate((args, kwargs), self._slot)
         result = op(*args, **kwargs)
