@@ -32,15 +32,36 @@ def test_topk_breaks_ties_as_eager_does(dtype):
     check(program, x, exact=True)
 
 
-def test_topk_of_much_of_a_row_is_ours_only_without_its_indices():
-    others = [(torch.randn(2, length),) for length in (10, 97, 161)]
-    check(lambda x: x.topk(10)[0], torch.randn(3, 40), exact=True, also=others)
-    check(lambda x: x.topk(10)[1], with_ties(3, 40), library=["aten.topk.default"])
+def test_an_unstable_sort_and_a_large_k_break_ties_as_eager_does():
+    def program(x):
+        k = x.shape[1] // 3
+        return (
+            *x.sort(),
+            *x.sort(descending=True),
+            *x.topk(k),
+            *x.topk(k, sorted=False),
+            *x.topk(2),
+            *x.topk(x.shape[1]),
+        )
+
+    others = [(with_ties(5, length) // 8,) for length in (6, 16, 17, 127, 128, 4001)]
+    check(program, with_ties(3, 40), exact=True, also=others)
+
+
+def test_rows_that_defeat_the_median_of_three():
+    """Musser's sequence exhausts the depth of a quicksort, and a heap takes over."""
+    half = torch.arange(1, 1001)
+    killer = torch.cat([torch.where(half % 2 == 1, half, 999 + half), 2 * half])
+    pipe = torch.cat([half, half.flip(0)])
+    x = torch.stack([killer, killer // 2, pipe, -pipe, pipe.roll(1)]).float()
+    check(
+        lambda x: (*x.sort(), *x.topk(1000, largest=False), *x.topk(1900, largest=False, sorted=False)), x, exact=True
+    )
 
 
 def test_empty_rows_and_checked_accesses():
     def program(x):
-        return x.sort()[0], x.topk(x.shape[1] // 70)[0]
+        return x.sort()[0], *x.sort(descending=True), *x.topk(x.shape[1] // 70), *x.topk(x.shape[1] // 2)
 
     for shape in [(0, 5), (5, 0), (3, 1), (2, 95), (2, 777)]:
         x = torch.randn(shape)

@@ -29,7 +29,7 @@ class CpuDevice:
         if lookup(node.target).routine == "dropout_mask":
             return bernoulli.match(node)
         if lookup(node.target).routine == sorting.NAME:
-            return sorting.match(node)
+            return sorting.match(node, self._load)
         return gemm.match(node, self.target, self._load)
 
     def function(self, routine: ir.Routine) -> LibraryCall:
