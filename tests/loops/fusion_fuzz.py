@@ -100,7 +100,7 @@ def check_seed(seed):
             patches.enter_context(mock.patch.multiple(plan, _EDGE_COST=0, _MASKED_STORE_COST=0))
         graph = trace(scope["program"], *make_inputs(rows), symbolic=symbolic)
         compiled = NativeBackend(check_bounds=seed % 2 == 0)(graph)
-    for n in (rows, 4) if symbolic else (rows,):
+    for n in (rows, 4) if symbolic and rows > 1 else (rows,):  # A size of 1 is never symbolic.
         ours = make_inputs(n)
         if symbolic and not eval_guards(graph, *ours):
             continue

@@ -19,6 +19,7 @@ _MOST_BUFFERS = 24
 _LONG_ROW = 1 << 14  # elements; a row this long is worth splitting among threads
 _FEW_ROWS, _FEW_ROWS_ON_GPU = 4, 64
 _LONG_COLUMN, _LONG_COLUMN_ON_GPU = 32, 257  # a tile of shorter columns is still cached for a second pass
+_CACHED_SLAB = 1 << 15  # elements; so are longer ones, in each of many matrices that are no larger than this
 _ROWS_IN_CHUNK = range(64, 7, -1)
 _WORTH_A_REMAINDER = 1 << 18  # elements; rows that fill no whole chunk need a second kernel
 
@@ -99,7 +100,9 @@ def member(loop: Loop, rank: int, host: bool) -> Member:
         down_columns = not reduced.isdisjoint(steps) and min(steps, key=steps.__getitem__) not in reduced
         row, rows = likely_size(reduced), likely_size(set(loop.variables) - reduced)
         few_rows, long_column = (_FEW_ROWS, _LONG_COLUMN) if host else (_FEW_ROWS_ON_GPU, _LONG_COLUMN_ON_GPU)
-        deferred = (row >= _LONG_ROW and rows < few_rows) or (down_columns and row >= long_column)
+        slab = max((hint(each.extent) * steps.get(each, 0) for each in reduced), default=0)
+        is_cached = host and slab <= _CACHED_SLAB and few_rows * slab <= row * rows
+        deferred = (row >= _LONG_ROW and rows < few_rows) or (down_columns and row >= long_column and not is_cached)
     mapping = {variable: Index({variable: 1}) for variable in loop.variables}
     return Member(loop, rank, mapping, loads, loop.instructions[-1].attr, reduced, deferred, down_columns)
 

@@ -128,7 +128,8 @@ def _leave_partial(
     reduced = [
         down.which if down and each is down.variable else each for each in variables if each in reduction.reduced
     ]
-    kept = reduced + [each for each in variables if each not in reduction.reduced]
+    others = [each for each in variables if each not in reduction.reduced]
+    kept = reduced + sorted(others, key=lambda each: -abs(hint(reduction.store.index.terms.get(each, 0))))
     sizes = tuple(variable.extent for variable in kept)
     buffer = Buffer(name, dtype, reduction.loop.device, sizes, dense_strides(sizes))
     place = Address(buffer, buffer.whole.address([Index({variable: 1}) for variable in kept]))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.core.layout import dense_strides
+from firesteel.core.layout import dense_strides, same_strides, stride_order
 from firesteel.core.loop_body.indexing import ZERO, combine
 from firesteel.core.loop_body.program import CannotLower, Value, arithmetic_type
 from firesteel.core.loop_body.tensors import Body, View
@@ -40,11 +40,22 @@ def _require_elements(x: View, dims: Sequence[int]) -> None:
         raise CannotLower
 
 
+def _room(site: Site, x: View, dims: Sequence[int], dtype: str | None = None, which: int = 0) -> View:
+    """For a result, or a value of `dtype` on the way to one. Unless that can be seen, it is laid out as `x` is."""
+    if (site.pinned and dtype is None) or 0 in x.strides:
+        return site.output(which) if dtype is None else site.allocate(dtype, site.sizes)
+    kept = [dim for dim in range(len(x.sizes)) if dim not in dims or len(site.sizes) == len(x.sizes)]
+    strides = dense_strides(site.sizes, stride_order([x.strides[dim] for dim in kept]))
+    room = site.allocate(dtype or site.results[which].dtype, site.sizes, strides)
+    room.buffer.relaid = not same_strides(site.sizes, strides, site.results[which].strides)
+    return room
+
+
 def _reduction(kind: str, site: Site, x: View, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> View:
     dims = _dims(x, dim)
     if kind in ("max", "min"):
         _require_elements(x, dims)
-    return site.reduce(kind, x.sizes, dims, lambda body, at: body.read(x, at).to(site.dtype), site.output())
+    return site.reduce(kind, x.sizes, dims, lambda body, at: body.read(x, at).to(site.dtype), _room(site, x, dims))
 
 
 lowering("sum.default sum.dim_IntList")(functools.partial(_reduction, "sum"))
@@ -55,7 +66,7 @@ lowering("amin min.default")(functools.partial(_reduction, "min"))
 
 def _quantifier(kind: str, site: Site, x: View, dim: Any = None, keepdim: bool = False) -> View:
     dims = [] if dim in ([], ()) else _dims(x, dim)
-    return site.reduce(kind, x.sizes, dims, lambda body, at: body.read(x, at).to("bool"), site.output())
+    return site.reduce(kind, x.sizes, dims, lambda body, at: body.read(x, at).to("bool"), _room(site, x, dims))
 
 
 lowering("any.default any.dim any.dims")(functools.partial(_quantifier, "max"))
@@ -66,9 +77,9 @@ lowering("all.default all.dim all.dims")(functools.partial(_quantifier, "min"))
 def mean(site: Site, x: View, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> View:
     dims, wide = _dims(x, dim), arithmetic_type(site.dtype)
     count = product(x.sizes[each] for each in dims)
-    total = site.allocate(wide, site.sizes)
+    total = _room(site, x, dims, wide)
     site.reduce("sum", x.sizes, dims, lambda body, at: body.read(x, at).to(wide), total)
-    return site.compute(lambda body, at: body.read(total, at) / count)
+    return site.compute(lambda body, at: body.read(total, at) / count, _room(site, x, dims))
 
 
 def _extreme(kind: str, site: Site, x: View, dim: int | None = None, keepdim: bool = False) -> View | tuple[View, View]:
@@ -76,7 +87,7 @@ def _extreme(kind: str, site: Site, x: View, dim: int | None = None, keepdim: bo
     dims = _dims(x, dim)
     _require_elements(x, dims)
     lengths = [x.sizes[each] for each in dims]
-    best = site.output() if len(site.results) == 2 else site.allocate(x.dtype, site.sizes)
+    best = _room(site, x, dims, None if len(site.results) == 2 else x.dtype)
     site.reduce(kind, x.sizes, dims, lambda body, at: body.read(x, at), best)
     slots = [each for each in range(len(x.sizes)) if each not in dims or len(best.sizes) == len(x.sizes)]
     count, wide = product(lengths), arithmetic_type(x.dtype)
@@ -88,7 +99,7 @@ def _extreme(kind: str, site: Site, x: View, dim: int | None = None, keepdim: bo
         place = body.index(combine([at[each] for each in dims], dense_strides(lengths))).to(counter)
         return (value.compare("eq", goal) | value.is_nan()).where(place, body.scalar(count - 1, counter))
 
-    places = site.reduce("min", x.sizes, dims, candidate, site.output(len(site.results) - 1))
+    places = site.reduce("min", x.sizes, dims, candidate, _room(site, x, dims, which=len(site.results) - 1))
     return (best, places) if len(site.results) == 2 else places
 
 

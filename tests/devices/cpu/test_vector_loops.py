@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from loops.loop_support import check, kernels_of
+from loops.loop_support import check, compare, kernels_of, trace
 
+from firesteel.api.native import NativeBackend
 from firesteel.devices.cpu import kernels, targets
 from firesteel.devices.cpu.kernels import unrolling
 
@@ -116,3 +117,33 @@ def test_an_unrolled_kernel_still_checks_its_indices():
     index[1234] = 2000
     with pytest.raises(IndexError):
         compiled.run(x, index)
+
+
+PERMUTED = {
+    "rows": lambda a, b: (a * b.mT).sum(2),
+    "everything": lambda a, b: (a * b.mT).amax(),
+    "two dimensions": lambda a, b: (a * b.mT).sum((1, 2)),
+    "rows and the batch": lambda a, b: (a * b.mT).sum((0, 2)),
+    "several passes": lambda a, b: (b.mT.exp() / b.mT.exp().sum(2, keepdim=True)).contiguous(),
+    "scan": lambda a, b: (a + b.mT).cumsum(2) + 1,
+}
+
+
+@pytest.mark.parametrize("name", PERMUTED)
+def test_a_reduction_over_permuted_operands_goes_through_tiles(name):
+    def inputs(batch, rows, columns):
+        return torch.randn(batch, rows, columns).double(), torch.randn(batch, columns, rows).double()
+
+    assert not gathers(PERMUTED[name], *inputs(2, 139, 75))
+    check(PERMUTED[name], *inputs(2, 139, 75))
+    check(PERMUTED[name], *inputs(2, 139, 75), also=[inputs(3, 5, 200), inputs(4, 64, 128)])
+
+
+@pytest.mark.parametrize("width", [64, 83])
+def test_rows_that_indices_pick_are_fetched_ahead_without_reading_past_the_indices(width):
+    def propagate(x, source, target):
+        return torch.zeros_like(x).index_add(0, target, x[source])
+
+    inputs = torch.randint(9, (50, width)).float(), *torch.randint(50, (2, 1501))
+    assert len(plan_of(propagate, *inputs)[1].looked_up) == 2
+    compare(NativeBackend(check_bounds=True)(trace(propagate, *inputs)), propagate, inputs, exact=True)

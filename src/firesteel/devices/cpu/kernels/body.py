@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 
 from firesteel.core import ir
 from firesteel.devices.cpu import maths, vectors
-from firesteel.devices.cpu.kernels import edges, operations, reductions, strided
+from firesteel.devices.cpu.kernels import edges, operations, reductions, strided, tiles
 from firesteel.devices.cpu.kernels.memory import KernelFrame, Place
 from firesteel.devices.cpu.kernels.plan import WRITES, LoopPlan, estimate, own_loops
-from firesteel.devices.cpu.values import I64, IRValue
+from firesteel.devices.cpu.values import I8, I64, IRValue
 
 _FIXED = (*WRITES, "check", "reduce", "scan")
+_BYTES_AHEAD, _ROWS_AHEAD = 1024, 8
+_MOST_LOOKED_UP = 512  # bytes of a row; the processor fetches the rest by itself
 
 
 class BodyEmitter:
@@ -132,7 +134,7 @@ class BodyEmitter:
 
     def _pass(self, numbers: range) -> None:
         builder, kernel, plan = self.builder, self.kernel, self.plan
-        loops = sorted(range(len(kernel.outer), len(self.extents)), key=lambda loop: loop == plan.vector)
+        loops = sorted(range(len(kernel.outer), len(self.extents)), key=lambda n: (n == plan.vector, n == plan.across))
         along_row = plan.vector in loops
         step = plan.lanes if along_row else 1
         reduces = {
@@ -152,9 +154,14 @@ class BodyEmitter:
             self._run(numbers)
         elif 0 not in kernel.inner:
             with ExitStack() as nest:
-                for loop in loops[:-1]:
-                    nest.enter_context(self.at(loop, nest.enter_context(builder.loop(*self._range(loop)))))
-                start, stop = self._range(loops[-1])
+                ranges = {loop: self._range(loop) for loop in loops}
+                staged = [number for number in plan.staged if number in numbers]
+                for loop in loops:
+                    if staged and loop == plan.across:
+                        nest.enter_context(self._in_tiles(ranges, staged))
+                    if loop != loops[-1]:
+                        nest.enter_context(self.at(loop, nest.enter_context(builder.loop(*ranges[loop]))))
+                start, stop = ranges[loops[-1]]
                 if not isinstance(self.extents[loops[-1]], int):
                     nest.enter_context(builder.when(start < stop))
                 nest.enter_context(self.scope())
@@ -169,6 +176,22 @@ class BodyEmitter:
         for number, accumulator in self._accumulators.items():
             self.values[number] = accumulator.result(across_lanes=along_row)
 
+    @contextmanager
+    def _in_tiles(self, ranges: dict[int, tuple[IRValue, IRValue]], staged: list[int]) -> Iterator[None]:
+        """Loops over the tiles of a pass, and narrows `ranges` to each. An outer vector loop gives them one vector."""
+        builder, plan = self.builder, self.plan
+        with ExitStack() as nest:
+            for loop in (plan.across, plan.vector):
+                assert loop is not None
+                if loop in ranges:
+                    start = nest.enter_context(builder.loop(*ranges[loop], tiles.SIDE))
+                    ranges[loop] = start, builder.min(start + tiles.SIDE, ranges[loop][1])
+                else:
+                    start = self.counters[loop]
+                    ranges[loop] = start, start + (plan.lanes if self.count is None else self.count)
+            with tiles.staged(self, ranges, staged):
+                yield
+
     # Instructions
 
     def hoist(self) -> None:
@@ -177,12 +200,31 @@ class BodyEmitter:
             if not inner:
                 self._hoist(numbers)
 
+    def prefetch_looked_up(self, start: IRValue, stop: IRValue) -> None:
+        """Asks for this range of the rows that indices in memory will pick, some iterations of the latest loop on."""
+        builder, vector, instructions = self.builder, self.plan.vector, self.kernel.instructions
+        if not self.plan.looked_up or not self.counters or vector is None:
+            return
+        loop = next(reversed(self.counters))
+        later = builder.min(self.counters[loop] + _ROWS_AHEAD, self.frame.size(self.extents[loop]) - 1)
+        with self.at(loop, later), self.at(vector, start):
+            self.values = {}
+            for number in range(max(self.plan.looked_up)):
+                if self.plan.slopes.of(number) == 0 and self.values.keys() >= {*instructions[number].inputs}:
+                    self._execute(number, instructions[number])
+            for _, dtype, _, access in (instructions[number] for number in self.plan.looked_up):
+                if access.shift in self.values:
+                    size = ir.ITEM_SIZES[dtype]
+                    first = (self.first_index(access.index) + self.values[access.shift]) * size
+                    with builder.loop(0, builder.min((stop - start) * size, _MOST_LOOKED_UP), 64) as line:
+                        builder.prefetch(builder.offset(self.frame.buffers[access.buffer], I8, first + line))
+
     def _hoist(self, numbers: range) -> None:
         for number in numbers:
             instruction = self.kernel.instructions[number]
             if (
                 number not in self.values
-                and instruction.op not in _FIXED
+                and (instruction.op == "check" or instruction.op not in _FIXED)
                 and not (instruction.op == "load" and instruction.attr.buffer in self._written)
                 and all(each in self.values for each in instruction.inputs)
                 and own_loops(instruction) <= self.counters.keys()
@@ -212,7 +254,7 @@ class BodyEmitter:
             case "load":
                 place = self._place(number, attr, 1)
                 if number in self.plan.prefetched and self.count is None:
-                    place.prefetch()
+                    place.prefetch(self._distance_ahead(attr))
                 loaded = place.load()
                 self.values[number] = loaded.ne(0) if dtype == "bool" else loaded
             case "store" | "accumulate":
@@ -227,6 +269,7 @@ class BodyEmitter:
             case "check":
                 live = self._live() if operands[0].type.lanes > 1 else None
                 self.frame.fail(~operands[0] if live is None else live & ~operands[0], attr)
+                self.values[number] = operands[0]  # It has been made.
             case "reduce":
                 along_row = self.plan.vector is not None and self.plan.vector >= len(self.kernel.outer)
                 self._accumulators[number].add(operands[0], self._live() if along_row else None)
@@ -236,6 +279,14 @@ class BodyEmitter:
                 self.values[number] = maths.absolute_erf(*operands)
             case _:
                 self.values[number] = operations.apply(op, dtype, operands, self.kernel.instructions[args[-1]].dtype)
+
+    def _distance_ahead(self, access: ir.Access) -> IRValue:
+        """In bytes: further along the vector loop if that is the innermost, and otherwise some rows down."""
+        innermost = next(reversed(self.counters))
+        if innermost == self.plan.vector:
+            return self.builder.value(_BYTES_AHEAD)
+        size = ir.ITEM_SIZES[self.kernel.buffers[access.buffer]]
+        return self.frame.size(access.index.strides[innermost]) * (size * _ROWS_AHEAD)
 
     def _is_whole_vector(self) -> bool:
         return self.count is None and self.frame.bounds is None and self.plan.vector in self.counters

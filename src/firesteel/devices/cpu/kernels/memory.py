@@ -9,7 +9,6 @@ from firesteel.devices.cpu.builder import Builder
 from firesteel.devices.cpu.values import I1, I8, I32, I64, IRValue, Type
 
 _WIDEST_VECTOR = 64
-_PREFETCH_BYTES = 1024
 
 
 @dataclass
@@ -79,11 +78,11 @@ class Place:
         frame.fail(~inside if live is None else live & ~inside, OUT_OF_BOUNDS)
         return Place(self.addresses(), self.type, None, inside if live is None else live & inside)
 
-    def prefetch(self) -> None:
+    def prefetch(self, ahead: IRValue) -> None:
         """The processor's own prefetcher stops at each page, and falls behind a loop that computes much."""
         if not self.is_scattered:
             for line in range(0, self.type.lanes * self.type.bits // 8, 64):
-                self.builder.prefetch(self.builder.offset(self.address, I8, _PREFETCH_BYTES + line))
+                self.builder.prefetch(self.builder.offset(self.address, I8, ahead + line))
 
     def load(self) -> IRValue:
         builder, type, mask = self.builder, self.type, self.mask

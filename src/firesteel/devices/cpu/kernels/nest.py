@@ -18,7 +18,7 @@ def _tile_sizes(body: BodyEmitter) -> dict[int, int]:
     kernel, plan = body.kernel, body.plan
     if plan.vector is None or plan.vector >= len(kernel.outer):
         return {}
-    if plan.across is not None:
+    if plan.across is not None and not kernel.inner:
         return {plan.across: tiles.SIDE, plan.vector: tiles.SIDE}
     return {plan.vector: plan.lanes if kernel.inner else 256 if kernel.ordered else 2048}
 
@@ -59,10 +59,11 @@ def emit(body: BodyEmitter) -> None:
                 nest.enter_context(body.at(loop, index))
         for loop in sorted(kernel.ordered):
             nest.enter_context(body.at(loop, nest.enter_context(builder.loop(0, extents[loop]))))
-        nest.enter_context(tiles.staged(body, ranges))
-        if body.plan.across is not None:
+        if body.plan.across in ranges:
+            nest.enter_context(tiles.staged(body, ranges, body.plan.staged))
             nest.enter_context(body.at(body.plan.across, nest.enter_context(builder.loop(*ranges[body.plan.across]))))
         if body.plan.vector in ranges:
+            body.prefetch_looked_up(*ranges[body.plan.vector])
             body.hoist()
             body.sweep(body.plan.vector, *ranges[body.plan.vector], body.iteration)
         else:

@@ -24,7 +24,8 @@ class LoopPlan:
     """Loops are numbered as in `ir.Affine`. The accesses in `staged` are contiguous along `across`, not `vector`.
 
     The stores in `streamed` may bypass the caches, and the loads in `prefetched` ask for their data ahead. The vector
-    loop is cut at the edges of `slopes`. `cost` is about how many instructions the whole kernel runs.
+    loop is cut at the edges of `slopes`. The accesses in `looked_up` go to rows that data picks. `cost` is about how
+    many instructions the whole kernel runs.
     """
 
     vector: int | None
@@ -35,6 +36,7 @@ class LoopPlan:
     prefetched: tuple[int, ...] = ()
     slopes: edges.Slopes = edges.Slopes()
     bundles: tuple[strided.Bundle, ...] = ()
+    looked_up: tuple[int, ...] = ()
     cost: float = 0.0
 
 
@@ -88,7 +90,8 @@ def choose(kernel: ir.Kernel, target: Target) -> LoopPlan:
             plans += _plans_along(kernel, loop, target)
     cost, best = min(((_cost(kernel, plan, varies, target), plan) for plan in plans), key=lambda pair: pair[0])
     streamed, prefetched = _streamed(kernel, best, target), _prefetched(kernel, best)
-    return dataclasses.replace(best, streamed=streamed, prefetched=prefetched, cost=cost * estimate(kernel.outer))
+    best = dataclasses.replace(best, streamed=streamed, prefetched=prefetched, looked_up=_looked_up(kernel, best))
+    return dataclasses.replace(best, cost=cost * estimate(kernel.outer))
 
 
 def _plans_along(kernel: ir.Kernel, loop: int, target: Target) -> Iterator[LoopPlan]:
@@ -138,8 +141,14 @@ def _sweeps_memory(kernel: ir.Kernel, plan: LoopPlan, instruction: ir.Instructio
 
 
 def _prefetched(kernel: ir.Kernel, plan: LoopPlan) -> tuple[int, ...]:
-    """The first load of each large buffer; later passes find their row in the cache."""
-    if footprint(kernel) < 2**21 or plan.staged:
+    """The first load of each large buffer, as later passes find their row in the cache. Or each load down columns."""
+    if footprint(kernel) < 2**21 or plan.vector is None:
+        return ()
+    if kernel.inner and plan.vector < len(kernel.outer):
+        loads = [(n, each.attr.index.strides) for n, each in enumerate(kernel.instructions) if each.op == "load"]
+        innermost = -1 if plan.across is None else plan.across
+        return tuple(n for n, strides in loads if strides[plan.vector] == 1 and estimate((strides[innermost],)) >= 64)
+    if plan.staged:
         return ()
     first: dict[int, int] = {}
     for number, each in enumerate(kernel.instructions):
@@ -147,6 +156,20 @@ def _prefetched(kernel: ir.Kernel, plan: LoopPlan) -> tuple[int, ...]:
             first.setdefault(each.attr.buffer, number)
     loads = [number for number in first.values() if kernel.instructions[number].op == "load"]
     return tuple(number for number in loads if _sweeps_memory(kernel, plan, kernel.instructions[number]))
+
+
+def _looked_up(kernel: ir.Kernel, plan: LoopPlan) -> tuple[int, ...]:
+    """No hardware foresees these, and a row is over before the next has arrived."""
+    if kernel.inner or plan.vector is None or plan.staged or estimate(kernel.outer) < 2**16:
+        return ()
+    from_memory: list[bool] = []
+    found = []
+    for number, (op, _, _, access) in enumerate(kernel.instructions):
+        from_memory.append(op == "load" or any(from_memory[each] for each in kernel.instructions[number].inputs))
+        if isinstance(access, ir.Access) and access.shift is not None and from_memory[access.shift]:
+            if access.index.strides[plan.vector] == 1 and plan.slopes.of(access.shift) == 0:
+                found.append(number)
+    return tuple(found)
 
 
 def _streamed(kernel: ir.Kernel, plan: LoopPlan, target: Target) -> tuple[int, ...]:
@@ -175,7 +198,10 @@ def lanes_for(kernel: ir.Kernel, loop: int, target: Target) -> int:
         heaviest = max(sum(map(_weight, block.body)) for block in kernel.blocks)
         reductions = max(sum(each.op == "reduce" for each in block.body) for block in kernel.blocks)
         narrowest = min((ir.ITEM_SIZES[dtype] for dtype in kernel.buffers), default=4)
-        if reductions or narrowest < 4 or any(each.op in ir.MATH for each in kernel.instructions):
+        functions = max(sum(each.op in ir.MATH for each in block.body) for block in kernel.blocks)
+        if functions >= 3 and heaviest <= 128 and work(kernel) >= 2**24:
+            lanes *= 4  # A chain of polynomials is longer than the processor can look ahead.
+        elif reductions or narrowest < 4 or functions:
             lanes *= 4 if heaviest <= 16 and reductions <= 1 else 2 if heaviest <= 64 else 1
     if isinstance(extent, int):
         while lanes > target.lanes and extent % lanes and extent < 8 * lanes:
@@ -186,23 +212,38 @@ def lanes_for(kernel: ir.Kernel, loop: int, target: Target) -> int:
 
 
 def _transposed(kernel: ir.Kernel, loop: int) -> tuple[int | None, tuple[int, ...]]:
-    """The second loop of a tile, and the accesses that are worth transposing a tile at a time."""
-    if kernel.inner or kernel.ordered or estimate((kernel.outer[loop],)) < 8:
+    """The second loop of a tile, and the accesses that are worth transposing a tile at a time.
+
+    In a kernel with a row, that loop is an inner one, and each pass has tiles of its own.
+    """
+    extents = kernel.outer + kernel.inner
+    if kernel.ordered or estimate((extents[loop],)) < 8 or estimate(extents) < 1024:
         return None, ()
-    accesses = [(number, each) for number, each in enumerate(kernel.instructions) if isinstance(each.attr, ir.Access)]
-    read = {each.attr.buffer for _, each in accesses if each.op != "store"}
-    written = {each.attr.buffer for _, each in accesses if each.op != "load"}
     candidates: dict[int, list[int]] = {}
-    for number, instruction in accesses:
-        buffer, index, shift, mask = instruction.attr
-        if shift is None and mask is None and index.strides[loop] not in (0, 1) and buffer not in read & written:
-            for across, extent in enumerate(kernel.outer):
-                if index.strides[across] == 1 and estimate((extent,)) >= 8:
+    for number, access in _movable_accesses(kernel):
+        if access.shift is None and access.mask is None and access.index.strides[loop] not in (0, 1):
+            for across in range(len(kernel.outer) if kernel.inner else 0, len(extents)):
+                if access.index.strides[across] == 1 and estimate((extents[across],)) >= (32 if kernel.inner else 8):
                     candidates.setdefault(across, []).append(number)
-    if not candidates or estimate(kernel.outer) < 1024:
+    if not candidates:
         return None, ()
     across = max(candidates, key=lambda across: len(candidates[across]))
     return across, tuple(candidates[across][:_MOST_STAGED])
+
+
+def _movable_accesses(kernel: ir.Kernel) -> Iterator[tuple[int, ir.Access]]:
+    """The loads that can be made before all of their block, and the stores that can be made after it."""
+    first = 0
+    for block in kernel.blocks:
+        accesses = [(n, each) for n, each in enumerate(block.body, first) if isinstance(each.attr, ir.Access)]
+        writes = [(number, each) for number, each in accesses if each.op in WRITES]
+        fixed = {each.attr.buffer for _, each in writes if each.op == "accumulate"}
+        for number, write in writes:
+            fixed.update(
+                each.attr.buffer for n, each in accesses if n > number and each.attr.buffer == write.attr.buffer
+            )
+        yield from ((number, each.attr) for number, each in accesses if each.attr.buffer not in fixed)
+        first += len(block.body)
 
 
 def _cost(kernel: ir.Kernel, plan: LoopPlan, varies: list[set[int]], target: Target) -> float:
@@ -214,6 +255,8 @@ def _cost(kernel: ir.Kernel, plan: LoopPlan, varies: list[set[int]], target: Tar
     filled = extent / (extent // width + partial * (plan.lanes // width if plan.slopes.edges else 1))
     along_row = loop is not None and loop >= len(kernel.outer)
     bundles = {number: bundle for bundle in plan.bundles for number in bundle.numbers}
+    rows = 8 if plan.across is None else estimate(((kernel.outer + kernel.inner)[plan.across],))
+    ragged = rows % 8 / rows  # the share of a tile that is transposed an element at a time
     total, number = 0.0, 0
     for block in kernel.blocks:
         share = (estimate(kernel.inner) if block.inner else 1) / (filled if block.inner or not along_row else 1)
@@ -223,7 +266,7 @@ def _cost(kernel: ir.Kernel, plan: LoopPlan, varies: list[set[int]], target: Tar
             cost: float = _weight(instruction)
             is_load = instruction.op == "load"
             if number in plan.staged:
-                cost = 4 if is_load else 5
+                cost = (4 if is_load else 5) + 2 * width * ragged
             elif number in bundles:
                 cost = bundles[number].cost(width, is_load)
             elif number in plan.slopes.edges:
@@ -231,7 +274,7 @@ def _cost(kernel: ir.Kernel, plan: LoopPlan, varies: list[set[int]], target: Tar
             elif instruction.op == "reduce" and along_row:
                 total += 6
             elif instruction.op == "scan":
-                cost = 2 * width if along_row else 4
+                cost = width + 2 if along_row else 4
             elif loop is not None and loop in varies[number]:
                 cost = _vector_cost(instruction, plan, varies, width, plan.slopes.of(number) is not None)
             total += share * cost + sweeps * partial * _MASKED_STORE_COST * (instruction.op in WRITES)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from firesteel.core import ir
 from firesteel.core.code import OUT_OF_MEMORY
-from firesteel.devices.cpu.kernels import nest
+from firesteel.devices.cpu.kernels import nest, tiles
 from firesteel.devices.cpu.kernels import plan as planning
 from firesteel.devices.cpu.kernels.body import BodyEmitter
 from firesteel.devices.cpu.kernels.memory import KernelFrame
@@ -51,6 +51,8 @@ def emit(frame: KernelFrame, kernel: ir.Kernel, plan: planning.LoopPlan) -> None
 
     length = frame.size(kernel.inner[0])
     unit = 4096 if plan.vector == len(kernel.outer) else 32 if _along_columns(kernel, plan) else 1
+    if plan.staged and len(kernel.outer) in (plan.vector, plan.across):
+        unit = tiles.SIDE
     window = builder.max(ceil_div(length, unit * _MOST_RANGES), 1) * unit
     ranges, outputs = ceil_div(length, window), frame.product(kernel.outer)
     reduces = {number: each for number, each in enumerate(kernel.instructions) if each.op == "reduce"}
@@ -73,7 +75,8 @@ def emit(frame: KernelFrame, kernel: ir.Kernel, plan: planning.LoopPlan) -> None
     second = _combining_kernel(extended, partials, as_size(ranges), (*dense, as_size(outputs)))
     shared = len(first.instructions) - len(partials)
     bundles = tuple(bundle for bundle in plan.bundles if max(bundle.numbers) < shared)
-    shifted = dataclasses.replace(plan, vector=None if plan.vector is None else plan.vector + 1, bundles=bundles)
+    vector, across = (None if loop is None else loop + 1 for loop in (plan.vector, plan.across))
+    shifted = dataclasses.replace(plan, vector=vector, across=across, bundles=bundles)
     nest.emit(BodyEmitter(frame, first, shifted, window))
     nest.emit(BodyEmitter(frame, second, planning.choose(second, builder.target)))
     if not on_stack:

@@ -1,24 +1,27 @@
 """Transposed operands, which pass through a square tile on the stack so that the kernel sees them as contiguous."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.kernels import operations
-from firesteel.devices.cpu.kernels.body import BodyEmitter
 from firesteel.devices.cpu.kernels.memory import OUT_OF_BOUNDS
 from firesteel.devices.cpu.values import I1, I64, PTR, VOID, IRValue, Type
+
+if TYPE_CHECKING:
+    from firesteel.devices.cpu.kernels.body import BodyEmitter  # a circle for types only: a pass stages its operands
 
 SIDE = 64
 
 
 @contextmanager
-def staged(body: BodyEmitter, ranges: dict[int, tuple[IRValue, IRValue]]) -> Iterator[None]:
+def staged(body: "BodyEmitter", ranges: dict[int, tuple[IRValue, IRValue]], numbers: Sequence[int]) -> Iterator[None]:
     """Fills the tiles of loads on entry, and writes out those of stores on exit."""
     builder, frame, vector, across = body.builder, body.frame, body.plan.vector, body.plan.across
-    if vector is None or across is None:
+    if vector is None or across is None or not numbers:
         yield
         return
     (row, row_stop), (column, column_stop) = ranges[across], ranges[vector]
@@ -40,7 +43,7 @@ def staged(body: BodyEmitter, ranges: dict[int, tuple[IRValue, IRValue]]) -> Ite
         return builder.offset(tile, element, (body.counters[across] - row) * SIDE + (body.counters[vector] - column))
 
     stores = []
-    for number in body.plan.staged:
+    for number in numbers:
         instruction = body.kernel.instructions[number]
         element = operations.storage_type(body.kernel.buffers[instruction.attr.buffer])
         tile = builder.allocate(element, SIDE * SIDE)
