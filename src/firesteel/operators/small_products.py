@@ -21,6 +21,8 @@ def _are_small(left: Tensor, right: Tensor) -> bool:
     *batch, rows, depth, columns = *left.shape, right.shape[-1]
     if left.device.type != "cpu" or type(identity(depth)) is not int or not 0 < size_hint(depth) <= _DEEPEST:
         return False
+    if identity(depth) == 1:  # An outer product, as of a gradient for each sample, need never be stored.
+        return True
     fixed = [size_hint(size) if type(identity(size)) is int else math.inf for size in (rows, depth, columns)]
     count = math.prod(map(size_hint, batch))
     if count >= _FEWEST and math.prod(fixed) <= _MOST_TERMS:
