@@ -8,6 +8,7 @@ from firesteel.passes.convolutions import split_convolution_gradients
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.folding import fold_constants, fold_uniform_operands
 from firesteel.passes.narrowing import narrow_to_what_is_read
+from firesteel.passes.outer_products import square_outer_products, sum_outer_products
 from firesteel.passes.rules import (
     decompose,
     drop_idle_copies,
@@ -19,7 +20,7 @@ from firesteel.passes.rules import (
 
 SWEEPS = (
     (drop_idle_views, merge_equal_calls),
-    (fold_attention_mask,),
+    (fold_attention_mask, sum_outer_products, square_outer_products),
     (group_queries, split_convolution_gradients),
     (fold_constants, decompose),
     (narrow_to_what_is_read,),
