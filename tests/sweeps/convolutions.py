@@ -10,22 +10,24 @@ import argparse
 import copy
 import random
 import sys
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import firesteel
+from firesteel.loops import chains
 
 
 class Layer(nn.Module):
-    def __init__(self, draw, rank, channels):
+    def __init__(self, draw, rank, channels, kinds):
         super().__init__()
 
         def each_axis(*choices):
             return tuple(draw.choice(choices) for _ in range(rank))
 
-        kind = draw.choice(["pointwise", "depthwise", "square", "any", "any"])
+        kind = draw.choice(kinds)
         self.filters, groups = draw.choice([4, 7, 16, 24, 32, 50, 64, 144]), 1
         window, stride, padding, dilation = (
             each_axis(1, 2, 3, 3, 5),
@@ -85,14 +87,20 @@ def _input_for(draw, model, rank, channels):
     return None
 
 
+@mock.patch.object(chains, "_SMALLEST_BAND", 0)
 def compare(seed, check_bounds=False):
     """Returns the number of calls that it compared."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     rank, channels, training = draw.choice([1, 2, 2, 2, 3]), draw.choice([4, 5, 16, 32]), draw.random() < 0.5
-    layers = [Layer(draw, rank, channels)]
-    for _ in range(draw.randint(0, 3)):
-        layers.append(Layer(draw, rank, layers[-1].filters))
+    kinds = [["pointwise", "depthwise", "square", "any", "any"]] * draw.randint(1, 4)
+    if rank == 2 and not training and draw.random() < 0.6:
+        kinds = [["pointwise", "any"], ["depthwise"], ["pointwise"], ["depthwise"]][
+            draw.randint(0, 1) : draw.randint(3, 4)
+        ]
+    layers = [Layer(draw, rank, channels, kinds[0])]
+    for choices in kinds[1:]:
+        layers.append(Layer(draw, rank, layers[-1].filters, choices))
     model = nn.Sequential(*layers).train(training)
     exact = copy.deepcopy(model).double()
     options = {"freeze": not training and draw.random() < 0.7, "check_bounds": check_bounds}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import fx
@@ -46,6 +46,9 @@ class Match:
     `library` says whether the operator is to be reported as left to PyTorch, and `store` whether the routine can run
     a `Routine.store`, for which its first result needs an order. With a `dtype`, it writes its results in that type,
     and they are converted afterwards.
+
+    `band` is its role in a chain (`loops.chains`): a line of its result takes a "window" of its first operand's lines,
+    or each "pixel" takes the same pixel, or it can only come "first".
     """
 
     name: str
@@ -56,6 +59,21 @@ class Match:
     library: bool = False
     store: bool = False
     dtype: str | None = None
+    band: Literal["window", "pixel", "first"] | None = None
+
+
+CHAIN = "chain"
+"""The name of a routine whose options are `ChainStage`s."""
+
+
+class ChainStage(NamedTuple):
+    """For each of the routine's buffers, its position among the chain's, or None for one that passes band by band."""
+
+    routine: Routine
+    buffers: tuple[int | None, ...]
+
+    def __repr__(self) -> str:
+        return f"\nwith buffers {self.buffers}: {self.routine.text}"
 
 
 class Launch(NamedTuple):

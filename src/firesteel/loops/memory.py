@@ -12,6 +12,7 @@ from firesteel.core.gaps import Gaps
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
 
 _LARGE = 1 << 20  # bytes; for a buffer this size, a return to Python costs nothing beside the kernel
+_SMALL_BLOCK = 8 << 20
 _ALIGNMENT = 64
 
 Stage = PythonStep | list[NativeStep]
@@ -27,6 +28,32 @@ def tensors_of(step: PythonStep | NativeStep) -> tuple[str, ...]:
     return step.tensors if isinstance(step, PythonStep) else step.buffers
 
 
+class _Scratch:
+    """While the block is small, a place is reused only at the same size.
+
+    Threads take equal shares of each buffer, so every cache line then stays with one core.
+    """
+
+    def __init__(self) -> None:
+        self._gaps, self._idle, self._is_small = Gaps(sys.maxsize), dict[int, list[int]](), True
+
+    def take(self, length: int) -> int:
+        if self._idle.get(length):
+            return self._idle[length].pop()
+        if self._is_small and self._gaps.spans[-1][0] + length > _SMALL_BLOCK:
+            self._is_small = False
+            for size, offsets in self._idle.items():
+                while offsets:
+                    self._gaps.release(offsets.pop(), size)
+        return self._gaps.take(length) or 0
+
+    def release(self, offset: int, length: int) -> None:
+        if self._is_small:
+            self._idle.setdefault(length, []).append(offset)
+        else:
+            self._gaps.release(offset, length)
+
+
 def _length(storage: Storage) -> int:
     return (storage.likely_bytes // _ALIGNMENT + 1) * _ALIGNMENT
 
@@ -38,7 +65,7 @@ def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = T
     sizes.update(zip(schedule.inputs, schedule.input_bytes))
     last_use = {name: place for place, step in enumerate(schedule.steps) for name in tensors_of(step)}
     visible = {name for step in schedule.steps if isinstance(step, PythonStep) for name in step.tensors}
-    gaps = Gaps(sys.maxsize)
+    scratch = _Scratch()
     offsets: dict[str, int] = {}
     stages: list[Stage] = []
     unplaced = dict(storages)
@@ -53,7 +80,7 @@ def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = T
         for storage in new:
             small = isinstance(storage.nbytes, int) and storage.nbytes < _LARGE
             if use_scratch and on_host and small and storage.name not in visible:
-                offsets[storage.name] = gaps.take(_length(storage)) or 0
+                offsets[storage.name] = scratch.take(_length(storage))
         if freed >= _LARGE:
             grown += sum(storage.likely_bytes for storage in new if storage.name not in offsets)
         run = stages[-1] if stages else None
@@ -64,7 +91,7 @@ def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = T
         for name in names:
             if last_use[name] == place:
                 if name in offsets:
-                    gaps.release(offsets[name], _length(storages[name]))
+                    scratch.release(offsets[name], _length(storages[name]))
                 else:
                     freed += sizes.get(name, 0)
     return MemoryPlan(

@@ -44,7 +44,7 @@ def _writes_of(work: Work) -> list[Buffer]:
     return work.writes + [buffer for buffer in work.reads if buffer.external and isinstance(work, Statement)]
 
 
-def _can_pass(work: Work, others: Iterable[Work | None]) -> bool:
+def can_pass(work: Work, others: Iterable[Work | None]) -> bool:
     """Whether it may change places with all the others."""
     reads, writes = set(reads_of(work)), set(_writes_of(work))
     for other in filter(None, others):
@@ -138,7 +138,7 @@ class _RoutineFusion:
             if len(indices) != 1 or hint(columns) < _FEWEST_COLUMNS:
                 continue
             between = self.work[earlier + 1 : place]
-            meeting = earlier if _can_pass(group, between) else place if _can_pass(step, between) else None
+            meeting = earlier if can_pass(group, between) else place if can_pass(step, between) else None
             matrix = View(result.buffer, (product(outer), columns), (columns, 1), 0)
             if meeting is None or not (store := _over_view(self._nest(group), group, *indices, matrix, False)):
                 continue
@@ -160,7 +160,7 @@ class _RoutineFusion:
             return
         dims = [*(dim for dim in range(len(view.sizes)) if dim != unit), unit]
         load = _over_view(self._nest(group), group, needed[0].index, view.permute(dims), True)
-        if load is None or not reads_of(group) or not _can_pass(group, self.work[earlier + 1 : place]):
+        if load is None or not reads_of(group) or not can_pass(group, self.work[earlier + 1 : place]):
             return
         stores = [number for number, each in enumerate(load.instructions) if each.op == "store"]
         load = load._replace(instructions=load.instructions[: stores[0] + 1])

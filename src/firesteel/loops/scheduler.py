@@ -14,6 +14,7 @@ from firesteel.core.layout import is_dense, span
 from firesteel.core.loop_body.tensors import Buffer, Loop
 from firesteel.core.size import hint
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, conform_text
+from firesteel.loops.chains import ChainStep, emit_chain, join_chains
 from firesteel.loops.device import DeviceFinder
 from firesteel.loops.emission import emit_kernel
 from firesteel.loops.fusion import fuse
@@ -71,7 +72,8 @@ def _reads(items: Sequence[Item]) -> Iterator[Buffer]:
 def _schedule(translation: Translation, items: Sequence[Item], inputs: Sequence[str]) -> Schedule:
     hosts = {place for place, device in translation.devices.items() if device is not None and device.host}
     homes: dict[Buffer, Buffer] = {}
-    emitted = _emit(fuse_into_routines(fuse(inline(items, translation.updates), hosts.__contains__)), homes)
+    work = fuse_into_routines(fuse(inline(items, translation.updates), hosts.__contains__))
+    emitted = _emit(join_chains(work), homes)
     for operand in reversed(homes):
         homes[operand] = homes.get(homes[operand], homes[operand])
     addressed = translation.viewed.union(*[each.buffers for each in emitted if isinstance(each, _Launch)])
@@ -120,7 +122,10 @@ def _emit(work: Sequence[Work], homes: dict[Buffer, Buffer]) -> list[Statement |
             emitted += [each] if each.lines or each.conformed else []
         elif isinstance(each, RoutineStep):
             scalars = ScalarArguments()
-            routine, buffers = emit_routine(each, scalars, each.results[0].buffer in last_read, homes)
+            options = scalars, each.results[0].buffer in last_read, homes
+            routine, buffers = (
+                emit_chain(each, *options) if isinstance(each, ChainStep) else emit_routine(each, *options)
+            )
             emitted.append(_Launch(routine, buffers, [0] * len(buffers), scalars, each.operators))
         else:
             for nest in build_nests(each, last_read.__contains__, names):

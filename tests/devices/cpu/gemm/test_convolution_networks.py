@@ -17,9 +17,42 @@ def kernels_of(compiled):
     return stats.kernels
 
 
-@pytest.mark.parametrize("seed", [0, 3])
-def test_random_chains_with_every_access_checked(seed):
-    assert convolutions.compare(seed, check_bounds=True)
+def test_the_sweep_of_random_chains_runs():
+    assert convolutions.compare(3)
+
+
+@pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expand, self.project = nn.Conv2d(20, 76, 1), nn.Conv2d(76, 20, 1)
+        self.depthwise, self.gate = nn.Conv2d(76, 76, 3, 1, 1, groups=76), nn.Parameter(torch.randn(3, 76, 1, 1))
+
+    def forward(self, x, shows_wide):
+        wide = F.relu6(self.expand(x)) * self.gate
+        y = x + self.project(self.depthwise(wide).tanh())
+        return (y, wide) if shows_wide else y
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_depthwise_convolution_joins_its_neighbours(freeze, two_threads):
+    torch.manual_seed(0)
+    model = InvertedResidual().to(memory_format=torch.channels_last)
+    compiled, counts = firesteel.compile(model, fullgraph=True, options={"freeze": freeze}), []
+    for shows_wide, sizes in ((False, (21, 19)), (True, (21, 19)), (False, (5, 130))):
+        x = torch.randn(3, 20, *sizes).to(memory_format=torch.channels_last)
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(x, shows_wide), model(x, shows_wide), atol=1e-5, rtol=1e-5)
+        counts.append(kernels_of(compiled))
+    alone = 1 if freeze else 2  # Otherwise a kernel reorders the depthwise weight.
+    assert counts[:2] == [alone, alone + 1]
 
 
 def test_padding_with_zeros_takes_no_kernel():

@@ -88,7 +88,8 @@ class AddressTables:
                     builder.store(target_steps + target, self.targets, slot + x)
                 with builder.loop(0, self._runs.get()) as run:
                     shift = native.read(builder, _Shift, at(self._shifts, ADDRESS * len(_Shift._fields), run))
-                    offset, exists = geometry.image_line(number, z + shift.z, y + shift.y)
+                    source, exists = geometry.image_line(number, z + shift.z, y + shift.y)
+                    offset = source * geometry.line_pitch
                     origin = image.address + offset + shift.x * geometry.image_pitch
                     table, width = at(self.sources, ADDRESS, run * self.pitch + slot), exists.to(I64) * across.size
                     with builder.loop(left, right, lanes) as x:

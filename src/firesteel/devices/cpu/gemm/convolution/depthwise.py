@@ -4,7 +4,7 @@ A strip of output pixels is computed together, so that each pixel of the image i
 across. The pixels come from tables of addresses, which also account for padding and for a spread image.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -43,10 +43,20 @@ class Depthwise(NamedTuple):
 
 
 class LineTables:
-    """Lists the runs of taps for a segment of a line. A run is the address of a table and that of its first tap."""
+    """Lists the runs of taps for a segment of a line. A run is the address of a table and that of its first tap.
 
-    def __init__(self, builder: Builder, convolution: Convolution, strip: Strip) -> None:
+    `line_at` gives the address of a line of the images, by its number, if they are not where the convolution says.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        convolution: Convolution,
+        strip: Strip,
+        line_at: Callable[[IRValue], IRValue] | None = None,
+    ) -> None:
         self._builder, self._convolution, self._strip = builder, convolution, strip
+        self._line_at = line_at or (lambda line: convolution.image.address + line * convolution.geometry.line_pitch)
         self._held, geometry = workers.Held(builder), convolution.geometry
         self._reach = (geometry.across.taps - 1) * geometry.across.dilation + 1
         self._pitch = (SEGMENT - 1) * strip.stride + self._reach + PAD
@@ -58,7 +68,7 @@ class LineTables:
         self._builder.clear(self._zeros, self._convolution.geometry.image_pitch)
 
     def _fill(self, line: IRValue, first: IRValue, pixels: IRValue, taps: IRValue, tap_bytes: IRValue) -> IRValue:
-        builder, (geometry, image, *_) = self._builder, self._convolution
+        builder, geometry = self._builder, self._convolution.geometry
         (deep, down, across), lanes = geometry.axes, builder.target.lanes // _ENTRY
         columns = (pixels - 1) * self._strip.stride + self._reach
         with self._held.unless(first), builder.loop(0, columns) as column:
@@ -67,17 +77,14 @@ class LineTables:
             builder.store(builder.select(exists, x // across.spread * geometry.image_pitch, -1), self._offsets, column)
         (number, *position), runs = geometry.locate(line), builder.variable(0)
         with loops(builder, deep.taps, down.taps) as tap:
-            z, y = (
-                own * axis.stride - axis.padding + t * axis.dilation
-                for own, axis, t in zip(position, geometry.axes, tap)
-            )
-            start, exists = geometry.image_line(number, z // deep.spread, y // down.spread)
+            z, y = (axis.position(own, step) for axis, own, step in zip(geometry.axes, position, tap))
+            source, exists = geometry.image_line(number, z // deep.spread, y // down.spread)
             with builder.when(exists & (z % deep.spread | y % down.spread).eq(0)):
                 row = tap[0] * down.taps + tap[1]
-                table = at(self._tables, ADDRESS, row * self._pitch)
+                table, start = at(self._tables, ADDRESS, row * self._pitch), self._line_at(source)
                 with builder.loop(0, columns, lanes) as column:
                     offsets = builder.load(I64[lanes], self._offsets, column)
-                    pixel = builder.select(offsets < 0, self._zeros.to(I64), offsets + (image.address + start))
+                    pixel = builder.select(offsets < 0, self._zeros.to(I64), offsets + start)
                     builder.store(pixel, table, column)
                 with builder.loop(0, across.taps, self._strip.run) as x:
                     builder.store(at(table, ADDRESS, x * across.dilation), self._runs, 2 * runs.get())
@@ -86,10 +93,10 @@ class LineTables:
         return runs.get()
 
     def sweep(
-        self, unit: IRValue, taps: IRValue, tap_bytes: IRValue, channels: tuple[Index, Index]
+        self, unit: IRValue, result: IRValue, taps: IRValue, tap_bytes: IRValue, channels: tuple[Index, Index]
     ) -> tuple[IRValue, IRValue]:
         """Calls the strips of one of `count_units`, and returns the first of its pixels and their number."""
-        builder, (geometry, _, _, result, *_) = self._builder, self._convolution
+        builder, geometry = self._builder, self._convolution.geometry
         segments = ceil_div(geometry.across.outputs, SEGMENT)
         line, first = unit // segments, unit % segments * SEGMENT
         pixels, pixel = builder.min(geometry.across.outputs - first, SEGMENT), line * geometry.across.outputs + first
@@ -99,7 +106,7 @@ class LineTables:
             for choice in (2, 4, 7, 8):
                 length = builder.select(left >= choice, choice, length)
             length = builder.select((left % 7).eq(0) & (left % 8).ne(0), 7, length)
-            output = result.address + (pixel + done.get()) * geometry.result_pitch
+            output = result + (pixel + done.get()) * geometry.result_pitch
             column = done.get() * self._strip.stride
             for choice in builder.switch(length, _STRIPS):
                 builder.call(f"strip{choice}", VOID, builder.arguments[0], self._runs, runs, column, output, *channels)
@@ -179,11 +186,16 @@ def emit_gradient_strips(module: Module, tiling: Tiling, strip: Strip, pitch: in
                         builder.store(total + builder.load(vector, sums, tap * pitch), sums, tap * pitch)
 
 
-def emit_depthwise(module: Module, tiling: Tiling, strip: Strip) -> None:
-    """A routine whose slots are a `Depthwise`."""
+def emit_strips(module: Module, tiling: Tiling, strip: Strip) -> None:
+    """For a routine whose slots start with a `Depthwise`."""
     for length in _STRIPS:
         with module.function(f"strip{length}", _PARAMETERS, exported=False) as builder:
             _emit_strip(builder, tiling, strip, length)
+
+
+def emit_depthwise(module: Module, tiling: Tiling, strip: Strip) -> None:
+    """A routine whose slots are a `Depthwise`."""
+    emit_strips(module, tiling, strip)
     with module.function(workers.WORKER, workers.PARAMETERS, STATUS, exported=False) as builder:
         convolution, reversed_taps = native.read(builder, Depthwise, builder.arguments[0])
         geometry, tables = convolution.geometry, LineTables(builder, convolution, strip)
@@ -191,13 +203,9 @@ def emit_depthwise(module: Module, tiling: Tiling, strip: Strip) -> None:
         taps = convolution.weight.address + reversed_taps * (geometry.taps - 1) * geometry.image_pitch
         tap_bytes = (1 - 2 * reversed_taps) * geometry.image_pitch
         with workers.each_task(builder) as unit:
-            convolution.store.run(
-                builder, 0, *tables.sweep(unit, taps, tap_bytes, (0, geometry.groups)), 0, geometry.groups
-            )
+            pixels = tables.sweep(unit, convolution.result.address, taps, tap_bytes, (0, geometry.groups))
+            convolution.store.run(builder, 0, *pixels, 0, geometry.groups)
     with module.function(ENTRY, [PTR], STATUS) as builder:
         convolution = native.read(builder, Convolution, builder.arguments[0])
-        builder.ret(
-            workers.run(
-                builder, builder.arguments[0], count_units(convolution), workers.repaid_by(work_of(convolution))
-            )
-        )
+        threads = workers.repaid_by(work_of(convolution))
+        builder.ret(workers.run(builder, builder.arguments[0], count_units(convolution), threads))

@@ -28,6 +28,9 @@ class Axis(NamedTuple):
     dilation: Field = 1
     spread: Field = 1
 
+    def position(self, output: IRValue, tap: Index) -> IRValue:
+        return output * self.stride - self.padding + self.dilation * tap
+
 
 class Geometry(NamedTuple):
     """`channels` and `filters` count those of one group."""
@@ -63,6 +66,10 @@ class Geometry(NamedTuple):
         return self.groups * self.channels * ELEMENT
 
     @property
+    def line_pitch(self) -> Field:
+        return self.across.size * self.image_pitch
+
+    @property
     def result_pitch(self) -> Field:
         return self.groups * self.filters * ELEMENT
 
@@ -73,9 +80,9 @@ class Geometry(NamedTuple):
         return image, plane - image * self.deep.outputs, line - plane * self.down.outputs
 
     def image_line(self, image: IRValue, z: IRValue, y: IRValue) -> tuple[IRValue, IRValue]:
-        """How many bytes into the images a line of theirs starts, and whether there is such a line."""
-        start = ((image * self.deep.size + z) * self.down.size + y) * (self.across.size * self.image_pitch)
-        return start, is_within(z, self.deep.size) & is_within(y, self.down.size)
+        """The number of a line of the images, and whether there is such a line."""
+        number = (image * self.deep.size + z) * self.down.size + y
+        return number, is_within(z, self.deep.size) & is_within(y, self.down.size)
 
 
 class Start(NamedTuple):

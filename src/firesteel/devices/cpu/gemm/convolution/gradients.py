@@ -259,7 +259,13 @@ class _DepthwiseSummation(_Summation):
         builder, lanes, tap_bytes = self.builder, self.strip.lanes, self.builder.value(self.sums_pitch * ELEMENT)
         builder.clear(self.sums, self.geometry.taps * tap_bytes)
         with builder.loop(first, end) as unit:
-            self.tables.sweep(unit, self.sums.to(I64), tap_bytes, (self.filter, self.filter + self.filters))
+            self.tables.sweep(
+                unit,
+                self.convolution.result.address,
+                self.sums.to(I64),
+                tap_bytes,
+                (self.filter, self.filter + self.filters),
+            )
         last = round_up(self.filters, lanes) - lanes
         with builder.loop(0, self.geometry.taps) as tap:
             sums = at(self.sums, tap_bytes, tap)

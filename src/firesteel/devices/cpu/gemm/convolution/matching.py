@@ -78,7 +78,7 @@ def _operand(node: fx.Node, order: tuple[int, ...]) -> Operand:
 
 
 def _forward(image: fx.Node, weight: fx.Node, bias: fx.Node | None, shape: LayerShape, target: Target) -> Match:
-    image, shape = _without_padding(image, shape)
+    padded, (image, shape) = image, _without_padding(image, shape)
     order = _channels_last(shape)
     taps = _operand(weight, tuple(sorted(order)))
     if shape.is_depthwise:
@@ -88,7 +88,10 @@ def _forward(image: fx.Node, weight: fx.Node, bias: fx.Node | None, shape: Layer
         elements = planning.packed_elements(shape, tiling_for(target))
         taps = taps._replace(prepack=Prepack(PREPACK, tuple(shape), "float32", elements))
     operands = _operand(image, order), taps, *([] if bias is None else [_operand(bias, (0,))])
-    return Match(FORWARD, operands, tuple(shape), orders=(order,), store=True, dtype="float32")
+    band = planning.band_role(shape, tiling_for(target), torch.get_num_threads())
+    if band == "pixel" and not same_sizes(padded.meta["val"].shape, image.meta["val"].shape):
+        band = "first"
+    return Match(FORWARD, operands, tuple(shape), orders=(order,), store=True, dtype="float32", band=band)
 
 
 def match(node: fx.Node, target: Target) -> Match | None:

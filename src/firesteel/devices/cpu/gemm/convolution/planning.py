@@ -1,7 +1,7 @@
 """Chooses a convolution's form and its blocks. A symbolic size counts as it was traced; any other runs too."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from firesteel.devices.cpu.gemm.convolution import depthwise, weights
 from firesteel.devices.cpu.gemm.convolution.depthwise import Strip
@@ -88,6 +88,22 @@ def direct_blocking(shape: LayerShape, tiling: Tiling) -> Blocking:
     if groups == 1 and blocks > ceil_div(shape.filters, filters):
         filters = _share(shape.filters, shape.filters // blocks, tiling.columns)
     return Blocking(filters, shape.channels, chunk * phases)
+
+
+def band_role(shape: LayerShape, tiling: Tiling, threads: int) -> Literal["window", "pixel", "first"] | None:
+    """Its `Match.band`. Each thread makes again the lines that it shares with another, so it needs enough others."""
+    if shape.transposed or len(shape.window) != 2:
+        return None
+    if shape.is_depthwise:
+        shared = (shape.window[0] - 1) * shape.dilations[0] + 1 - shape.strides[0]
+        return (
+            "window" if math.prod(shape.likely_outputs[:2]) * shape.strides[0] >= 3 * threads * max(shared, 1) else None
+        )
+    if shape.groups > 1 or shape.channels * shape.filters * shape.taps > 1.5 * tiling.block_elements:
+        return None
+    if (shape.window, shape.strides, shape.paddings) == ((1, 1), (1, 1), (0, 0)):
+        return "pixel"
+    return None if suits_winograd(shape, tiling) else "first"
 
 
 def suits_winograd(shape: LayerShape, tiling: Tiling) -> bool:
