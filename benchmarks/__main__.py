@@ -4,11 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import memory, report, roofline, steps
+from benchmarks import decoding, memory, report, roofline, steps
 from benchmarks.worker import EAGER, OURS, PEER
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ("roofline", "memory", "scaling")
+SECTIONS = ("roofline", "memory", "scaling", "decoding", "perplexity")
 
 
 def main() -> None:
@@ -43,7 +43,11 @@ def main() -> None:
         if "memory" in names:
             print(memory.peak(compilers, cache), memory.saved(), sep="\n\n", end="\n\n", flush=True)
         if "scaling" in names:
-            print(memory.scaling(cache))
+            print(memory.scaling(cache), end="\n\n", flush=True)
+    if "decoding" in names:
+        print(decoding.speed(), end="\n\n", flush=True)
+    if "perplexity" in names:
+        print(decoding.perplexity())
 
 
 if __name__ == "__main__":

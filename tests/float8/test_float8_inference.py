@@ -150,3 +150,23 @@ def test_a_bad_checkpoint_changes_nothing(scales, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         model.load_state_dict({**state, **scales})
     assert torch.equal(model(x), want)
+
+
+@torch.no_grad()
+def test_a_head_keeps_a_second_byte_where_its_inputs_are_large():
+    plain = nn.Sequential(nn.Embedding(16384, 32), nn.LayerNorm(32), nn.Linear(32, 16384, bias=False))
+    plain[1].weight[[3, 20]] = 100
+    model, x = convert_to_float8_inference(copy.deepcopy(plain)), plain[1](torch.randn(4, 32))
+    assert {3, 20} < set(model[2].weight_residual_columns.tolist())
+    want, rounded = model[2](x), x @ model[2].weight.dequantize().t()
+    assert compute_error(plain[2](x), want) > 20 + compute_error(plain[2](x), rounded)
+    torch.testing.assert_close(firesteel.compile(model[2], fullgraph=True)(x), want)
+
+    own = model.state_dict()
+    public = {key: value for key, value in own.items() if "residual" not in key}
+    other = convert_to_float8_inference(
+        nn.Sequential(nn.Embedding(16384, 32), nn.LayerNorm(32), copy.deepcopy(plain[2]))
+    )
+    for state, result in ((own, want), (public, rounded), (plain.state_dict(), want)):
+        other.load_state_dict(state)
+        torch.testing.assert_close(other[2](x), result, atol=1e-4, rtol=1e-5)

@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import errno
 import json
+import mmap
 import os
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -21,6 +22,11 @@ Json = Any
 FORMAT, VERSION = "firesteel package", 2
 _MANIFEST = "manifest.json"
 _CHUNK = 2**18
+_SMALLEST_MAPPED = 16 << 20  # The bytes of a file from which its tensors are mapped instead of copied.
+_ALIGNMENT = 64
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the member's name and of its extra fields.
+_PADDING_FIELD = 0xD935  # The extra field that Android's zipalign pads with.
+_ZIP64_FIELD_BYTES = 20
 _MOST_DEFLATION = 1032  # The best ratio of that method, for a package that was zipped again.
 _OBJECT_FILES = (b"\x7fELF", b"\xcf\xfa\xed\xfe")  # ELF and Mach-O
 _SYMBOLIC = (torch.dtype, torch.layout, torch.memory_format)
@@ -94,13 +100,22 @@ class Writer:
             with file:
                 with zipfile.ZipFile(file, "w") as archive:
                     for name, data in {_MANIFEST: text.encode(), **self._members}.items():
-                        archive.writestr(zipfile.ZipInfo(name), data)
+                        with archive.open(_aligned(name, file.tell()), "w", force_zip64=True) as member:
+                            member.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, path)
         except BaseException:
             os.unlink(partial)
             raise
+
+
+def _aligned(name: str, position: int) -> zipfile.ZipInfo:
+    """A member for that position in the file, whose data will start on a cache line."""
+    member = zipfile.ZipInfo(name)
+    padding = -(position + _LOCAL_HEADER.size + len(name) + _ZIP64_FIELD_BYTES + 6) % _ALIGNMENT
+    member.extra = struct.pack("<HHH", _PADDING_FIELD, 2 + padding, _ALIGNMENT) + bytes(padding)
+    return member
 
 
 def _view(raw: torch.Tensor) -> memoryview:
@@ -113,8 +128,8 @@ def _view(raw: torch.Tensor) -> memoryview:
 class Reader:
     """Each member's checksum is verified as it is read."""
 
-    def __init__(self, path: str, archive: zipfile.ZipFile) -> None:
-        self.path, self._archive = path, archive
+    def __init__(self, path: str, archive: zipfile.ZipFile, mapping: mmap.mmap | None) -> None:
+        self.path, self._archive, self._mapping = path, archive, mapping
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._checksums: dict[str, int] = {}
         manifest = json.loads(archive.read(self._member(_MANIFEST))) if _MANIFEST in archive.namelist() else None
@@ -171,6 +186,8 @@ class Reader:
         return stored
 
     def _storage(self, name: str) -> torch.UntypedStorage:
+        if name not in self._storages and (mapped := self._mapped(self._member(name))) is not None:
+            self._storages[name] = mapped
         if name not in self._storages:
             size = self._member(name).file_size
             try:
@@ -184,13 +201,36 @@ class Reader:
             self._storages[name] = raw.untyped_storage()
         return self._storages[name]
 
+    def _mapped(self, member: zipfile.ZipInfo) -> torch.UntypedStorage | None:
+        """None unless the member's bytes lie in the file as they are, and aligned."""
+        if self._mapping is None or member.compress_type != zipfile.ZIP_STORED or not member.file_size:
+            return None
+        header = member.header_offset
+        start = header + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(self._mapping, header))
+        if start % _ALIGNMENT:
+            return None
+        data = memoryview(self._mapping)[start : start + member.file_size]
+        if len(data) != member.file_size or zlib.crc32(data) != member.CRC:
+            raise ValueError(f"{member.filename} has the wrong checksum")
+        return torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+
+
+def _private_mapping(file: BinaryIO) -> mmap.mmap | None:
+    """Writes to it never reach the file. None for a small file, and for one that cannot be mapped."""
+    if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
+        return None
+    try:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError:
+        return None
+
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Reader]:
     """Whatever the file's contents make go wrong in the block becomes a `ValueError` that names the file."""
     with open(path, "rb") as file:
         try:
-            yield Reader(path, zipfile.ZipFile(file))
+            yield Reader(path, zipfile.ZipFile(file), _private_mapping(file))
         except UnusablePackage as unusable:
             raise unusable.error from None
         except (*_BAD_ARCHIVE, *_BAD_MANIFEST, OSError) as error:

@@ -19,6 +19,7 @@ from firesteel.exporting.operators import restate_calls
 from firesteel.exporting.sizes import assert_guards, ranges_of, read_sizes_from_tensors
 from firesteel.exporting.tracing import ExportTrace
 from firesteel.torch_private import exported as private
+from firesteel.torch_private.subclasses import plain_parts
 from firesteel.tracing.recording.emission import emit
 from firesteel.tracing.recording.tape import Node
 
@@ -103,10 +104,12 @@ class _Assembly:
 
     def _used(self) -> list[tuple[torch.Tensor, Any]]:
         """Each real tensor that the trace read, with the recorder's input for it."""
-        pairs = list(self.traced.used.values())
+        parameters = self.traced.root.parameters() if self.traced.root is not None else ()
+        unwrapped = {id(parameter) for parameter in parameters if plain_parts("", parameter)}
+        pairs = [pair for key, pair in self.traced.used.items() if key not in unwrapped]
         for real, given in pairs:
             if given.value is None:
-                raise TypeError(f"a {type(real).__name__} cannot be an input, parameter or buffer of an export")
+                raise TypeError(f"a {type(real).__name__} cannot be an input, buffer or constant of an export")
         return pairs
 
     def _writes(self) -> list[tuple[torch.Tensor, Any]]:
@@ -120,8 +123,14 @@ class _Assembly:
         root, example = self.traced.root, self.traced.example
         if root is not None:
             persistent = root.state_dict(keep_vars=True)
+            inner: list[tuple[str, torch.Tensor]] = []
             for name, parameter in root.named_parameters(remove_duplicate=False):
-                self._add_state(InputKind.PARAMETER, name, parameter, self.state)
+                if parts := plain_parts(name, parameter):  # A quantised weight, say, is its values and its scales.
+                    inner += parts
+                else:
+                    self._add_state(InputKind.PARAMETER, name, parameter, self.state)
+            for name, part in inner:
+                self._add_state(InputKind.BUFFER, name, part, self.state)
             for name, buffer in root.named_buffers(remove_duplicate=False):
                 self._add_state(InputKind.BUFFER, name, buffer, self.state if name in persistent else self.constants)
         given = set(map(id, self.traced.inputs))

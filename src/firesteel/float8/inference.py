@@ -14,6 +14,7 @@ from firesteel.float8.conversion import CONV1D, Filter
 from firesteel.float8.experts import Float8Experts, has_stacked_experts, why_experts_are_unsupported
 from firesteel.float8.float8_linear import Float8Linear, Float8TransposedLinear
 from firesteel.float8.fsdp_utils import without_gather_wrapper
+from firesteel.float8.heads import add_residual, find_head, residual_of
 from firesteel.float8.module import Float8Module, blend
 from firesteel.float8.weight_checkpoints import add_hooks, require_finite
 from firesteel.float8.weights import Block, Float8Weight, quantized
@@ -57,6 +58,7 @@ def convert_to_float8_inference(
         for attribute, held in parameters_of(layer).items():
             if held in holders:
                 holders[held].append((layer, attribute))
+    head = find_head(model)
     while chosen:  # One at a time, so that each wide weight is freed before the next is cast.
         weight, use = chosen.popitem()
         values = without_gather_wrapper(weight).detach()
@@ -65,6 +67,9 @@ def convert_to_float8_inference(
         if use.outputs_last and data.dim() == 2:  # Products read fastest when each output's values lie together.
             data = data.t().contiguous().t()
         stored = Float8Weight(data, scale, block, values.dtype, config is not None and config.emulate)
+        if head is not None and weight is parameters_of(head.layer).get("weight"):
+            gain = model.get_parameter(head.gain) if head.gain else None
+            add_residual(head.layer, *residual_of(values, stored, gain))
         parameter = nn.Parameter(stored, requires_grad=False)
         for layer, attribute in holders.pop(weight):
             parameters_of(layer)[attribute] = parameter

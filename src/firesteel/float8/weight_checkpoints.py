@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from firesteel.float8.casts import FORMAT_MAX, WHOLE
-from firesteel.float8.weights import Block, Float8Weight, layout_of
+from firesteel.float8.heads import COLUMNS, RESIDUAL, find_head, residual_of
+from firesteel.float8.weights import Block, Float8Weight, layout_of, quantized
 
 FORMAT = 1
 _FORMAT_KEY = "float8_inference_format"
@@ -56,6 +57,7 @@ def before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: obj
         for key in reversed(keys):
             if isinstance(state.get(key), Tensor) and (found := _read(state, key, parameter)) is not None:
                 loaded[parameter] = found
+    _supply_residual(model, state, prefix, loaded)
     # Nothing has been changed until here, so an error in the checkpoint leaves the model as it was.
     for parameter, found in loaded.items():
         state.update(dict.fromkeys(names[parameter], found))
@@ -64,6 +66,22 @@ def before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: obj
                 data = torch.empty_like(parameter._data, dtype=found._data.dtype).copy_(found._data)
                 scale = found._scale.to(parameter.device, copy=True)
                 vars(parameter).update(_data=data, _scale=scale, _block=found._block)
+
+
+def _supply_residual(model: nn.Module, state: dict[str, Any], prefix: str, loaded: dict[Tensor, Tensor]) -> None:
+    """Another kind of checkpoint has no residual for the head. It is measured from a wide weight, and is else zero."""
+    head = find_head(model)
+    if head is None or not isinstance(residual := getattr(head.layer, RESIDUAL, None), Float8Weight):
+        return
+    weight, key = head.layer.weight, f"{prefix}{head.name}.{COLUMNS}"
+    if residual in loaded or (given := loaded.get(weight)) is None:
+        return
+    if isinstance(given, Float8Weight) or not isinstance(weight, Float8Weight):
+        loaded[residual], state[key] = torch.zeros(residual.shape, device=given.device), torch.arange(residual.shape[1])
+    else:
+        parts = quantized(given, weight._block, weight._data.dtype)
+        stored = Float8Weight(*parts, weight._block, weight._dtype, weight._emulate)
+        loaded[residual], state[key] = residual_of(given, stored, state.get(f"{prefix}{head.gain}"))
 
 
 def _read(state: dict[str, Any], key: str, parameter: Tensor) -> Tensor | None:

@@ -14,3 +14,10 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     """A differentiable alias of a subclass's tensor, on which no `__torch_function__` runs."""
     with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
         return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
+def plain_parts(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """The plain tensors inside a wrapper that lists them, each with its path from `name`. Otherwise there are none."""
+    listed = getattr(tensor, "__tensor_flatten__", None) if is_wrapper(tensor) else None
+    inner = [(f"{name}.{field}", getattr(tensor, field)) for field in (listed()[0] if listed else ())]
+    return [part for path, held in inner for part in plain_parts(path, held) or [(path, held)]]
