@@ -5,18 +5,17 @@ stages when it is first needed (`LazyBackwards`).
 """
 
 import functools
-import importlib.util
 from collections.abc import Callable, Hashable, Sequence
 
 from torch import fx
 
 from firesteel import passes
+from firesteel.api import inlining  # noqa: F401
 from firesteel.api.native import NativeBackend
 from firesteel.api.options import Options
 from firesteel.artifact.segment import LinkedForward, LinkedSegment
 from firesteel.artifact.segment_form import Circumstances, signature
 from firesteel.capture import modes
-from firesteel.capture.guards import show
 from firesteel.capture.history import History
 from firesteel.capture.loops import Site
 from firesteel.capture.segment import Trace, segment_function
@@ -27,14 +26,12 @@ from firesteel.core.breaks import BreakSite, Uncompilable
 from firesteel.core.code import GraphCode
 from firesteel.core.collection import without_collection
 from firesteel.core.graphs import Backend, CompiledGraph
-from firesteel.core.guards import GuardedFunction
 from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.core.starts import Past, Start
 from firesteel.core.wrappers import BackwardSpec, RealBackward
 from firesteel.loops.schedule import Schedule
 from firesteel.runtime.custom_operators import custom_calls
 from firesteel.runtime.eager import run_in_pytorch
-from firesteel.runtime.machine_code import builtin
 from firesteel.runtime.segment import LabelledGraph, Segment, load
 from firesteel.store.backwards import BackwardShelf
 from firesteel.tracing import autodiff
@@ -124,16 +121,6 @@ class Pipeline:
     def forget(self) -> None:
         self._histories: dict[object, History] = {}  # which sizes and numbers have varied, for each start
         self._long_loops: set[Site] = set()
-
-    def show(self, found: object) -> str:
-        return show(found)
-
-    def accelerate(self, run: Callable[..., object], function: GuardedFunction) -> Callable[..., object]:
-        if importlib.util.find_spec("llvmlite") is None:
-            return run
-        from firesteel.devices.cpu.checks import accelerate
-
-        return accelerate(run, function, builtin)
 
 
 def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, passes.Partition | None]:

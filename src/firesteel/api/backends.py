@@ -12,7 +12,6 @@ from torch import fx
 from firesteel.api.native import NativeBackend
 from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.layout import span
-from firesteel.runtime.cuda.replay import with_cuda_graphs
 from firesteel.runtime.eager import run_in_pytorch, runnable
 from firesteel.torch_private.sizes import hint_of, python_type_of
 
@@ -31,7 +30,11 @@ def resolve(backend: str | Callable[..., Any], mode: str, check_bounds: bool, fu
 
         return compare_with_eager
     native = NativeBackend(check_bounds, fused_random, tune=mode.startswith("max-autotune"))
-    return with_cuda_graphs(native) if mode in REPLAYING_MODES else native
+    if mode in REPLAYING_MODES:
+        from firesteel.runtime.cuda.replay import with_cuda_graphs
+
+        return with_cuda_graphs(native)
+    return native
 
 
 def _through(backend: Callable[..., Any], graph: fx.GraphModule) -> CompiledGraph:

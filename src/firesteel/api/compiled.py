@@ -13,8 +13,6 @@ from typing import Any
 
 from firesteel.api.options import Options
 from firesteel.api.submodules import running
-from firesteel.capture.natives.table import python
-from firesteel.capture.natives.torch_state import inline_compiled
 from firesteel.capture.replay import RealInterpreter
 from firesteel.core.guards import Miss
 from firesteel.runtime.dispatch import Dispatcher
@@ -79,9 +77,6 @@ def _dispatcher(function: Callable[..., object], options: Options) -> Dispatcher
     may_decline = options.backend_name == "native" and not options.fused_random
     settings = options.fullgraph, options.recompile_limit, options.name, may_decline
     return Dispatcher(function, StoringCompiler(function, options), RealInterpreter(), *settings)
-
-
-python(__name__, "compile_function.<locals>.compiled")(inline_compiled)
 
 
 class CompiledFunction(functools.partial):

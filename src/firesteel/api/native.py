@@ -1,19 +1,21 @@
 """The native back end. It hands the devices what they need of the runtime, and the runtime what it needs of them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import fx
 
 from firesteel.core.code import GpuRun, GraphCode
 from firesteel.core.graphs import CompiledGraph
-from firesteel.devices import cpu, cuda
-from firesteel.loops import generation, scheduler
-from firesteel.loops.device import Device
-from firesteel.loops.schedule import Schedule
 from firesteel.runtime import driver, loader
-from firesteel.runtime.cuda.driver import gpu
+
+if TYPE_CHECKING:  # Each method imports its stage for itself, since loading stored code needs none.
+    from firesteel.loops.device import Device
+    from firesteel.loops.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,13 @@ class NativeBackend:
         return self.load(self.generate(self.schedule(module)))
 
     def schedule(self, module: fx.GraphModule) -> Schedule:
+        from firesteel.loops import scheduler
+
         return scheduler.schedule_graph(module, self.find_device, fused_random=self.fused_random)
 
     def generate(self, schedule: Schedule) -> GraphCode:
+        from firesteel.loops import generation
+
         return generation.generate(schedule, self.find_device, self.check_bounds)
 
     def load(self, code: GraphCode) -> CompiledGraph:
@@ -36,6 +42,9 @@ class NativeBackend:
 
     def find_device(self, place: torch.device) -> Device | None:
         """The code generator for a device; None if there is none, or if its library is not installed."""
+        from firesteel.devices import cpu, cuda
+        from firesteel.runtime.cuda.driver import gpu
+
         try:
             if place.type == "cuda":
                 return cuda.device(place, gpu, self.tune)

@@ -1,4 +1,4 @@
-"""The stored form of compiled code: JSON, followed by the bytes of machine code and constant tensors.
+"""The stored form of a compilation: JSON, followed by machine code, Python with its bytecode, and constant tensors.
 
 The compiler's own records are written field by field, so a new field is never left out. A value that is none of these
 goes to the table of objects, which refuses what it cannot find again.
@@ -8,8 +8,11 @@ import ctypes
 import dataclasses
 import hashlib
 import json
+import marshal
 import math
+import re
 import sys
+import types
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,14 +23,18 @@ from firesteel.artifact import names
 from firesteel.artifact.digests import Unstorable
 from firesteel.artifact.objects import Json, Mismatch, ObjectReader, ObjectWriter, with_fields
 from firesteel.core.class_guards import module_of
-from firesteel.core.code import ObjectFile
-from firesteel.core.emitter import PythonFunction
+from firesteel.core.code import GraphCode, ObjectFile
+from firesteel.core.emitter import PythonFunction, bytecode_of
 from firesteel.core.graphs import KernelInfo
 from firesteel.core.premises import Premise
 
 _RECORDS = ("firesteel.core.", "firesteel.artifact.")
 _LENGTH_BYTES = 8
 _loaded_files: "weakref.WeakValueDictionary[bytes, ObjectFile]" = weakref.WeakValueDictionary()
+
+
+class _Source(str):
+    """Python, which is stored along with its bytecode."""
 
 
 class DocumentWriter:
@@ -50,7 +57,11 @@ class DocumentWriter:
         if cls is dict:
             return ["dict", *(self.data(pair) for pair in value.items())]
         if cls is PythonFunction:
-            return ["python", value.name, value.text, self.constants(value.constants)]
+            return ["python", value.name, self._source(value.text), self.constants(value.constants)]
+        if cls is _Source:
+            return self._source(value)
+        if cls is GraphCode and type(value.source) is str:
+            return self._record(dataclasses.replace(value, source=_Source(value.source)))
         if cls is KernelInfo:  # The text of a kernel is shown only by reports, and these always trace.
             return self._record(dataclasses.replace(value, code=str))
         if cls is ObjectFile or cls is torch.Tensor or module_of(cls).startswith(_RECORDS):
@@ -74,21 +85,25 @@ class DocumentWriter:
         items = value if issubclass(cls, tuple) else [getattr(value, field.name) for field in dataclasses.fields(cls)]
         return ["record", self._classes.setdefault(cls, len(self._classes)), *map(self.data, items)]
 
-    def _blob(self, data: bytes) -> int:
+    def blob(self, data: bytes) -> int:
         self._blobs.append(data)
         return len(self._blobs) - 1
+
+    def _source(self, text: str) -> Json:
+        code = marshal.dumps(bytecode_of(str(text)), 2)  # Later versions depend on counts of references.
+        return ["source", self.blob(text.encode(errors="surrogatepass")), self.blob(code)]
 
     def _file(self, file: ObjectFile) -> Json:
         if not file.code:
             raise Unstorable("some of its machine code is not finished")
-        return ["file", self._blob(file.code), file.imports]
+        return ["file", self.blob(file.code), file.imports]
 
     def _tensor(self, tensor: torch.Tensor) -> Json:
         is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
         if not is_dense or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
             raise Unstorable("its graph holds a constant tensor of an unusual kind")
         memory = tensor.untyped_storage().cpu()
-        blob = self._blob(ctypes.string_at(memory.data_ptr(), memory.nbytes()) if memory.nbytes() else b"")
+        blob = self.blob(ctypes.string_at(memory.data_ptr(), memory.nbytes()) if memory.nbytes() else b"")
         layout = [tensor.storage_offset(), [*tensor.shape], [*tensor.stride()]]
         return ["tensor", blob, self.data(tensor.dtype), str(tensor.device), layout]
 
@@ -132,6 +147,21 @@ class DocumentReader:
     def file(self, stored: str) -> str:
         return self._files.get(stored) or sys.intern(stored)
 
+    def blob(self, number: int) -> bytes:
+        return self._blobs[number]
+
+    def with_addresses(self, text: str) -> str:
+        if not self.addresses:
+            return text
+        return re.sub("|".join(map(str, self.addresses)), lambda old: str(self.addresses[int(old[0])]), text)
+
+    def _moved(self, constant: Any) -> Any:
+        if type(constant) is types.CodeType:
+            return constant.replace(co_consts=self._moved(constant.co_consts))
+        if type(constant) is tuple or type(constant) is frozenset:
+            return type(constant)(map(self._moved, constant))
+        return self.addresses.get(constant, constant) if type(constant) is int else constant
+
     def literal(self, stored: Json) -> object:
         if type(stored) is list and stored[0] == "tuple":
             return tuple(map(self.literal, stored[1:]))
@@ -158,7 +188,12 @@ class DocumentReader:
         if tag == "dict":
             return dict(map(self.data, stored[1:]))
         if tag == "python":
-            return PythonFunction(stored[1], stored[2], self.constants(stored[3]))
+            return PythonFunction(stored[1], self.data(stored[2]), self.constants(stored[3]))
+        if tag == "source":
+            text = self.with_addresses(self._blobs[stored[1]].decode(errors="surrogatepass"))
+            code = marshal.loads(self._blobs[stored[2]])
+            bytecode_of(text, self._moved(code) if self.addresses else code)
+            return text
         if tag == "file":  # Equal files become one, which is then mapped into the process once.
             code = self._blobs[stored[1]]
             return _loaded_files.setdefault(hashlib.sha256(code).digest(), ObjectFile(code, tuple(stored[2])))

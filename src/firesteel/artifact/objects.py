@@ -186,6 +186,12 @@ class ObjectReader:
         elif kind == "made by call":
             function, *arguments = map(self.get, parts)
             found = function(*arguments)
+        elif not name and kind not in BUILDERS:  # It is a part of an earlier entry, which nothing has asked for yet.
+            owner = next((index for index in range(position) if position in self._entries[index][2]), None)
+            if owner is not None:
+                self.get(owner)
+            if (found := self.objects[position]) is _UNBOUND:
+                raise Mismatch(f"{_entry_title(kind, facts)} is not there")
         else:
             given = [] if name else [*map(self.get, parts)]
             try:

@@ -14,6 +14,7 @@ from firesteel.artifact.digests import Unstorable, digest
 from firesteel.artifact.document import DocumentReader, DocumentWriter
 from firesteel.artifact.objects import Json, Mismatch
 from firesteel.artifact.segment import LinkedForward, LinkedSegment
+from firesteel.artifact.steps import StepTaker
 from firesteel.core.breaks import BreakSite, GraphBreak
 from firesteel.core.code import GraphCode
 from firesteel.core.starts import Entry, Start
@@ -79,21 +80,21 @@ def read_segment(stored: bytes, start: Start) -> ReadSegment:
         raise Mismatch(f"Python has replaced a kernel of aten.{overridden[0]}")
     for position, root in zip(contents["roots"], _roots(start), strict=True):
         table.offer(position, root)
-    read = guarded.take_steps(file, contents["function"], start.arguments())
-    guarded.StepTaker(file, {}).take(contents.get("expected") or ())
+    function, read = guarded.read_function(file, contents["function"], start.arguments())
+    StepTaker(file, {}).take(contents.get("expected") or ())
     objects = [*map(table.get, range(len(table.objects)))]
     _require_operators(contents.get("operators", ()))
     file.check_files()
     with _unobserved():
         linked = file.data(contents["linked"])
-    linked = dataclasses.replace(linked, function=guarded.read_function(file, contents["function"]))
+    linked = dataclasses.replace(linked, function=function)
     breaks = [
         BreakSite(GraphBreak(kind, file.file(path), *rest), [(file.file(where), *more) for where, *more in stack])
         for (kind, path, *rest), stack in contents["breaks"]
     ]
     cuts = [(objects[position], line) for position, line in contents["cuts"]]
     made = Circumstances(contents["history"], cuts, breaks)
-    return ReadSegment(linked, made, contents.get("signature", ""), objects, read.values())
+    return ReadSegment(linked, made, contents.get("signature", ""), objects, read)
 
 
 def write_backward(backward: BackwardSpec, code: GraphCode, outer: Sequence[object]) -> bytes:
@@ -116,12 +117,11 @@ def read_backward(stored: bytes, real: RealBackward, outer: Sequence[object]) ->
     if contents["python"]:
         if real.context is None:  # The call has been released.
             return None
-        guarded.take_steps(file, contents["python"], [real.context])
+        python = guarded.read_function(file, contents["python"], [real.context]).function
     for position in range(len(file.table.objects)):
         file.table.get(position)
     _require_operators(contents["operators"])
     file.check_files()
-    python = contents["python"] and guarded.read_function(file, contents["python"])
     with _unobserved():
         backward, code = file.data(contents["rest"])
     return dataclasses.replace(backward, python=python), code

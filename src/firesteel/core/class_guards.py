@@ -30,6 +30,10 @@ def class_entry(cls: type, name: str, after: type | None, absent: object) -> obj
     return absent
 
 
+# `typing.Protocol` answers differently when the question comes from the module `abc`.
+asked_by_abc = types.FunctionType((lambda cls, subclass: cls.__subclasscheck__(subclass)).__code__, {"__name__": "abc"})
+
+
 def _tag(cls: type) -> ctypes.c_uint:
     return ctypes.c_uint.from_address(id(cls) + _TAG_OFFSET)
 

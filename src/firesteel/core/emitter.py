@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 _LONGEST_LITERAL = 200
+_REMEMBERED = 8
 _serial = itertools.count()
+_recent: dict[str, types.CodeType] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +29,25 @@ class PythonFunction:
         return self.text
 
 
+def bytecode_of(text: str, known: types.CodeType | None = None) -> types.CodeType:
+    """Compiling the text of a model takes long. So the last few are remembered, as are those that a file gives."""
+    code = known or _recent.pop(text, None) or compile(text, "<firesteel>", "exec")
+    _recent[text] = code
+    for old in [*_recent][:-_REMEMBERED]:
+        _recent.pop(old, None)
+    return code
+
+
+def _in_file(code: types.CodeType, file: str) -> types.CodeType:
+    constants = [_in_file(each, file) if type(each) is types.CodeType else each for each in code.co_consts]
+    return code.replace(co_filename=file, co_consts=tuple(constants))
+
+
 def define(function: PythonFunction, **extra: object) -> Callable[..., Any]:
     """Compile a function, with `extra` as further globals. Tracebacks show its lines for as long as it lives."""
     file = f"<firesteel {function.name} {next(_serial)}>"
     scope: dict[str, Any] = {**function.constants, **extra}
-    exec(compile(function.text, file, "exec"), scope)
+    exec(_in_file(bytecode_of(function.text), file), scope)
     defined: Callable[..., Any] = scope.pop(function.name)
     linecache.cache[file] = len(function.text), None, function.text.splitlines(keepends=True), file
     weakref.finalize(defined, linecache.cache.pop, file, None)

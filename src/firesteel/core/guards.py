@@ -3,6 +3,8 @@
 The check in Python, the native check and the explanation of a miss are all made from this.
 """
 
+import abc
+import functools
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -86,6 +88,14 @@ class Miss:
         return False
 
 
+class LazySteps(Sequence[Binding | Guard]):
+    """Steps that are costly to make, and seldom all needed."""
+
+    @abc.abstractmethod
+    def guard(self, index: int) -> Guard:
+        """The one that a `Miss` has this index for."""
+
+
 @dataclass(frozen=True)
 class GuardedFunction:
     """A function that takes `steps`, each an assignment or a guard, and then runs `body`, with `constants` as globals.
@@ -106,7 +116,19 @@ class GuardedFunction:
     def guards(self) -> list[Guard]:
         return [step for step in self.steps if isinstance(step, Guard)]
 
+    def guard(self, index: int) -> Guard:
+        return self.steps.guard(index) if isinstance(self.steps, LazySteps) else self.guards[index]
+
     def python(self) -> PythonFunction:
+        return self._python
+
+    def written_as(self, python: PythonFunction) -> "GuardedFunction":
+        """Itself, once it has been told what `python` gives."""
+        vars(self)["_python"] = python
+        return self
+
+    @functools.cached_property
+    def _python(self) -> PythonFunction:
         emitter = Emitter("c", **self.constants)
         lines = guard_lines(self.steps[: self.leading], emitter)
         return emitter.function("segment", self.parameters, [*lines, *self.body])

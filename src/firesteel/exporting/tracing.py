@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from firesteel.api import inlining  # noqa: F401
 from firesteel.capture import breaks, values
 from firesteel.capture.callbacks import Callbacks
 from firesteel.capture.history import History

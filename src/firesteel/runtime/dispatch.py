@@ -181,7 +181,7 @@ class Dispatcher:
                 if id(segment) not in missed:
                     if type(result := segment.run(*start.arguments())) is not Miss:
                         return result
-                    guard = segment.checks[result.index]
+                    guard = segment.function.guard(result.index)
                     line = guard.line or self._interpreter.line(start)
                     why = guard.explain(self._compiler.show(result.found))
                     missed[id(segment)] = events.Recompiled(line[0], line[1], why)

@@ -62,5 +62,5 @@ def load(
         helpers["program"] = load_wrapper(forward.wrapper, compiled, backwards)
         helpers["failed"] = functools.partial(Failed, custom_calls=forward.custom_calls)
     function = replace(linked.function, constants={**linked.function.constants, **helpers})
-    python = function.python()
-    return Segment(define(python), function, python.text, linked.trivial, graphs)
+    python = linked.function.python()
+    return Segment(define(python, **helpers), function, python.text, linked.trivial, graphs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import importlib.util
 import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
@@ -16,11 +17,13 @@ from firesteel.artifact.digests import Unstorable
 from firesteel.artifact.objects import Mismatch
 from firesteel.artifact.segment import LinkedSegment
 from firesteel.artifact.segment_form import Circumstances, ReadSegment
+from firesteel.capture.guards import show
 from firesteel.core import cache, events, faults
 from firesteel.core.breaks import BreakSite
 from firesteel.core.collection import without_collection
 from firesteel.core.guards import GuardedFunction
 from firesteel.core.starts import Start
+from firesteel.runtime.machine_code import builtin
 from firesteel.runtime.segment import Segment, load
 from firesteel.store import keys, shelf
 from firesteel.store.backwards import BackwardShelf, LoadedBackwards, TracedBackwards
@@ -131,10 +134,14 @@ class StoringCompiler:
         self._compiler().rehearse(start)
 
     def show(self, found: object) -> str:
-        return self._compiler().show(found)
+        return show(found)
 
     def accelerate(self, run: Callable[..., object], function: GuardedFunction) -> Callable[..., object]:
-        return self._compiler().accelerate(run, function)
+        if importlib.util.find_spec("llvmlite") is None:
+            return run
+        from firesteel.devices.cpu.checks import accelerate
+
+        return accelerate(run, function, builtin)
 
     def forget(self) -> None:
         self._pipeline, self._learnt = None, []

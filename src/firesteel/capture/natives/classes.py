@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.breaks import Break
 from firesteel.capture.natives.table import Args, Kwargs, members, native
+from firesteel.core.class_guards import asked_by_abc
 from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
@@ -119,12 +120,6 @@ def _finished(make: Any, ingredients: Args, finish: Any, args: Args, kwargs: Kwa
     return made
 
 
-# `typing.Protocol` answers differently when the question comes from the module `abc`.
-_asked_by_abc = types.FunctionType(
-    (lambda cls, subclass: cls.__subclasscheck__(subclass)).__code__, {"__name__": "abc"}
-)
-
-
 @native("_abc._abc_instancecheck")
 def _is_abstract_instance(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     cls, instance = args
@@ -135,6 +130,6 @@ def _is_abstract_instance(tracer: Tracer, function: Any, args: Args, kwargs: Kwa
     claimed = actual if is_ordinary else tracer.run(getattr, (instance, "__class__"))
     for subclass in (claimed,) if claimed is actual else (claimed, actual):
         is_old = tracer.heap.is_old(cls) and tracer.heap.is_old(subclass)
-        if (tracer.observe if is_old else tracer.real)(_asked_by_abc, cls, subclass):
+        if (tracer.observe if is_old else tracer.real)(asked_by_abc, cls, subclass):
             return True
     return False
