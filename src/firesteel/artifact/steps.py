@@ -19,6 +19,7 @@ from firesteel.core.guards import Guard, LazySteps, identical
 from firesteel.core.premises import Premise
 
 _OPERATIONS = frozenset({*INFIX, "attribute", "item", "call", "tuple", "not", "and", "or"})
+_PER_LINE = 256
 _ASSIGN, _GUARD, PREMISE, _ADDRESS = range(4)
 
 
@@ -131,7 +132,7 @@ class StepTaker:
 
 
 class StoredSteps(LazySteps):
-    """`lines` has the JSON of one step each. The objects are bound already."""
+    """`lines` come from `as_lines`. The objects are bound already."""
 
     def __init__(self, file: DocumentReader, lines: bytes, count: int) -> None:
         self._file, self._lines, self._count = file, lines, count
@@ -143,9 +144,12 @@ class StoredSteps(LazySteps):
         return self._steps[index]
 
     def guard(self, index: int) -> Guard:
-        assignment = b"[%d," % _ASSIGN
-        lines = [line for line in self._lines.splitlines() if not line.startswith(assignment)]
-        return self._guard(json.loads(lines[index]), {})
+        for line in self._lines.splitlines():
+            count, _, steps = line.partition(b" ")
+            if index < int(count):
+                return self._guard([step for step in json.loads(steps) if step[0] != _ASSIGN][index], {})
+            index -= int(count)
+        raise IndexError(index)
 
     @functools.cached_property
     def _steps(self) -> list[Binding | Guard]:
@@ -174,8 +178,11 @@ class StoredSteps(LazySteps):
 
 
 def as_lines(steps: Sequence[Json]) -> bytes:
-    return "\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, steps)).encode()
+    """Each line has some steps, after the number of guards among them. So one guard can be read without the rest."""
+    encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+    groups = (steps[start : start + _PER_LINE] for start in range(0, len(steps), _PER_LINE))
+    return "\n".join(f"{sum(step[0] != _ASSIGN for step in group)} {encode(group)}" for group in groups).encode()
 
 
 def parsed(lines: bytes) -> list[Json]:
-    return json.loads(b"[%b]" % lines.replace(b"\n", b","))
+    return [step for line in lines.splitlines() for step in json.loads(line.partition(b" ")[2])]
