@@ -16,7 +16,18 @@ def block(x, layer):
     return x + F.dropout(F.silu(gate) * value, 0.5) * layer.bias[:4]
 
 
+def attend(x, layer):
+    query, key = (part.contiguous().unflatten(-1, (2, 2)).transpose(1, 2) for part in layer(x).chunk(2, -1))
+    return F.scaled_dot_product_attention(query, key, key, scale=0.3).transpose(1, 2).flatten(-2)
+
+
 PROGRAMS = {
+    "attention": attend,
+    "padded": lambda x, layer: layer(x).to_padded_tensor(-1.0)[..., : x.shape[-1]],
+    "sequences": lambda x, layer: torch.stack([rows.sum(0) for rows in layer(x).unbind()]),
+    "across": lambda x, layer: (
+        layer(x) * (x.detach().softmax(1) * layer.weight[:3, None]).mean(-1, keepdim=True).detach()
+    ),
     "block": block,
     "softmax": lambda x, layer: (1 - x @ layer.weight.t()).softmax(-1).unflatten(2, (2, 4)).mean(-1, keepdim=True),
     "pooling": lambda x, layer: x.detach().mean(1, keepdim=True) + x.detach().sum(dim=1) * layer(x).values().mean(),
@@ -47,5 +58,5 @@ def test_a_jagged_tensor_is_made_of_a_list(compile):
 
 
 @agrees(backend="eager", breaks=["unsupported-tensor"])
-def test_a_function_across_the_ragged_dimension_is_a_break(compile):
-    return compile(lambda x: (x * 2).softmax(1).values() + 1)(batch_of(2, 3))
+def test_an_unknown_function_is_a_break(compile):
+    return compile(lambda x: (x * 2).amax(1) + 1)(batch_of(2, 3))

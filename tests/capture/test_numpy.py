@@ -41,6 +41,11 @@ def written(a, n):
     return out, row, tensor, out.sum()
 
 
+def quietly(a, n):
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.nan_to_num(np.log(n)), np.isclose(a, n)
+
+
 def filled_in_a_loop(a, n):
     table = np.zeros((4, 3), dtype=np.float32)
     for row in range(4):
@@ -81,13 +86,16 @@ PROGRAMS = {
         torch.ones(4)[n[0]] * a.max(),
         np.asarray(torch.ones(2)),
     ),
+    "operands": lambda a, n: (torch.ones(3) * n - a, np.exp(torch.ones(2)), torch.tensor([a[0], a[1]]), np.diag(a[0])),
+    "methods": lambda a, n: (np.maximum.accumulate(a), np.add.reduce(n), np.trace(n), np.linalg.solve(a[:3], n[0])),
+    "quietly": quietly,
     "writes": written,
     "constants": filled_in_a_loop,
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:__array_wrap__", "ignore:Creating a tensor from a list")
 def test_results_are_numpys(name):
     check(PROGRAMS[name], compilations=1, backend=None if name in ("division", "writes") else "eager")
 

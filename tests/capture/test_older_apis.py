@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from capture.capture_support import agrees, compare
+from capture.capture_support import agrees, assert_same, compare
 from torch import nn
 from torch.nn.utils import rnn
 
@@ -164,6 +164,28 @@ def test_max_returns_its_very_operand_where_that_shows(program, kind):
         return compile(program)(a, b), a.add_(1)
 
     compare(scenario, backend="eager", breaks={kind, "data-dependent-branch"})
+
+
+@agrees(backend="eager")
+def test_max_and_min_of_a_tensor_and_a_number(compile):
+    f, seen = compile(lambda x: (x / max(x.norm(), 2)).mul_(min(1.0, 3 / x.norm()) * 2 - 0.5)), []
+    for scale in (0.1, 9.0):
+        x = (torch.randn(3) * scale).requires_grad_()
+        seen += [out := f(x), torch.autograd.grad(out.sum(), x)]
+    return seen
+
+
+@pytest.mark.parametrize(
+    "use", [lambda m: m * 2, lambda m: isinstance(m, float), lambda m: m + torch.arange(2), torch.is_tensor, repr]
+)
+def test_a_number_that_max_returns_stays_a_number_where_that_shows(use):
+    def program(x):
+        return use(max(x.sum(), 1.5)), x * 2
+
+    compiled = firesteel.compile(program, backend="eager")
+    for x in (torch.zeros(2, dtype=torch.float64), torch.ones(2, dtype=torch.float64)):
+        assert_same(compiled(x), program(x))
+    assert firesteel.stats(compiled).graph_breaks and not firesteel.stats(compiled).faults
 
 
 @pytest.mark.parametrize("foreach", [False, True])

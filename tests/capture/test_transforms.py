@@ -131,6 +131,13 @@ def test_per_sample_gradients_leave_the_module_as_it_was(compile):
     return seen, [a is b and a.grad is None for a, b in zip(before, net.parameters())]
 
 
+def test_cond_chooses_for_each_sample():
+    x = torch.randn(6, 4)
+    chosen = func.vmap(lambda row: torch.cond(row.sum() > 0, torch.sin, torch.cos, (row,)))
+    got = firesteel.compile(chosen, fullgraph=True, backend="eager")(x)
+    torch.testing.assert_close(got, torch.where(x.sum(1, keepdim=True) > 0, x.sin(), x.cos()))
+
+
 @agrees()
 def test_a_missing_tangent_makes_no_nan_of_an_infinity(compile):
     def f(x, w):

@@ -147,7 +147,8 @@ class Rebuilder:
             self._fill_attributes(name, value)
             return name
         if cls is values.Jagged and not self.keep_placeholders:
-            return self._bind(value, self.call(Call(nested.jagged, (value.rows, value.offsets, value.extremes))))
+            parts = value.rows, value.offsets, value.extremes, value.heads_first
+            return self._bind(value, self.call(Call(nested.jagged, parts)))
         if is_array(value):
             return self._bind(value, self.call(self._tracer.arrays.recipe(made, self.keep_placeholders)))
         if cls is tuple:

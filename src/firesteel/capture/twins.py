@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from firesteel.torch_private import capture as private
+from firesteel.torch_private import transforms
 
 CHECKPOINT_OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state")
 
@@ -149,7 +150,17 @@ def cond_arguments(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -
 
 
 def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    if isinstance(pred, torch.Tensor) and transforms.is_batched(pred):
+        return cond_of_each(pred, true_fn, false_fn, operands)
     return true_fn(*operands) if pred else false_fn(*operands)
+
+
+def cond_of_each(pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+    """Under `vmap` the samples differ, so PyTorch runs both branches for all of them."""
+    (if_true, structure), (if_false, other) = (private.tree_flatten(fn(*operands)) for fn in (true_fn, false_fn))
+    if structure != other or any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(if_true, if_false)):
+        raise RuntimeError("the branches of torch.cond return unlike values")
+    return structure.unflatten([torch.where(pred.reshape(()) != 0, a, b) for a, b in zip(if_true, if_false)])
 
 
 def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:

@@ -63,7 +63,8 @@ class Jagged:
 
     rows: torch.Tensor
     offsets: torch.Tensor
-    extremes: object
+    extremes: Any
+    heads_first: bool = False  # whether dimensions 1 and 2 of `rows` are to be swapped
 
 
 class Local(Deferred):

@@ -31,7 +31,13 @@ def offsets_of(nested: torch.Tensor) -> torch.Tensor:
     return offsets
 
 
-def jagged(rows: torch.Tensor, offsets: torch.Tensor, extremes: object) -> torch.Tensor:
+def longest(nested: torch.Tensor) -> int | None:
+    """The greatest length, if the tensor has it on record."""
+    recorded: int | None = getattr(nested, "_maybe_max_seqlen", None)
+    return recorded
+
+
+def jagged(rows: torch.Tensor, offsets: torch.Tensor, extremes: object, transposed: bool) -> torch.Tensor:
     """`rows` has a leading dimension of size 1.
 
     `extremes` is the shortest and the longest length, each an int or None, or a nested tensor that has the same.
@@ -42,4 +48,4 @@ def jagged(rows: torch.Tensor, offsets: torch.Tensor, extremes: object) -> torch
         extremes = tuple(getattr(extremes, f"_maybe_{word}_seqlen") for word in ("min", "max"))
     with torch.enable_grad():
         made: torch.Tensor = nested_view_from_values_offsets(rows.squeeze(0), offsets, 1, *extremes)
-    return made
+        return made.transpose(1, 2) if transposed else made

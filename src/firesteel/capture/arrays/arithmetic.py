@@ -125,6 +125,38 @@ for _function, _names in {
 EQUIVALENTS.update(max=EQUIVALENTS["amax"], min=EQUIVALENTS["amin"])
 
 
+for _ufunc, _name in {"add": "sum", "multiply": "prod", "maximum": "amax", "minimum": "amin"}.items():
+    equivalent(f"{_ufunc}.reduce", scalars=True)(
+        lambda a, axis=0, *, keepdims=False, _name=_name: _reduce(_name, a, axis, None, keepdims)
+    )
+equivalent("add.accumulate")(lambda a, axis=0: _running("cumsum", a, axis))
+equivalent("maximum.accumulate")(lambda a, axis=0: a.cummax(integers(axis)).values)
+equivalent("minimum.accumulate")(lambda a, axis=0: a.cummin(integers(axis)).values)
+
+
+@equivalent("trace", scalars=True)
+def _trace(a: Tensor, offset: Any = 0) -> Tensor:
+    return _reduce("sum", a.diagonal(integers(offset), 0, 1), -1, None, False)
+
+
+@equivalent("isclose", arrays=2, scalars=True)
+def _isclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    return torch.isclose(*map(_inexact, promoted((a, b))), rtol, atol, equal_nan)
+
+
+@equivalent("nan_to_num", scalars=True)
+def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    return x.nan_to_num(nan, posinf, neginf)
+
+
+@equivalent("linalg.solve", arrays=2)
+def _solve(a: Tensor, b: Tensor) -> Tensor:
+    if a.dim() != 2:
+        raise refusal("the solutions of a batch")
+    found: Tensor = torch.linalg.solve(*promoted((_inexact(a), _inexact(b))))
+    return found.contiguous()
+
+
 def _inexact(a: Tensor) -> Tensor:
     return a if a.is_floating_point() or a.is_complex() else a.double()
 

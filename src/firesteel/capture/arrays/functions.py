@@ -173,6 +173,7 @@ for _name, _function in {
     "pad": _pad,
     "tril": lambda m, k=0: m.tril(integers(k)),
     "triu": lambda m, k=0: m.triu(integers(k)),
+    "diag": lambda v, k=0: v.diag(integers(k)).clone(),
     "diagonal": lambda a, offset=0, axis1=0, axis2=1: a.diagonal(*integers((offset, axis1, axis2))).clone(),
     "nonzero": lambda a: a.nonzero(as_tuple=True),
     "sort": lambda a, axis=-1, kind=None: torch.sort(*along(a, axis)).values,
@@ -183,7 +184,7 @@ for _name, _function in {
     equivalent(_name)(_function)
 equivalent("take", scalars=True)(_take)
 
-SHARED_IN_NUMPY = frozenset({"flip", "broadcast_to", "diagonal"})
+SHARED_IN_NUMPY = frozenset({"flip", "broadcast_to", "diag", "diagonal"})
 """These give a copy here. NumPy's result is a view that runs backwards or is read-only."""
 
 

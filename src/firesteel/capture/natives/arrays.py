@@ -172,7 +172,10 @@ def _record(tracer: Tracer, equivalent: functions.Equivalent, name: str, args: A
     if is_array(args[0] if args else None) and values.is_tensor(result) and result.dim():
         index = args[1:] if name != "ndarray.__getitem__" else args[1] if type(args[1]) is tuple else args[1:]
         steps = [item.step for item in index if type(item) is slice and item.step is not None]
-        if name.removeprefix("ndarray.") in functions.SHARED_IN_NUMPY or any(tracer.concrete(n) < 0 for n in steps):
+        is_vector = name == "diag" and result.dim() == 2  # from which NumPy makes a new matrix too
+        if (name.removeprefix("ndarray.") in functions.SHARED_IN_NUMPY and not is_vector) or any(
+            tracer.concrete(n) < 0 for n in steps
+        ):
             tracer.sharing.note(result, [arrays.fake(args[0])], "an array that is read-only or runs backwards")
     return lift(result)
 
@@ -206,6 +209,9 @@ def _function(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 def _ufunc(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     is_method = not isinstance(function, numpy.ufunc)
     ufunc = args[0] if is_method else function
+    if not (is_method or kwargs) and any(map(values.is_tensor, args)) and len(args) == ufunc.nin == ufunc.nargs - 1:
+        if all(tracer.type_of(arg) is torch.Tensor for arg in args if values.is_tensor(arg)):
+            return tracer.run_whole(f"NumPy's {ufunc.__name__}", _on_tensors, (ufunc, *args), {})
     if not (is_method or kwargs or any(is_array(arg) or type(arg) in (list, tuple, range) for arg in args)):
         return numpy_scalars.calculate(tracer, function, args, kwargs)
     if getattr(numpy, ufunc.__name__, None) is not ufunc:
@@ -216,6 +222,12 @@ def _ufunc(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == ufunc.nin + 1 and "out" not in kwargs:
         args, kwargs = args[:-1], {**kwargs, "out": args[-1]}
     return _call(tracer, function, f"ufunc.{ufunc.__name__}", args, kwargs)
+
+
+def _on_tensors(ufunc: numpy.ufunc, *operands: Any) -> torch.Tensor:
+    """NumPy views a tensor as an array, and has it wrap the result, in which bools become bytes."""
+    result = torch.from_numpy(numpy.asarray(ufunc(*[x.numpy() if torch.is_tensor(x) else x for x in operands])))
+    return result.byte() if result.dtype == torch.bool else result
 
 
 @native("numpy.ndarray.*", *[f"numpy.{name}.*" for name in _SCALAR_TYPES.split()])
@@ -236,6 +248,8 @@ def _method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
             return _compute(tracer, function, args, kwargs)
         operands = args[::-1] if word == f"r{base}" else args
         ufunc = getattr(numpy, ufuncs.SPECIAL_METHODS[base])
+        if values.is_tensor(operands[0]):
+            return Call(ufunc, operands)
         return _call(tracer, ufunc, f"ufunc.{ufunc.__name__}", operands, {"out": args[0]} if word == f"i{base}" else {})
     if name == "__iter__":
         return Call(_rows, args)
@@ -296,6 +310,19 @@ def _limits(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return tracer.real(function, *tracer.plain(args, function))
 
 
+@python("numpy._core._ufunc_config", "errstate.__enter__ errstate.__exit__")
+def _error_state(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A graph ignores floating-point errors anyway."""
+    if function.__name__ == "__exit__":
+        tracer.modes.leave_scope(args[0])
+        return None
+    settings = [getattr(args[0], f"_{name}", "") for name in ("all", "divide", "over", "under", "invalid")]
+    if tracer.heap.is_old(args[0]) or any(tracer.concrete(each) not in (None, "ignore") for each in settings):
+        raise Break("native-call", "numpy.errstate asks for floating-point errors to be reported")
+    tracer.modes.scopes.append(modes.Scope(args[0], tracer.step()))
+    return None
+
+
 # Between arrays and tensors
 
 
@@ -327,6 +354,11 @@ def _from_numpy(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
     name = function.__name__
     place = 0 if name in ("from_numpy", "as_tensor", "asarray", "tensor") else 1
     data = args[place] if len(args) > place else None
+    if name in ("tensor", "as_tensor") and type(data) in (list, tuple) and len(args) == 1:
+        items = [*_parts(tracer, data)]
+        kinds = {tracer.arrays.fake(item).dtype for item in items} if all(map(is_array, items)) else set()
+        if len(kinds) == 1:
+            return Call(lambda data, **options: _copied(torch.from_numpy(numpy.array(data)), **options), args, kwargs)
     if not any(map(is_array, data if type(data) is tuple and name.endswith("item__") else [data])):
         return tensor_calls.operator_call(tracer, function, args, kwargs)
     if tracer.tensors.overriding(args) or tracer.tensors.function_mode_is_on():

@@ -10,6 +10,7 @@ import torch
 from firesteel.capture import values
 from firesteel.capture.breaks import Break
 from firesteel.capture.natives.table import Args, Kwargs, python
+from firesteel.capture.undecided import TensorOrNumber
 from firesteel.core.size import identity
 from firesteel.interpreter import MISSING, Call
 from firesteel.tracing.recording.inputs import overlap_condition
@@ -68,6 +69,8 @@ def _share_memory(tensor: torch.Tensor) -> torch.Tensor:
 @python("firesteel.interpreter.host", "select")
 def _select(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """`max` and `min` choose between two like tensors by `where`, with no branch."""
+    if values.is_tensor(args[0]) and any(type(arg) in (int, float) for arg in args[1:]):
+        return _select_with_number(tracer, *args)
     if not all(values.is_tensor(arg) for arg in args) or tracer.tensors.overriding(args):
         return None
     wins, *fakes = map(tracer.tensors.fake, args)
@@ -79,3 +82,30 @@ def _select(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     chosen = tracer.tensors.call(torch.where, args, {})
     tracer.sharing.note(chosen, fakes, "the result of max or min")
     return chosen
+
+
+def _select_with_number(tracer: Tracer, wins: torch.Tensor, *choices: Any) -> TensorOrNumber | None:
+    tensor, number = choices if values.is_tensor(choices[0]) else choices[::-1]
+    if not (values.is_tensor(tensor) and _is_plain(tracer, tensor)):
+        return None
+    fake, dispatcher = tracer.tensors.fake(tensor), tracer.recorder.dispatcher
+    if fake.dim() or not fake.is_floating_point() or dispatcher.evaluate(dispatcher.read(wins)) is not None:
+        return None
+    chosen = tracer.tensors.call(torch.where, (wins, *choices), {})
+    tracer.sharing.note(chosen, [fake], "the result of max or min")
+    made: TensorOrNumber = tracer.heap.make(TensorOrNumber(chosen, number))
+    return made
+
+
+@python("firesteel.capture.undecided", "derived")
+def _derive(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A break that it causes goes back to the `max` or `min` that it came from."""
+    made = tracer.heap.make(function(*args))
+    tracer.heap.made[id(made)].step = tracer.heap.made[id(args[0])].step
+    return made
+
+
+@python("firesteel.capture.undecided", "refuse")
+def _refuse(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    reason = f"the program needs {args[0].what}, which depends on data"
+    raise Break("data-dependent-branch", reason, step=tracer.heap.made[id(args[0])].step)

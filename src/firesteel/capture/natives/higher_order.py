@@ -11,6 +11,7 @@ from firesteel.capture import twins, values
 from firesteel.capture.natives.autograd import recorded, without_side_effects
 from firesteel.capture.natives.table import Args, Kwargs, python
 from firesteel.interpreter import MISSING, Call
+from firesteel.torch_private import transforms
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -29,6 +30,9 @@ def _cond(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     predicate, true_fn, false_fn, operands = tracer.real(twins.cond_arguments, *args)
     if not (values.is_tensor(predicate) or type(predicate) in values.SYMBOLS):
         return Call(twins.cond, (predicate, true_fn, false_fn, operands))
+    if values.is_tensor(predicate) and transforms.is_batched(tracer.tensors.fake(predicate)):
+        with without_side_effects(tracer, "a function given to torch.cond"):
+            return tracer.run_whole("torch.cond", twins.cond_of_each, (predicate, true_fn, false_fn, operands), {})
     predicate, operands = tracer.tensors.fake(predicate), tuple(tracer.tensors.lower_result(operands))
     branches = _subgraph(tracer, true_fn), _subgraph(tracer, false_fn)
     return recorded(tracer, "torch.cond", tracer.recorder.cond, predicate, *branches, operands)

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import values
+from firesteel.capture import ragged, values
 from firesteel.capture.breaks import Break
-from firesteel.capture.natives.table import Args, Kwargs, python
+from firesteel.capture.natives.table import Args, Kwargs, native, python
+from firesteel.capture.undecided import Undecided
 from firesteel.capture.values import Jagged
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import nested
@@ -31,7 +32,7 @@ _ELEMENTWISE = frozenset(
 _WITH_WEIGHTS = frozenset({"linear", "embedding", "layer_norm", "rms_norm", "matmul", "__matmul__"})
 # For each function that works along dimensions: the position of `dim`.
 _ALONG = {
-    **dict.fromkeys("softmax log_softmax sum mean amax amin unflatten unsqueeze cat".split(), 1),
+    **dict.fromkeys("softmax log_softmax sum mean amax amin flatten unflatten unsqueeze cat".split(), 1),
     **dict.fromkeys(("chunk", "split"), 2),
 }
 _SAME_AS_ROWS = frozenset("dtype device dim ndim requires_grad is_floating_point is_complex is_cpu is_cuda".split())
@@ -82,23 +83,40 @@ def _function(tracer: Tracer, _: Any, given: Args, named: Kwargs) -> Any:
         return _parts(tracer, value).rows if _is_jagged(tracer, value) else value
 
     rank = first.rows.dim()
+    if name in ("transpose", "scaled_dot_product_attention") or any(each.heads_first for each in (first, *others)):
+        return _around_attention(tracer, name, args, kwargs, [first, *others])
+    if name == "shape" or (name == "size" and len(args) == 1 and not kwargs):
+        return _shape(tracer, first)
+    if name == "to_padded_tensor" and kwargs.keys() <= {"padding", "output_size"} and len(args) + len(kwargs) > 1:
+        return _padded(tracer, first, *args[1:], **kwargs)
+    if name == "unbind" and tracer.plain((*args[1:], *kwargs.values())) in ((), (0,)):
+        return _across(tracer, first, ragged.sequences)
+    if name == "requires_grad_" and tracer.plain((*args[1:], *kwargs.values())) == (False,):
+        if not first.rows.requires_grad:
+            return args[0]
     if name in ("is_nested", "layout"):
         return True if name == "is_nested" else torch.jagged
     if name in ("_nested_get_values", "values"):
         return tracer.tensors.call(torch.squeeze, (first.rows, 0), {})
     if name == "size" and len(args) == 2 and type(args[1]) is int and -rank <= args[1] < rank and args[1] % rank != 1:
-        return first.rows.shape[args[1]] if args[1] % rank else tracer.run(lambda o: o.size(0) - 1, (first.offsets,))
+        return _shape(tracer, first)[args[1]]
     if name in _ALONG:
-        dim = args[_ALONG[name]] if len(args) > _ALONG[name] else kwargs.get("dim")
+        dim = args[_ALONG[name]] if len(args) > _ALONG[name] else kwargs.get("dim", kwargs.get("start_dim"))
         dims = [*tracer.heap.contents(dim)] if type(dim) in (list, tuple) else [dim]
         dims = [each % (rank + (name == "unsqueeze")) if type(each) is int else 0 for each in dims]
-        if name in ("sum", "mean") and dims == [1] and len(args) <= 2 and kwargs.keys() <= {"dim", "keepdim"}:
-            return _over_each_row(tracer, first, name == "mean", tracer.concrete(kwargs.get("keepdim", False)))
+        is_ragged = dims == [1] and len(args) <= 2 and first.rows.dtype in (torch.float32, torch.float64)
+        if is_ragged and name in ("sum", "mean") and kwargs.keys() <= {"dim", "keepdim"}:
+            return _across(tracer, first, ragged.sums, name == "mean", kwargs.get("keepdim", False))
+        if is_ragged and name == "softmax" and kwargs.get("dtype") is None:
+            return _wrapped(tracer, _across(tracer, first, ragged.softmax), first, None)
         if min(dims, default=0) < 2 or (name == "cat" and len(others) + 1 != len(tracer.heap.contents(args[0]))):
             raise _refusal(name)
     elif name in _WITH_WEIGHTS:
         _require_row_by_row(tracer, name, args, rank, others)
     elif name in _ELEMENTWISE or _is_pointwise(name):
+        if len(args) == 2 and not others:
+            args = tuple(_by_row(tracer, first, arg) for arg in args)
+            operands = [each for each in operands if any(each is arg for arg in (*args, *kwargs.values()))]
         shapes = [tracer.tensors.fake(x).shape for x in operands if values.is_tensor(x) and not _is_jagged(tracer, x)]
         spans_rows = any(
             len(shape) > rank or math.prod(shape[: max(len(shape) + 2 - rank, 0)]) != 1 for shape in shapes
@@ -109,6 +127,16 @@ def _function(tracer: Tracer, _: Any, given: Args, named: Kwargs) -> Any:
         raise _refusal(name)
     lowered = tuple(map(dense, args)), {key: dense(value) for key, value in kwargs.items()}
     return _wrapped(tracer, tracer.run_whole(name, function, *lowered), first, args[0] if args else None)
+
+
+def _by_row(tracer: Tracer, batch: Jagged, operand: Any) -> Any:
+    """A dense operand of the shape `[sequences, 1, ...]` is repeated for each row of its sequence."""
+    if not values.is_tensor(operand) or _is_jagged(tracer, operand):
+        return operand
+    shape = tracer.tensors.fake(operand).shape
+    if len(shape) != batch.rows.dim() or shape[1] != 1 or shape[0] == 1 or shape[0] != _shape(tracer, batch)[0]:
+        return operand
+    return _across(tracer, batch, ragged.spread, operand)
 
 
 def _is_pointwise(name: str) -> bool:
@@ -141,21 +169,46 @@ def _wrapped(tracer: Tracer, result: Any, like: Jagged, first_argument: object) 
     return tracer.heap.make(Jagged(result, like.offsets, like.extremes))
 
 
-def _over_each_row(tracer: Tracer, batch: Jagged, mean: bool, keepdim: bool) -> Any:
-    if batch.rows.dtype not in (torch.float32, torch.float64):
-        raise _refusal("sum")
-    covers = tracer.run(lambda offsets, n: (offsets[0] == 0) & (offsets[-1] == n), (batch.offsets, batch.rows.shape[1]))
-    tracer.recorder.check(covers, GUESS)
-    return Call(_sum_rows, (batch.rows, batch.offsets, mean, keepdim))
+def _across(tracer: Tracer, batch: Jagged, function: Any, *args: object) -> Any:
+    """One of the functions in `ragged`."""
+    tracer.recorder.check(tracer.run(ragged.covers, (batch.rows, batch.offsets)), GUESS)
+    return tracer.run_whole("a function of a jagged tensor", function, (batch.rows, batch.offsets, *args), {})
 
 
-def _sum_rows(rows: torch.Tensor, offsets: torch.Tensor, mean: bool, keepdim: bool) -> torch.Tensor:
-    places = torch.arange(rows.shape[1], device=offsets.device, dtype=offsets.dtype)
-    owners = torch.searchsorted(offsets[1:], places, right=True)
-    sums = rows.new_zeros(offsets.shape[0] - 1, *rows.shape[2:]).index_add(0, owners, rows[0])
-    if mean:
-        sums = sums / (offsets[1:] - offsets[:-1]).view(-1, *[1] * (sums.dim() - 1))
-    return sums.unsqueeze(1) if keepdim else sums
+def _shape(tracer: Tracer, batch: Jagged) -> tuple[object, ...]:
+    count = tracer.run(lambda offsets: offsets.size(0) - 1, (batch.offsets,))
+    return count, tracer.heap.make(Undecided("the ragged size of a jagged tensor")), *batch.rows.shape[2:]
+
+
+def _padded(tracer: Tracer, batch: Jagged, padding: object, output_size: Any = None) -> Any:
+    if output_size is None:
+        is_given = type(batch.extremes) is tuple
+        length = batch.extremes[1] if is_given else tracer.observe(nested.longest, batch.extremes)
+        length = batch.rows.shape[1] if length is None else length
+    else:
+        length = tracer.heap.contents(output_size)[1]  # PyTorch ignores the other sizes.
+    return _across(tracer, batch, ragged.padded, length, padding)
+
+
+@native("torch._C._nested.nested_to_padded_tensor")
+def _to_padded(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not args or not _is_jagged(tracer, args[0]):
+        raise _refusal("to_padded_tensor")
+    return Call(torch.Tensor.to_padded_tensor, args, kwargs)
+
+
+def _around_attention(tracer: Tracer, name: str, args: Args, kwargs: Kwargs, batches: list[Jagged]) -> Jagged:
+    """Attention takes its operands with the heads before the ragged dimension. Nothing else does here."""
+    first = batches[0]
+    if name == "transpose" and first.rows.dim() == 4 and sorted(tracer.plain(args[1:])) in ([1, 2], [-3, -2]):
+        rows = tracer.tensors.call(torch.Tensor.view_as, (first.rows, first.rows), {})
+        return tracer.heap.make(Jagged(rows, first.offsets, first.extremes, not first.heads_first))
+    options = {key: tracer.plain(value) for key, value in kwargs.items() if key != "scale"}
+    is_plain = not any(map(tracer.plain, args[3:])) and not any(options.values())
+    if name != "scaled_dot_product_attention" or not is_plain or [each.heads_first for each in batches] != [True] * 3:
+        raise _refusal(name)
+    rows = _across(tracer, first, ragged.attention, batches[1].rows, batches[2].rows, kwargs.get("scale"))
+    return tracer.heap.make(Jagged(rows, first.offsets, first.extremes, heads_first=True))
 
 
 @python(nested.MODULE, "NestedTensor.offsets NestedTensor.lengths")

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _TENSOR = "torch._C.TensorBase"
 _ARITHMETIC = "add sub mul truediv mod matmul and or xor lshift rshift".split()
 _BINARY = (*_ARITHMETIC, *[f"i{name}" for name in _ARITHMETIC], *"eq ne lt le gt ge".split())
+_TAKEN_BY_ARRAYS = ("add", "sub", "mul", "truediv", "matmul")
 _HEAP_TYPE = 1 << 9
 _PLAIN_ANSWERS = (bool, int, float, complex, str)
 
@@ -58,16 +59,22 @@ def operator_call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
 
 @native(*[f"{_TENSOR}.__{name}__" for name in _BINARY])
 def _binary_operator(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return NotImplemented if _is_no_operand(tracer, args) else operator_call(tracer, function, args, kwargs)
+    return (
+        NotImplemented
+        if _is_no_operand(tracer, function.__name__, args)
+        else operator_call(tracer, function, args, kwargs)
+    )
 
 
 @python("torch._tensor", "_handle_torch_function_and_wrap_type_error_to_not_implemented.<locals>.wrapped")
 def _binary_operator_in_python(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return NotImplemented if _is_no_operand(tracer, args) else MISSING
+    return NotImplemented if _is_no_operand(tracer, function.__name__, args) else MISSING
 
 
-def _is_no_operand(tracer: Tracer, args: Args) -> bool:
-    """Whether the right side is a plain Python object, whose reflected method therefore gets its turn."""
+def _is_no_operand(tracer: Tracer, name: str, args: Args) -> bool:
+    """Whether the right side is an array or a plain Python object, whose reflected method therefore gets its turn."""
+    if len(args) == 2 and tracer.type_of(args[1]) is numpy.ndarray and name.strip("_") in _TAKEN_BY_ARRAYS:
+        return not (tracer.tensors.overriding(args) or tracer.tensors.function_mode_is_on())
     if len(args) != 2 or not all(base.__flags__ & _HEAP_TYPE for base in tracer.type_of(args[1]).__mro__[:-1]):
         return False
     cls, protocols = tracer.type_of(args[1]), ("__torch_function__", "__index__", "__float__")

@@ -14,9 +14,8 @@ from firesteel.capture.natives.table import Args, Kwargs, python
 from firesteel.capture.triton_kernels import TritonLaunch, operator_for, written_parameters
 from firesteel.core.class_guards import module_of
 from firesteel.core.guards import attempt
-from firesteel.operators import lookup
 from firesteel.torch_private import transforms
-from firesteel.tracing.recording.memory import has_value, value_of
+from firesteel.tracing.recording.memory import has_value, is_uninitialised, value_of
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -57,8 +56,7 @@ def _launch(tracer: Tracer, _: Any, args: Args, kwargs: Kwargs) -> Any:
     defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
     grids = [n for choice in choices for n in _grid(tracer, grid, defaults | given | dict(choice))]
     kinds = tuple((_schema_type(fake), tuple(names)) for fake, names in operands.values())
-    memory = tracer.recorder.dispatcher
-    contents = tuple((place, not lookup(memory.read(fakes[place]).op).uninitialised) for place in written)
+    contents = tuple((place, not is_uninitialised(fakes[place])) for place in written)
     operator = operator_for(TritonLaunch(kernel, kinds, tuple(constants), contents, choices), function)
 
     def record(*operands: Any) -> None:

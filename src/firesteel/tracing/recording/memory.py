@@ -77,6 +77,12 @@ def has_value(tensor: object) -> bool:
     return "_firesteel_value" in getattr(tensor, "__dict__", ())
 
 
+def is_uninitialised(tensor: torch.Tensor) -> bool:
+    """Whether nothing has been written to its memory since `torch.empty` or its like made that."""
+    entry = lookup(value_of(tensor).storage.node.op)
+    return entry.uninitialised and not entry.reads_storage
+
+
 def set_value(tensor: torch.Tensor, value: TracedValue) -> None:
     tensor.__dict__["_firesteel_value"] = value
 
