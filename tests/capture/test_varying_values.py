@@ -76,3 +76,75 @@ def test_the_rate_of_a_fused_optimizer(compile):
         weight.grad, optimizer.param_groups[0]["lr"] = torch.randn(4), 0.1 * 0.9**index
         step()
     return weight
+
+
+@agrees(compilations=4)
+def test_entries_that_are_read_after_a_write_at_a_varying_key(compile):
+    slots, seen = [torch.zeros(2) for _ in range(6)], {"a": torch.ones(2)}
+
+    def fn(x, index, name):
+        slots[index], seen[name] = x.sin(), x.cos()
+        return slots[index - 6] + slots[index - 1] * slots[0], seen[name] - seen["a"], "b" in seen, len(slots)
+
+    f = compile(fn)
+    calls = [(1, "c"), (2, "d"), (3, "e"), (4, "f"), (5, "g"), (0, "h"), (2, "a"), (3, "a")]
+    return [f(torch.randn(2), *call) for call in calls], slots, seen
+
+
+@agrees(compilations=2)
+def test_the_end_of_a_list_that_grows(compile):
+    history = [torch.zeros(2)]
+
+    def fn(x):
+        history.append(x.sin())
+        return (history[-1] - history[-2] + history[0]) / len(history)
+
+    f = compile(fn)
+    return [f(torch.randn(2)) for _ in range(10)], history
+
+
+@agrees(compilations=2)
+def test_varying_values_are_compared_inside_sequences(compile):
+    f = compile(lambda x, name, step: x + (name in ["a", "b"]) + ((step, 1) == (-1, 1)))
+    return [f(torch.ones(2), f"name{step}", step) for step in range(10)]
+
+
+def test_an_attribute_by_a_varying_name():
+    def scenario(compile):
+        weights = torch.nn.ParameterDict({f"w{index}": torch.randn(2) for index in range(9)})
+        weights.own = 3.0
+        f = compile(lambda x, name: x * getattr(weights, name, 2.0) + hasattr(weights, name))
+        return [f(torch.ones(2), name) for name in (*weights, "own", "absent", "other", "training", "dump_patches")]
+
+    compare(scenario, backend="eager")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.GRU(3, 4, batch_first=True),
+        lambda: torch.nn.LSTM(3, 4, 2, bidirectional=True, dropout=0.3),
+        lambda: torch.nn.RNN(3, 4, bias=False, nonlinearity="relu"),
+    ],
+)
+def test_a_recurrent_layer_over_varying_lengths(make):
+    def scenario(compile):
+        layer, results = make(), []
+        f = compile(layer)
+        for length in range(3, 8):
+            x = torch.randn((2, length, 3) if layer.batch_first else (length, 2, 3), requires_grad=True)
+            y, states = f(x)
+            gradients = torch.autograd.grad(y.sin().sum() + states[0].sum(), [x, *layer.parameters()])
+            results += [y, y.stride(), states, gradients]
+        return results
+
+    compare(scenario, compilations=2, backend="native")
+
+
+def test_the_second_derivative_of_a_recurrent_layer():
+    def scenario(compile):
+        f, x = compile(torch.nn.GRU(3, 4)), torch.randn(5, 2, 3, requires_grad=True)
+        (gradient,) = torch.autograd.grad(f(x)[0].sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
+
+    compare(scenario, backend="aot_eager", dynamic=True)

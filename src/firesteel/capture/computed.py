@@ -10,6 +10,7 @@ import torch
 
 from firesteel.capture import values
 from firesteel.capture.values import Number, Text
+from firesteel.core.class_guards import module_of
 from firesteel.core.expressions import INFIX, Binding, Expression, Operation, call, tuple_of
 from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING
@@ -90,14 +91,14 @@ def evaluate(tracer: Tracer, function: Callable[..., object], args: tuple[object
     if result is NotImplemented:
         return result
     parts = result if type(result) is list or type(result) is tuple else [result]
-    if not all(type(part) in (bool, str) or values.is_number_type(type(part)) for part in parts):
+    if not all(type(part) is str or _is_truth(part) or values.is_number_type(type(part)) for part in parts):
         return tracer.heap.fresh(tracer.real(function, *tracer.plain(args, function)))
     guards = tracer.guards
     read = guards.load(call(attempt, function, _ERRORS, MISSING, *operands))
     path = f"{function.__name__.strip('_')}({', '.join(map(_path, args))})"
 
     def placeholder(value: object, read: Expression, path: str) -> object:
-        if type(value) is bool:
+        if _is_truth(value):
             guards.require_same(read, value, path)
             return value
         return guards.varying(value, read, path)
@@ -115,6 +116,11 @@ def is_among(tracer: Tracer, key: object, keys: Mapping[object, object] | set[ob
     if type(key) not in values.VARYING or not all(type(each) in (int, str) for each in keys):
         return MISSING
     return evaluate(tracer, operator.contains, (tuple(sorted(keys, key=repr)), key))
+
+
+def _is_truth(value: object) -> bool:
+    """NumPy's two bools are single objects too."""
+    return type(value).__name__ in ("bool", "bool_") and module_of(type(value)) in ("builtins", "numpy")
 
 
 def _is_plain(value: object) -> bool:

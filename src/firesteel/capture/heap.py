@@ -250,16 +250,11 @@ class Heap:
         overlay = self._overlay(container)
         return overlay.copy is None and not overlay.changes and self._actual(container) is container
 
-    def has_its_length(self, items: Any) -> bool:
-        """Whether an old list, which has not been read whole, has at most had items replaced."""
-        if id(items) in self.made or self._actual(items) is not items or not self.is_unread(items):
-            return False
-        changes = self._overlay(items).changes
-        return all(each.function is list.__setitem__ and type(each.args[0]) is not slice for each in changes)
-
-    def is_changed(self, container: Any) -> bool:
-        """Whether the trace has written to an old container."""
-        return id(container) in self._overlays and bool(self._overlays[id(container)].changes)
+    def unread_changes(self, container: Any) -> list[Call] | None:
+        """The trace's writes to an old container, or None unless the guards can still read it entry by entry."""
+        if id(container) in self.made or self._actual(container) is not container or not self.is_unread(container):
+            return None
+        return self._overlay(container).changes
 
     def replacements(self) -> Iterator[tuple[str, Any, Any]]:
         """The path, the old value and the new of each entry that the trace has both read and written."""

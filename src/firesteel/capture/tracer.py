@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from firesteel.capture import abandoned, breaks, values
+from firesteel.capture import abandoned, breaks, computed, values
 from firesteel.capture.arrays.border import Arrays
 from firesteel.capture.breaks import ASSERTED, Break, Fault, Raised, title
 from firesteel.capture.guards import Guards
@@ -34,7 +34,7 @@ from firesteel.torch_private import nested
 from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.foresight import foresee
 
-_ABSENCE = (AttributeError, LookupError, ValueError)
+_ABSENCE = (AttributeError, LookupError, ValueError, ImportError)
 
 
 class Tracer(Host):
@@ -339,7 +339,7 @@ class Tracer(Host):
                 # Tuples of sizes are compared like this, and must not fix the sizes.
                 equal = self._hook(self.recorder.arithmetic, operator.eq, *map(self.tensors.fake, (left, right)))
                 return self._hook(self.concrete, equal)
-            return identical(*self._hook(self.plain, (left, right)))
+            return self._hook(computed.evaluate, self, identical, (left, right))
         if values.is_tensor(left) and values.is_tensor(right):
             self.sharing.require_own_identity(left)
             self.sharing.require_own_identity(right)

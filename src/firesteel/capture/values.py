@@ -82,7 +82,7 @@ VARYING = frozenset({Number, Text, *SYMBOLS})
 SINGLETONS = frozenset({type(None), bool, type(...), type(NotImplemented), type(MISSING)})
 SCALARS = frozenset({int, float, complex, str, bytes, *SINGLETONS})
 
-_NUMPY_NUMBERS = frozenset({"float16", "float32", "float64", "int32", "int64"})
+_NUMPY_NUMBERS = frozenset("float16 float32 float64 int8 int16 int32 int64 uint8".split())
 
 # Immutable, and interchangeable when equal.
 VALUE_TYPES = (

@@ -141,3 +141,12 @@ def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
         for saved in slot if isinstance(slot, tuple) else (slot,):
             if saved is not None and isinstance(tensor := saved.data, torch.Tensor):
                 yield tensor
+
+
+def with_autograd() -> Any:
+    """A context for an operator's kernel, in which autograd works although the dispatcher is past it."""
+    keys, included = torch._C.DispatchKey, torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(included, excluded)

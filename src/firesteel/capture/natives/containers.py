@@ -6,6 +6,7 @@ import collections
 import enum
 import gc
 import math
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -114,13 +115,20 @@ def _refuse(function: Any) -> Any:
 
 
 def _length(tracer: Tracer, function: Any, container: Any) -> Any:
-    if not (tracer.heap.has_its_length if isinstance(container, list) else tracer.heap.is_untouched)(container):
+    changes = tracer.heap.unread_changes(container)
+    added = varying_keys.appended(tracer, container) or ()
+    if changes is None or not (added or all(_replaces_item(change) for change in changes)):
         return function(tracer.heap.contents(container))
     guards = tracer.guards
     origin = guards.origin(container)
     measure = len if type(container) in values.CONTAINERS else function
     read, path = call(measure, origin.read), f"len({origin.path})"
-    return tracer.heap.read_field(container, "len", lambda: guards.adopt(function(container), read, path))
+    length = tracer.heap.read_field(container, "len", lambda: guards.adopt(function(container), read, path))
+    return Call(operator.add, (length, len(added))) if added else length
+
+
+def _replaces_item(change: Call) -> bool:
+    return change.function is list.__setitem__ and type(change.args[0]) is not slice
 
 
 @native("list.*", "tuple.*", "collections.deque.*")
@@ -149,8 +157,12 @@ def _sequence_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
     if name in _BY_POSITION and rest:
         position = tracer.plain(rest[0], function)
         if name == "__getitem__" and type(position) is int and isinstance(receiver, list):
-            if heap.is_untouched(receiver) and -list.__len__(receiver) <= position < list.__len__(receiver):
-                return _one_item(tracer, receiver, position)
+            if (added := varying_keys.appended(tracer, receiver)) is not None:
+                if -len(added) <= position < 0:
+                    return added[position]
+                earlier = position + len(added) if position < 0 else position
+                if -list.__len__(receiver) <= earlier < list.__len__(receiver):
+                    return _one_item(tracer, receiver, earlier)
         if name == "__setitem__" and type(position) is slice:
             rest = (position, heap.make(list(_opened(tracer, rest[1]))))
         rest = (position, *rest[1:])

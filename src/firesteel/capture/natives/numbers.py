@@ -131,6 +131,8 @@ def _string_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
     name = function.__name__
     if name == "__new__":
         return _construct(tracer, function, args, kwargs)
+    if name == "join" and len(args) == 2 and type(args[1]) is list:
+        args = (args[0], tuple(tracer.heap.contents(args[1])))  # which the guards can compute
     if name in _TEXT_BUILDERS and tracer.type_of(args[0]) is str and _varies(tracer, (*args, *kwargs.values())):
         return Text(function, snapshot(tracer, args), snapshot(tracer, tracer.heap.make(dict(kwargs))))
     if name in _COMPARISONS and len(args) == 2 and not issubclass(tracer.type_of(args[1]), str | bytes):

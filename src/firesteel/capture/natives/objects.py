@@ -6,7 +6,7 @@ import builtins
 import types
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture import values
+from firesteel.capture import values, varying_keys
 from firesteel.capture.arrays.border import is_array
 from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.natives import arrays, portability, tensor_calls
@@ -207,5 +207,8 @@ def holder(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 def _by_varying_name(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The interpreter leaves these to the host only if the name is a placeholder, or the call is an error."""
     if len(args) > 1 and type(args[1]) is values.Text:
+        if function in (getattr, hasattr) and not kwargs:
+            if (found := varying_keys.attribute(tracer, function, *args)) is not MISSING:
+                return found
         return Call(function, (args[0], tracer.concrete(args[1]), *args[2:]), kwargs)
     return tracer.real(function, *args, **kwargs)

@@ -1,16 +1,23 @@
-"""Dropout in a trace with symbolic sizes.
+"""Dropout and recurrent layers in a trace with symbolic sizes.
 
 There PyTorch runs Python twins of some operators in place of their C++, and the twins do not draw what eager draws:
 that of `dropout` draws even when p is 1, and those of the recurrent layers leave dropout out.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from firesteel.core.trees import leaves
+from firesteel.operators.recurrent import recurrent
+from firesteel.torch_private import autograd, transforms
 from firesteel.tracing.recording import packing
+from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.errors import Unsupported
+from firesteel.tracing.recording.memory import has_value
 from firesteel.tracing.recording.natives import handles
 from firesteel.tracing.recording.recorder import Recorder
 
@@ -19,10 +26,10 @@ from firesteel.tracing.recording.recorder import Recorder
 def _dropout(rec: Recorder, function: Callable[..., Any], x: torch.Tensor, p: Any, train: bool, /) -> Any:
     if not rec.tape.symbolic:
         return function(x, p, train)
-    p = rec.decide(p.item() if isinstance(p, torch.Tensor) else p)
-    if not 0 <= p <= 1:
-        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
-    if p == 0 or not train or any(type(size) is int and size == 0 for size in x.shape):
+    p = p.item() if isinstance(p, torch.Tensor) else p
+    if not all(rec.decide(rec.arithmetic(operator.le, *pair)) for pair in ((0, p), (p, 1))):
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {rec.decide(p)}")
+    if not train or (p := rec.decide(p)) == 0 or any(type(size) is int and size == 0 for size in x.shape):
         return x
     if p == 1:
         return x * x.new_zeros(())
@@ -38,23 +45,37 @@ def _recurrent(rec: Recorder, function: Callable[..., Any], /, *args: Any) -> An
         return packing.recurrent_layers(rec, function.__name__, *args)
     if not rec.tape.symbolic:
         return function(*args)
-    packed = not isinstance(args[3], bool)
-    x, *batch_sizes = args[: 1 + packed]
-    hidden, weights, has_biases, layers, p, train, bidirectional, *batch_first = args[1 + packed :]
+    x, hidden, weights, has_biases, layers, p, train, bidirectional, batch_first = args
+    if _stays_whole(rec, x.shape[int(batch_first)], leaves((x, hidden, weights))):
+        function = functools.partial(_as_one_operator, rec, function.__name__)
     if not train or (layers := rec.decide(layers)) == 1 or rec.decide(p == 0):
         return function(*args)
     if x.device.type != "cpu":
         raise Unsupported("unsupported-operator", "a recurrent layer on a GPU has dropout, and a size is dynamic")
-    x = x.transpose(0, 1) if any(batch_first) else x
+    x = x.transpose(0, 1) if batch_first else x
     directions, count, states = 1 + bidirectional, len(weights) // layers, []
     for layer in range(layers):
         rows = slice(layer * directions, (layer + 1) * directions)
         state = hidden[rows] if isinstance(hidden, torch.Tensor) else [part[rows] for part in hidden]
-        settings = (has_biases, 1, 0.0, train, bidirectional, *[False] * len(batch_first))
+        settings = (has_biases, 1, 0.0, train, bidirectional, False)
         x = _dropout(rec, torch.dropout, x.contiguous(), p, True) if layer else x
-        x, *last = function(x, *batch_sizes, state, weights[layer * count : (layer + 1) * count], *settings)
+        x, *last = function(x, state, weights[layer * count : (layer + 1) * count], *settings)
         states.append(last)
-    return x.transpose(0, 1) if any(batch_first) else x, *map(torch.cat, zip(*states))
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*states))
+
+
+def _stays_whole(rec: Recorder, length: object, tensors: list[torch.Tensor]) -> bool:
+    is_exported = rec.dispatcher.on_composite is not OperatorDispatcher.decompose  # and keeps PyTorch's operator whole
+    if type(length) is int or is_exported or autograd.any_autocast() or transforms.are_active():
+        return False
+    return all(has_value(tensor) and tensor.is_cpu and tensor.is_floating_point() for tensor in tensors)
+
+
+def _as_one_operator(rec: Recorder, kind: str, x: torch.Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
+    has_biases, layers, _, _, bidirectional, batch_first = settings
+    x = x.transpose(0, 1) if batch_first else x
+    x, *states = recurrent(kind, x, leaves(hidden), weights, has_biases, rec.decide(layers), bidirectional)
+    return x.transpose(0, 1) if batch_first else x, *states
 
 
 @handles("scaled_dot_product_attention")
