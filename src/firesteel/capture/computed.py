@@ -16,7 +16,7 @@ from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.tracer import Tracer  # a circle, of types only
 
 _ERRORS = (ArithmeticError, LookupError, ValueError)
 
@@ -55,11 +55,15 @@ def _size(tracer: Tracer, size: torch.SymInt) -> Expression | None:
         return None
     inputs = dict(zip(recorder.inputs.variables, tensors.inputs))
     ordinary = (torch.Tensor, torch.nn.Parameter)
+    named: dict[str, Expression | None] = {}
 
     def restated(part: Expression) -> Expression | None:
         if type(part) is Binding:
             if part.definition is not None:
-                return restated(part.definition)
+                if part.name not in named:  # once, or a chain of sizes would double with each link
+                    found = restated(part.definition)
+                    named[part.name] = found and tracer.guards.load(found)
+                return named[part.name]
             source = inputs[part.name]
             if isinstance(source, Number):
                 return source.read

@@ -38,7 +38,7 @@ class ConditionGuards:
         return Guard(test, origin.path, f"such that {condition.description}", origin.read, line)
 
     def _of_several(self, condition: Condition) -> Guard:
-        reads = list(dict.fromkeys(_numbers_in(condition.test)))
+        reads = list(dict.fromkeys(_numbers_in(condition.test, set())))
         if not reads:
             return Guard(condition.test, "the inputs", f"such that {condition.description}", None, self._line)
         with private.without_torch_function():
@@ -64,28 +64,30 @@ def _input_of(read: Expression) -> str | None:
     return None
 
 
-def _numbers_in(test: Expression) -> Iterator[Expression]:
-    """The sizes, strides and number inputs in a test, if it is arithmetic on those."""
+def _numbers_in(test: Expression, seen: set[str]) -> Iterator[Expression]:
+    """The sizes, strides and number inputs in a test, if it is arithmetic on those. It skips the variables `seen`."""
     match test:
         case Binding(_, None) | Operation("call", (Operation("attribute", (_, Literal("size" | "stride"))), _)):
             if _input_of(test):
                 yield test
-        case Binding(_, definition) if definition is not None:
-            yield from _numbers_in(definition)
+        case Binding(name, definition) if definition is not None and name not in seen:
+            seen.add(name)
+            yield from _numbers_in(definition, seen)
         case Operation("call", (Reference(function), *operands)) if function in (max, min, repr):
             for operand in operands:
-                yield from _numbers_in(operand)
+                yield from _numbers_in(operand, seen)
         case Operation(op, operands) if op not in ("call", "attribute"):
             for operand in operands:
-                yield from _numbers_in(operand)
+                yield from _numbers_in(operand, seen)
 
 
-def _spelled_out(test: Expression) -> Expression:
+def _spelled_out(test: Expression, depth: int = 2) -> Expression:
+    """Only the nearest definitions: a chain that uses each variable twice would double with each link."""
     match test:
         case Binding(_, definition) if definition is not None:
-            return _spelled_out(definition)
+            return _spelled_out(definition, depth - 1) if depth else Binding("...")
         case Operation(op, operands):
-            return Operation(op, *map(_spelled_out, operands))
+            return Operation(op, *(_spelled_out(operand, depth) for operand in operands))
     return test
 
 
