@@ -30,6 +30,8 @@ def rebound_buffers(tracer: Tracer, root: torch.nn.Module | None, drop_others: b
             if not _fits(tracer, target.get(name), new):  # type: ignore[union-attr]
                 raise _refusal(effect, f"gives the buffer {name} another size or dtype")
             rebound[prefixes[id(target)] + name] = new
+            if new is target[name]:  # type: ignore[index]
+                del rebound[prefixes[id(target)] + name]
         elif not _leaves_no_trace(tracer, effect, target):
             others.setdefault(f"changes {_subject(tracer, effect, target)}", effect)
     for what, effect in others.items():

@@ -8,6 +8,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     containers,
     copies,
     distributed,
+    flex_attention,
     higher_order,
     jagged,
     messages,

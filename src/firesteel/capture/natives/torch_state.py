@@ -156,6 +156,8 @@ def _is_compiling(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
     # Optimizers answer True with float32 step arithmetic, which rounds otherwise than their eager code.
     if _called_from(tracer, os.path.join(TORCH_FOLDER, "optim")):
         return False
+    if _called_from(tracer, os.path.join(TORCH_FOLDER, "nn", "attention")):  # or `flex_attention` would start Dynamo
+        return True
     return function.__name__ == "is_compiling" or not _called_from(tracer, TORCH_FOLDER)
 
 
