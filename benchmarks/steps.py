@@ -28,12 +28,9 @@ def prime(compilers: list[str], cache: Path) -> None:
             call(Session.first_call)
 
 
-def measure(workload: Workload, compilers: list[str], cache: Path) -> Figures:
-    frozen = [FROZEN_PEER] if workload.inference and PEER in compilers else []
-    figures: Figures = {compiler: {} for compiler in [EAGER, *compilers, *frozen]}
-    for compiler in compilers:
-        with worker(compiler, workload, cache) as call:
-            figures[compiler]["cold"] = call(Session.first_call)
+def in_turns(workload: Workload, compilers: list[str], cache: Path) -> Figures:
+    """Each compiler's first call, as "warm", and its best turn of steps."""
+    figures: Figures = {compiler: {} for compiler in compilers}
     with ExitStack() as stack:
         calls = {}
         for compiler in figures:
@@ -44,6 +41,17 @@ def measure(workload: Workload, compilers: list[str], cache: Path) -> Figures:
                 time.sleep(SPIN_DOWN_SECONDS)
                 seconds = call(Session.step_time, TURN_SECONDS)
                 figures[compiler]["step"] = min(seconds, figures[compiler].get("step", seconds))
+    return figures
+
+
+def measure(workload: Workload, compilers: list[str], cache: Path) -> Figures:
+    frozen, cold = [FROZEN_PEER] if workload.inference and PEER in compilers else [], {}
+    for compiler in compilers:
+        with worker(compiler, workload, cache) as call:
+            cold[compiler] = call(Session.first_call)
+    figures = in_turns(workload, [EAGER, *compilers, *frozen], cache)
+    for compiler in compilers:
+        figures[compiler]["cold"] = cold[compiler]
     if frozen:
         figures[PEER]["step"] = min(figures[PEER]["step"], figures.pop(FROZEN_PEER)["step"])
     return figures

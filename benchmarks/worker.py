@@ -14,17 +14,20 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import runtimes
 from benchmarks.workloads import Workload
 
 EAGER, OURS, PEER, FROZEN_PEER = "eager", "firesteel", "torch.compile", "torch.compile, frozen"
+FROZEN_OURS, RUNTIMES = "firesteel, frozen", (runtimes.ONNX_RUNTIME, runtimes.OPENVINO)
 
 
 def compile_with(compiler: str, subject: Callable) -> Callable:
     if compiler == EAGER:
         return subject
-    if compiler == OURS:
-        return importlib.import_module("firesteel").compile(subject, fullgraph=True)
-    return torch.compile(subject)
+    if compiler in (OURS, FROZEN_OURS):
+        options = {"freeze": compiler == FROZEN_OURS}
+        return importlib.import_module("firesteel").compile(subject, fullgraph=True, options=options)
+    return runtimes.exported(compiler, subject) if compiler in RUNTIMES else torch.compile(subject)
 
 
 def peak_resident_bytes() -> int:

@@ -134,6 +134,20 @@ def small_policy() -> Program:
     return inference(model, lambda run: run(observation))
 
 
+def sliding_window() -> Program:
+    """Attention in which each of 2,048 tokens sees the last 256, with a penalty for distance."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    query, key, value = torch.randn(3, 1, 8, 2048, 64)
+    slopes = 2.0 ** -torch.arange(1, 9)
+    window = create_block_mask(lambda b, h, i, j: (j <= i) & (i - j < 256), None, None, 2048, 2048, device="cpu")
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return flex_attention(query, key, value, lambda score, b, h, i, j: score - slopes[h] * (i - j), window)
+
+    return Program(attend, lambda run: [run(query, key, value)])
+
+
 WORKLOADS = {
     "mlp": Workload(mlp),
     "mlp_bfloat16": Workload(partial(mlp, autocast=True), "bfloat16"),
@@ -146,5 +160,6 @@ WORKLOADS = {
     "resnet50": Workload(resnet50, inference=True),
     "gated_norm": Workload(gated_norm),
     "small_policy": Workload(small_policy, inference=True),
+    "sliding_window": Workload(sliding_window),
 }
 TYPICAL = ("mlp", "llama", "gpt2", "bert", "resnet50")  # whole models in float32, which is what most users run
