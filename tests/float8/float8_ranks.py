@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import datetime
 import json
+import re
 import sys
 import traceback
 import warnings
@@ -21,14 +22,14 @@ from torch import nn
 from torch.distributed import _functional_collectives as functional_collectives
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firesteel
-from firesteel import float8
+from firesteel import float8, pipeline
 from firesteel.float8 import float8_tensor_parallel as styles
 
 WIDTH = 32
@@ -266,6 +267,91 @@ def placements_and_collectives():
     assert firesteel.stats(compiled).compilations == 2
 
 
+def collectives_that_write():
+    def program(x, spare):
+        total, every, mine, swapped = x * 2, x.new_empty(4, 3), x.new_empty(1, 3), torch.empty_like(x)
+        parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+        dist.all_reduce(total[1], op=dist.ReduceOp.MAX)
+        dist.all_reduce(x, dist.ReduceOp.SUM, dist.group.WORLD)
+        dist.all_gather_into_tensor(every, total)
+        dist.reduce_scatter_tensor(mine, total)
+        dist.all_gather(parts, tensor=total)
+        dist.all_to_all_single(swapped, total, [1, 1], [1, 1])
+        # Rank 0 has no use for what it sends, and must still take part.
+        dist.broadcast(spare if dist.get_rank() else total + 1, src=0)
+        return total, every, mine, parts, swapped
+
+    compiled, results = firesteel.compile(program, fullgraph=True), []
+    for function in (program, compiled, compiled):
+        given = torch.arange(6.0).view(2, 3).sub(2) * (1 - 3 * dist.get_rank()), torch.zeros(2, 3)
+        results.append((function(*given), given))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+    assert firesteel.stats(compiled).compilations == 1 and not firesteel.stats(compiled).uncompiled_calls
+
+
+def sharded_llama(recipe, layers, **options):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": layers}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=51, use_cache=False, tie_word_embeddings=True, **sizes))
+    if recipe:
+        config = dataclasses.replace(
+            float8.Float8LinearConfig.from_recipe_name(recipe), enable_fsdp_float8_all_gather=True
+        )
+        float8.convert_to_float8_training(model.model, config=config)
+    model.model.layers[0].input_layernorm.weight.requires_grad_(False)
+    for block in model.model.layers:
+        fully_shard(block, **options)
+    return fully_shard(model, **options)
+
+
+def llama_losses(model, run, recipe):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.3, foreach=False), []
+    text = torch.randint(51, (2, 12), generator=torch.Generator().manual_seed(dist.get_rank()))
+    for _ in range(4):
+        optimizer.zero_grad()
+        losses.append(run(text, labels=text).loss)
+        losses[-1].backward()
+        if recipe == "delayed":
+            float8.sync_float8_amax_and_scale_history(model)
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+def communication(schedule):
+    """A letter for each issue of a gather or a reduce-scatter (G, R), its wait (g, r), and each run of GEMMs (*)."""
+    letters, waits = "", {}
+    for step in schedule.steps:
+        text = "\n".join(getattr(step, "lines", ()))
+        if issued := re.search(r"(\w+) = operators\['_c10d_functional.(all_gather|reduce_scatter)", text):
+            waits[issued[1]] = "g" if issued[2] == "all_gather" else "r"
+            letters += waits[issued[1]].upper()
+        elif waited := re.search(r"wait_tensor.default'\]\((\w+)", text):
+            letters += waits.get(waited[1], "")
+        elif getattr(getattr(step, "code", None), "name", "") == "matmul" and not letters.endswith("*"):
+            letters += "*"
+    return letters
+
+
+def one_graph(recipe, tolerance, **options):
+    """Under `fullgraph`, a sharded model follows FSDP2's losses, and holds no more whole parameters than it does."""
+    reference, model = (sharded_llama(recipe, 3, **options) for _ in range(2))
+    compiled, schedules, generate = firesteel.compile(model, fullgraph=True), [], pipeline.generate
+    with mock.patch.object(pipeline, "generate", lambda plan, *rest: schedules.append(plan) or generate(plan, *rest)):
+        got = llama_losses(model, compiled, recipe)
+    want = llama_losses(reference, reference, recipe)
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=0)
+    assert want[-1] < 0.95 * want[0]
+    stats = firesteel.stats(compiled)
+    assert not stats.graph_breaks and not stats.uncompiled_calls and stats.compilations == 1 + (recipe == "delayed")
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    # The root comes first and stays. Each block is then gathered while the one before it computes, in both passes.
+    forward, backward = map(communication, schedules[-2:])
+    assert forward == "GgGgG*gG*g*", forward
+    assert backward == "G*gG*RgG*rRg*rRrRr", backward
+
+
 def gathered_bytes(recipe):
     def count(model):
         with Collectives() as collectives:
@@ -330,6 +416,13 @@ def all_checks(folder=None):
     checks = {
         "activation-bytes": activations_are_gathered_as_bytes,
         "collectives-compiled": placements_and_collectives,
+        "writing-collectives-compiled": collectives_that_write,
+        "one-graph-delayed": partial(one_graph, "delayed", 1e-3),
+        "one-graph-tensorwise": partial(one_graph, "tensorwise", 1e-3),
+        "one-graph-float32": partial(one_graph, None, 1e-5),
+        "one-graph-bfloat16": partial(
+            one_graph, None, 1e-2, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        ),
         "overlap-inside-compiled": partial(gradients_are_reduced_during_backward, True),
         "overlap-outside-compiled": partial(gradients_are_reduced_during_backward, False),
         "stale-scales": precomputed_scales_never_go_stale,

@@ -28,7 +28,7 @@ REMEDIES = {
     "autograd-state": "Use the autograd graph, or register the hook, outside the compiled code.",
     "repeated-side-effect": "Move the side effect out of the checkpointed function or the branch.",
     "escaping-object": "Do not return or store the object, or make it outside the compiled code.",
-    "distributed-hook": "This is expected between sharded blocks. For whole graphs, compile each block.",
+    "distributed-hook": "This is expected between sharded blocks. For one graph, pass fullgraph=True.",
     "recompile-limit": "Keep that value steady, pass it as a tensor, or raise the option recompile_limit.",
     "export-side-effect": "Move the effect out of the model. If only the first call has it, call the model once first.",
     "too-large": "Compile the body of the loop in place of the whole loop.",

@@ -63,6 +63,7 @@ class OperatorEntry:
     patchable: bool = False  # it changes part of its first operand, and the runtime's `Journal` can do that in place
     scatters_into: Operator | None = None  # the view of the first operand that it replaces
     routine: str = ""  # what a device may have a routine for, such as "gemm" or "attention"
+    collective: Literal["gather", "reduce_scatter", "other", "wait"] | None = None  # it runs until its "wait"
     reads_host_state: bool = False  # on a GPU, it takes a generator's state in CPU tensors
 
     @property

@@ -316,6 +316,8 @@ class Translation(GraphState):
         name = str(node.target)
         if lookup(node.target).aliases:
             self.aliased.update(reads)
+        if lookup(node.target).collective == "wait":  # Until now the collective may still be reading its operands.
+            self.text(node_argument(node).all_input_nodes, reads)
         if name == "aten._local_scalar_dense.default":
             return self._result(node, f"{arguments[0]}.item()", reads)
         self.library_ops.add(name)

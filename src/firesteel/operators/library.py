@@ -24,8 +24,12 @@ define("_pack_padded_sequence _padded_dense_to_jagged_forward", inference="impos
 define("_nested_tensor_from_mask_left_aligned", inference="impossible")
 
 # A functional collective is a function of every rank's arguments, and all ranks rewrite their graphs alike.
-_COLLECTIVES = """
-    all_reduce all_reduce_coalesced all_gather_into_tensor all_gather_into_tensor_coalesced all_to_all_single
-    reduce_scatter_tensor reduce_scatter_tensor_coalesced broadcast wait_tensor
-"""
-define(*[f"_c10d_functional::{name}" for name in _COLLECTIVES.split()], "_dtensor::shard_dim_alltoall", pure=True)
+_COLLECTIVES = {
+    "gather": "all_gather_into_tensor all_gather_into_tensor_coalesced",
+    "reduce_scatter": "reduce_scatter_tensor reduce_scatter_tensor_coalesced",
+    "other": "all_reduce all_reduce_coalesced all_to_all_single broadcast",
+    "wait": "wait_tensor",
+}
+for _kind, _names in _COLLECTIVES.items():
+    define(*[f"_c10d_functional::{name}" for name in _names.split()], pure=True, collective=_kind)
+define("_dtensor::shard_dim_alltoall", pure=True)

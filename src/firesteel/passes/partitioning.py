@@ -20,6 +20,7 @@ from firesteel.core.wrappers import SavedValues
 from firesteel.operators import lookup
 from firesteel.passes.convolutions import made_channels_last, reorder, reordered_value
 from firesteel.passes.driver import Observer, Rewriter
+from firesteel.passes.overlap import overlap_collectives
 from firesteel.passes.rules import merge_equal_calls
 from firesteel.passes.saving import choose, is_backward, is_number
 from firesteel.passes.simplification import run_sweeps
@@ -229,6 +230,7 @@ def _forward(joint: _JointGraph, saved: Sequence[fx.Node], channels_last: Contai
     kept = [reorder(graph, node, 1, -1) if position in channels_last else node for position, node in enumerate(kept)]
     rewriter = _finish(graph, joint.attributes, [*fx.node.map_arg(joint.outputs, copies.__getitem__), *kept])
     rewriter.remove_dead_code()
+    overlap_collectives(graph)
     return rewriter.module()
 
 
@@ -259,6 +261,7 @@ class _BackwardBuilder:
             self._fetch(node)
         rewriter = _finish(self._graph, joint.attributes, fx.node.map_arg(joint.backward_outputs, self._result))
         rewriter.sweep((merge_equal_calls,))
+        overlap_collectives(self._graph)
         self.module = rewriter.module()
 
     def _input(self, name: str, val: object) -> fx.Node:

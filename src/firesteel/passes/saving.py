@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import fx
 
+from firesteel.core.collectives import REGATHERED
 from firesteel.core.nodes import base, has_effect, is_view, node_argument, readers
 from firesteel.operators import lookup
 from firesteel.passes.min_cut import SINK, SOURCE, Network
@@ -81,7 +82,12 @@ class _CostModel:
         self._epilogues: set[fx.Node] = set()
         """Pointwise results that a GEMM can store in place of its own, since nothing else reads that."""
 
+        self._gathered: set[fx.Node] = set()
+        """Sharded parameters once they are whole, and their views and casts. Saving them would undo the sharding."""
+
         for node in graph.nodes:
+            if self._is_gathered(node):
+                self._gathered.add(node)
             if lookup(node.target).fuses_pointwise and any(
                 self._only_feeds(base(arg), node) for arg in node.all_input_nodes
             ):
@@ -89,6 +95,16 @@ class _CostModel:
             before = max((self._stage[operand] for operand in node.all_input_nodes), default=0)
             free = node.op != "call_function" or _fuses(node) or is_view(node) or node.target is operator.getitem
             self._stage[node] = before if free or is_number(node) else before + 1
+
+    def _is_gathered(self, node: fx.Node) -> bool:
+        entry, sources = lookup(node.target), [each for each in node.all_input_nodes if not is_number(each)]
+        if node.meta.get("recompute") == REGATHERED and entry.collective == "gather":
+            return True
+        if self._gathered.isdisjoint(sources) or has_effect(node):
+            return False
+        if not (entry.is_cheap or entry.collective == "wait" or is_view(node) or node.target is operator.getitem):
+            return False
+        return all(each in self._gathered or _elements(each) == 1 for each in sources)
 
     def _only_feeds(self, source: fx.Node, node: fx.Node) -> bool:
         stored = source in self._epilogues or (source.op == "call_function" and not _fuses(source))
@@ -101,6 +117,10 @@ class _CostModel:
             return True
         if node.op == "placeholder" or has_effect(node):
             return False
+        if node in self._gathered:
+            return True
+        if node.meta.get("recompute") == REGATHERED:  # A scale is kept, since it may take a collective of its own.
+            return not isinstance(value(node), torch.Tensor) or _elements(node) > 1
         if node.target is operator.getitem:
             return self._is_checkpointed(node) and self.may_recompute(node_argument(node))
         if node.meta.get("recompute"):
@@ -130,7 +150,7 @@ class _CostModel:
     def cost(self, node: fx.Node) -> float:
         """The bytes that saving moves: one read in the backward, and one write if the forward has not made it."""
         tensor = value(node)
-        if node.op == "get_attr" or is_view(node) or not isinstance(tensor, torch.Tensor):
+        if node.op == "get_attr" or is_view(node) or not isinstance(tensor, torch.Tensor) or node in self._gathered:
             return math.inf
         size = max(1, _elements(node) * tensor.dtype.itemsize)
         if node in self._volatile:

@@ -5,6 +5,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     autograd,
     caches,
     classes,
+    collectives,
     containers,
     copies,
     distributed,

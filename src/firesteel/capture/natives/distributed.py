@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture import sharding
 from firesteel.capture.breaks import Break, unknown_native
 from firesteel.capture.natives.stdlib import query
 from firesteel.capture.natives.table import Args, Kwargs, native, python
+from firesteel.core.collectives import REGATHERED
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import distributed as private
 from firesteel.torch_private.controls import call_module
@@ -79,8 +81,7 @@ def _dtensor_api(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 @python(__name__, "_before_sharded _after_sharded")
 def _engine_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The hooks of the compiled module itself come before and after its graph, and so are not a break in it."""
-    calls = (call_module.__code__, _call_sharded.__code__)
-    is_call = [frame.code in calls for frame in tracer.frames() if not frame.is_twin]
+    is_call = [frame.code in _MODULE_CALLS for frame in tracer.frames() if not frame.is_twin]
     outermost = is_call[:1] == [True] and sum(is_call) == 1
     raise Break("distributed-hook", "a hook of DDP or FSDP communicates with other processes", silent=outermost)
 
@@ -91,9 +92,29 @@ def _module_call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     plain = Call(call_module, args, kwargs)
     if len(tracer.machines) > 1 or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return plain
-    if private.is_fully_sharded(type(args[0])) and tracer.observe(_has_only_fsdp_hooks, args[0]):
-        return Call(_call_sharded, (args[0], args[1:], kwargs))
+    if private.is_fully_sharded(type(args[0])):
+        is_root = not any(frame.code in _MODULE_CALLS for frame in tracer.frames())
+        if tracer.guards.history.whole_graph and (
+            not is_root or tracer.observe(private.holds_sharded_modules, args[0])
+        ):
+            settings = tracer.observe(private.sharding_of, args[0], exact=True)
+            if type(settings) is not str:
+                return Call(sharding.call_gathered, (args[0], settings, is_root, args[1:], kwargs))
+            if not is_root:
+                raise Break("distributed-hook", f"a sharded module {settings}")
+        if tracer.observe(_has_only_fsdp_hooks, args[0]):
+            return Call(_call_sharded, (args[0], args[1:], kwargs))
     return Call(_call_in_a_new_graph, (function, args, kwargs)) if _bucket_is_full(tracer, args[0]) else plain
+
+
+@python(sharding.__name__, "regathered")
+def _regathered(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    tape = tracer.recorder.tape
+    before, tape.recomputing = tape.recomputing, REGATHERED if torch.is_grad_enabled() else tape.recomputing
+    try:
+        return tracer.run(args[0], ())
+    finally:
+        tape.recomputing = before
 
 
 def _has_only_fsdp_hooks(module: Any) -> bool:
@@ -104,6 +125,9 @@ def _call_sharded(module: Any, args: Args, kwargs: Kwargs) -> Any:
     """`Module.__call__` without reading the tables of hooks, whose keys would give each block a graph of its own."""
     args, kwargs, after = _before_sharded(module, args, kwargs)
     return _after_sharded(after, module, args, module.forward(*args, **kwargs))
+
+
+_MODULE_CALLS = (call_module.__code__, _call_sharded.__code__, sharding.call_gathered.__code__)
 
 
 def _before_sharded(module: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, Any]:
