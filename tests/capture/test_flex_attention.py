@@ -79,17 +79,18 @@ def test_another_back_end_runs_the_operators():
 
 
 def test_lengths_and_a_window_that_vary():
-    def windowed(q, k, v, window, ages):
-        def mask(b, h, i, j):
-            return (i - j).abs() < window
+    def functions(window, ages):
+        return lambda s, b, h, i, j: s - ages[b, j], lambda b, h, i, j: (i - j).abs() < window
 
+    def windowed(q, k, v, window, ages):
+        score, mask = functions(window, ages)
         blocks = create_block_mask(mask, None, None, q.shape[2], k.shape[2], device="cpu")
-        return flex_attention(q, k, v, lambda s, b, h, i, j: s - ages[b, j], blocks, enable_gqa=True)
+        return flex_attention(q, k, v, score, blocks, enable_gqa=True)
 
     compiled = firesteel.compile(windowed, fullgraph=True, dynamic=True)
     for queries, keys, window in ((150, 170, 20), (259, 133, 45)):
         given, ages = tensors(queries, keys), torch.rand(2, keys)
-        want, _ = written_out(*given, lambda s, b, h, i, j: s - ages[b, j], lambda b, h, i, j: (i - j).abs() < window)
+        want, _ = written_out(*given, *functions(window, ages))
         torch.testing.assert_close(compiled(*given, window, ages), want)
     assert is_fused(compiled) == 1
 

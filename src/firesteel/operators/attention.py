@@ -3,4 +3,5 @@
 from firesteel.core.flex_attention import BACKWARD, FORWARD
 from firesteel.core.registry import define
 
-define(FORWARD, BACKWARD, routine="flex_attention", pure=True)
+define(FORWARD, routine="attention", pure=True)
+define(BACKWARD, routine="attention_backward", pure=True)

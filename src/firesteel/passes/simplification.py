@@ -9,6 +9,7 @@ from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.folding import fold_constants, fold_uniform_operands
 from firesteel.passes.narrowing import narrow_to_what_is_read
 from firesteel.passes.outer_products import square_outer_products, sum_outer_products
+from firesteel.passes.overlap import overlap_collectives
 from firesteel.passes.rules import (
     decompose,
     drop_idle_copies,
@@ -43,6 +44,7 @@ def simplify(gm: fx.GraphModule, observer: Observer | None = None) -> fx.GraphMo
     """
     rewriter = Rewriter.of_copy(gm, observer)
     run_sweeps(rewriter)
+    overlap_collectives(rewriter.graph)
     return rewriter.module()
 
 

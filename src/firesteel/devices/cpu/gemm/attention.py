@@ -1,4 +1,4 @@
-"""Matches PyTorch's fused CPU attention and its backward."""
+"""Matches PyTorch's fused CPU attention, our `flex_attention`, and their backwards."""
 
 import math
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.core import flex_attention as flex
 from firesteel.core.ir import KernelLayout, Routine
+from firesteel.core.loop_body.tensors import dtype_name
 from firesteel.core.nodes import packet
 from firesteel.devices.cpu.gemm import attention_rows, native
 from firesteel.devices.cpu.gemm.attention_forward import emit_forward
@@ -14,9 +16,11 @@ from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packe
 from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, broadcast_strides, dtype_of, packer
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
 from firesteel.devices.cpu.gemm.nodes import arguments_of, is_at_most, is_one, is_plain, same_sizes
+from firesteel.devices.cpu.gemm.score_functions import ScoreFunction, compile_formula
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Match, Operand
+from firesteel.loops.formulas import formula_kernel
 
 _TRANSPOSES = (torch.ops.aten.transpose, torch.ops.aten.permute)
 _FORWARD = ("query", "key", "value"), ("output", "logsumexp")
@@ -24,6 +28,8 @@ _BACKWARD = ("grad_output", "query", "key", "value", "output", "logsumexp"), ("g
 
 
 def match(node: fx.Node, target: Target) -> Match | None:
+    if node.target in (flex.FORWARD, flex.BACKWARD):
+        return _match_flex(node)
     *tensors, dropout, causal, mask, scale = arguments_of(node)
     backward = len(tensors) > len(_FORWARD[0])
     given = dict(zip((_BACKWARD if backward else _FORWARD)[0], tensors))
@@ -53,6 +59,27 @@ def match(node: fx.Node, target: Target) -> Match | None:
     return Match("attention", tuple(operands), (backward, causal, scale), orders=((0, 2, 1, 3),) if merged else ())
 
 
+def _match_flex(node: fx.Node) -> Match | None:
+    """The operands are those of plain attention, then `visible`, for a backward `grad_logsumexp`, and the tables."""
+    query, key, value, visible, tables, formula, scale, *saved = arguments_of(node)
+    tensors, extras = [query, key, value], [visible]
+    if saved:
+        output, logsumexp, grad_output, grad_logsumexp = saved
+        tensors, extras = [grad_output, *tensors, output, logsumexp], [visible, grad_logsumexp]
+    if not all(map(is_plain, (*tensors, *extras, *tables))) or not _is_constant(scale):
+        return None
+    if not _shapes_agree(*(each.meta["val"] for each in (query, key, value))):
+        return None
+    if any(result.dim() == 4 and not is_one(result.stride(3)) for result in node.meta["val"]):
+        return None
+    # A formula with an operator that has no loop body raises `CannotLower` now, while PyTorch can still take the call.
+    examples = [each.meta["val"] for each in tables]
+    layouts = [KernelLayout(dtype_name(t.dtype), (1,) * t.dim(), (1,) * t.dim(), 0) for t in examples]
+    formula_kernel(flex.Formula.parse(formula), layouts, along_queries=False)
+    operands = [Operand(each, unit=3 if each.meta["val"].dim() == 4 else None) for each in tensors]
+    return Match("attention", (*operands, *map(Operand, (*extras, *tables))), (bool(saved), False, scale, formula))
+
+
 def _is_constant(scale: object) -> bool:
     return scale is None or (isinstance(scale, int | float) and math.isfinite(scale))
 
@@ -75,17 +102,24 @@ def _heads(position: int, layout: KernelLayout) -> Heads:
 
 
 def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
-    backward, causal, scale = routine.options
+    backward, causal, scale, *formula = routine.options
     operands, results = _BACKWARD if backward else _FORWARD
-    names = *(*operands, "mask")[: len(routine.operands)], *results
-    layouts = dict(zip(names, routine.operands + routine.results))
+    names = *operands, *(["visible", "grad_logsumexp"][: 1 + backward] if formula else ["mask"])
+    count = len(routine.operands)
+    positions = dict(zip(names, range(count))) | {name: count + k for k, name in enumerate(results)}
+    layouts = {name: (routine.operands + routine.results)[position] for name, position in positions.items()}
     (batch, heads, queries, width), (_, key_heads, keys, _) = layouts["query"].sizes, layouts["key"].sizes
     dtype = dtype_of(layouts["query"])
     sizes = batch, heads, key_heads, queries, keys, width
     constants = math.nan if scale is None else float(scale), int(causal)
-    tensors: dict[str, Any] = {name: _heads(k, layout) for k, (name, layout) in enumerate(layouts.items())}
-    types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None)
-    if not backward and is_at_most(queries, attention_rows.MOST_QUERIES) and is_at_most(width, attention_rows.WIDEST):
+    tensors: dict[str, Any] = {name: _heads(positions[name], layout) for name, layout in layouts.items()}
+    types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None, bool(formula))
+    if formula:
+        body = compile_formula(formula[0], routine.operands[len(names) :], len(names), not backward, tiling.target)
+        tensors["score_function"] = ScoreFunction(
+            *body, tensors.pop("visible"), broadcast_strides(layouts["visible"])[3]
+        )
+    elif not backward and is_at_most(queries, attention_rows.MOST_QUERIES) and is_at_most(width, attention_rows.WIDEST):
         routine_for_rows = compiled(attention_rows.emit_attention_rows, tiling.target, tiling, types, width)
         return RoutineCall(routine_for_rows, native.flatten(Attention(*sizes, *constants, 0, Packers(), **tensors)))
     packers = Packers(

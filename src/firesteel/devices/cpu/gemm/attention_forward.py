@@ -19,6 +19,7 @@ from firesteel.devices.cpu.gemm.attention_kernels import Attention, AttentionPas
 from firesteel.devices.cpu.gemm.microkernels import pinned
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, Field, at, even_share, invoke
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided
+from firesteel.devices.cpu.gemm.score_functions import ScoreFunction, ScoreTile
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, IRValue, ceil_div, round_up
 
@@ -50,13 +51,15 @@ class _PanelStep(NamedTuple):
     scale: Field  # the bits of a float32
     diagonal: Field  # the last key that the first query sees
     first: Field  # whether `sums` holds nothing yet
+    score_function: ScoreFunction
+    tile: ScoreTile
 
 
 class _StepWriter:
     """Writes the function for a `_PanelStep` whose panel has `count` vectors."""
 
-    def __init__(self, builder: Builder, tiling: Tiling, count: int, masked: bool) -> None:
-        self.builder, self.tiling, self.masked = builder, tiling, masked
+    def __init__(self, builder: Builder, tiling: Tiling, count: int, types: Types) -> None:
+        self.builder, self.tiling, self.types = builder, tiling, types
         self.step = native.read(builder, _PanelStep, builder.arguments[0])
         self.vector, self.pitch = F32[tiling.lanes], _VECTORS * tiling.lanes
         self.columns = range(0, count * tiling.lanes, tiling.lanes)
@@ -102,7 +105,7 @@ class _StepWriter:
             scores, mask = (at(base, self.pitch * ELEMENT, top) for base in (step.scores, step.mask))
             for row, products in enumerate(tile):
                 scaled = [product * scale for product in products]
-                if self.masked:
+                if self.types.mask:
                     scaled = [score + added for score, added in zip(scaled, self._load(mask, row))]
                 self._store(scaled, scores, row)
         with builder.loop(builder.max(step.diagonal + 1, 0), step.key_count) as key:
@@ -137,6 +140,8 @@ class _StepWriter:
     def emit(self) -> None:
         builder, step, decay = self.builder, self.step, self.builder.allocate(F32, self.pitch)
         self._scores()
+        if self.types.has_score_function:
+            step.score_function.apply(builder, step.tile)
         self._weights(decay)
         with builder.loop(0, step.width, _tile_rows(self.tiling)) as top:
             tile = self._product(at(step.values, ELEMENT, top), 1, step.stride, step.scores, step.key_count)
@@ -160,7 +165,12 @@ class _ForwardPass(AttentionPass):
         count, key_head = builder.min(problem.queries - first, share), self.head // self.group
         # An odd number of cache lines spreads a column of values over all the cache's sets.
         self.stride, height = round_up(problem.width, PAD) | PAD, round_up(problem.width, PAD) + 2
-        sizes = [share * height] * 2 + [_KEYS * self.stride] * 2 + [_KEYS * self.pitch] * 2 + [self.pitch * self.stride]
+        sizes = (
+            [share * height] * 2
+            + [(_KEYS + PAD) * self.stride] * 2
+            + [_KEYS * self.pitch] * 2
+            + [self.pitch * self.stride]
+        )
         queries, sums, keys, values, scores, mask, outputs = native.scratch(builder, sizes)
 
         with builder.loop(0, count, self.pitch) as top:
@@ -169,7 +179,7 @@ class _ForwardPass(AttentionPass):
                 builder.clear(own, self.pitch * height * ELEMENT)
             self.pack("left_transposed", own, self.pitch, problem.query, self.head, first + top, rows)
             own = at(sums, ELEMENT, top * height)
-            builder.clear(own, builder.select(problem.keys.eq(0), height, 2) * (self.pitch * ELEMENT))
+            builder.clear(own, builder.select(self.starts_cleared, height, 2) * (self.pitch * ELEMENT))
             for column in range(0, self.pitch, self.lanes):
                 builder.store(builder.const(F32[self.lanes], -math.inf), own, column)
 
@@ -177,18 +187,26 @@ class _ForwardPass(AttentionPass):
         block = even_share(all_keys, _KEYS, PAD)
         with builder.loop(0, all_keys, block) as first_key:
             held = builder.min(all_keys - first_key, block)
-            self.pack("left", keys, self.stride, problem.key, key_head, first_key, held)
-            self.pack("left", values, self.stride, problem.value, key_head, first_key, held)
+            is_packed = builder.variable(0)
             with builder.loop(0, count, self.pitch) as top:
                 rows = builder.min(count - top, self.pitch)
-                seen = self.visible(first + top + rows - 1, first_key, held)
+                skipped, seen = self.span(first + top, rows, first_key, held)
                 with builder.when(seen > 0):
+                    with builder.when(is_packed.get().eq(0)):
+                        self.pack("left", keys, self.stride, problem.key, key_head, first_key, held)
+                        self.pack("left", values, self.stride, problem.value, key_head, first_key, held)
+                        is_packed.set(1)
                     if self.types.mask:
                         self._pack_mask(mask, first + top, rows, first_key, seen)
                     panel, own = (at(base, ELEMENT, top * height) for base in (queries, sums))
                     diagonal = builder.select(problem.causal.ne(0), first + top - first_key, seen)
-                    fields = keys, values, self.stride, seen, problem.width, panel, scores, mask, own, self.scale.bits
-                    step = _PanelStep(*(field.to(I64) for field in fields), diagonal, first_key.eq(0).to(I64))
+                    shown, taken = [at(base, ELEMENT, skipped * self.stride) for base in (keys, values)], seen - skipped
+                    is_first = first_key.eq(0) & ~self.starts_cleared
+                    fields = *shown, self.stride, taken, problem.width, panel, scores, mask, own, self.scale.bits
+                    place = self.batch, self.head, first_key + skipped, taken, first + top, rows
+                    tile = ScoreTile(scores.to(I64), 0, self.pitch, *place)
+                    numbers = [field.to(I64) for field in (*fields, diagonal, is_first)]
+                    step = _PanelStep._make([*numbers, problem.score_function, tile])
                     wide, narrow = (builder.symbol(f"step{count}") for count in (_VECTORS, _VECTORS - 1))
                     function = builder.select(rows > self.pitch - self.lanes, wide, narrow)
                     invoke(builder, function, native.write(builder, step))
@@ -209,7 +227,9 @@ class _ForwardPass(AttentionPass):
             # As in PyTorch, a query that is masked from every key gives zeros.
             largest, total = (builder.load(vector, sums, column + row * self.pitch) for row in range(2))
             total = builder.select(total.eq(0.0), 1.0, total)
-            builder.store(builder.select(largest.eq(-math.inf), 0.0, largest) + maths.call("log", total), sums, column)
+            if not self.types.has_score_function:  # `flex_attention` reports -inf for such a query.
+                largest = builder.select(largest.eq(-math.inf), 0.0, largest)
+            builder.store(largest + maths.call("log", total), sums, column)
             builder.store(1.0 / total, sums, column + self.pitch)
         source = Strided(at(sums, ELEMENT, 2 * self.pitch).to(I64), line_stride=1, depth_stride=self.pitch)
         record = native.write(builder, Matrix(source))
@@ -224,7 +244,7 @@ def emit_forward(module: Module, tiling: Tiling, types: Types) -> None:
     """A routine whose slots are an `Attention`."""
     for count in (_VECTORS, _VECTORS - 1):
         with module.function(f"step{count}", [PTR], exported=False) as builder:
-            _StepWriter(builder, tiling, count, types.mask is not None).emit()
+            _StepWriter(builder, tiling, count, types).emit()
     with module.function("task", [PTR, I64, I64], I32, exported=False) as builder:
         _ForwardPass(builder, tiling, types).emit()
     with module.function(ENTRY, [PTR], I32) as builder:
@@ -234,4 +254,5 @@ def emit_forward(module: Module, tiling: Tiling, types: Types) -> None:
         threads = native.threads_for(builder, heads * builder.max(queries, 8) * problem.keys * problem.width * 4)
         ranges = ceil_div(3 * threads - 2, builder.max(heads, 1))
         share = even_share(queries, builder.min(ceil_div(queries, ranges), _QUERIES), _VECTORS * tiling.lanes)
-        builder.ret(native.run_tasks(builder, threads, heads * ceil_div(problem.queries, share), "task", slots, share))
+        status = native.run_tasks(builder, threads, heads * ceil_div(problem.queries, share), "task", slots, share)
+        builder.ret(status | problem.score_function.error(builder) if types.has_score_function else status)

@@ -16,6 +16,7 @@ from firesteel.devices.cpu.gemm import microkernels, native
 from firesteel.devices.cpu.gemm.microkernels import CacheBlock
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, Field, at, even_share, invoke
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided, load_floats, spans, store_floats
+from firesteel.devices.cpu.gemm.score_functions import ScoreFunction, ScoreTile
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import F32, F64, I32, I64, PTR, Index, IRValue, ceil_div, round_up
 
@@ -58,11 +59,14 @@ class Attention(NamedTuple):
     grad_query: Heads = Heads()
     grad_key: Heads = Heads()
     grad_value: Heads = Heads()
+    score_function: ScoreFunction = ScoreFunction()
+    grad_logsumexp: Heads = Heads()  # only with a score function
 
 
 class Types(NamedTuple):
     values: torch.dtype
     mask: torch.dtype | None
+    has_score_function: bool = False
 
 
 class _Rows(NamedTuple):
@@ -88,11 +92,13 @@ class AttentionPass:
             F32
         )
         self.group = problem.heads // problem.key_heads
-        self.block_keys = even_share(problem.keys, _KEYS, tiling.columns)
+        self.block_keys = even_share(problem.keys, _KEYS // 2 if types.has_score_function else _KEYS, tiling.columns)
         self.padded_width = self.padded(problem.width)
         self.stride = round_up(problem.width, tiling.columns) + PAD
         self.score_stride = self.block_keys + PAD
         self.batch = builder.value(0)
+        # Otherwise every query meets the first block of keys, which then overwrites its sums.
+        self.starts_cleared = problem.keys >= 0 if types.has_score_function else problem.keys.eq(0)
         # The pitches and sizes of a block of keys or values as a right operand, with width or with keys as its depth.
         self.wide_pitch, self.long_pitch = (depth * tiling.columns + PAD for depth in (self.stride, self.block_keys))
         self.wide_size = self.block_keys // tiling.columns * self.wide_pitch
@@ -126,6 +132,12 @@ class AttentionPass:
     def visible(self, query: IRValue, first_key: IRValue, keys: IRValue) -> IRValue:
         """How many keys of a block the query sees; negative or zero for none."""
         return self.builder.select(self.problem.causal.ne(0), self.builder.min(query + 1 - first_key, keys), keys)
+
+    def span(self, query: IRValue, queries: IRValue, first_key: IRValue, keys: IRValue) -> tuple[IRValue, IRValue]:
+        """The first and the end of the keys in a block that any of these queries may see."""
+        if self.types.has_score_function:
+            return self.problem.score_function.span(self.batch, self.head, query, queries, first_key, keys)
+        return self.builder.value(0), self.visible(query + queries - 1, first_key, keys)
 
     def scores(
         self, row: IRValue, query: IRValue, first_key: IRValue, keys: IRValue, columns: IRValue
@@ -170,7 +182,7 @@ class _BackwardPass(AttentionPass):
             memory[6],
         )
 
-        builder.clear(grad_queries, builder.select(problem.keys.eq(0), sizes[3] * ELEMENT, 0))
+        builder.clear(grad_queries, builder.select(self.starts_cleared, sizes[3] * ELEMENT, 0))
         with builder.loop(0, problem.keys, self.block_keys) as first_key:
             held = builder.min(problem.keys - first_key, self.block_keys)
             self.pack("right", self.keys, self.wide_pitch, problem.key, key_head, first_key, held)
@@ -181,7 +193,7 @@ class _BackwardPass(AttentionPass):
                 builder.clear(sums.start, problem.width * self.score_stride * ELEMENT)
             with builder.loop(0, self.group) as member, builder.loop(0, problem.queries, chunk) as top:
                 self.head, rows = key_head * self.group + member, builder.min(problem.queries - top, chunk)
-                seen = self.visible(top + rows - 1, first_key, held)
+                _, seen = self.span(top, rows, first_key, held)
                 with builder.when(seen > 0):
                     result = _Rows(
                         at(grad_queries, ELEMENT, (member * problem.queries + top) * self.stride), self.stride
@@ -221,7 +233,9 @@ class _BackwardPass(AttentionPass):
         with builder.loop(0, rows) as row:
             self._differentiate(row, top + row, first_key, keys, columns)
         turned = self.keys_turned, panel, self.long_pitch
-        self.multiply((rows, self.padded_width, keys), self.slopes, turned, grad_query, first_key.ne(0))
+        self.multiply(
+            (rows, self.padded_width, keys), self.slopes, turned, grad_query, first_key.ne(0) | self.starts_cleared
+        )
         # These two gradients are summed transposed, so that weights and slopes serve as right operands as they lie.
         for tensor, factors, sums in (
             (problem.query, self.slopes, self.grad_keys),
@@ -240,6 +254,22 @@ class _BackwardPass(AttentionPass):
             total.set(builder.muladd(value, builder.load(vector, grad_output, column), total.get()))
         mean_slope = vectors.fold(total.get(), IRValue.__add__)
         logsumexp = builder.load(F32, self.address(problem.logsumexp, self.head, query, torch.float32))
+        if self.types.has_score_function:
+            mean_slope -= builder.load(F32, self.address(problem.grad_logsumexp, self.head, query, torch.float32))
+            logsumexp = builder.select(logsumexp.eq(-math.inf), 0.0, logsumexp)
+            with builder.loop(0, columns, self.lanes) as column:
+                builder.store(builder.load(vector, weights, column) * self.scale, weights, column)
+                builder.store((builder.load(vector, slopes, column) - mean_slope) * self.scale, slopes, column)
+            rows = weights.to(I64), slopes.to(I64), 0
+            problem.score_function.apply(builder, ScoreTile(*rows, self.batch, self.head, query, 1, first_key, keys))
+            with builder.loop(0, columns, self.lanes) as column:
+                inside = vectors.first_lanes(builder, self.lanes, keys - column)
+                weight = builder.select(
+                    inside, maths.flushed_exp(builder.load(vector, weights, column) - logsumexp), 0.0
+                )
+                builder.store(weight, weights, column)
+                builder.store(weight * builder.load(vector, slopes, column), slopes, column)
+            return
         for column, score in self.scores(weights, query, first_key, keys, columns):
             weight = maths.flushed_exp(score - logsumexp)
             builder.store(weight, weights, column)
@@ -257,4 +287,5 @@ def emit_backward(module: Module, tiling: Tiling, types: Types) -> None:
         threads = native.threads_for(
             builder, heads * builder.max(problem.queries, 8) * problem.keys * problem.width * 4
         )
-        builder.ret(native.run_tasks(builder, threads, problem.batch * problem.key_heads, "task", slots))
+        status = native.run_tasks(builder, threads, problem.batch * problem.key_heads, "task", slots)
+        builder.ret(status | problem.score_function.error(builder) if types.has_score_function else status)
