@@ -281,6 +281,7 @@ def collectives_that_write():
         dist.broadcast(spare if dist.get_rank() else total + 1, src=0)
         return total, every, mine, parts, swapped
 
+    warnings.simplefilter("ignore", FutureWarning)  # Two of the names are deprecated in the newest PyTorch.
     compiled, results = firesteel.compile(program, fullgraph=True), []
     for function in (program, compiled, compiled):
         given = torch.arange(6.0).view(2, 3).sub(2) * (1 - 3 * dist.get_rank()), torch.zeros(2, 3)

@@ -10,7 +10,7 @@ from firesteel.core import faults
 from firesteel.core.breaks import calling_frame
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.interpreter import MISSING, Call, Frame, Host, Machine, NativeCalls
-from firesteel.torch_private.controls import call_module
+from firesteel.torch_private.controls import DYNAMO_WRAPPER, call_module
 from firesteel.tracing.recording import is_wrong_guess
 
 _CONTROL_FLOW = (StopIteration, AttributeError, KeyError)
@@ -35,6 +35,8 @@ class Replay(Host):
     def intercept(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function.__code__.co_qualname == "compile_function.<locals>.compiled":
             return Call(inspect.getclosurevars(function).nonlocals["dispatcher"].function, args, kwargs)
+        if function.__code__.co_qualname == DYNAMO_WRAPPER:  # Dynamo would take the interpreter for the program.
+            return self.call_native(function, args, kwargs)
         twin = twins.EAGER_CONTROL_FLOW.get((function.__globals__.get("__name__", ""), function.__code__.co_qualname))
         return MISSING if twin is None else Call(twin, args, kwargs)
 
@@ -87,7 +89,7 @@ class RealInterpreter:
 
     def title(self, start: Start) -> str:
         if isinstance(start, Entry):
-            function = start.function
+            function: Any = start.function
             if function is call_module or (type(function) is types.MethodType and function.__func__ is call_module):
                 function = start.args[0] if function is call_module else function.__self__
             return breaks.title(function)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.core.nodes import item_index
 from firesteel.core.size import SYMBOLIC
 from firesteel.operators import lookup
 from firesteel.torch_private import exported as private
@@ -74,7 +75,7 @@ def _forward(node: fx.Node, new: Any) -> None:
     """Gives the users of `node` the new node, or those of a nest of them that they pick."""
     if isinstance(new, list | tuple):
         for user in list(node.users):
-            _forward(user, new[user.args[1]])  # type: ignore[call-overload]
+            _forward(user, new[item_index(user)])
     else:
         node.replace_all_uses_with(new)
     node.graph.erase_node(node)

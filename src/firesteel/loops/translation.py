@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -244,7 +245,7 @@ class Translation(GraphState):
         if lower is None or (_draws_in_loops(node) and not self._fused_random):
             raise CannotLower
 
-        def operand(source: fx.Node) -> object:
+        def operand(source: fx.Node) -> Any:
             value = self.values[source]
             if isinstance(value, Runtime) and value.dtype == "object":
                 raise CannotLower

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from firesteel.core.registry import lookup
 from firesteel.torch_private.rewriting import Interceptor
 
 _PYTORCH_NAMESPACES = ("aten", "prim", "prims", "higher_order", "profiler")
@@ -13,7 +14,10 @@ _PYTORCH_NAMESPACES = ("aten", "prim", "prims", "higher_order", "profiler")
 def custom_calls(module: fx.GraphModule) -> tuple[str, ...]:
     """The operator of each call in a graph that is not one of PyTorch's own, and so may have effects."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    return tuple(str(node.target) for graph in graphs for node in graph.nodes if _is_custom(node.target))
+    targets = [node.target for graph in graphs for node in graph.nodes if _is_custom(node.target)]
+    return tuple(
+        str(target) for target in targets if not (str(target).startswith("firesteel.") and lookup(target).pure)
+    )
 
 
 def failing_again(error: Exception) -> contextlib.AbstractContextManager[object]:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import nn
 
+DYNAMO_WRAPPER = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"  # the code of what `torch.compile` returns
 COMPILED_CALL = "_compiled_call_impl"  # If a module has this attribute, calling the module calls it.
 CONSTANT_MARK = "_dynamo_marked_constant"  # what `assume_constant_result` sets on a function
 _loaded = sys.modules.get

@@ -1,5 +1,6 @@
 """Reading an `ExportedProgram`: its symbolic sizes and the shapes of its arguments and results."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -11,7 +12,7 @@ def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def guards_of(values: list[Any]) -> list[Any]:
+def guards_of(values: Sequence[Any]) -> list[Any]:
     """All that has been assumed so far about the symbols in these tensors and numbers."""
     sizes = [size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value])]
     symbolic = next((size for size in sizes if isinstance(size, torch.SymInt)), None)

@@ -69,7 +69,10 @@ def _dtensor_api(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     def dtensor_call(**tensors: Any) -> Any:
         return function(**tensors, **meshes)
 
-    return tracer.tensors.call(dtensor_call, (), given)
+    result = tracer.tensors.call(dtensor_call, (), given)
+    if private.is_mesh(type(result)):
+        tracer.guards.pin(result)
+    return result
 
 
 # The engines' hooks free and fill parameters, and launch collectives on streams: they run for real.
