@@ -59,6 +59,9 @@ operators: $(VENV) ## Compare PyTorch's operator samples with eager, in four dty
 		$(SWEEP) sweeps.operators --dtype $$run --jobs $(JOBS) $(ARGS) || status=1; \
 	done; exit $$status
 
+exports: $(VENV) ## Export every transformers architecture, then save, unflatten and package it
+	$(SWEEP) sweeps.exported_architectures --jobs $(JOBS) $(ARGS)
+
 transforms: $(VENV) ## Compare PyTorch's operator samples with eager under vmap and under jvp
 	@status=0; for transform in vmap jvp; do \
 		$(SWEEP) sweeps.operators --transform $$transform --samples 1 --jobs $(JOBS) $(ARGS) || status=1; \
@@ -123,7 +126,13 @@ test-cuda: $(VENV) ## Run the CUDA tests, the lowering tests and the fuzzer on a
 
 ## Benchmarks
 
-bench: $(VENV) ## Time the workloads beside eager and torch.compile (ARGS="mlp roofline --no-peer" runs some)
+# OpenVINO's other dependency only reports its use.
+.venv/.runtimes: $(VENV)
+	$(PY) -m pip install --quiet --constraint constraints.txt onnxruntime onnxscript
+	$(PY) -m pip install --quiet --no-deps openvino
+	touch $@
+
+bench: .venv/.runtimes ## Time the workloads beside eager, torch.compile, ONNX Runtime and OpenVINO (ARGS="serving mlp" runs some)
 	$(PY) -m benchmarks $(ARGS)
 
 bench-varying: $(VENV) ## Time training and decoding with sizes that vary

@@ -4,18 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, memory, report, roofline, steps
+from benchmarks import decoding, memory, report, roofline, serving, steps
 from benchmarks.worker import EAGER, OURS, PEER
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ("roofline", "memory", "scaling", "decoding", "perplexity")
+SECTIONS = ("serving", "roofline", "memory", "scaling", "decoding", "perplexity")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     known = [*WORKLOADS, *SECTIONS]
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"what to measure (default: all): {', '.join(known)}")
-    parser.add_argument("--no-peer", action="store_true", help="leave out torch.compile, which needs a C++ compiler")
+    parser.add_argument("--no-peer", action="store_true", help="leave out torch.compile and the other runtimes")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the workloads' speed-ups as an SVG file")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in known]:
@@ -38,6 +38,8 @@ def main() -> None:
                     for name, figures in results.items()
                 }
                 arguments.chart.write_text(report.chart("Steps per second, relative to eager", speedups))
+        if "serving" in names and not arguments.no_peer:
+            print(serving.run(cache), end="\n\n", flush=True)
         if "roofline" in names:
             print(roofline.run(), end="\n\n", flush=True)
         if "memory" in names:

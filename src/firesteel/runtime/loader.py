@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from firesteel.core import events, graphs
+from firesteel.core import collectives, events, flex_attention, graphs  # noqa: F401  (two of them define operators)
 from firesteel.core.code import GpuRun, GraphCode, NativeRun
 from firesteel.core.emitter import PythonFunction, define
 from firesteel.runtime import library, support
