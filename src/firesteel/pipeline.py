@@ -59,7 +59,7 @@ class Pipeline:
         keep: Keep | None = None,
     ) -> Segment:
         options, backend = self._options, self._options.backend()
-        history = self._histories.setdefault(start.shapes, History(options.dynamic))
+        history = self._history(start.shapes)
 
         trace = capture(start, history, self._long_loops, report)
         if trace.joint is None:
@@ -85,7 +85,7 @@ class Pipeline:
 
     def learn(self, shapes: Hashable, made: Circumstances) -> None:
         """Go on from a segment that was loaded, as if it had been compiled here."""
-        self._histories.setdefault(shapes, History(self._options.dynamic)).learn(made.history)
+        self._history(shapes).learn(made.history)
         self._long_loops.update(made.cuts)
 
     @without_collection()
@@ -115,8 +115,11 @@ class Pipeline:
     @without_collection()
     @signals_kept_from_pytorch()
     def rehearse(self, start: Start) -> None:
-        history = self._histories.setdefault(start.shapes, History(self._options.dynamic))
+        history = self._history(start.shapes)
         capture(start, history, self._long_loops, lambda site: None)
+
+    def _history(self, shapes: object) -> History:
+        return self._histories.setdefault(shapes, History(self._options.dynamic, self._options.fullgraph))
 
     def forget(self) -> None:
         self._histories: dict[object, History] = {}  # which sizes and numbers have varied, for each start

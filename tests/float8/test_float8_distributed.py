@@ -11,7 +11,7 @@ from float8 import float8_ranks
 QUICK = [
     *("overlap-inside-compiled", "fsdp2-gather-delayed-compiled", "tp-sequence-tensorwise-compiled"),
     *("fsdp2-uneven-tensorwise-eager", "weight-bytes-delayed", "checkpoint"),
-    "writing-collectives-compiled",
+    *("writing-collectives-compiled", "one-graph-delayed"),
 ]
 
 
