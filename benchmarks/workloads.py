@@ -6,7 +6,7 @@ from functools import partial
 from types import ModuleType
 
 import torch
-from torch import nn
+from torch import func, nn
 from torch.nn import functional
 
 BATCH, TOKENS, VOCABULARY = 4, 256, 8000
@@ -107,6 +107,47 @@ def resnet50() -> Program:
     return inference(model, lambda run: run(images).logits)
 
 
+def _perceptron(*widths: int) -> nn.Sequential:
+    layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(*layers[:-1])
+
+
+def per_sample_gradients() -> Program:
+    """The step of differentially private SGD: each sample's gradient is clipped, and then they are summed."""
+    model = _perceptron(256, 256, 256, 10)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    inputs, labels = torch.randn(128, 256), torch.randint(10, (128,))
+
+    def loss(weights: dict, x: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(func.functional_call(model, weights, (x[None],)), label[None])
+
+    def clipped(weights: dict, inputs: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
+        gradients = func.vmap(func.grad(loss), (None, 0, 0))(weights, inputs, labels).values()
+        norms = sum(gradient.flatten(1).square().sum(1) for gradient in gradients).sqrt()
+        factors = (1 / norms).clamp(max=1)
+        return [torch.einsum("i,i...->...", factors, gradient) for gradient in gradients]
+
+    return Program(clipped, lambda run: run(weights, inputs, labels))
+
+
+class Poisson(nn.Module):
+    """A physics-informed network, whose loss is the residual of Poisson's equation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.field = _perceptron(2, 64, 64, 64, 1)
+
+    def forward(self, points: torch.Tensor) -> torch.Tensor:
+        hessians = func.vmap(func.jacrev(func.grad(lambda point: self.field(point).sum())))(points)
+        return (hessians.diagonal(dim1=1, dim2=2).sum(1) - points.prod(1).sin()).square().mean()
+
+
+def laplacian() -> Program:
+    """The Hessian is taken in reverse mode twice, since torch.compile raises an error on `func.hessian` here."""
+    points = torch.rand(4096, 2)
+    return training(Poisson(), lambda run: run(points))
+
+
 class GatedNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -158,6 +199,8 @@ WORKLOADS = {
     "gpt2": Workload(gpt2),
     "bert": Workload(bert, inference=True),
     "resnet50": Workload(resnet50, inference=True),
+    "per_sample_gradients": Workload(per_sample_gradients),
+    "laplacian": Workload(laplacian),
     "gated_norm": Workload(gated_norm),
     "small_policy": Workload(small_policy, inference=True),
     "sliding_window": Workload(sliding_window),
