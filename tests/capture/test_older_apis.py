@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,7 +156,7 @@ def test_max_and_min_of_tensors(compile):
     [
         (lambda a, b: max(a, b).add_(1) * 2, "unsupported-operator"),
         (lambda a, b: (max(a, b) is a, a * 2), "data-dependent-branch"),
-        (lambda a, b: (max(a, b), a * 2), "escaping-object"),
+        (lambda a, b: (max(a, b)[None], a * 2), "escaping-object"),
     ],
 )
 def test_max_returns_its_very_operand_where_that_shows(program, kind):
@@ -176,8 +177,10 @@ def test_max_and_min_of_a_tensor_and_a_number(compile):
 
 
 @pytest.mark.parametrize(
-    "use", [lambda m: m * 2, lambda m: isinstance(m, float), lambda m: m + torch.arange(2), torch.is_tensor, repr]
+    "use",
+    [lambda m: m**2, np.sqrt, lambda m: isinstance(m, float), lambda m: m + torch.arange(2), torch.is_tensor, repr],
 )
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
 def test_a_number_that_max_returns_stays_a_number_where_that_shows(use):
     def program(x):
         return use(max(x.sum(), 1.5)), x * 2
@@ -186,6 +189,15 @@ def test_a_number_that_max_returns_stays_a_number_where_that_shows(use):
     for x in (torch.zeros(2, dtype=torch.float64), torch.ones(2, dtype=torch.float64)):
         assert_same(compiled(x), program(x))
     assert firesteel.stats(compiled).graph_breaks and not firesteel.stats(compiled).faults
+
+
+@agrees(backend="eager", compilations=1)
+def test_what_max_chose_leaves_the_graph_as_itself(compile):
+    f, seen = compile(lambda a, b: (max(a, b, a * b), 1 - min(a, 0.5) * 3)), []
+    for a, b in torch.tensor([[0.25, 0.125], [0.75, 0.875], [2.0, 3.0]]):
+        largest, mixed = f(a, b)
+        seen += [largest, largest is a, largest is b, mixed]
+    return seen
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -76,6 +76,9 @@ class Rebuilder:
             return self.value(value.tensor if version == value.version >= 0 else value.copy)
         if cls is Text:
             return self._bind(value, self.call(Call(value.function, value.args, value.kwargs)))
+        if (choice := self._tracer.sharing.choice(value)) and not self.keep_placeholders:
+            if not (values.is_tensor(value) and (self._tracer.tensors.dict_of(value) or private.tensor_hooks(value))):
+                return self._bind(value, self.call(choice))
         if self._tracer.is_placeholder(value):
             return self._emitter.name(value) if self.keep_placeholders else self._output(value)
         if key in self._heap.made:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from firesteel.capture.breaks import Break
+from firesteel.interpreter import Call
 from firesteel.tracing.recording.memory import TracedStorage, has_value, value_of
 from firesteel.tracing.recording.tape import Node
 
@@ -17,10 +18,22 @@ class _Copy(NamedTuple):
     step: int
 
 
+def pick(condition: torch.Tensor, if_true: object, if_false: object) -> object:
+    return if_true if condition else if_false
+
+
 class Sharing:
     def __init__(self, step: Callable[[], int]) -> None:
         self._step = step
         self._copies: dict[int, _Copy] = {}
+        self._choices: dict[int, tuple[object, Call]] = {}
+
+    def note_choice(self, chosen: object, condition: torch.Tensor, if_true: object, if_false: object) -> None:
+        """If `chosen` outlives the graph, the program gets one of the two objects themselves."""
+        self._choices[id(chosen)] = chosen, Call(pick, (condition, if_true, if_false))
+
+    def choice(self, value: object) -> Call | None:
+        return self._choices[id(value)][1] if id(value) in self._choices else None
 
     def note(self, copy: torch.Tensor, sources: Iterable[torch.Tensor], what: str) -> None:
         storages = [value_of(fake).storage for fake in (copy, *sources)]

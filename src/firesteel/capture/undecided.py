@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from firesteel.capture.breaks import Break
 from firesteel.capture.heap import Opaque
 from firesteel.core.trees import leaves
 
@@ -18,14 +19,17 @@ _TENSOR_FUNCTIONS = frozenset(
 )
 
 
-def refuse(value: Opaque, *args: object) -> NoReturn:
-    raise NotImplementedError("the trace gives this function its meaning")
+def refuse(value: "Undecided", *args: object) -> NoReturn:
+    raise Break("data-dependent-branch", f"the program needs {value.what}, which depends on data", step=value.step)
 
 
 class Undecided(Opaque):
     """`isinstance` asks for `__class__` before it says no."""
 
     __class__: Any = property(refuse)
+
+    def __init__(self, what: str, step: int) -> None:
+        self.what, self.step = what, step
 
 
 for _name in (
@@ -38,8 +42,9 @@ for _name in (
 class TensorOrNumber(Undecided):
     """What `max(tensor, number)` returns. `tensor` has the value in either case, and serves in arithmetic."""
 
-    def __init__(self, tensor: torch.Tensor, number: float) -> None:
-        self.what, self.tensor, self.number = "the result of max or min of a tensor and a number", tensor, number
+    def __init__(self, tensor: torch.Tensor, number: float, step: int) -> None:
+        self.what, self.step = "the result of max or min of a tensor and a number", step
+        self.tensor, self.number = tensor, number
 
     def beside(self, other: object) -> torch.Tensor:
         """The tensor, if the number in its place would give a result of the same dtype and `requires_grad`."""
@@ -57,7 +62,7 @@ class TensorOrNumber(Undecided):
 
 
 def derived(origin: TensorOrNumber, tensor: torch.Tensor, number: float) -> TensorOrNumber:
-    return TensorOrNumber(tensor, number)
+    return TensorOrNumber(tensor, number, origin.step)
 
 
 def _method(operation: Callable[[Any, Any], Any], order: int) -> Callable[[TensorOrNumber, Any], Any]:

@@ -81,6 +81,7 @@ def _select(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return None
     chosen = tracer.tensors.call(torch.where, args, {})
     tracer.sharing.note(chosen, fakes, "the result of max or min")
+    tracer.sharing.note_choice(chosen, *args)
     return chosen
 
 
@@ -93,19 +94,21 @@ def _select_with_number(tracer: Tracer, wins: torch.Tensor, *choices: Any) -> Te
         return None
     chosen = tracer.tensors.call(torch.where, (wins, *choices), {})
     tracer.sharing.note(chosen, [fake], "the result of max or min")
-    made: TensorOrNumber = tracer.heap.make(TensorOrNumber(chosen, number))
+    made: TensorOrNumber = tracer.heap.make(TensorOrNumber(chosen, number, tracer.step()))
+    tracer.sharing.note_choice(made, wins, *choices)
     return made
 
 
 @python("firesteel.capture.undecided", "derived")
 def _derive(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A break that it causes goes back to the `max` or `min` that it came from."""
-    made = tracer.heap.make(function(*args))
-    tracer.heap.made[id(made)].step = tracer.heap.made[id(args[0])].step
+    (origin, tensor, number), made = args, tracer.heap.make(function(*args))
+    choice = tracer.sharing.choice(origin)
+    assert choice is not None
+    wins, if_true, _ = choice.args
+    tracer.sharing.note_choice(made, wins, *((tensor, number) if values.is_tensor(if_true) else (number, tensor)))
     return made
 
 
 @python("firesteel.capture.undecided", "refuse")
 def _refuse(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    reason = f"the program needs {args[0].what}, which depends on data"
-    raise Break("data-dependent-branch", reason, step=tracer.heap.made[id(args[0])].step)
+    return function(*args)

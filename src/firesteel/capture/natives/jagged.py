@@ -177,7 +177,11 @@ def _across(tracer: Tracer, batch: Jagged, function: Any, *args: object) -> Any:
 
 def _shape(tracer: Tracer, batch: Jagged) -> tuple[object, ...]:
     count = tracer.run(lambda offsets: offsets.size(0) - 1, (batch.offsets,))
-    return count, tracer.heap.make(Undecided("the ragged size of a jagged tensor")), *batch.rows.shape[2:]
+    return (
+        count,
+        tracer.heap.make(Undecided("the ragged size of a jagged tensor", tracer.step())),
+        *batch.rows.shape[2:],
+    )
 
 
 def _padded(tracer: Tracer, batch: Jagged, padding: object, output_size: Any = None) -> Any:
