@@ -60,7 +60,7 @@ def match(node: fx.Node, target: targets.Target, load: RunLoader) -> Match | Non
         large = fast and math.prod(sizes) >= _LEAST_WORK and min(sizes) > matmul.SWAPPED_ROWS
     if not large:
         return ours
-    options = GemmOptions(*ours.options)
+    options = GemmOptions._make(ours.options)
     layout = GemmOptions(options.left_along_depth, options.right_along_depth)
     question = f"gemm {result.dtype} {layout[:2]} {_TRIAL}"
     winner = choice.fastest(target, question, lambda: _trials(result.dtype, layout, load))

@@ -102,7 +102,7 @@ def match_plain(node: fx.Node) -> Match | None:
 
 def prepacked(match: Match, target: Target) -> Match:
     """A match of `match_plain` with a frozen float32 weight packed once, if that pays."""
-    (left, right, *extras), options = match.operands, GemmOptions(*match.options)
+    (left, right, *extras), options = match.operands, GemmOptions._make(match.options)
     weight = right.node.meta["val"]
     if not is_frozen(right.node) or is_frozen(left.node) or weight.dtype != torch.float32 or weight.dim() != 2:
         return match
@@ -146,7 +146,7 @@ def match_block_scaled(node: fx.Node) -> Match | None:
     if not same_sizes(right_scales.meta["val"].shape[1], right.meta["val"].shape[1]):
         return None
     plain = _match(left, right, {})
-    options = GemmOptions(*plain.options)._replace(scale_block=block)
+    options = GemmOptions._make(plain.options)._replace(scale_block=block)
     scales = (
         Operand(left_scales, unit=None if options.left_along_depth else 0),
         Operand(right_scales, unit=None if options.right_along_depth else 1),
