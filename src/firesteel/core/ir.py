@@ -49,7 +49,7 @@ Operations, with `dtype` the type of the result:
     sqrt floor ceil trunc round    floats; `round` is to even
     and the functions of `MATH`, on float32 and float64, as far as the device lists them
 
-An `erf` with the attribute `ABSOLUTE` is about to be added to 1, so a device may let its relative error grow near 0.
+An `erf` or `exp` with the attribute `ABSOLUTE` is about to be added to 1, so only its error beside that sum counts.
 
 The operands of an operation have one type. Narrow floats meet only load, store, cast and bitcast; bool is one byte
 in memory, and meets no arithmetic. No operation may be reassociated, contracted or assumed finite.

@@ -140,7 +140,7 @@ class _RoutineFusion:
             between = self.work[earlier + 1 : place]
             meeting = earlier if can_pass(group, between) else place if can_pass(step, between) else None
             matrix = View(result.buffer, (product(outer), columns), (columns, 1), 0)
-            if meeting is None or not (store := _over_view(self._nest(group), group, *indices, matrix, False)):
+            if meeting is None or not (store := _over_view(self._nest(group), group, indices.pop(), matrix, False)):
                 continue
             self.work[earlier] = self.work[place] = None
             self.work[meeting] = replace(step, store=store)

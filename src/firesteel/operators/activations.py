@@ -24,8 +24,12 @@ define("silu _softmax _log_softmax _safe_softmax", inference="miniature")
 define("_softmax_backward_data _log_softmax_backward_data", inference="miniature")
 
 
+def _one_plus_exp(x: Value) -> Value:
+    return 1 + x.program.emit("exp", x.dtype, x, attr=ABSOLUTE)
+
+
 def _sigmoid(x: Value) -> Value:
-    return 1 / (1 + (-x).apply("exp"))
+    return 1 / _one_plus_exp(-x)
 
 
 def _silu_backward(grad: Value, x: Value) -> Value:
@@ -37,7 +41,7 @@ define_pointwise("relu", lambda x: (x < 0).where(0, x))
 define_pointwise("sigmoid", _sigmoid)
 define_pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
 define_pointwise("tanh_backward", lambda grad, y: grad * (1 - y * y))
-define_pointwise("silu", lambda x: x / (1 + (-x).apply("exp")))
+define_pointwise("silu", lambda x: x / _one_plus_exp(-x))
 define_pointwise("silu_backward", _silu_backward, pointwise=True, inference="miniature")
 define_pointwise("threshold_backward", lambda grad, x, limit: (x <= limit).where(0, grad), pointwise=True)
 define("threshold_backward", inference="miniature")
@@ -63,7 +67,7 @@ def _gelu_gate(x: Value, approximate: str) -> Value:
 @lowering("gelu", pointwise=True, inference="miniature")
 def _gelu(site: Site, x: View, approximate: str = "none") -> View:
     if approximate == "tanh":  # Half of `1 + tanh(u)` is the sigmoid of `2 * u`, which costs less.
-        return elementwise(site, lambda x: x / (1 + (-2 * _gelu_argument(x)).apply("exp")), x)
+        return elementwise(site, lambda x: x / _one_plus_exp(-2 * _gelu_argument(x)), x)
     return elementwise(site, lambda x: 0.5 * x * (1 + _gelu_gate(x, approximate)), x)
 
 

@@ -57,6 +57,8 @@ def test_the_cheaper_forms_keep_their_stated_error(target):
     erf = elementwise(maths.absolute_erf, [x], x.dtype, target=target)
     torch.testing.assert_close(erf.double(), x.double().erf(), rtol=0, atol=3e-7, equal_nan=True)
     assert torch.equal(erf[x.abs() > 4.1], x[x.abs() > 4.1].sign())
+    grown = elementwise(maths.absolute_exp, [x], x.dtype, target=target)
+    torch.testing.assert_close(grown, x.double().exp().float(), rtol=1.5e-7, atol=3e-9, equal_nan=True)
     x = -x.abs()
     exp = elementwise(maths.flushed_exp, [x], x.dtype, target=target)
     exact = x.double().exp().masked_fill(x < -80, 0)

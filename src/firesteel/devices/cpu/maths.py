@@ -85,6 +85,16 @@ def exp(x: IRValue) -> IRValue:
     return x.builder.muladd(fraction, first, first) * _power_of_two(exponent - half)
 
 
+def absolute_exp(x: IRValue) -> IRValue:
+    """A cheaper float32 `exp` that stops falling at -20, where it no longer shows beside 1."""
+    builder, x, rounder = x.builder, _clamp(x, -20.0, 89.0), _ROUNDER + 126
+    shifted = builder.muladd(x, _LOG2_E, rounder)
+    whole = shifted - rounder
+    rest = builder.muladd(whole, -_LN2_LOW, builder.muladd(whole, -_LN2_HIGH, x))
+    # Half the power of two, and twice the rest, so that the largest results overflow as they should.
+    return _polynomial(rest, [2 * term for term in (1.0, 1.0, *_EXP)]) * (shifted.bits << 23).view(F32)
+
+
 def flushed_exp(x: IRValue) -> IRValue:
     """A cheaper `exp` for a softmax's float32 `x`, which is below 88. It gives zero below -80, so never a subnormal."""
     builder, rounder = x.builder, _ROUNDER + 127

@@ -275,8 +275,8 @@ class BodyEmitter:
                 self._accumulators[number].add(operands[0], self._live() if along_row else None)
             case "scan":
                 self.values[number] = self._scans[number].add(operands[0], self._live())
-            case "erf" if attr == ir.ABSOLUTE and dtype == "float32":
-                self.values[number] = maths.absolute_erf(*operands)
+            case "erf" | "exp" if attr == ir.ABSOLUTE and dtype == "float32":
+                self.values[number] = (maths.absolute_erf if op == "erf" else maths.absolute_exp)(*operands)
             case _:
                 self.values[number] = operations.apply(op, dtype, operands, self.kernel.instructions[args[-1]].dtype)
 
