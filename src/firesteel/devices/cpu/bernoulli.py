@@ -14,7 +14,7 @@ from torch import fx
 from firesteel.core import ir
 from firesteel.core.code import SMALLEST_DRAWN, EntryPoint, LibraryCall
 from firesteel.core.nodes import argument
-from firesteel.devices.cpu import jit
+from firesteel.devices.cpu import jit, vectors
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.targets import Target
 from firesteel.devices.cpu.values import I8, I32, I64, PTR, IRValue
@@ -76,7 +76,7 @@ def _emit(builder: Builder, state: IRValue, mask: IRValue, count: IRValue, limit
         for first, stop, width in ((0, whole, lanes), (whole, elements, 1)):
             with builder.loop(first, stop, width) as at:
                 pairs = builder.load(I32[2 * width], words, start + 2 * at)
-                builder.store(_is_below(pairs, limit).to(I8), mask, done + at)
+                builder.store(_is_below(pairs, limit), mask, done + at)
         with builder.loop(0, _BLOCK, lanes) as at:
             builder.store(builder.load(I32[lanes], words, last_block + at), words, at)
         position.set(end - last_block)
@@ -101,6 +101,10 @@ def _tempered(word: IRValue) -> IRValue:
 
 def _is_below(pairs: IRValue, limit: IRValue) -> IRValue:
     """For each pair of words, whether its 53 bits are below the limit. Halves keep the vectors' lanes narrow."""
-    high, low = (_tempered(pairs.shuffle(range(half, pairs.type.lanes, 2))) for half in (0, 1))
-    high, limit_high = high & 0x1FFFFF, (limit >> 32).to(I32)
-    return (high < limit_high) | (high.eq(limit_high) & pairs.builder.compare("ult", low, limit.to(I32)))
+    builder, places = pairs.builder, range(pairs.type.lanes)
+    high, limit_high = _tempered(pairs.shuffle(places[::2])) & 0x1FFFFF, (limit >> 32).to(I32)
+    below = builder.variable((high < limit_high).to(I8))
+    with builder.when(vectors.any_lane(high.eq(limit_high))):  # Once in two million, the low word decides.
+        low = builder.compare("ult", _tempered(pairs.shuffle(places[1::2])), limit.to(I32))
+        below.set(below.get() | (high.eq(limit_high) & low).to(I8))
+    return below.get()
