@@ -14,7 +14,14 @@ def has_gemm(function, *inputs):
 
 
 @pytest.mark.parametrize(
-    "left, right", [((301, 4, 4), (301, 4, 1)), ((259, 3, 7), (259, 7, 2)), ((1027, 3), (3, 4)), ((2, 2), (2, 1500))]
+    "left, right",
+    [
+        ((301, 4, 4), (301, 4, 1)),
+        ((259, 3, 7), (259, 7, 2)),
+        ((257, 12, 11), (257, 11, 13)),
+        ((1027, 3), (3, 4)),
+        ((2, 2), (2, 1500)),
+    ],
 )
 def test_small_products_are_loops_with_eagers_gradients(left, right):
     def program(a, b):
@@ -37,7 +44,16 @@ def test_a_batch_that_varies_and_a_bias():
 
 
 @pytest.mark.parametrize(
-    "left, right", [((8, 4, 4), (8, 4, 4)), ((300, 16, 16), (300, 16, 16)), ((3, 2000), (2000, 3))]
+    "left, right", [((8, 4, 4), (8, 4, 4)), ((300, 16, 16), (300, 16, 17)), ((3, 2000), (2000, 3))]
 )
 def test_others_stay_gemms(left, right):
     assert has_gemm(torch.matmul, torch.randn(left), torch.randn(right))
+
+
+def test_cross_products_and_distances_fuse():
+    def program(a, b):
+        return torch.linalg.cross(a, b[:1]) + torch.linalg.cross(a.t(), b.t(), dim=0).t(), torch.cdist(a, b + 9).amin(1)
+
+    compiled, inputs = firesteel.compile(program, fullgraph=True), (torch.randn(1001, 3), torch.randn(1001, 3))
+    torch.testing.assert_close(compiled(*inputs), program(*inputs))
+    assert not firesteel.stats(compiled).library_ops

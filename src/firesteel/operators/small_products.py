@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.core.registry import decomposition
+from firesteel.core.registry import decomposition, define
 from firesteel.core.size import identity
 from firesteel.torch_private.rewriting import size_hint
 
 aten = torch.ops.aten
 
-_DEEPEST, _MOST_TERMS = 16, 512  # of one product of a batch
+define("_euclidean_dist", from_table=True, dtypes="float")
+
+_DEEPEST, _MOST_TERMS = 16, 4096  # of one product of a batch
 _NARROW = 4  # both sides of a matrix that multiplies many vectors
 _FEWEST = 256  # products, or vectors
 
@@ -38,6 +40,11 @@ def _product(left: Tensor, right: Tensor) -> Any:
     if not _are_small(left, right):
         return NotImplemented
     return aten.sum.dim_IntList(left.unsqueeze(-1) * right.unsqueeze(-3), [-2])
+
+
+@decomposition("linalg_cross.default", dtypes="float")
+def _cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Any:
+    return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
 
 
 @decomposition("addmm.default baddbmm.default", dtypes="float")

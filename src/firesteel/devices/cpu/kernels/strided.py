@@ -51,7 +51,8 @@ def find_bundles(kernel: ir.Kernel, loop: int, lanes: int, slopes: Slopes, taken
     for number, (op, _, _, access) in enumerate(kernel.instructions):
         if not isinstance(access, ir.Access):
             continue
-        fixed = isinstance(access.index.offset, int)
+        offset = access.index.offset
+        fixed = isinstance(offset, int)
         pattern = access._replace(index=access.index._replace(offset=0)) if fixed else access
         kind = op if op == "load" else (op, pattern)
         if turns.get(access.buffer, (None, 0))[0] != kind:
@@ -59,7 +60,7 @@ def find_bundles(kernel: ir.Kernel, loop: int, lanes: int, slopes: Slopes, taken
         if op != "accumulate" and access.mask is None and number not in taken:
             if stride_of(access, loop, slopes) not in (None, 0, 1):
                 family = families.setdefault((blocks[number], turns[access.buffer], pattern), {})
-                family[number] = int(access.index.offset) if fixed else 0
+                family[number] = offset if isinstance(offset, int) else 0
     found: list[Bundle] = []
     for family in families.values():
         op, dtype, _, access = kernel.instructions[min(family)]
