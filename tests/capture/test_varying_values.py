@@ -123,7 +123,7 @@ def test_an_attribute_by_a_varying_name():
     "make",
     [
         lambda: torch.nn.GRU(3, 4, batch_first=True),
-        lambda: torch.nn.LSTM(3, 4, 2, bidirectional=True, dropout=0.3),
+        lambda: torch.nn.LSTM(3, 4, 2, bidirectional=True, dropout=0.3).double(),
         lambda: torch.nn.RNN(3, 4, bias=False, nonlinearity="relu"),
     ],
 )
@@ -132,7 +132,8 @@ def test_a_recurrent_layer_over_varying_lengths(make):
         layer, results = make(), []
         f = compile(layer)
         for length in range(3, 8):
-            x = torch.randn((2, length, 3) if layer.batch_first else (length, 2, 3), requires_grad=True)
+            shape = (2, length, 3) if layer.batch_first else (length, 2, 3)
+            x = torch.randn(shape, dtype=layer.weight_ih_l0.dtype, requires_grad=True)
             y, states = f(x)
             gradients = torch.autograd.grad(y.sin().sum() + states[0].sum(), [x, *layer.parameters()])
             results += [y, y.stride(), states, gradients]

@@ -33,6 +33,11 @@ def recurrent(
     return torch.ops.firesteel.recurrent([x, *states, *weights], kind, has_biases, layers, bidirectional, [])
 
 
+def gradients(kind: str, tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    """For one layer with biases, the gradients of its input, states and weights. They can be differentiated again."""
+    return torch.ops.firesteel.recurrent([*tensors, *grads], kind, True, 1, False, [len(tensors)])
+
+
 def _run(
     tensors: list[Tensor], kind: str, has_biases: bool, layers: int, bidirectional: bool, counts: list[int]
 ) -> list[Tensor]:

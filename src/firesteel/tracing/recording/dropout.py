@@ -1,7 +1,7 @@
-"""Dropout and recurrent layers in a trace with symbolic sizes.
+"""Dropout, and recurrent layers, which stay whole where they can.
 
-There PyTorch runs Python twins of some operators in place of their C++, and the twins do not draw what eager draws:
-that of `dropout` draws even when p is 1, and those of the recurrent layers leave dropout out.
+On symbolic sizes PyTorch runs Python twins of some operators in place of their C++, and the twins do not draw what
+eager draws: that of `dropout` draws even when p is 1, and those of the recurrent layers leave dropout out.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from firesteel.core.trees import leaves
+from firesteel.operators import cell_loops
 from firesteel.operators.recurrent import recurrent
 from firesteel.torch_private import autograd, transforms
 from firesteel.tracing.recording import packing
@@ -43,11 +44,11 @@ def _recurrent(rec: Recorder, function: Callable[..., Any], /, *args: Any) -> An
     """One layer at a time, with dropout between layers on a tensor that has time outermost."""
     if len(args) == 9 and not isinstance(args[3], bool):
         return packing.recurrent_layers(rec, function.__name__, *args)
-    if not rec.tape.symbolic:
+    whole = _whole_layers(rec, function.__name__, *args) if len(args) == 9 else None
+    if whole is None and not rec.tape.symbolic:
         return function(*args)
     x, hidden, weights, has_biases, layers, p, train, bidirectional, batch_first = args
-    if _stays_whole(rec, x.shape[int(batch_first)], leaves((x, hidden, weights))):
-        function = functools.partial(_as_one_operator, rec, function.__name__)
+    function = function if whole is None else functools.partial(_with_time_first, rec, whole)
     if not train or (layers := rec.decide(layers)) == 1 or rec.decide(p == 0):
         return function(*args)
     if x.device.type != "cpu":
@@ -64,17 +65,30 @@ def _recurrent(rec: Recorder, function: Callable[..., Any], /, *args: Any) -> An
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*states))
 
 
-def _stays_whole(rec: Recorder, length: object, tensors: list[torch.Tensor]) -> bool:
+def _whole_layers(
+    rec: Recorder, kind: str, x: torch.Tensor, hidden: Any, weights: Any, *settings: Any
+) -> Callable[..., list[torch.Tensor]] | None:
+    """What records the layers without writing out their steps, if anything can and should."""
+    has_biases, layers, _, _, bidirectional, batch_first = settings
+    tensors = leaves((x, hidden, weights))
     is_exported = rec.dispatcher.on_composite is not OperatorDispatcher.decompose  # and keeps PyTorch's operator whole
-    if type(length) is int or is_exported or autograd.any_autocast() or transforms.are_active():
-        return False
-    return all(has_value(tensor) and tensor.is_cpu and tensor.is_floating_point() for tensor in tensors)
+    if is_exported or autograd.any_autocast() or transforms.are_active() or rec.tape.has_duals or x.dim() != 3:
+        return None
+    if not all(has_value(tensor) and tensor.is_cpu and tensor.is_floating_point() for tensor in tensors):
+        return None
+    if all(tensor.dtype == torch.float32 for tensor in tensors):
+        sizes = x.shape[int(not batch_first)], x.shape[2], has_biases, rec.decide(layers), bidirectional
+        if 0 not in x.shape and cell_loops.fits(kind, leaves(hidden), weights, *sizes):
+            return functools.partial(cell_loops.layers_as_loops, kind)
+    return None if type(x.shape[int(batch_first)]) is int else functools.partial(recurrent, kind)
 
 
-def _as_one_operator(rec: Recorder, kind: str, x: torch.Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
+def _with_time_first(
+    rec: Recorder, run: Callable[..., list[torch.Tensor]], x: torch.Tensor, hidden: Any, weights: Any, *settings: Any
+) -> Any:
     has_biases, layers, _, _, bidirectional, batch_first = settings
     x = x.transpose(0, 1) if batch_first else x
-    x, *states = recurrent(kind, x, leaves(hidden), weights, has_biases, rec.decide(layers), bidirectional)
+    x, *states = run(x, leaves(hidden), weights, has_biases, rec.decide(layers), bidirectional)
     return x.transpose(0, 1) if batch_first else x, *states
 
 

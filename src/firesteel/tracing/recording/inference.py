@@ -95,7 +95,7 @@ class Inference:
         entry = lookup(op)
         if entry.inference == "like_first" and not args[0].is_expanded:
             return args[0]
-        if symbolic and entry.layout:
+        if entry.layout and (symbolic or not entry.builtin):
             if (result := entry.layout(self._mode.shape_env, *args, **kwargs)) is not None:
                 return result
         if entry.inference == "impossible":

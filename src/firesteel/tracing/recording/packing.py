@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
+from firesteel.core.cells import CELLS, CellState
 from firesteel.core.size import TracedSize
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.memory import has_value
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from firesteel.tracing.recording.recorder import Recorder
 
 Tensor = torch.Tensor
-State = Sequence[Tensor]
 
 
 class _Grid:
@@ -97,32 +97,14 @@ def _pad(
     return padded.transpose(0, 1) if batch_first else padded, grid.filled.sum(0).cpu()
 
 
-def _lstm(projected: Tensor, recurrent: Tensor, state: State) -> State:
-    admit, forget, new, emit = (projected + recurrent).chunk(4, 1)
-    cell = forget.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
-    return emit.sigmoid() * cell.tanh(), cell
-
-
-def _gru(projected: Tensor, recurrent: Tensor, state: State) -> State:
-    (reset, keep, new), (own_reset, own_keep, own_new) = projected.chunk(3, 1), recurrent.chunk(3, 1)
-    new = (new + (reset + own_reset).sigmoid() * own_new).tanh()
-    return ((state[0] - new) * (keep + own_keep).sigmoid() + new,)
-
-
-_CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda projected, recurrent, _: ((projected + recurrent).tanh(),),
-    "rnn_relu": lambda projected, recurrent, _: ((projected + recurrent).relu(),),
-}
-
-
 def _round(name: str, weights: Sequence[Any], *operands: Tensor) -> list[Tensor]:
     """One step of one layer. A sequence that has ended, or going backwards has not begun, keeps its state."""
     (*state, projected, filled), (weight, bias, projection) = operands, weights
-    hidden, *rest = _CELLS[name](projected, F.linear(state[0], weight, bias), state)
+    cell = CELLS[name]
+    inputs, products = (each.chunk(cell.gates, 1) for each in (projected, F.linear(state[0], weight, bias)))
+    hidden, memory, _ = cell.step(torch, CellState(state[0], state[-1]), inputs, products)
     hidden = hidden if projection is None else F.linear(hidden, projection)
-    return [*(torch.where(filled[:, None], new, old) for new, old in zip((hidden, *rest), state)), hidden]
+    return [*(torch.where(filled[:, None], new, old) for new, old in zip((hidden, memory), state)), hidden]
 
 
 def recurrent_layers(rec: "Recorder", name: str, *args: Any) -> tuple[Tensor, ...]:

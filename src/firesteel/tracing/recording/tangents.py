@@ -4,7 +4,7 @@ PyTorch gives an operand without a tangent a ZeroTensor. A few kernels skip such
 of an infinity beside it. Here a ZeroTensor is a tensor of zeros that the tape remembers, and the same kernels skip it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,16 @@ from firesteel.core.size import identity
 from firesteel.torch_private.rewriting import Operator
 from firesteel.tracing.recording.dispatch import OperatorDispatcher
 from firesteel.tracing.recording.memory import value_of
+from firesteel.tracing.recording.natives import handles
+from firesteel.tracing.recording.recorder import Recorder
 
 aten = torch.ops.aten
+
+
+@handles("_make_dual")
+def _make_dual(rec: Recorder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
+    rec.tape.has_duals = True
+    return function(*args, **kwargs)
 
 
 @recording(aten._make_dual.default, aten._fw_primal.default)

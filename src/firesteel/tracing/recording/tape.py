@@ -88,6 +88,7 @@ class Tape:
         self.fallible: list[Node] = []  # operations that raise for some data, and so must run even if unused
         self.drawing: dict[Node, list[Node]] = {}  # operations that may draw random numbers, with their tensors
         self.zeros: set[Node] = set()  # those that stand for a ZeroTensor
+        self.has_duals = False  # whether any tensor may carry a tangent of forward-mode autodiff
         self.elements: dict[tuple[Node, int], Any] = {}  # numbers that have been read from vectors, by their index
         self._symbols: Symbols | None = None
         self._shared: dict[Any, Node] = {}

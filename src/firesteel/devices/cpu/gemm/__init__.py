@@ -7,13 +7,14 @@ from torch import fx
 from firesteel.core.code import NativeLaunch, RunLoader
 from firesteel.core.ir import Routine
 from firesteel.core.registry import lookup
-from firesteel.devices.cpu.gemm import attention, convolution, libraries, matmul, native, prepacking
+from firesteel.devices.cpu.gemm import attention, cell_loops, convolution, libraries, matmul, native, prepacking
 from firesteel.devices.cpu.gemm.tiling import Tiling, tiling_for
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Match
 
 _BINDERS = {
     "matmul": matmul.bind,
+    cell_loops.NAME: cell_loops.bind,
     prepacking.NAME: prepacking.bind,
     "attention": attention.bind,
     **convolution.BINDERS,
@@ -33,6 +34,8 @@ def match(node: fx.Node, target: Target, load: RunLoader) -> Match | None:
             return convolution.match(node, target)
         case "convolution_backward":
             return convolution.match_backward(node, target)
+        case cell_loops.NAME:
+            return cell_loops.match(node)
         case "attention" | "attention_backward":
             return attention.match(node, target)
     return None
