@@ -122,7 +122,11 @@ def test_an_unknown_python_runs_uncompiled_with_one_warning(monkeypatch):
     with pytest.warns(RuntimeWarning, match="run uncompiled") as warned:
         assert firesteel.compile(documented) is documented
         firesteel.compile(documented)
+        assert firesteel.stats(firesteel.compile(nn.Linear(2, 2))).compilations == 0
+        assert firesteel.explain(torch.sin)(torch.ones(2)).graphs == []
     assert len(warned) == 1
+    with pytest.raises(RuntimeError, match="needs CPython 3.11 to"):
+        firesteel.export(nn.Linear(2, 2), (torch.ones(2),))
 
 
 def test_a_fault_of_the_compiler_falls_back_with_one_warning(fallback):

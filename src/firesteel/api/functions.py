@@ -1,7 +1,6 @@
 """`compile` and `reset`."""
 
 import functools
-import platform
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -67,5 +66,4 @@ def reset() -> None:
 
 @functools.cache
 def _warn_of_version() -> None:
-    version = f"{platform.python_implementation()} {platform.python_version()}"
-    warnings.warn(f"firesteel does not know the bytecode of {version}, so programs run uncompiled", RuntimeWarning, 4)
+    warnings.warn(f"firesteel: {interpreter.WHY_UNSUPPORTED}, so programs run uncompiled", RuntimeWarning, 4)

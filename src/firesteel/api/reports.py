@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import fx, nn
 
+from firesteel import interpreter
 from firesteel.api.compiled import is_switched_off
 from firesteel.api.functions import compile
 from firesteel.api.modules import dispatchers_within, original_of
@@ -61,7 +62,7 @@ def stats(compiled: object = _WHOLE_PROCESS) -> Stats:
 def _dispatchers(compiled: object) -> list[Dispatcher]:
     if isinstance(compiled, nn.Module):
         compiled = vars(compiled).get(COMPILED_CALL, compiled)  # as `Module.compile` leaves it, under `patch_torch`
-    return [] if is_switched_off() else dispatchers_within(compiled)
+    return [] if is_switched_off() or not interpreter.SUPPORTED else dispatchers_within(compiled)
 
 
 @dataclass(frozen=True)

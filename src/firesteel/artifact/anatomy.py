@@ -49,7 +49,9 @@ _GUARDED_STATE = frozenset(
     | {operator.attrgetter, operator.itemgetter, operator.methodcaller, weakref.ref, contextvars.ContextVar}
     | {_thread._local, _thread.LockType, _thread.RLock, private.TensorBase}
 )
-_SET_ON_FIRST_USE = frozenset({"__annotations__", "__slotnames__", "__doc__", "__static_attributes__"})
+_SET_ON_FIRST_USE = frozenset(
+    "__annotations__ __annotations_cache__ __annotate_func__ __slotnames__ __doc__ __static_attributes__".split()
+)
 _RUN_NATIVELY = ("__eq__", "__hash__", "__index__", "__int__", "__float__")
 _RUN_BY_PYTORCH = ("__tensor_flatten__", "__tensor_unflatten__")
 _mro, _entries, _flags = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__flags__"))

@@ -53,6 +53,8 @@ def constant_text(value: object) -> str:
         return f"({','.join(map(constant_text, value))})"
     if type(value) is frozenset:
         return f"{{{','.join(sorted(map(constant_text, value)))}}}"
+    if type(value) is slice:  # a constant from Python 3.14
+        return f"slice{constant_text((value.start, value.stop, value.step))}"
     if type(value) is int:
         return hex(value)
     return ascii(value) if type(value) in _PLAIN else f"<{type(value).__qualname__}>"

@@ -185,7 +185,9 @@ class Rebuilder:
         for field in _FUNCTION_FIELDS:
             if getattr(function, field) is not getattr(blank, field):
                 self.lines.append(f"{name}.{field} = {self.value(getattr(function, field))}")
-        if function.__annotations__:
+        if annotate := getattr(function, "__annotate__", None):  # From Python 3.14, reading annotations runs this.
+            self.lines.append(f"{name}.__annotate__ = {self.value(annotate)}")
+        elif function.__annotations__:
             self.lines.append(f"{name}.__annotations__ = {self._dict(function.__annotations__)}")
         self._fill_attributes(name, function)
         return name

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from firesteel import interpreter
 from firesteel.api.modules import original_of
 from firesteel.exporting.modules import preserved_modules
 from firesteel.exporting.program import assemble
@@ -30,6 +31,8 @@ def export(
     The options have `torch.export`'s form. What cannot be captured raises `GraphBreakError`. So does a Python side
     effect, unless `strict` is false: then it is left out, with a warning.
     """
+    if not interpreter.SUPPORTED:
+        raise RuntimeError(f"firesteel cannot export: {interpreter.WHY_UNSUPPORTED}")
     if not callable(fn_or_module):
         raise TypeError(f"export takes a module, a method or a function, not a {type(fn_or_module).__name__}")
     if not isinstance(args, tuple):

@@ -2,7 +2,7 @@
 
 from . import attributes, builtin_calls, classes, generators, operators, scopes  # noqa: F401  (they register resolvers)
 from .cleanup import has_cleanup
-from .decoding import SUPPORTED
+from .decoding import SUPPORTED, WHY_UNSUPPORTED
 from .errors import InterpreterFault
 from .frames import Frame
 from .host import MISSING, Call, Deferred, Host, NativeCalls, Suspend
@@ -13,6 +13,7 @@ from .twins.generator import Generator
 __all__ = [
     "MISSING",
     "SUPPORTED",
+    "WHY_UNSUPPORTED",
     "Call",
     "Deferred",
     "Frame",

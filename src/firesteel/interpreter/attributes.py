@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import Thrown
 from .host import MISSING, Call
-from .lookup import PLAIN_METHODS, attempt, class_name, find_special, method_call, then
+from .lookup import PLAIN_METHODS, attempt, class_name, find_special, finish_import, method_call, then
 from .registry import flatten, resolves
 from .twins import primitives, protocols
 from .twins.primitives import ABSENT, PRIMITIVES, Super
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _GET_SLOT, _SET_SLOT = 58, 69  # Py_tp_getattro and Py_tp_setattro
 _slot_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 _CLASS = vars(object)["__class__"]
+_namespace_of = vars(types.ModuleType)["__dict__"].__get__
 
 
 @functools.cache
@@ -205,6 +206,7 @@ def _class_attribute(machine: Machine, owner: Any, metaclass: type, name: str) -
 
 
 def _module_attribute(machine: Machine, owner: object, cls: type, name: str) -> object:
+    finish_import(_namespace_of(owner), name)
     result = _instance_attribute(machine, owner, cls, name)
     if result is MISSING and (hook := machine.host.read_attribute(owner, "__getattr__")) is not MISSING:
         return Call(hook, (name,))

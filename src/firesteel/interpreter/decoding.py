@@ -1,4 +1,4 @@
-"""Turns the bytecode of CPython 3.11, 3.12 and 3.13 into one small instruction set.
+"""Turns the bytecode of CPython 3.11 to 3.15 into one small instruction set.
 
 This is the only module that knows opcodes. Most of them become APPLY: a call of a builtin such as `operator.add`, or of
 a twin, on operands picked from the stack. `instructions.py` gives each instruction its meaning.
@@ -10,6 +10,7 @@ import inspect
 import operator
 import os
 import sys
+import sysconfig
 import types
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,15 @@ from .twins import protocols, statements
 from .twins.primitives import ABSENT, advance
 
 VERSION = sys.version_info[:2]
-SUPPORTED = sys.implementation.name == "cpython" and VERSION in ((3, 11), (3, 12), (3, 13))
+# Without the GIL, objects are laid out differently, and another thread can change them while guards read them.
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 15) and not FREE_THREADED
+WHY_UNSUPPORTED = (
+    "this release needs CPython 3.11 to 3.15 with the GIL, and this is "
+    f"{'free-threaded ' * FREE_THREADED}{sys.implementation.name} {VERSION[0]}.{VERSION[1]}"
+)
+ITERATOR_SLOTS = 2 if VERSION >= (3, 15) else 1
+"""The places that an iterator takes on the stack. CPython may keep an index in the second, which we leave unused."""
 
 Instruction = tuple[str, Any]
 
@@ -31,10 +40,11 @@ _READS_SLOT = ("LOAD", "TAKE", "DELETE", "MAKE_CELL", "LOAD_CELL", "STORE_CELL",
 _READS_FRAME = frozenset({"locals", "vars", "dir", "eval", "exec", "super", "_getframe", "currentframe"})
 _ARITHMETIC = "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".split()
 _BINARY = [getattr(operator, f"__{prefix}{name}__") for prefix in ("", "i") for name in _ARITHMETIC]
+_BINARY.append(operator.getitem)  # from Python 3.14
 _COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
 _CONVERSIONS = (None, str, repr, ascii)
 _IGNORED = frozenset(
-    {"NOP", "RESUME", "PRECALL", "COPY_FREE_VARS", "EXTENDED_ARG", "INTRINSIC_STOPITERATION_ERROR", "CLEANUP_THROW"}
+    "NOP NOT_TAKEN RESUME PRECALL COPY_FREE_VARS EXTENDED_ARG INTRINSIC_STOPITERATION_ERROR CLEANUP_THROW".split()
 )
 
 
@@ -54,7 +64,8 @@ _WITHOUT_ARGUMENT: dict[str, list[Instruction]] = {
     "POP_TOP": [_POP],
     "PUSH_NULL": [_NULL],
     "END_FOR": [_POP, _POP] if VERSION == (3, 12) else [_POP],
-    "END_SEND": [("SWAP", 2), _POP],
+    "POP_ITER": [_POP] * ITERATOR_SLOTS,
+    "END_SEND": [("SWAP", 2), _POP] * ITERATOR_SLOTS,
     "TO_BOOL": [_TRUTH],
     "UNARY_NOT": [_TRUTH, *_NEGATE],
     "UNARY_POSITIVE": [_apply(operator.pos, 1)],
@@ -66,7 +77,7 @@ _WITHOUT_ARGUMENT: dict[str, list[Instruction]] = {
     "STORE_SLICE": [("BUILD", (slice, 2)), _apply(operator.setitem, 2, 1, 3), _POP],
     "DELETE_SUBSCR": [_apply(operator.delitem, 2, 1), _POP],
     "GET_LEN": [_apply(len, 1, pops=0)],
-    "GET_ITER": [_apply(iter, 1)],
+    "GET_ITER": [_apply(iter, 1), *[("CONST", None)] * (ITERATOR_SLOTS - 1)],
     "GET_YIELD_FROM_ITER": [_apply(iter, 1)],
     "GET_AITER": [_apply(aiter, 1)],
     "LIST_TO_TUPLE": [_apply(tuple, 1)],
@@ -80,7 +91,7 @@ _WITHOUT_ARGUMENT: dict[str, list[Instruction]] = {
     "CHECK_EG_MATCH": [_apply(statements.split_group, 2, 1), _SPREAD, ("HANDLE_MATCH", None)],
     "PREP_RERAISE_STAR": [_apply(statements.regroup, 2, 1)],
     "BEFORE_WITH": [_apply(statements.context_methods, 1), _SPREAD, _NULL, ("CALL", (0, ()))],
-    "WITH_EXCEPT_START": [_apply(statements.exit_context, 4, 1, pops=0)],
+    "WITH_EXCEPT_START": [_apply(statements.exit_context, 5 if VERSION >= (3, 14) else 4, 1, pops=0)],
     "LOAD_BUILD_CLASS": [("LOAD_GLOBAL", "__build_class__")],
     "LOAD_ASSERTION_ERROR": [("CONST", AssertionError)],
     "LOAD_LOCALS": [_NAMESPACE],
@@ -216,7 +227,7 @@ class _Decoder:
                 self.program.offsets.pop()
             index_at[offset] = len(self.out)
             if name not in _IGNORED:
-                lowered = self.lower(name.removeprefix("INTRINSIC_"), argument, following)
+                lowered = self.lower(name.removeprefix("INTRINSIC_").replace("_BORROW", ""), argument, following)
                 self.out += lowered
                 self.program.offsets += [offset] * len(lowered)
         index_at[len(raw)] = len(self.out)
@@ -245,10 +256,11 @@ class _Decoder:
 
     def lower_jump(self, opcode: str, target: int, following: int) -> list[Instruction]:
         if opcode == "FOR_ITER":
-            return [_apply(advance, 1, pops=0), ("EXIT_LOOP", (target, 2 if VERSION == (3, 11) else 0))]
+            return [_apply(advance, ITERATOR_SLOTS, pops=0), ("EXIT_LOOP", (target, 2 if VERSION == (3, 11) else 0))]
         if opcode == "SEND":
             self.last_send = len(self.out)
-            step = [_apply(statements.delegate, 2, 1, pops=1), _SPREAD, ("BRANCH", (following, True, False))]
+            send = _apply(statements.delegate, ITERATOR_SLOTS + 1, 1, pops=1)
+            step = [send, _SPREAD, ("BRANCH", (following, True, False))]
             return [*step, *(_WITHOUT_ARGUMENT["END_SEND"] if VERSION == (3, 11) else []), ("JUMP", (target,))]
         if opcode.endswith("NONE"):
             return [("BRANCH", (target, None, "NOT" not in opcode))]
@@ -272,6 +284,10 @@ class _Decoder:
             return [*make, ("METHOD" if argument & 1 else "ATTRIBUTE", names[argument >> 2])]
         if opcode == "LOAD_ATTR" and VERSION >= (3, 12):
             return [("METHOD" if argument & 1 else "ATTRIBUTE", names[argument >> 1])]
+        if opcode == "IMPORT_NAME" and VERSION >= (3, 15):
+            if argument & 1:  # `lazy import`, which only a module's own code may have
+                raise _UnknownOpcode(opcode)
+            argument >>= 2
         name = names[argument]
         match opcode:
             case "LOAD_ATTR":
@@ -303,6 +319,12 @@ class _Decoder:
         match opcode:
             case "LOAD_CONST":
                 return [("CONST", self.code.co_consts[argument])]
+            case "LOAD_SMALL_INT":
+                return [("CONST", argument)]
+            case "LOAD_COMMON_CONSTANT":
+                return [("CONST", vars(dis)["_common_constants"][argument])]
+            case "LOAD_SPECIAL" if argument < 2:  # The others are those of `async with`.
+                return [_apply(statements.context_method, 1, extra=(("__enter__", "__exit__")[argument],)), _NULL]
             case "RETURN_CONST":
                 return [("CONST", self.code.co_consts[argument]), ("RETURN", None)]
             case "KW_NAMES":
@@ -312,14 +334,14 @@ class _Decoder:
                 names, self.keyword_names = self.keyword_names, ()
                 return [("CALL", (argument, names))]
             case "CALL_FUNCTION_EX":
-                return [("CALL_STARRED", argument & 1)]
+                return [*([] if VERSION >= (3, 14) or argument & 1 else [_NULL]), ("CALL_STARRED", None)]
             case "LOAD_FAST_LOAD_FAST" | "STORE_FAST_LOAD_FAST" | "STORE_FAST_STORE_FAST":
                 first, second, _ = opcode.split("_FAST")
                 return [(first, argument >> 4), (second[1:], argument & 15)]
             case "BINARY_OP":
                 return [_apply(_BINARY[argument], 2, 1)]
             case "COMPARE_OP":
-                compare = _apply(_COMPARISONS[argument >> {11: 0, 12: 4, 13: 5}[VERSION[1]]], 2, 1)
+                compare = _apply(_COMPARISONS[argument >> {11: 0, 12: 4}.get(VERSION[1], 5)], 2, 1)
                 return [compare, _TRUTH] if VERSION >= (3, 13) and argument & 16 else [compare]
             case "IS_OP":
                 return [("IS", not argument)]

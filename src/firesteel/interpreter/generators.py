@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from . import tracebacks
+from .decoding import ITERATOR_SLOTS
 from .errors import Thrown
 from .frames import Frame
 from .lookup import ENTERED
@@ -82,7 +83,7 @@ def resume_generator(machine: Machine, generator: object, value: object, error: 
         raise Thrown(error, fresh=False, chain=False)
     # In `yield from`, the throw takes the place of the next send.
     frame.pc = delegation
-    result = machine.call(delegate_throw, (frame.stack[-1], error, frame.handled is not None), {})
+    result = machine.call(delegate_throw, (frame.stack[-ITERATOR_SLOTS], error, frame.handled is not None), {})
     if result is not ENTERED:
         frame.stack.append(result)
         frame.pc += 1

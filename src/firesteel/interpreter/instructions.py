@@ -14,7 +14,7 @@ from .errors import Thrown
 from .frames import Frame
 from .generators import finish_generator, start_generator, suspend_generator
 from .host import MISSING, Call, Deferred
-from .lookup import ENTERED
+from .lookup import ENTERED, finish_import
 from .operators import truth
 from .registry import RESOLVERS
 from .twins.generator import Generator, finalise
@@ -168,6 +168,7 @@ def _delete_cell(machine: Machine, frame: Frame, index: int) -> None:
 @_instruction
 def _load_global(machine: Machine, frame: Frame, name: str) -> None:
     host = machine.host
+    finish_import(frame.globals, name)
     value = host.read_name(frame.globals, name)
     if value is MISSING:
         namespace = host.read_name(frame.globals, "__builtins__")
@@ -236,8 +237,9 @@ def _call(machine: Machine, frame: Frame, operands: tuple[int, tuple[str, ...]])
 
 
 @_instruction
-def _call_starred(machine: Machine, frame: Frame, has_keywords: int) -> object:
-    pairs = machine.host.items(frame.stack.pop()) if has_keywords else ()
+def _call_starred(machine: Machine, frame: Frame, _: None) -> object:
+    keywords = frame.stack.pop()
+    pairs = () if keywords is MISSING else machine.host.items(keywords)
     first, second, args = _pop_many(frame, 3)
     function = second if first is MISSING else first
     if not all(issubclass(type(name), str) for name, _ in pairs):
@@ -276,10 +278,14 @@ def _build(machine: Machine, frame: Frame, operands: tuple[object, int]) -> obje
 def _make_function(machine: Machine, frame: Frame, flags: int) -> None:
     stack, host = frame.stack, machine.host
     code = stack.pop()
-    closure, annotations, keyword_defaults, defaults = [stack.pop() if flags & bit else None for bit in (8, 4, 2, 1)]
+    parts = [stack.pop() if flags & bit else None for bit in (8, 16, 4, 2, 1)]
+    closure, annotate, annotations, keyword_defaults, defaults = parts
     namespace = frame.program.twin_globals if frame.program.is_twin else frame.globals
     function = types.FunctionType(code, namespace, None, defaults, closure)
     function.__kwdefaults__ = keyword_defaults
+    if sys.version_info >= (3, 14) and annotate is not None:
+        annotate.__qualname__ = f"{function.__qualname__}.__annotate__"
+        function.__annotate__ = annotate
     if annotations is not None:
         function.__annotations__ = host.made(dict(zip(annotations[::2], annotations[1::2])))
     stack.append(host.made(function))

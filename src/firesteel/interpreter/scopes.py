@@ -216,6 +216,12 @@ def _context_methods(machine: Machine, manager: object) -> object:
     return tuple(bind(machine, method, manager, machine.host.type_of(manager)) for method in methods)
 
 
+@resolves(statements.context_method)
+def _context_method(machine: Machine, manager: object, name: str) -> object:
+    method = find_special(machine, manager, name)
+    return bind(machine, method, manager, machine.host.type_of(manager)) if type(method) in PLAIN_METHODS else MISSING
+
+
 @resolves(statements.exit_context)
 def _exit_context(machine: Machine, exit_method: object, error: BaseException) -> Call:
     return Call(exit_method, _triple(machine, error))

@@ -11,7 +11,7 @@ from .frames import Frame
 
 _INTERPRETER = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_CALL_CONSTANT = compile("(0).__call__()", __file__, "eval")
+_CALL_CONSTANT = compile("(0.5).__call__()", __file__, "eval")
 _LONG_FORM = 0x80 | 14 << 3
 
 

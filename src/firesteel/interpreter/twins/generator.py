@@ -53,10 +53,11 @@ def _instantiate(cls: type, value: Any) -> BaseException:
 
 def delegate_of(shape: Any, values: tuple[object, ...]) -> object:
     """The iterator of the `yield from` that a suspended frame is in, if any."""
+    from ..decoding import ITERATOR_SLOTS
     from ..frames import Frame
 
     frame = Frame.from_values(shape, values)
-    return None if frame.program.instructions[frame.pc][1] is None else frame.stack[-1]
+    return None if frame.program.instructions[frame.pc][1] is None else frame.stack[-ITERATOR_SLOTS]
 
 
 class Generator:
@@ -134,6 +135,13 @@ class Generator:
     @property
     def gi_suspended(self) -> bool:
         return self.state[0] == SUSPENDED
+
+    if sys.version_info >= (3, 15):
+
+        @property
+        def gi_state(self) -> str:
+            names = {CREATED: "GEN_CREATED", RUNNING: "GEN_RUNNING", SUSPENDED: "GEN_SUSPENDED", FINISHED: "GEN_CLOSED"}
+            return names[self.state[0]]
 
     @property
     def gi_yieldfrom(self) -> object:

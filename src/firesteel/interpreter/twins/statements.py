@@ -24,6 +24,7 @@ from .protocols import is_iterable, special
 
 _MATCHES_SELF = 1 << 22
 _MODULES = sys.modules
+_COUNTS_EXCESS = sys.version_info >= (3, 14)
 
 
 def _iterate_to_unpack(iterable: Any) -> Any:
@@ -42,11 +43,13 @@ def _take(iterator: object, count: int, expected: str) -> tuple[Any, ...]:
     return items
 
 
-def unpack(iterable: object, count: int) -> tuple[Any, ...]:
+def unpack(iterable: Any, count: int) -> tuple[Any, ...]:
     iterator = _iterate_to_unpack(iterable)
     items = _take(iterator, count, str(count))
     if advance(iterator) is not EXHAUSTED:
-        raise ValueError(f"too many values to unpack (expected {count})")
+        is_counted = _COUNTS_EXCESS and class_of(iterable) in (tuple, list, dict)
+        got = f", got {len(iterable)}" if is_counted else ""
+        raise ValueError(f"too many values to unpack (expected {count}{got})")
     return items
 
 
@@ -131,6 +134,21 @@ def context_methods(manager: object) -> tuple[object, object]:
         detail = "" if enter is ABSENT else " (missed __exit__ method)"
         raise TypeError(f"'{type_name(manager)}' object does not support the context manager protocol{detail}")
     return enter, leave
+
+
+def context_method(manager: object, name: str) -> object:
+    """From Python 3.14, `with` looks up one method at a time."""
+    method = special(manager, name)
+    if method is ABSENT:
+        cls = class_of(manager)
+        title = (
+            cls.__qualname__ if cls.__module__ in ("builtins", "__main__") else f"{cls.__module__}.{cls.__qualname__}"
+        )
+        problem = f"'{title}' object does not support the context manager protocol (missed {name} method)"
+        if class_entry(cls, "__aenter__") is not ABSENT and class_entry(cls, "__aexit__") is not ABSENT:
+            problem += " but it supports the asynchronous context manager protocol. Did you mean to use 'async with'?"
+        raise TypeError(problem)
+    return method
 
 
 def exit_context(exit_method: Callable[..., object], error: BaseException) -> object:
