@@ -90,7 +90,7 @@ def _search(
     check = _CHECK.format(backend=backend, dynamic=dynamic, index=found.output, dtype=dtype, tolerance=found.tolerance)
     folder = pathlib.Path(tempfile.mkdtemp(prefix="firesteel-repro-", dir="."))
     torch.save(found.inputs, folder / "inputs.pt")
-    (folder / "repro.py").write_text(f"{_IMPORTS}\n\n{found.source}\n\n{check}")
+    (folder / "repro.py").write_text(f"{_IMPORTS}\n\n{found.source}\n\n{check}", encoding="utf-8")
     kernels = [each.partition(":")[0] for each in firesteel.explain(found.function)(*found.inputs).kernels]
     stage = f"generated code ({', '.join(kernels)})" if backend == "native" else "a decomposition or another pass"
     operators = ", ".join(str(node.target) for node in nodes if node.target is not operator.getitem)

@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from firesteel.core import cache
+from firesteel.core import cache, system
 from firesteel.devices.cpu import jit, targets
 from firesteel.devices.cpu.builder import Module
 from firesteel.runtime import machine_code
@@ -72,9 +72,9 @@ def test_nothing_is_read_that_another_user_could_have_written(folder, monkeypatc
     assert_one_warning("another user can write")
     folder.chmod(0o700)
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
-    monkeypatch.setattr(cache, "_SUPERUSER", folder.stat().st_uid + 2)
+    monkeypatch.setattr(system, "_SUPERUSER", folder.stat().st_uid + 2)
     assert cache.get(OTHER) is None
-    monkeypatch.setattr(cache, "_SUPERUSER", folder.stat().st_uid)
+    monkeypatch.setattr(system, "_SUPERUSER", folder.stat().st_uid)
     assert cache.get(OTHER) == b"data"
 
 

@@ -8,14 +8,17 @@ import pytest
 import torch
 from devices.cpu.cpu_support import HOST, run, sequence
 
+from firesteel.core import system
 from firesteel.core.code import NativeLaunch
 from firesteel.devices.cpu import jit
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.values import I32, I64, PTR
+from firesteel.runtime import threads
 
 
 @pytest.fixture(autouse=True)
-def _restore_threads():
+def _restore_threads(monkeypatch):
+    monkeypatch.setattr(threads.allowed(), "value", threads.SETTINGS["MOST"])  # whatever this container's quota is
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
@@ -105,6 +108,15 @@ def test_a_forked_child_runs_loops_alone():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.parametrize("chosen, expected", [("", 2), ("3", 3)])
+def test_a_team_keeps_to_a_containers_quota_unless_the_user_chose_its_size(chosen, expected, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    monkeypatch.setattr(system, "cpu_quota", lambda: 2)
+    threads.allowed().value = threads.allowed.__wrapped__().value
+    torch.set_num_threads(3)
+    assert len(threads_used(expected)) == expected
+
+
 def check_own_threads():
     def running():
         return used & set(map(int, os.listdir("/proc/self/task")))
@@ -134,6 +146,7 @@ def test_after_a_stall_a_caller_has_threads_of_its_own_which_end_with_it():
     program = """
 from firesteel.runtime import threads
 threads.SETTINGS.update(STALL=0, PENALTY=10**9)
+threads.allowed().value = 3
 from runtime.test_threads import check_own_threads
 check_own_threads()
 """

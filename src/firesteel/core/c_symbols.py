@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 from pathlib import Path
 
 import torch
+
+from firesteel.core import system
 
 
 class MissingSymbol(LookupError):
@@ -13,12 +16,12 @@ class MissingSymbol(LookupError):
 
 
 def address_of(name: str) -> int:
-    for library in _libraries():
+    for spelling, library in itertools.product(system.c_names(name), _libraries()):
         with contextlib.suppress(ValueError):
-            return ctypes.addressof(ctypes.c_char.in_dll(library, name))
+            return ctypes.addressof(ctypes.c_char.in_dll(library, spelling))
     raise MissingSymbol(f"generated code needs the symbol {name!r}, which this process does not have")
 
 
 @functools.cache
 def _libraries() -> list[ctypes.CDLL]:
-    return [ctypes.pythonapi, *(ctypes.CDLL(str(p)) for p in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))]
+    return system.c_libraries(Path(torch.__file__).parent)

@@ -9,21 +9,19 @@ import contextlib
 import hashlib
 import os
 import re
-import stat
-import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from firesteel.core import faults
+from firesteel.core.system import PrivateFolder, cache_home
 
 DEFAULT_LIMIT_MB = 512
 _FORMAT = b"firesteel cache 1\n"
 _HEADER_SIZE = len(_FORMAT) + hashlib.sha256().digest_size
 _OURS = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{16}\.partial)")
 _BLOCK = 4096
-_SUPERUSER = 0
 
 _warned: set[str] = set()
 
@@ -41,8 +39,7 @@ class Info:
 def directory() -> Path:
     if chosen := os.environ.get("FIRESTEEL_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "firesteel")
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or cache_home()), "firesteel")
 
 
 def limit() -> int:
@@ -69,22 +66,17 @@ def get(key: str, is_use: bool = True) -> bytes | None:
         return None
     with _reporting(), _folder(create=False) as folder:
         try:
-            handle = os.open(f"{key}.entry", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            stored = folder.read(f"{key}.entry", limit())
         except OSError as error:
             faults.reraise_interruption(error)  # a TimeoutError is an OSError
             return None
+        if stored is None:
+            return None
         try:
-            status = os.fstat(handle)
-            if not (stat.S_ISREG(status.st_mode) and _is_private(status)) or status.st_size > limit():
-                return None
-            stored = os.read(handle, status.st_size)
-            try:
-                if is_use:
-                    os.utime(handle)
-            except OSError as error:  # a read-only cache is still of use
-                faults.reraise_interruption(error)
-        finally:
-            os.close(handle)
+            if is_use:
+                folder.touch(f"{key}.entry")
+        except OSError as error:  # a read-only cache is still of use
+            faults.reraise_interruption(error)
         data = stored[_HEADER_SIZE:]
         return data if stored[:_HEADER_SIZE] == _header(key, data) else None
     return None
@@ -111,11 +103,13 @@ def put(key: str, data: bytes) -> bool:
     with _reporting(), _folder(create=True) as folder:
         partial = f"{key}.{os.urandom(8).hex()}.partial"
         try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+            with folder.create(partial) as file:
                 file.write(_header(key, data) + data)
-            os.replace(partial, f"{key}.entry", src_dir_fd=folder, dst_dir_fd=folder)
+            if not folder.replace(partial, f"{key}.entry"):
+                folder.remove(partial)
+                return False
         except BaseException:
-            _remove(folder, partial)
+            folder.remove(partial)
             raise
         # Listing a large folder is slow. So each write trims with a chance in proportion to its size, drawn from
         # the key: about once for each 1/32 of the bound that is written, by however many processes.
@@ -149,26 +143,13 @@ def _disk_size(length: int) -> int:
     return -(-length // _BLOCK) * _BLOCK
 
 
-def _is_private(status: os.stat_result) -> bool:
-    """The superuser is trusted, as the one who builds an image mostly is."""
-    return status.st_uid in (os.geteuid(), _SUPERUSER) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-@contextlib.contextmanager
-def _folder(*, create: bool) -> Iterator[int]:
-    """The open folder. Files are reached through this handle, so the folder checked is the folder used."""
+def _folder(*, create: bool) -> contextlib.closing[PrivateFolder]:
     if create:
         try:
             os.makedirs(directory(), mode=0o700, exist_ok=True)
         except FileNotFoundError as error:
             raise OSError(f"it cannot be created: {error.strerror}") from error
-    handle = os.open(directory(), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        if not _is_private(os.fstat(handle)):
-            raise PermissionError("another user can write to it")
-        yield handle
-    finally:
-        os.close(handle)
+    return contextlib.closing(PrivateFolder(directory()))
 
 
 @contextlib.contextmanager
@@ -192,26 +173,21 @@ def _warn_once(subject: str, message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _files(folder: int) -> list[tuple[float, int, str]]:
+def _files(folder: PrivateFolder) -> list[tuple[float, int, str]]:
     """(time of last use, size, name), oldest first."""
     found = []
-    for name in filter(_OURS.fullmatch, os.listdir(folder)):
+    for name in filter(_OURS.fullmatch, folder.names()):
         with contextlib.suppress(FileNotFoundError):
-            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            status = folder.status(name)
             found.append((status.st_mtime, _disk_size(status.st_size), name))
     return sorted(found)
 
 
-def _trim(folder: int, goal: int) -> None:
+def _trim(folder: PrivateFolder, goal: int) -> None:
     files = _files(folder)
     total = sum(size for _, size, _ in files)
     for _, size, name in files:
         if total <= goal:
             break
-        _remove(folder, name)
+        folder.remove(name)
         total -= size
-
-
-def _remove(folder: int, name: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(name, dir_fd=folder)

@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from firesteel.core import system
 
 _pauses: set[object] = set()  # one for each compilation that has turned the collector off
 
@@ -39,5 +40,4 @@ def _resume_in_child() -> None:
         gc.enable()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resume_in_child)
+system.at_fork(after_in_child=_resume_in_child)

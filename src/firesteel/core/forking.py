@@ -1,8 +1,9 @@
 """Locks that a forked child finds free, whichever thread of its parent held them."""
 
-import os
 import threading
 import weakref
+
+from firesteel.core import system
 
 _locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 
@@ -22,5 +23,4 @@ def _free_in_child() -> None:
             lock._at_fork_reinit()  # type: ignore[attr-defined]  # as the standard library does for its own locks
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_in_child)
+system.at_fork(after_in_child=_free_in_child)

@@ -78,7 +78,8 @@ def scale_for(amax: Tensor, dtype: torch.dtype, rounding: str = "none") -> Tenso
     """The float32 scale that takes `amax` to the top of the format's range."""
     limit = FORMAT_MAX[dtype]
     if rounding in ("rceil", "floor"):
-        return _mx_factor(amax.float(), limit, rounding).reciprocal()
+        # The least factor, 2 ** -127, is subnormal and may be flushed to zero. So it is the scale that is bounded.
+        return _mx_factor(amax.float(), limit, rounding).reciprocal().clamp(max=2.0**127)
     # Dividing in float64 makes every device and compiler agree on the float32 result.
     scale = (limit / amax.double().clamp(min=1e-12)).float()
     if rounding == "power_of_2":
@@ -91,12 +92,12 @@ def _floor_to_power_of_2(values: Tensor) -> Tensor:
 
 
 def _mx_factor(amax: Tensor, limit: float, rounding: str) -> Tensor:
-    """The value of each block's e8m0 scale, as a float32."""
+    """The value of each block's e8m0 scale, as a float32, or less where that is the least one."""
     if rounding == "rceil":
         factor = (((amax / limit).view(torch.int32) + _MANTISSA_BITS) & _EXPONENT_BITS).view(torch.float32)
     else:
         factor = _floor_to_power_of_2(amax) * 2.0 ** -math.floor(math.log2(limit))
-    return torch.where(amax < math.inf, factor.clamp(min=2.0**-127), math.nan)
+    return torch.where(amax < math.inf, factor, math.nan)
 
 
 def saturate(tensor: Tensor, dtype: torch.dtype) -> Tensor:

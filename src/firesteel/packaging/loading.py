@@ -10,6 +10,7 @@ import torch
 
 from firesteel.artifact import archive, trees
 from firesteel.artifact.graphs import read_graph
+from firesteel.core import system
 from firesteel.core.c_symbols import MissingSymbol
 from firesteel.core.code import GraphCode
 from firesteel.core.emitter import PythonFunction, define
@@ -81,6 +82,8 @@ class Package:
 
 def _lacking_processor(target: dict[str, Any]) -> str | None:
     here = targets.detected()
+    if not system.may_execute_code():
+        return "holds machine code, and this system forbids executable memory."
     name = target["name"] or "the processor that built it"
     remedy = "Package the program again with a target that this machine has: " + ", ".join(
         repr(each.name) for each in targets.runnable()

@@ -23,7 +23,7 @@ from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, Keeper, allo
 from firesteel.runtime.pool import POOL, Pool
 from firesteel.torch_private.memory import reinterpret
 
-_REGION = 1 << 30
+_REGION = system.MAPPING_STEP
 _STAGGER = 9 * 64  # so that tensors of equal size do not compete for the same sets of a cache
 
 
@@ -42,7 +42,7 @@ class _Region:
         for start, end in self.gaps.spans:
             start, end = _round_up(max(start, self.recent), mmap.PAGESIZE), end - end % mmap.PAGESIZE
             if start < min(end, self.touched):
-                self.mapping.madvise(mmap.MADV_DONTNEED, self.first + start, end - start)
+                system.discard_pages(self.mapping, self.first + start, end - start)
                 if end >= self.touched:
                     self.touched = start
         self.recent = 0

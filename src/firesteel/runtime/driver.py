@@ -6,7 +6,6 @@ layout of this Python's objects, and so it is assembled here and is no part of a
 
 import array
 import functools
-import os
 import string
 import threading
 from collections.abc import Callable
@@ -14,13 +13,13 @@ from pathlib import Path
 
 import torch
 
-from firesteel.core import code
+from firesteel.core import code, system
 from firesteel.core.code import EntryPoint, NativeRun
 from firesteel.runtime.machine_code import BOUNDS, address, assemble, builtin
 from firesteel.torch_private.layout import tensor_handle_offset
 
 _turn = threading.Lock()  # There is one table of bounds, so checked launches take turns.
-os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
+system.at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
 
 
 def load_run(run: NativeRun) -> Callable[..., int]:

@@ -17,7 +17,7 @@ IDLE_SECONDS = 30.0
 HUGE_PAGE = 1 << 21
 
 LOCK = threading.RLock()
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+system.at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 _KEEPERS: "weakref.WeakSet[Keeper]" = weakref.WeakSet()

@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
-import os
 import re
 import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firesteel.core import c_symbols, cache
+from firesteel.core import c_symbols, cache, system
 from firesteel.core.code import BOUNDS_LENGTH, EntryPoint, ObjectFile
-from firesteel.runtime import elf, threads
+from firesteel.runtime import object_formats, threads
 
 if TYPE_CHECKING:  # Each function imports it for itself, since code for a GPU runs without it.
     import llvmlite.binding as llvm
@@ -34,7 +33,7 @@ def _after_fork_in_child() -> None:
     _lock.release()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
+system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
 
 
 def address(entry: EntryPoint) -> int:
@@ -48,36 +47,46 @@ def address(entry: EntryPoint) -> int:
     return found
 
 
-def assemble(text: str) -> ObjectFile:
-    """For LLVM IR of the runtime's own, which any processor of this architecture can run."""
+def assemble(text: str, triple: str | None = None) -> ObjectFile:
+    """For LLVM IR of the runtime's own, which any processor of this architecture, or of `triple`, can run."""
     import llvmlite
     import llvmlite.binding as llvm
 
-    key = cache.key("assembled", llvmlite.__version__, llvm.get_process_triple(), text)
+    triple = triple or _triple()
+    key = cache.key("assembled", llvmlite.__version__, triple, text)
     with _lock:
         if (code := cache.get(key)) is None:
-            cache.put(key, code := _machine().emit_object(llvm.parse_assembly(text)))
+            cache.put(key, code := _machine(triple).emit_object(llvm.parse_assembly(text)))
     return ObjectFile(code, tuple(re.findall(r"^(?:declare \w+ )?@(\w+)(?:\(| = external)", text, re.MULTILINE)))
 
 
-def _machine() -> "llvm.TargetMachine":
+def _triple() -> str:
+    import llvmlite.binding as llvm
+
+    return llvm.get_process_triple()
+
+
+def _machine(triple: str) -> "llvm.TargetMachine":
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
+    return llvm.Target.from_triple(system.code_options(triple)[0]).create_target_machine(opt=1, jit=True)
 
 
 def _load(file: ObjectFile) -> "llvm.ExecutionEngine":
     import llvmlite.binding as llvm
 
     assert file.code, "LLVM would end the process if it were given no code"
+    if not system.may_execute_code():  # LLVM would go on, and the first call would end the process.
+        raise PermissionError("machine code cannot be loaded, since this system forbids executable memory")
     # LLVM leaves a null address for a symbol that it cannot find, so each is found here first.
-    for name in (*file.imports, *elf.undefined_symbols(file.code)):
-        _supply(name)
-    placeholder = llvm.parse_assembly("")
+    symbols = {name: address_of(name) for name in (*file.imports, *object_formats.undefined_symbols(file.code))}
+    placeholder = llvm.parse_assembly("".join(f'@"{name}" = external global i8\n' for name in symbols))
     # llvmlite's own memory manager keeps code and constants close enough for relative addressing.
-    engine = llvm.create_mcjit_compiler(placeholder, _machine(), use_lmm=True)
+    engine = llvm.create_mcjit_compiler(placeholder, _machine(_triple()), use_lmm=True)
+    for name, found in symbols.items():  # for this engine alone, since Numba may use the same LLVM
+        engine.add_global_mapping(placeholder.get_global_variable(name), found)
     engine.remove_module(placeholder)
     engine.add_object_file(llvm.ObjectFileRef.from_data(file.code))
     engine.finalize_object()
@@ -85,17 +94,10 @@ def _load(file: ObjectFile) -> "llvm.ExecutionEngine":
 
 
 @functools.cache
-def _supply(name: str) -> None:
-    import llvmlite.binding as llvm
-
-    llvm.add_symbol(name, address_of(name))
-
-
-@functools.cache
 def _scratch_key() -> ctypes.c_uint64:
     """The POSIX thread key under which a thread keeps its working memory, freed when the thread ends."""
-    libc, key = ctypes.CDLL(None), ctypes.c_uint64()
-    if error := libc.pthread_key_create(ctypes.byref(key), libc.free):
+    create = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(address_of("pthread_key_create"))
+    if error := create(ctypes.byref(key := ctypes.c_uint64()), address_of("free")):
         raise OSError(error, "no thread key is left for the working memory of generated code")
     return key
 
@@ -103,19 +105,32 @@ def _scratch_key() -> ctypes.c_uint64:
 @functools.cache
 def _scheduler() -> ObjectFile:
     """Never freed, since its threads may outlive this module."""
-    file = assemble(threads.source())
+    file = assemble(threads.source(_triple()))
     if error := ctypes.CFUNCTYPE(ctypes.c_int)(address(file.routine("start")))():
         raise OSError(error, "no thread key is left for the threads of generated code")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((file, _engines)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((file, _engines, threads.allowed())))
     return file
 
 
+@functools.cache
+def _stand_ins() -> dict[str, EntryPoint]:
+    """The POSIX functions that this system lacks. They are never freed, as threads call some when they end."""
+    if not (text := threads.posix_source(_triple())):
+        return {}
+    file = assemble(text)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((file, _engines)))
+    return {name: file.routine(f"posix_{name}") for name in re.findall(r"^define \w+ @posix_(\w+)", text, re.MULTILINE)}
+
+
+@functools.cache
 def address_of(name: str) -> int:
     """Where a C symbol of CPython, libc, libm or libtorch is, or one of the variables that are ours."""
     if name == "firesteel_bounds":
         return ctypes.addressof(BOUNDS)
     if name == "firesteel_forked":
         return ctypes.addressof(_forked)
+    if name == "firesteel_allowed_threads":
+        return ctypes.addressof(threads.allowed())
     if name == "firesteel_scratch_key":
         return ctypes.addressof(_scratch_key())
     if name in _SCHEDULER:
@@ -123,7 +138,8 @@ def address_of(name: str) -> int:
             return address(_scheduler().routine(_SCHEDULER[name]))
     if name == "pytorchs_parallel_for":
         return c_symbols.address_of("torch_parallel_for")
-    return c_symbols.address_of(name)
+    with _lock:
+        return address(_stand_ins()[name]) if name in _stand_ins() else c_symbols.address_of(name)
 
 
 class _MethodDef(ctypes.Structure):

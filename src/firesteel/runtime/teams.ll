@@ -261,7 +261,8 @@ define internal i64 @thread_count() nounwind {
   call i32 @torch_get_num_threads(ptr %answer)
   %narrow = load i32, ptr %answer
   %threads = zext i32 %narrow to i64
-  %capped = call i64 @llvm.smin.i64(i64 %threads, i64 $MOST)
+  %allowed = load i64, ptr @firesteel_allowed_threads
+  %capped = call i64 @llvm.smin.i64(i64 %threads, i64 %allowed)
   ret i64 %capped
 }
 

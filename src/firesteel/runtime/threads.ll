@@ -12,6 +12,7 @@
 %Team = type {%Loop, [80 x i8], i64, [120 x i8], %Region, %State, [64 x i8], [2 x [$MOST x %Member]]}
 
 @firesteel_forked = external global i8
+@firesteel_allowed_threads = external global i64
 @key = internal global i64 0
 declare i32 @pytorchs_parallel_for(i64, i64, i64, ptr, ptr)
 declare i32 @torch_get_num_threads(ptr)

@@ -9,10 +9,13 @@ eager operator, and would compete with any others. But OpenMP waits for every th
 takes a time slice if one is descheduled. So after such stalls a team uses threads of its own for a while.
 """
 
-import platform
+import ctypes
+import functools
+import os
 import string
-import time
 from pathlib import Path
+
+from firesteel.core import system
 
 _MICROSECOND, _MILLISECOND = 10**3, 10**6
 
@@ -30,7 +33,27 @@ SETTINGS = {
 }
 
 
-def source() -> str:
-    text = "".join(Path(__file__).with_name(name).read_text() for name in ("threads.ll", "teams.ll"))
-    pause = "@llvm.x86.sse2.pause()" if platform.machine() == "x86_64" else "@llvm.aarch64.hint(i32 1)"
-    return string.Template(text).substitute(SETTINGS, PAUSE=pause, CLOCK=time.CLOCK_MONOTONIC)
+@functools.cache
+def allowed() -> ctypes.c_int64:
+    """The most threads in a team, unless `OMP_NUM_THREADS` shows that the user chose PyTorch's number.
+
+    PyTorch counts the machine's cores. More threads than a container's quota would use up its time by spinning.
+    """
+    quota = None if os.environ.get("OMP_NUM_THREADS") else system.cpu_quota()
+    return ctypes.c_int64(min(SETTINGS["MOST"], quota or SETTINGS["MOST"]))
+
+
+def source(triple: str) -> str:
+    pause = "@llvm.x86.sse2.pause()" if triple.startswith("x86_64") else "@llvm.aarch64.hint(i32 1)"
+    clock = 6 if system.system_of(triple) == "darwin" else 1  # CLOCK_MONOTONIC
+    return string.Template(_text("threads", "teams")).substitute(SETTINGS, PAUSE=pause, CLOCK=clock)
+
+
+def posix_source(triple: str) -> str:
+    """It defines `posix_f` for each POSIX function `f` that our code calls and that system lacks."""
+    name = system.system_of(triple)
+    return _text(name, "semaphores") if name in ("windows", "darwin") else ""
+
+
+def _text(*names: str) -> str:
+    return "".join(Path(__file__).with_name(f"{name}.ll").read_text(encoding="utf-8") for name in names)

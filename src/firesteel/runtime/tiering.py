@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from firesteel.core import faults
+from firesteel.core import faults, system
 from firesteel.core.guards import Miss
 from firesteel.runtime.segment import Segment
 from firesteel.runtime.steady import SteadyGuards
@@ -38,7 +38,9 @@ class _Tiers:
         if self._calls >= self._wait and (hot := self._segment()) is not None and hot.run is not self._run:
             hot.run, self._calls, self._wait = self._run, 0, 2 * self._wait
             try:
-                if self._steady is None:
+                if not system.may_execute_code():
+                    pass
+                elif self._steady is None:
                     hot.run = self._accelerate(self._run, self._function)
                 else:
                     shorter = self._steady.shortened(arguments)

@@ -13,7 +13,7 @@ import torch
 
 from firesteel.api.options import Options
 from firesteel.artifact.digests import code_digest, digest
-from firesteel.core import cache
+from firesteel.core import cache, system
 from firesteel.core.breaks import OWN_FOLDER
 from firesteel.core.starts import Entry, Start
 from firesteel.torch_private.capture import without_torch_function
@@ -78,7 +78,7 @@ def _installation() -> str:
 
 
 def _processor() -> object:
-    if importlib.util.find_spec("llvmlite") is None:
+    if not system.may_execute_code():
         return None
     import llvmlite
     import llvmlite.binding as llvm

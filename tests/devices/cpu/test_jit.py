@@ -84,7 +84,7 @@ def test_a_missing_helper_that_llvm_calls_raises(monkeypatch):
     with module.routine("main") as builder:
         builder.store(builder.intrinsic("cosh", builder.slot(1, F64)), builder.slot(0, PTR))
     assert not module.imports
-    monkeypatch.setattr(machine_code, "_supply", machine_code.address_of)
+    monkeypatch.setattr(machine_code, "address_of", machine_code.address_of.__wrapped__)
     monkeypatch.setattr(c_symbols, "_libraries", list)
     with pytest.raises(c_symbols.MissingSymbol, match="'cosh'"):
         run(module, torch.zeros(2), 1.0)

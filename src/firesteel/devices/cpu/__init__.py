@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from firesteel.loops.device import Device
 
 
-def device(load: "RunLoader") -> "Device":
+def device(load: "RunLoader") -> "Device | None":
+    from firesteel.core import system
     from firesteel.devices.cpu import targets
     from firesteel.devices.cpu.backend import CpuDevice
 
-    return CpuDevice(targets.host(), load)
+    return CpuDevice(targets.host(), load) if system.may_execute_code() else None

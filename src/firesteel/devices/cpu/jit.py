@@ -16,7 +16,7 @@ import torch
 from llvmlite.binding import ffi
 
 from firesteel import __version__
-from firesteel.core import cache, logs
+from firesteel.core import cache, logs, system
 from firesteel.core.code import EntryPoint, NativeLaunch, ObjectFile
 from firesteel.devices.cpu.builder import Module
 from firesteel.devices.cpu.targets import Target
@@ -30,7 +30,7 @@ pending: "weakref.WeakKeyDictionary[ObjectFile, tuple[str, _LlvmJob]]" = weakref
 """The files that LLVM has yet to fill, each with its cache key and what to compile."""
 
 _first_process = os.getpid()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _LlvmJob(NamedTuple):
@@ -79,6 +79,7 @@ def compile_routine(module: Module, name: str) -> EntryPoint:
 
 def _in_threads(function: Callable[[_LlvmJob], bytes], sources: list[_LlvmJob]) -> list[bytes]:
     workers = min(torch.get_num_threads(), _MOST_THREADS, sum(source.optimise for source in sources))
+    workers = min(workers, system.cpu_quota() or workers) if workers > 1 else workers
     if workers <= 1 or os.getpid() != _first_process or not threading.main_thread().is_alive():
         return list(map(function, sources))
     pool = ThreadPoolExecutor(workers, "firesteel-llvm")
@@ -120,6 +121,7 @@ def _prepared(source: _LlvmJob) -> Iterator[tuple[llvm.TargetMachine, llvm.Modul
         machine = _machine(source.target, source.optimise)
     # A context keeps every constant that it has seen, so each module has its own.
     with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as parsed:
+        parsed.triple = machine.triple
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
         if source.optimise:
@@ -141,10 +143,9 @@ def _initialise() -> None:
 def _machine(target: Target, optimise: bool) -> llvm.TargetMachine:
     _initialise()
     features = [f"+{name}" for name in sorted(target.features)]
-    if target.is_x86:
-        # A processor's name implies features that a virtual machine may have turned off.
-        features = [f"-{name}" for name in ("avx", "avx2", "avx512f", "gfni") if name not in target.features] + features
-    addressing = {"reloc": "pic", "codemodel": "small"} if target.is_x86 else {"jit": True}
-    return llvm.Target.from_triple(target.triple).create_target_machine(
+    # Turning a feature on turns on what it builds on, so those that a virtual machine hides come last.
+    features += [f"-{name}" for name in sorted(target.absent)]
+    triple, addressing = system.code_options(target.triple)
+    return llvm.Target.from_triple(triple).create_target_machine(
         target.cpu, ",".join(features), opt=2 if optimise else 0, **addressing
     )

@@ -5,6 +5,8 @@ import functools
 import os
 from dataclasses import dataclass
 
+from firesteel.core import system
+
 
 @dataclass(frozen=True)
 class Target:
@@ -16,6 +18,7 @@ class Target:
     features: frozenset[str]
     vector_bits: int
     checked: bool = False  # whether GEMMs test each access to memory; see `bounds`
+    absent: frozenset[str] = frozenset()  # features not to use, although `cpu` or other features may imply them
 
     @property
     def is_x86(self) -> bool:
@@ -80,14 +83,20 @@ def detected() -> Target:
     import llvmlite.binding as llvm
 
     try:
-        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        known = llvm.get_host_cpu_features()
     except RuntimeError:
-        features = frozenset()
+        known = {}
+    features = frozenset(name for name, present in known.items() if present)
     target = Target("generic", llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 128)
     if target.is_arm:
         # Fixed 128-bit vectors are all that is generated, so scalable ones are left off.
         features = frozenset(name for name in features if not name.startswith(("sve", "sme"))) | {"neon"}
-        target = dataclasses.replace(target, cpu="generic", features=features)
+        target = dataclasses.replace(target, cpu="generic", features=features | system.arm_features())
+    elif target.is_x86:
+        if not _AVX512 <= features:  # Its extensions are of no use if a part of it is hidden.
+            features = frozenset(name for name in features if not name.startswith(("avx512", "avx10")))
+        absent = frozenset(known) - features
+        target = dataclasses.replace(target, cpu=target.cpu if known else "x86-64", features=features, absent=absent)
     if family := _covered_by(target):
         return dataclasses.replace(target, name=family[-1].name, vector_bits=family[-1].vector_bits)
     return target
@@ -101,9 +110,9 @@ def _covered_by(machine: Target) -> list[Target]:
     ]
 
 
-def platform_of(triple: str) -> tuple[bool, bool, bool]:
+def platform_of(triple: str) -> tuple[bool, bool, str]:
     """What must be equal for object code to load: the architecture and the kind of operating system."""
-    return triple.startswith("x86_64"), triple.startswith(("aarch64", "arm64")), "linux" in triple
+    return triple.startswith("x86_64"), triple.startswith(("aarch64", "arm64")), system.system_of(triple)
 
 
 def for_this_system(name: str) -> Target:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from firesteel.core import cache, logs
+from firesteel.core import cache, logs, system
 from firesteel.core.code import Cubin, TritonSource
 from firesteel.devices.cuda.source import IMPORTS
 
@@ -39,7 +39,7 @@ def build(sources: Iterable[TritonSource]) -> dict[TritonSource, Cubin]:
     missing = sorted(keys.keys() - binaries.keys(), key=lambda source: -len(source.text))
     if missing:
         functions = [_define(source, keys[source]) for source in missing]
-        with ThreadPoolExecutor(min(len(missing), len(os.sched_getaffinity(0)))) as pool:
+        with ThreadPoolExecutor(min(len(missing), system.usable_cpus())) as pool:
             for source, binary in zip(missing, pool.map(_compile, missing, functions)):
                 binaries[source] = binary
                 cache.put(

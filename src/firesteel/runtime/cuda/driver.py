@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
+from firesteel.core import system
 from firesteel.core.code import Cubin, GpuFunction, GpuTarget, TritonSource
 from firesteel.torch_private.cuda import current_device, current_stream
 
@@ -23,7 +24,7 @@ _INVALID_CONTEXT, _INVALID_HANDLE = 201, 400
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return system.cuda_driver()
 
 
 def _check(status: int) -> None:
