@@ -17,6 +17,7 @@ from firesteel.artifact.steps import (
     StepTaker,
     StoredSteps,
     as_lines,
+    binds,
     identity_test,
     parsed,
     write_expression,
@@ -46,7 +47,7 @@ def write_function(file: DocumentWriter, function: GuardedFunction) -> Json:
     for place, step in enumerate(function.steps):
         before = table.mark()
         steps.append(write_step(file, step))
-        if table.mark() > before or (isinstance(step, Guard) and type(steps[-1][2]) is int):  # or it reads an address
+        if isinstance(step, Guard) and binds(steps[-1], step, range(before, table.mark())):
             bringing.add(place)
     # An object that was pinned as the unchanging part of another is read by no step.
     before, tested = table.mark(), {found[0].key for step in function.guards if (found := identity_test(step.test))}

@@ -13,8 +13,9 @@ from firesteel.artifact.digests import Unstorable
 from firesteel.artifact.document import DocumentReader, DocumentWriter
 from firesteel.artifact.objects import Json, Mismatch
 from firesteel.core.class_guards import ClassGuard
+from firesteel.core.collection import without_collection
 from firesteel.core.emitter import literal
-from firesteel.core.expressions import INFIX, Binding, Expression, Literal, Operation, Reference
+from firesteel.core.expressions import INFIX, Binding, Expression, Literal, Operation, Reference, bindings_in
 from firesteel.core.guards import Guard, LazySteps, identical
 from firesteel.core.premises import Premise
 
@@ -53,6 +54,13 @@ def write_step(file: DocumentWriter, step: Binding | Guard) -> Json:
         offer = [write_expression(file, found[0]), file.table.offered(found[1])]
     test, shown = write_expression(file, step.test), step.found and write_expression(file, step.found)
     return [_GUARD, test, offer, step.subject, step.expected, shown, step.line]
+
+
+def binds(stored: Json, guard: Guard, new: range) -> bool:
+    """Whether a step has to be taken to find an address, or the objects at the positions `new`."""
+    if stored[0] == _ADDRESS:
+        return True
+    return bool(new) and (not any(bindings_in(guard.test)) or (stored[2] is not None and stored[2][1] in new))
 
 
 def _references(expression: Expression) -> list[object]:
@@ -152,6 +160,7 @@ class StoredSteps(LazySteps):
         raise IndexError(index)
 
     @functools.cached_property
+    @without_collection()
     def _steps(self) -> list[Binding | Guard]:
         bindings: dict[str, Binding] = {}
         steps: list[Binding | Guard] = []
