@@ -32,7 +32,7 @@ BROAD_HANDLERS = {
     "capture/natives/autograd.py:recorded": [REFUSAL],
     "capture/natives/autograd.py:_recomputed": [PROGRAMS],
     "capture/natives/caches.py:_try_out": [PROGRAMS],
-    "capture/natives/caches.py:_result": ["the program's own error fails a guard, and the next trace raises it"],
+    "capture/cached_calls.py:cached_result": ["the program's own error fails a guard, and the next trace raises it"],
     "capture/tracer.py:run_whole": ["the program's own error becomes a break, at which it is raised for real"],
     "capture/segment.py:<generated>": ["the dispatcher replays the call, and hands what is left to handle_fault"],
     "capture/tensors.py:call": [REFUSAL],

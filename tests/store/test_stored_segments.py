@@ -150,6 +150,14 @@ def test_a_module_that_can_now_be_imported_is_seen(monkeypatch, tmp_path):
     del sys.modules["optional_extra"]
 
 
+@pytest.mark.parametrize(
+    "model", ["torch.nn.LSTM(16, 4)", "float8.convert_to_float8_training(torch.nn.Sequential(torch.nn.Linear(16, 16)))"]
+)
+def test_operators_that_are_not_pytorchs_own(model):
+    step = "lambda call: torch.autograd.grad(call(torch.randn(16, 16))[0].sum(), [*f.parameters()])"
+    assert_stored(f"from firesteel import float8\nf = {model}\nstep = {step}")
+
+
 def test_effects_and_the_backward_are_stored():
     assert_stored(TRAINING)
 

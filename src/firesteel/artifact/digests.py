@@ -135,7 +135,7 @@ class _Reach:
         if path.partition(".")[0] in registrations.OWN_NAMESPACES:
             return path
         definitions = [*map(registrations.traced_definition, registrations.overloads_of(operator))]
-        if None in definitions:
+        if None in definitions or path.startswith(registrations.GENERATED):
             raise Unstorable(f"a change to the kernels of the operator {path} could not be seen")
         return path, self.of(definitions, frozenset())
 

@@ -6,6 +6,7 @@ itself only those that bring new objects, and then lets the function's own bytec
 
 import dataclasses
 import sys
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -20,9 +21,11 @@ from firesteel.artifact.steps import (
     binds,
     identity_test,
     parsed,
+    references,
     write_expression,
     write_step,
 )
+from firesteel.core.class_guards import ClassGuard
 from firesteel.core.emitter import PythonFunction, define
 from firesteel.core.expressions import Binding, Expression, bindings_in
 from firesteel.core.guards import Guard, GuardedFunction, Miss
@@ -98,9 +101,17 @@ def write_outside_steps(file: DocumentWriter, function: GuardedFunction) -> Json
     """Those steps that can be taken without its arguments, for a `StepTaker`."""
     file.table.pin(origin.value for origin in function.pinned)
     unknown, steps = set(function.parameters), []
+    pinned = {id(origin.value) for origin in function.pinned if type(origin.value) is not types.BuiltinFunctionType}
+
+    def is_program_state(value: object) -> bool:
+        """PyTorch's modes are left out, since a backward runs under other modes than its forward."""
+        return id(value) in pinned or type(value) is ClassGuard
+
     for step in function.steps:
         expression, mark = step.test if isinstance(step, Guard) else step.definition, file.table.mark()
-        if expression is not None and unknown.isdisjoint(binding.name for binding in bindings_in(expression)):
+        needs = {binding.name for binding in bindings_in(expression)} if expression else set()
+        is_of_program = needs or (expression and any(map(is_program_state, references(expression))))
+        if expression is not None and is_of_program and unknown.isdisjoint(needs):
             try:
                 steps.append(write_step(file, Guard(expression, str(step)) if isinstance(step, Guard) else step))
                 continue

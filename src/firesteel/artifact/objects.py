@@ -18,6 +18,7 @@ from firesteel.artifact.digests import Unstorable
 from firesteel.core.class_guards import ClassGuard, class_entry, defines, module_of
 from firesteel.core.premises import RECIPE
 from firesteel.torch_private import autograd
+from firesteel.torch_private.registrations import OPERATOR_TYPES
 
 Json = Any
 _UNBOUND = object()
@@ -128,7 +129,7 @@ class ObjectWriter:
 def _recipe(value: Any, may_copy: bool) -> Anatomy | None:
     """How to make again an object that the compiler made, and whose identity means nothing."""
     cls = type(value)
-    if cls is types.FunctionType or module_of(cls).startswith("firesteel."):
+    if issubclass(cls, (types.FunctionType, *OPERATOR_TYPES)) or module_of(cls).startswith("firesteel."):
         if (recipe := getattr(value, "__dict__", {}).get(RECIPE)) is not None:
             return Anatomy("made by call", None, recipe)
     if cls is functools.partial and not value.keywords:

@@ -62,7 +62,7 @@ def write_segment(linked: LinkedSegment, start: Start, made: Circumstances) -> t
         # What the forward saves depends on the Python of the backward that it expects.
         contents["expected"] = expected and expected.python and guarded.write_outside_steps(file, expected.python)
         contents["signature"] = signature(forward) if is_differentiable else ""
-        contents["operators"] = _operators(forward.code, file.table.objects)
+        contents["operators"] = _operators(file, forward.code)
         forward = dataclasses.replace(forward, graph=None, wrapper=dataclasses.replace(forward.wrapper, expected=None))
     contents["linked"] = file.data(dataclasses.replace(linked, function=None, forward=forward))  # type: ignore[arg-type]
     known = {id(value): position for position, value in enumerate(file.table.objects)}
@@ -83,7 +83,7 @@ def read_segment(stored: bytes, start: Start) -> ReadSegment:
     function, read = guarded.read_function(file, contents["function"], start.arguments())
     StepTaker(file, {}).take(contents.get("expected") or ())
     objects = [*map(table.get, range(len(table.objects)))]
-    _require_operators(contents.get("operators", ()))
+    _require_operators(file, contents.get("operators", {}))
     file.check_files()
     with _unobserved():
         linked = file.data(contents["linked"])
@@ -103,7 +103,7 @@ def write_backward(backward: BackwardSpec, code: GraphCode, outer: Sequence[obje
     file = DocumentWriter(outer)
     contents = {"request": file.data(backward.request)}
     contents["python"] = backward.python and guarded.write_function(file, backward.python)
-    contents["operators"] = _operators(code, [*outer, *file.table.objects])
+    contents["operators"] = _operators(file, code)
     contents["rest"] = file.data((dataclasses.replace(backward, python=None), code))
     return file.finish(contents)
 
@@ -120,7 +120,7 @@ def read_backward(stored: bytes, real: RealBackward, outer: Sequence[object]) ->
         python = guarded.read_function(file, contents["python"], [real.context]).function
     for position in range(len(file.table.objects)):
         file.table.get(position)
-    _require_operators(contents["operators"])
+    _require_operators(file, contents["operators"])
     file.check_files()
     with _unobserved():
         backward, code = file.data(contents["rest"])
@@ -134,19 +134,6 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-def _operators(code: object, objects: Sequence[object]) -> list[str]:
-    """Those that the code calls by name. A custom one must be in the table, which checks how it is defined."""
-    if not isinstance(code, GraphCode):
-        raise Unstorable("only the native back end gives code that can be stored")
-    checked = [value for value in objects if issubclass(type(value), registrations.OPERATOR_TYPES)]
-    paths = {registrations.operator_path(each) for value in checked for each in registrations.overloads_of(value)}
-    called = sorted(set(_library_operators(code)))
-    for name in called:
-        if name.partition(".")[0] not in registrations.OWN_NAMESPACES and name not in paths:
-            raise Unstorable(f"it calls the operator {name}, which another process cannot check")
-    return [name for name in called if not name.startswith(("aten.", "higher_order."))]
-
-
 def _library_operators(code: GraphCode) -> Iterator[str]:
     yield from code.library_ops
     for field in dataclasses.fields(code):
@@ -155,9 +142,15 @@ def _library_operators(code: GraphCode) -> Iterator[str]:
             yield from _library_operators(part) if isinstance(part, GraphCode) else ()
 
 
-def _require_operators(paths: Iterable[str]) -> None:
-    for path in paths:
-        try:
-            operator.attrgetter(path)(torch.ops)
-        except AttributeError:
-            raise Mismatch(f"the operator {path} is not defined") from None
+def _operators(file: DocumentWriter, code: object) -> dict[str, int]:
+    """Those that the code calls by name and PyTorch does not define. The table checks or makes each."""
+    if not isinstance(code, GraphCode):
+        raise Unstorable("only the native back end gives code that can be stored")
+    names = {name for name in _library_operators(code) if not name.startswith(("aten.", "higher_order."))}
+    return {name: file.table.needed(operator.attrgetter(name)(torch.ops)) for name in sorted(names)}
+
+
+def _require_operators(file: DocumentReader, stored: dict[str, int]) -> None:
+    for name, position in stored.items():
+        if registrations.operator_path(file.table.get(position)) != name:
+            raise Mismatch(f"the operator {name} has been defined anew")

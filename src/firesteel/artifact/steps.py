@@ -46,7 +46,7 @@ def write_step(file: DocumentWriter, step: Binding | Guard) -> Json:
         if premise.address is not None:
             file.addresses.append(premise.address)
         return [kind, write_expression(file, premise.test), premise.address, step.subject, step.expected, None, None]
-    for operand in _references(step.test):
+    for operand in references(step.test):
         if type(operand) is ClassGuard:
             file.table.expect(operand)
     offer = None
@@ -63,9 +63,9 @@ def binds(stored: Json, guard: Guard, new: range) -> bool:
     return bool(new) and (not any(bindings_in(guard.test)) or (stored[2] is not None and stored[2][1] in new))
 
 
-def _references(expression: Expression) -> list[object]:
+def references(expression: Expression) -> list[object]:
     if type(expression) is Operation:
-        return [value for operand in expression.operands for value in _references(operand)]
+        return [value for operand in expression.operands for value in references(operand)]
     return [expression.value] if type(expression) is Reference else []
 
 

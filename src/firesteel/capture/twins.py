@@ -219,3 +219,7 @@ EAGER_CONTROL_FLOW = {
     ("torch._higher_order_ops.scan", "ScanOp.__call__"): scan,
     ("torch._higher_order_ops.map", "MapImpl.__call__"): map_rows,
 }
+
+
+def call_method(receiver: Any, name: str, *args: Any) -> Any:
+    return getattr(receiver, name)(*args)

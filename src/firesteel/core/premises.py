@@ -43,6 +43,10 @@ def import_error(name: str, package: str | None, names: tuple[str, ...], level: 
 
 def remade_by(function: Callable[..., Made], *arguments: object) -> Made:
     """The result of a call, for a segment to hold. A process that loads the segment makes the same call."""
-    made = function(*arguments)
+    return with_recipe(function(*arguments), function, *arguments)
+
+
+def with_recipe(made: Made, function: Callable[..., object], *arguments: object) -> Made:
+    """For an object that `function(*arguments)` is about to return."""
     vars(made)[RECIPE] = function, *arguments
     return made

@@ -8,6 +8,7 @@ from torch._ops import OperatorBase, OpOverload, OpOverloadPacket
 
 OPERATOR_TYPES = (OperatorBase, OpOverloadPacket)
 OWN_NAMESPACES = frozenset({"aten", "prim", "prims", "higher_order", "profiler", "_c10d_functional", "firesteel"})
+GENERATED = "firesteel_functional."  # operators that are defined while tracing
 _NEVER_TRACED = frozenset({"CPU", "CUDA", "CompositeExplicitAutograd", "Meta", "BackendSelect", "ADInplaceOrView"})
 _ABOVE_RECORDING = ("Autograd", "Autocast", "CompositeImplicit", "Func")
 _DEFINITION = ("_abstract_fn", "_setup_context_fn", "_backward_fn", "_vmap_fn", "_autocast_dtype")

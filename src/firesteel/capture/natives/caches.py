@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
-import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +10,7 @@ import torch
 
 from firesteel.capture import computed, values
 from firesteel.capture.breaks import Break, Raised, Retrace, title
+from firesteel.capture.cached_calls import Arguments, CacheEntries, cached_result
 from firesteel.capture.natives.messages import later
 from firesteel.capture.natives.numbers import pure
 from firesteel.capture.natives.stdlib import query
@@ -25,7 +24,6 @@ from firesteel.torch_private.controls import CONSTANT_MARK
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-Arguments = tuple[Args, tuple[tuple[str, Any], ...]]  # by position, and by keyword
 
 _LOGS = object()  # in place of the result of a function that only logs
 
@@ -118,7 +116,7 @@ def _refusal(wrapper: Any, reason: str) -> Break:
 def _look_up(tracer: Tracer, wrapper: Any, given: Arguments, reads: Expression) -> Any:
     """The result of a call, which the guards fetch with the arguments that `reads` computes, or else `_LOGS`."""
     guards, name, present = tracer.guards, title(wrapper.__wrapped__), values.present(given)
-    function, entries = tracer.read_attribute(wrapper, "__wrapped__"), remade_by(_Entries, wrapper)
+    function, entries = tracer.read_attribute(wrapper, "__wrapped__"), remade_by(CacheEntries, wrapper)
     is_constant = type(function) is types.FunctionType and vars(function).get(CONSTANT_MARK)
     is_cached, expected = tracer.real(entries.has, present), MISSING
     if is_cached and not (is_constant or _varies(given)):
@@ -133,7 +131,7 @@ def _look_up(tracer: Tracer, wrapper: Any, given: Arguments, reads: Expression) 
             raise Retrace("native-call", found.reason) from None
         if expected is _LOGS or (tracer.exporting and _varies(given) and expected is not MISSING):
             return expected
-    read = guards.load(call(_result, tracer.heap.expression(wrapper), reads))
+    read = guards.load(call(cached_result, tracer.heap.expression(wrapper), reads))
     try:
         result = tracer.real(wrapper, *present[0], **dict(present[1]))
     except Raised:
@@ -142,15 +140,6 @@ def _look_up(tracer: Tracer, wrapper: Any, given: Arguments, reads: Expression) 
     path = guards.unused_path(f"{name}({'...' if _varies(given) else ', '.join(map(tracer.heap.path, given[0]))})")
     _expect(tracer, expected, path)
     return guards.adopt(result, read, path)
-
-
-def _result(wrapper: Any, given: Arguments) -> object:
-    """Arguments that the function rejects must fail a guard. The next trace then finds where the program raises."""
-    try:
-        return wrapper(*given[0], **dict(given[1])) if given[1] else wrapper(*given[0])
-    except Exception as error:
-        faults.reraise_interruption(error)
-        return MISSING
 
 
 def _expect(tracer: Tracer, value: Any, path: str, depth: int = 4) -> None:
@@ -163,24 +152,6 @@ def _expect(tracer: Tracer, value: Any, path: str, depth: int = 4) -> None:
     elif depth and (cls in (tuple, torch.Size) or (cls in (list, dict) and not tracer.heap.is_old(value))):
         for key, item in value.items() if cls is dict else enumerate(value):
             _expect(tracer, item, f"{path}[{tracer.heap.path(key)}]", depth - 1)
-
-
-class _Entries:
-    """A look into the cache of an `lru_cache`, which only the garbage collector is shown."""
-
-    def __init__(self, wrapper: Any) -> None:
-        parts = gc.get_referents(wrapper)[::-1]  # The cached results come first, and may be of any type.
-        self._cache = next(part for part in parts if type(part) is dict and part is not vars(wrapper))
-        self._separator = next(part for part in parts if type(part) is object)
-        self._typed = wrapper.cache_parameters()["typed"]
-
-    def has(self, given: Arguments) -> bool:
-        args, keywords = given
-        if len(args) == 1 and type(args[0]) in (int, str) and not keywords and not self._typed:
-            return args[0] in self._cache
-        named = (self._separator, *itertools.chain(*keywords)) if keywords else ()
-        kinds = map(type, (*args, *dict(keywords).values())) if self._typed else ()
-        return (*args, *named, *kinds) in self._cache
 
 
 def _try_out(tracer: Tracer, wrapper: Any, function: Any, given: Arguments) -> Any:

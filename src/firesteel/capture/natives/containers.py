@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import computed, values, varying_keys
+from firesteel.capture import computed, twins, values, varying_keys
 from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.natives.table import Args, Kwargs, members, native
 from firesteel.core.class_guards import module_of
@@ -400,7 +400,7 @@ def _proxy_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
     assert made.recipe is not None
     of_new_class = made.recipe.function is not types.MappingProxyType
     mapping = tracer.heap.make(dict(args[0])) if of_new_class else made.recipe.args[0]
-    return Call(_forward, (mapping, name, *args[1:]))
+    return Call(twins.call_method, (mapping, name, *args[1:]))
 
 
 def _through_old_proxy(tracer: Tracer, function: Any, args: Args) -> Any:
@@ -409,7 +409,7 @@ def _through_old_proxy(tracer: Tracer, function: Any, args: Args) -> Any:
     is_of_class = tracer.class_writes and type(_behind(args[0])) is dict and "__module__" in args[0]
     if is_of_class and (name not in _BY_KEY or tracer.concrete(args[1]) in tracer.class_writes):
         raise Break("native-call", "the dict of a class is read after this call has changed a class")
-    return Call(_forward, (tracer.observe(_behind, args[0], path=tracer.heap.path(args[0])), name, *args[1:]))
+    return Call(twins.call_method, (tracer.observe(_behind, args[0], path=tracer.heap.path(args[0])), name, *args[1:]))
 
 
 def _behind(proxy: Any) -> Any:
@@ -418,7 +418,3 @@ def _behind(proxy: Any) -> Any:
 
 def _proxy_repr(proxy: Any) -> str:
     return f"mappingproxy({proxy.copy()!r})"
-
-
-def _forward(mapping: Any, name: str, *args: Any) -> Any:
-    return getattr(mapping, name)(*args)

@@ -5,6 +5,7 @@ A segment that has one is not stored. An `id` that serves only as a key is the e
 
 from __future__ import annotations
 
+import copy
 import operator
 import types
 from typing import TYPE_CHECKING, Any
@@ -55,6 +56,8 @@ def note_identity(tracer: Tracer, function: Any, value: Any) -> None:
 
 def _becomes_key(frame: Frame) -> bool:
     """Whether the result of the call that a frame is making goes straight into a dict, a set or a test of equality."""
+    if frame.code.co_filename == copy.__file__:  # It keeps ids in locals, but only for the keys of its memo.
+        return True
     instructions, above = frame.program.instructions, 0  # `above` values lie on it
     for name, operands in instructions[frame.pc + 1 :] if instructions[frame.pc][0] == "CALL" else ():
         if name in ("LOAD", "LOAD_CELL", "LOAD_GLOBAL", "CONST"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from firesteel.core.premises import with_recipe
 from firesteel.core.registry import recording
 from firesteel.torch_private.rewriting import Operator, schema
 from firesteel.tracing.recording.dispatch import OperatorDispatcher
@@ -84,4 +85,5 @@ def _with_same_strides(op: Operator) -> Any:
 
     numbers = [f"float {argument.name}" for argument in schema(op).arguments[1:] if not argument.kwarg_only]
     signature = f"(Tensor like, {', '.join(numbers)}) -> Tensor"
-    return define_operator(f"{op.overloadpacket.__name__}with_same_strides", signature, draw)
+    defined = define_operator(f"{op.overloadpacket.__name__}with_same_strides", signature, draw)
+    return with_recipe(defined, _with_same_strides, op)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from firesteel.core.forking import fork_safe_lock
+from firesteel.core.premises import with_recipe
 from firesteel.core.trees import mapped
 from firesteel.operators import lookup
 from firesteel.torch_private.rewriting import Operator, schema
@@ -82,7 +83,7 @@ def _define_twin(op: Operator) -> Any:
 
     twin = define_operator(name, f"{declared} -> ({returns})", on_copies)
     ORIGINALS[twin] = op
-    return twin
+    return with_recipe(twin, functional_twin, op)
 
 
 @functools.cache
@@ -94,7 +95,8 @@ def in_grad_mode(op: Operator) -> Any:
             return op(*mapped(lambda a: a.detach() if isinstance(a, torch.Tensor) else a, args))
 
     op_schema = str(schema(op))
-    return define_operator(str(op).replace(".", "_"), op_schema[op_schema.index("(") :], run)
+    defined = define_operator(str(op).replace(".", "_"), op_schema[op_schema.index("(") :], run)
+    return with_recipe(defined, in_grad_mode, op)
 
 
 def define_operator(name: str, signature: str, kernel: Callable[..., Any]) -> Any:
