@@ -1,12 +1,30 @@
 """Gives a routine its operands and results in the layouts that it asked for."""
 
+from torch import fx
+
 from firesteel.core.layout import dense_strides, same_strides, stride_order
 from firesteel.core.loop_body.tensors import View
 from firesteel.core.nodes import is_frozen
 from firesteel.loops.calls import RoutineStep
-from firesteel.loops.device import Match, Operand
+from firesteel.loops.device import Device, Match, Operand
 from firesteel.loops.state import GraphState, Item
+from firesteel.operators import lookup
 from firesteel.operators.site import Site
+
+
+def note_relaid_operands(state: GraphState, node: fx.Node) -> None:
+    """Tells `Device.match`, in `meta["strides"]`, of the operands that do not lie as eager's would."""
+    for source in node.all_input_nodes:
+        if isinstance(view := state.values.get(source), View) and view.buffer.relaid:
+            source.meta["strides"] = view.strides
+
+
+def order_for_readers(node: fx.Node, device: Device) -> tuple[int, ...] | None:
+    """The layout to make a tensor in, if it is only the image of convolutions. They would copy it otherwise."""
+    if not node.users or not all(lookup(user.target).routine == "convolution" for user in node.users):
+        return None
+    match = device.match(next(iter(node.users)))
+    return match.operands[0].order if match and match.operands[0].node is node else None
 
 
 def prepare_operand(state: GraphState, site: Site, operand: Operand) -> View:

@@ -19,7 +19,13 @@ from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, funct
 from firesteel.loops.device import Device, DeviceFinder, Match
 from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
-from firesteel.loops.routines import allocate_results, hand_over, prepare_operand
+from firesteel.loops.routines import (
+    allocate_results,
+    hand_over,
+    note_relaid_operands,
+    order_for_readers,
+    prepare_operand,
+)
 from firesteel.loops.schedule import Schedule
 from firesteel.loops.state import GraphState, fill, leaves
 from firesteel.loops.symbols import SymbolScope, Undefined
@@ -233,6 +239,8 @@ class Translation(GraphState):
             return False
         try:
             site = self._site(node, tensors, operands)
+            site.order = order_for_readers(node, device)
+            note_relaid_operands(self, node)
             match = None if self._fused_random and _draws_in_loops(node) else device.match(node)
             results = self._match(site, match) if match else self._lower(node, site, device)
         except (CannotLower, Undefined):

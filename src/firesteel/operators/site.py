@@ -43,6 +43,7 @@ class Site:
         self.results = results
         self.pinned = pinned
         self.seed = seed
+        self.order: Sequence[int] | None = None  # of the dimensions, if the only result's readers all want one
         self.loops: list[Loop] = []
         self._names = names
         self._operands = operands
@@ -60,18 +61,17 @@ class Site:
         return Buffer(next(self._names), dtype, self.device, tuple(sizes), tuple(strides)).whole
 
     def output(self, which: int = 0) -> View:
-        """Room for a result, in eager's layout unless a device has put an operand in one that suits it better."""
+        """Room for a result, in eager's layout unless a device wants another, or has put an operand in another."""
         eager = self.results[which]
         dtype, sizes, strides = eager.dtype, eager.sizes, eager.strides
         if self.pinned:
             return self.allocate(dtype, sizes, strides)
-        for operand in self._operands:
-            if operand.buffer.relaid and len(operand.sizes) == len(sizes) and 0 not in operand.strides:
-                if all((own == 1) <= (size == 1) for own, size in zip(operand.sizes, sizes)):
-                    result = self.allocate(dtype, sizes, dense_strides(sizes, stride_order(operand.strides)))
-                    result.buffer.relaid = not same_strides(sizes, result.strides, strides)
-                    return result
-        return self.allocate(dtype, sizes, dense_strides(sizes, stride_order(strides)))
+        orders = [stride_order(operand.strides) for operand in self._operands if _leads(operand, sizes)]
+        if not (order := self.order or next(iter(orders), None)):
+            return self.allocate(dtype, sizes, dense_strides(sizes, stride_order(strides)))
+        result = self.allocate(dtype, sizes, dense_strides(sizes, order))
+        result.buffer.relaid = not same_strides(sizes, result.strides, strides)
+        return result
 
     def loop(
         self,
@@ -157,6 +157,13 @@ class Site:
         self.loop(into.sizes, into.buffer, looped, reduced=[dim])
         into.buffer.simple = 0 not in into.sizes and is_dense(into.sizes, into.strides)
         return into
+
+
+def _leads(operand: View, sizes: Sequence[Size]) -> bool:
+    """Whether a result of these sizes is to follow the operand's layout."""
+    if not operand.buffer.relaid or len(operand.sizes) != len(sizes) or 0 in operand.strides:
+        return False
+    return all((own == 1) <= (size == 1) for own, size in zip(operand.sizes, sizes))
 
 
 def wrap(dim: int, rank: int) -> int:

@@ -70,6 +70,17 @@ def test_padding_with_zeros_takes_no_kernel():
     assert counts[0] == 1 < counts[1]
 
 
+def test_no_copy_stands_between_a_convolution_and_its_neighbours():
+    def network(parts, weight, linear):
+        return F.conv2d(torch.cat(parts, 1), weight).flatten(2).transpose(1, 2).relu()[0] @ linear
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, n, 9, 8) for n in (3, 4)], torch.randn(32, 7, 3, 3) / 8, torch.randn(32, 16) / 6
+    compiled = firesteel.compile(network, fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), network(*inputs), atol=1e-5, rtol=1e-5)
+    assert kernels_of(compiled) == 4  # one for each part, the convolution with its store, and the GEMM
+
+
 def test_saved_activations_stay_channels_last():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 24, 3), nn.BatchNorm2d(24), nn.SiLU(), nn.Conv2d(24, 16, 3), nn.Flatten())

@@ -30,7 +30,7 @@ def is_plain(node: fx.Node) -> bool:
 def unit_dimension(node: fx.Node, preferred: int, other: int) -> int:
     """Which of two dimensions to read the tensor along, so that it is copied only if neither has unit stride."""
     value = node.meta["val"]
-    if is_one(value.stride(other)) and not is_one(value.shape[other]):
+    if is_one(node.meta.get("strides", value.stride())[other]) and not is_one(value.shape[other]):
         return other
     return preferred
 

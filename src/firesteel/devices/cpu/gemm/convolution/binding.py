@@ -53,7 +53,9 @@ def _packer(shape: LayerShape, tiling: Tiling) -> EntryPoint:
 def _convolution(routine: Routine, tiling: Tiling) -> Convolution:
     image, weight, *bias, result = _starts(routine)
     geometry = _geometry(LayerShape(*routine.options), routine.operands[0], routine.results[0])
-    return Convolution(geometry, image, weight, result, *bias)._replace(store=fused.store_of(routine, tiling.target))
+    return Convolution(
+        geometry, image, weight, result, bias[0] if bias else Start(), fused.store_of(routine, tiling.target)
+    )
 
 
 def _direct(routine: Routine, tiling: Tiling) -> direct.Direct:

@@ -182,7 +182,8 @@ class _WinogradSummation(_Summation):
     def _evaluate(self, start: IRValue, patches: IRValue, square: IRValue | None) -> None:
         """The image at a tap of the first axis, in columns one vector wide, or else the gradient, in panels."""
         first, total, packed, width, plane = self.filter, self.filters, self.grads, self.tiling.columns, self.planes[1]
-        along, side, pitch = transforms.of_outputs, OUTPUTS, self.geometry.result_pitch
+        along: transforms.Line = transforms.of_outputs
+        side, pitch = OUTPUTS, self.geometry.result_pitch
         if square is not None:
             first, total, width, plane = self.channel, self.channels, self.tiling.lanes, self.planes[0]
             along, side, pitch = transforms.of_image, PATCH, self.geometry.image_pitch
