@@ -29,6 +29,7 @@ from firesteel.core.graphs import Backend, CompiledGraph
 from firesteel.core.signals import signals_kept_from_pytorch
 from firesteel.core.starts import Past, Start
 from firesteel.core.wrappers import BackwardSpec, RealBackward
+from firesteel.loops.growth import mark_growth
 from firesteel.loops.schedule import Schedule
 from firesteel.runtime.custom_operators import custom_calls
 from firesteel.runtime.eager import run_in_pytorch
@@ -70,6 +71,8 @@ class Pipeline:
             graph, split = partition(trace.joint, options.optimise)
             if options.freeze and options.optimise and split is None:
                 graph = passes.freeze(graph, weight_positions(trace))
+            if options.grow_in_place and split is None:
+                mark_growth(graph.graph)
             plan = schedule(graph, backend)
             code = generate(plan, backend)
             linked = link(trace, graph, split, code)

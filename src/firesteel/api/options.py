@@ -10,7 +10,8 @@ from firesteel.api import backends
 from firesteel.core.graphs import Backend
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS = ("recompile_limit", "check_bounds", "fused_random", "freeze")
+_SWITCHES = ("check_bounds", "fused_random", "freeze", "grow_in_place")
+OPTIONS = ("recompile_limit", *_SWITCHES)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Options:
     fused_random: bool = False  # The default also serves pickles that lack the field.
     name: str | None = None
     freeze: bool = False
+    grow_in_place: bool = False
 
     @classmethod
     def checked(
@@ -50,7 +52,7 @@ class Options:
         limit = (options or {}).get("recompile_limit", 8) if recompile_limit is None else recompile_limit
         if type(limit) is not int or limit < 1:
             raise ValueError(f"recompile_limit is {limit!r}: use an int of at least 1")
-        switches = {name: bool((options or {}).get(name)) for name in ("check_bounds", "fused_random", "freeze")}
+        switches = {name: bool((options or {}).get(name)) for name in _SWITCHES}
         checked = cls(bool(fullgraph), dynamic, "native", mode or "default", limit, name=name, **switches)
         return checked.with_backend(backend)
 

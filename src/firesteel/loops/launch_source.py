@@ -8,6 +8,7 @@ from firesteel.loops.memory import MemoryPlan, Stage, tensors_of
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
 
 _SCRATCH = "scratch"
+_SMALLEST_VARYING_POOLED = 1 << 20  # The pool reuses memory only at the same size, which a growing cache never has.
 
 
 def write_source(schedule: Schedule, plan: MemoryPlan, hosts: Container[str]) -> tuple[str, list[Run]]:
@@ -69,7 +70,10 @@ def _on_host(storage: Storage) -> str:
     layout = f"{storage.sizes}, {storage.strides}, torch.{storage.dtype}"
     if isinstance(storage.nbytes, int) and storage.nbytes < SMALLEST_KEPT:
         return f"empty({layout})"
-    return f"{'pooled' if storage.escapes else 'private'}({layout}, {storage.nbytes})"
+    kept = f"{'pooled' if storage.escapes else 'private'}({layout}, {storage.nbytes})"
+    if isinstance(storage.nbytes, int) or not storage.escapes:
+        return kept
+    return f"empty({layout}) if {storage.nbytes} < {_SMALLEST_VARYING_POOLED} else {kept}"
 
 
 def _native_run(steps: Sequence[NativeStep], plan: MemoryPlan) -> tuple[Run, list[str]]:

@@ -19,9 +19,9 @@ def finish(state: GraphState, output: fx.Node, writes: Sequence[fx.Node], privat
     results = list(output.args[0]) if isinstance(output.args[0], list | tuple) else [output.args[0]]
     repeats = Counter(node for node in results if isinstance(node, fx.Node))
     views = {
-        node: state.as_in_eager(state.values[node], node.meta["val"])
+        node: view if view.buffer in state.grown else state.as_in_eager(view, node.meta["val"])
         for node in repeats
-        if isinstance(state.values.get(node), View)
+        if isinstance(view := state.values.get(node), View)
     }
     uses = Counter(view.buffer for view in views.values())
     lines = []

@@ -92,10 +92,11 @@ def _schedule(translation: Translation, items: Sequence[Item], inputs: Sequence[
             steps.append(_native_step(each, buffers))
         used.update(dict.fromkeys(buffers))
     sizes = {buffer.name: buffer.likely_bytes for buffer in used}
+    own = [buffer for buffer in used if not buffer.external and buffer not in translation.grown]
     return Schedule(
         inputs=tuple(inputs),
         input_bytes=tuple(sizes.get(name, 0) for name in inputs),
-        storages=tuple(_storage(buffer, buffer in translation.escaping) for buffer in used if not buffer.external),
+        storages=tuple(_storage(buffer, buffer in translation.escaping) for buffer in own),
         steps=tuple(steps),
         constants=tuple(translation.constants),
         bound=tuple(translation.bound),

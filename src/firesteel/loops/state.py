@@ -64,6 +64,7 @@ class GraphState:
         self.aliased: set[Buffer] = set()  # operands of views that PyTorch makes
         self.shared: set[Buffer] = set()  # the results of those, and inputs
         self.viewed: set[Buffer] = set()  # buffers that lines of Python reinterpret, relying on their strides
+        self.grown: set[Buffer] = set()  # buffers that `growth` allocates, and that are returned with gaps
         self.escaping: set[Buffer] = set()  # buffers that may be returned to the user
 
     def view_text(self, view: View) -> str:

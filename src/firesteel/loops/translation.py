@@ -17,6 +17,7 @@ from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
 from firesteel.core.nodes import argument, is_control_flow, is_frozen, is_reordering, item_index, node_argument
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, function_text
 from firesteel.loops.device import Device, DeviceFinder, Match
+from firesteel.loops.growth import GROWS, grow
 from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
 from firesteel.loops.routines import (
@@ -150,6 +151,8 @@ class Translation(GraphState):
             value = self.values[node] = self.values[node_argument(node)][item_index(node)]
             if isinstance(value, str):
                 self.values[node], self.variables[node] = self.number(value, node.meta["val"]), value
+        elif node.meta.get(GROWS) and grow(self, node, self._prologue.lines):
+            return
         elif node in self._patches:
             self._patch(node, self._patches[node])
         elif is_reordering(node):

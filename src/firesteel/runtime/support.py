@@ -12,6 +12,7 @@ import torch
 from firesteel.core import events
 from firesteel.core.ir import ASSERTION, ERRORS
 from firesteel.runtime.arena import ARENA
+from firesteel.runtime.growth import grown
 from firesteel.runtime.journal import Journal
 from firesteel.runtime.pool import POOL
 from firesteel.torch_private.global_state import is_profiling
@@ -98,7 +99,7 @@ class _Operators(dict[str, Callable[..., Any]]):
 
 
 def namespace(messages: Sequence[str]) -> dict[str, Any]:
-    helpers = (readable, conform, pass_on, with_sizes, Fraction, Journal)
+    helpers = (readable, conform, grown, pass_on, with_sizes, Fraction, Journal)
     control_flow = (run_cond, run_scan, run_while_loop, run_while_loop_backward)
     return {
         **{helper.__name__: helper for helper in (*helpers, *control_flow)},

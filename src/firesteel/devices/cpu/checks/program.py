@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from firesteel.core.expressions import INFIX, Binding, Expression, Literal, Operation, Reference
+from firesteel.core.emitter import Emitter
+from firesteel.core.expressions import INFIX, Binding, Expression, Literal, Operation, Reference, to_python
 from firesteel.core.guards import Guard
 from firesteel.devices.cpu.checks import machine
 from firesteel.devices.cpu.checks.machine import Op
@@ -36,7 +37,9 @@ class CheckProgram:
         self.variables = {name: 8 * position + 1 for position, name in enumerate(parameters)}
         self._parameters = self._registers = len(parameters)
         self._words: list[int | _JumpTarget] = [0] * machine.HEADER_WORDS
-        self._kept: list[object] = []
+        self._memos: dict[tuple[str, ...], ctypes.Array[ctypes.c_int64]] = {}
+        self._names = Emitter()
+        self._kept: list[object] = [self._memos]
         self._widest = 0
         self._reject = _JumpTarget()
         tests: list[Expression] = []
@@ -50,13 +53,16 @@ class CheckProgram:
         self._require(tests)
 
     def _require(self, conditions: Sequence[Expression]) -> None:
-        """Conditions on one tensor's metadata are skipped while that stays as it was when they last held."""
+        """Conditions on one tensor's metadata are skipped while that stays as it was when they last held.
+
+        Tensors with the same conditions share a memo, so of a cache that has just grown only the first is tested.
+        """
         for name, group in itertools.groupby(conditions, _described_tensor):
             members, done, unknown = list(group), _JumpTarget(), _JumpTarget()
             memoised = name is not None and any(_mentions(member, "stride") for member in members)
             if memoised:
-                memo = (ctypes.c_int64 * machine.MEMO_WORDS)()
-                self._kept.append(memo)
+                form = tuple(to_python(member, self._names, {str(name): "_"}) for member in members)
+                memo = self._memos.setdefault(form, (ctypes.c_int64 * machine.MEMO_WORDS)())
                 classes = map(self._constant, (torch.Tensor, torch.nn.Parameter))
                 operands = [self.variables[str(name)], ctypes.addressof(memo), *classes]
                 self._emit(Op.SAME_TENSOR, operands, done, unknown)

@@ -14,6 +14,8 @@ from firesteel.devices.cpu.gemm.fused import LoadEmitter
 from firesteel.devices.cpu.gemm.packing import Matrix, load_floats
 from firesteel.devices.cpu.values import F16, F32, I8, I16, I32, Index, IRValue
 
+_PREFETCH_BYTES = 512
+
 
 class WeightReader:
     """Reads `step` consecutive values at a time. They come in `order`, and divided by 2 to the `exponent`."""
@@ -39,7 +41,7 @@ class WeightReader:
         """`depth` is a multiple of `step`. Values from `count` on are zeros."""
         if self.load:
             return [self.load.floats(self.batch, line, depth, self.lanes, count, aligned=True)]
-        return [load_floats(self._address(line, depth), self.dtype, self.lanes, count)]
+        return [load_floats(self._address_to_read(line, depth), self.dtype, self.lanes, count)]
 
     def across_lines(self, line: IRValue, depth: IRValue, count: IRValue | None, ahead: int) -> IRValue:
         """One vector, in order. It also asks for the one that is `ahead` further in depth."""
@@ -53,6 +55,12 @@ class WeightReader:
         self, first: IRValue, lines: IRValue, depth: IRValue, sums: IRValue, stride: Index, rows: Index
     ) -> None:
         """Called at the end, for a reader that took NaNs for numbers."""
+
+    def _address_to_read(self, line: IRValue, depth: IRValue) -> IRValue:
+        """The processor's own prefetcher stops at each page."""
+        address = self._address(line, depth)
+        self.builder.prefetch(self.builder.offset(address, I8, _PREFETCH_BYTES))
+        return address
 
     def _address(self, line: IRValue, depth: Index) -> IRValue:
         size = self.dtype.itemsize
@@ -81,7 +89,7 @@ class E4m3Reader(WeightReader):
 
     def along_depth(self, line: IRValue, depth: IRValue, count: IRValue | None) -> list[IRValue]:
         builder, shift = self.builder, 4 if self._direct else 1
-        codes = vectors.load_first(builder, I8[self.step], self._address(line, depth), count)
+        codes = vectors.load_first(builder, I8[self.step], self._address_to_read(line, depth), count)
         self._largest.set(builder.intrinsic("umax", self._largest.get(), codes + codes))
         pairs = codes.view(I16)
         if self.step == 32 and "avx2" in builder.target.features:
