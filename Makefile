@@ -113,7 +113,7 @@ finetune: $(VENV) ## Fine-tune distilgpt2 for 200 steps in each float8 recipe
 CUDA_JOBS ?= $(JOBS)
 CUDA_PROGRAMS ?= 300
 check-cuda: $(VENV) ## Build and interpret the CUDA kernels, with no GPU
-	$(SWEEP) devices.cuda.check_without_gpu --programs $(CUDA_PROGRAMS) --jobs $(CUDA_JOBS)
+	$(SWEEP) devices.cuda.check_without_gpu --programs $(CUDA_PROGRAMS) --jobs $(CUDA_JOBS) $(ARGS)
 
 test-cuda: $(VENV) ## Run the CUDA tests, the lowering tests and the fuzzer on a GPU
 	@if $(PY) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \

@@ -141,37 +141,6 @@ def test_power_of_2_scales_round_down_and_keep_nan():
     assert scales[:2].tolist() == [512, 1024] and scales[2].isnan()
 
 
-@pytest.mark.parametrize("block", [(0, 0), (1, 0)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("sizes", [(5, 7, 9), (16, 32, 16)])
-@pytest.mark.parametrize("cublas_scales_rows", [False, True])
-def test_cuda_products_obey_the_rules_of_cuda(monkeypatch, block, dtype, sizes, cublas_scales_rows):
-    monkeypatch.setattr(products, "_CUBLAS_SCALES_ROWS", cublas_scales_rows)
-    calls = []
-
-    def strict(a, b, scale_a, scale_b, out_dtype, use_fast_accum):
-        assert a.stride() == (a.shape[1], 1) and b.stride() == (1, b.shape[0])
-        assert b.shape[0] % 16 == 0 and b.shape[1] % 16 == 0
-        if scale_a.numel() > 1:
-            assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
-            assert cublas_scales_rows or out_dtype == torch.bfloat16
-        calls.append(a)
-        return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
-
-    monkeypatch.setattr(products, "scaled_mm", strict)
-    a, b = (quantize(torch.randn(sizes[1], rows).t(), Cast(E4M3, block, "none")) for rows in sizes[::2])
-    got = products.cuda_product(a.data, b.data, a.factor, b.factor.t(), dtype, fast_accum=True)
-    torch.testing.assert_close(got, products.product(a, b, dtype))
-    assert calls and got.is_contiguous()
-
-
-def test_mx_products_are_exact_in_bfloat16(monkeypatch):
-    a, b = (quantize(torch.randn(rows, 70), Cast(E4M3, (1, 32), "rceil")) for rows in (3, 5))
-    want = products.product(a, b, torch.bfloat16)
-    monkeypatch.setattr(products, "uses_cuda_kernel", lambda *_: True)
-    torch.testing.assert_close(products.product(a, b, torch.bfloat16), want)
-
-
 def test_block_operator_is_well_formed():
     a, b = (quantize(torch.randn(rows, 70), Cast(E4M3, (1, 32), "rceil")) for rows in (3, 5))
     arguments = (a.data, b.data.t(), a.factor, b.factor.t(), 32, torch.float32)

@@ -5,9 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.float8.casts import WHOLE, Cast, Groups, ScaledMatrix, quantize
+from firesteel.float8.casts import (
+    WHOLE,
+    Cast,
+    Groups,
+    ScaledMatrix,
+    amax_of,
+    quantize,
+    reduce_amax,
+    saturate,
+    scale_for,
+)
 from firesteel.float8.config import CastPlan
 from firesteel.float8.float8_tensor import Float8Tensor, dequantize
+from firesteel.float8.hardware import unit_of
 from firesteel.float8.products import laid_out, product
 from firesteel.float8.stored_scales import StoredScale
 
@@ -25,6 +36,20 @@ def operand_of(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), colum
     return quantize(matrix, cast, row_groups, column_groups)
 
 
+def _scale_to_keep(weight: Tensor, plan: CastPlan, groups: Groups) -> Tensor | None:
+    """A GPU's backward needs the weight cast transposed. Made there from the scale, that takes no memory meanwhile."""
+    cast = plan.weight.first
+    if cast is None or not plan.weight.is_tensorwise or isinstance(weight, Float8Tensor):
+        return None
+    if plan.emulate or unit_of(weight.device) is None:
+        return None
+    return scale_for(reduce_amax(amax_of(weight), groups), cast.dtype, cast.rounding)
+
+
+def _cast_by(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> ScaledMatrix:
+    return ScaledMatrix(saturate(matrix.float() * scale, dtype), scale.reciprocal())
+
+
 class Float8Product(torch.autograd.Function):
     """`x @ weight.T`. For backward it keeps float8 casts, and never a high-precision input that it would cast again."""
 
@@ -40,7 +65,11 @@ class Float8Product(torch.autograd.Function):
     ) -> Tensor:
         tokens, outputs, inputs = split
         left = operand_of(x, plan.input.first, tokens, inputs)
-        right = operand_of(weight, plan.weight.first, outputs, inputs)
+        weight_scale = _scale_to_keep(weight, plan, outputs + inputs)
+        if weight_scale is None:
+            right = operand_of(weight, plan.weight.first, outputs, inputs)
+        else:
+            right = _cast_by(weight, weight_scale, plan.weight.dtype)
         result = product(left, right, x.dtype, plan.fast_output, plan.emulate)
         if not has_grad:
             return result
@@ -51,7 +80,10 @@ class Float8Product(torch.autograd.Function):
             kept = left.transposed() if plan.input.is_shared else operand_of(x.t(), plan.input.second, inputs, tokens)
             kept = laid_out(kept, plan.emulate)
             kept_x, ctx.x_block = (kept.data, kept.factor), kept.block
-        if ctx.needs_input_grad[0]:
+        ctx.recasts_weight = weight_scale is not None
+        if ctx.needs_input_grad[0] and ctx.recasts_weight:
+            kept_weight = weight, weight_scale
+        elif ctx.needs_input_grad[0]:
             # A weight lives through the step anyway, so one that needs a second cast gets it in backward.
             if plan.weight.is_shared:
                 right = laid_out(right.transposed(), plan.emulate).transposed()
@@ -76,7 +108,9 @@ class Float8Product(torch.autograd.Function):
             left = operand_of(grad, uses.first, tokens, outputs)
 
         if weight_data is not None:
-            if plan.weight.is_shared:
+            if ctx.recasts_weight:
+                right = _cast_by(weight_data.t(), weight_factor, plan.weight.dtype)
+            elif plan.weight.is_shared:
                 right = ScaledMatrix(weight_data, weight_factor, ctx.weight_block).transposed()
             else:
                 right = operand_of(weight_data.t(), plan.weight.second, inputs, outputs)

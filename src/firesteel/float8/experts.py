@@ -6,10 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from firesteel.float8.casts import Cast, quantize
+from firesteel.float8.casts import WHOLE, Cast, quantize
 from firesteel.float8.config import CastPlan, Float8LinearConfig
+from firesteel.float8.gpu_products import ALIGNMENT
+from firesteel.float8.hardware import unit_of
 from firesteel.float8.module import autocast_input, recast
 from firesteel.float8.products import LIBRARY, product
+from firesteel.torch_private import float8 as private
 from firesteel.torch_private.float8 import parameters_of
 
 # How many tokens go to each expert depends on data. Inside one operator, that ends no compiled graph.
@@ -23,6 +26,12 @@ def _grouped_mm(a: Tensor, b: Tensor, counts: Tensor, *settings: Any) -> Tensor:
     """For each run of `counts` rows of `a`: `run @ b[expert].T` for a stack `b`, else `run.T @ the same run of b`."""
     cast_a, cast_b = (dtype and Cast(dtype, tuple(block), how) for dtype, block, how in (settings[:3], settings[3:6]))
     out_dtype, emulate = settings[6:]
+    if b.dim() == 3 and not emulate and _suits_grouped_unit(a, b, cast_a, cast_b, out_dtype):
+        rows, stack = quantize(a, cast_a), quantize(b.flatten(0, 1), cast_b)
+        assert rows.factor is not None and stack.factor is not None
+        operands = rows.data.contiguous(), stack.data.contiguous().view(b.shape).mT
+        factors, ends = (rows.factor.view(-1), stack.factor.view(b.shape[:2])), counts.cumsum(0, dtype=torch.int32)
+        return private.scaled_grouped_mm(*operands, *factors, ends, out_dtype=out_dtype)
     sizes = counts.tolist()
     if b.dim() == 3:
         pairs, join = zip(a.split(sizes), b), torch.cat
@@ -35,6 +44,15 @@ def _grouped_mm(a: Tensor, b: Tensor, counts: Tensor, *settings: Any) -> Tensor:
         return product(quantize(left, cast_a), quantize(right, cast_b), out_dtype, emulate=emulate)
 
     return join([multiply(left, right) for left, right in pairs])
+
+
+def _suits_grouped_unit(a: Tensor, b: Tensor, cast_a: Cast | None, cast_b: Cast | None, dtype: torch.dtype) -> bool:
+    """One call then serves all the experts, and nothing waits for the GPU to say how many rows each has."""
+    unit = unit_of(a.device)
+    if unit is None or not unit.has_grouped or dtype != torch.bfloat16 or not a.numel() or not b.numel():
+        return False
+    is_rowwise = all(cast and (cast.dtype, cast.block) == (unit.formats[0], (1, WHOLE)) for cast in (cast_a, cast_b))
+    return is_rowwise and b.shape[1] % ALIGNMENT == b.shape[2] % ALIGNMENT == 0
 
 
 def _grouped_mm_shape(a: Tensor, b: Tensor, counts: Tensor, *settings: Any) -> Tensor:

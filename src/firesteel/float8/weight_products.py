@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from firesteel.float8.casts import WHOLE, Cast, ScaledMatrix, quantize, spread
-from firesteel.float8.products import LIBRARY, is_being_recorded, product, uses_cuda_kernel, widen
+from firesteel.float8.gpu_products import unit_for
+from firesteel.float8.products import LIBRARY, is_being_recorded, product, widen
 
 _FEW_ROWS = 16
 _PIECE = {"cpu": 1 << 18}
@@ -17,7 +18,7 @@ def weight_product(x: Tensor, weight: ScaledMatrix, emulate: bool) -> Tensor:
     """`x @ weight.T` for a matrix `x`, in float32 or wider."""
     data, scale, (rows, columns) = weight.data, weight.factor, weight.block
     assert scale is not None
-    if x.is_cuda and _suits_float8_unit(x, weight) and uses_cuda_kernel(x, data, emulate):
+    if x.is_cuda and _suits_float8_unit(x, weight) and unit_for(data, data, emulate) is not None:
         scaled = weight if rows or columns else ScaledMatrix(data, scale.reshape(()))
         return product(quantize(x, Cast(torch.float8_e4m3fn, (1, columns), "none")), scaled, torch.float32)
     x = x if x.dtype is torch.float64 else x.float()

@@ -38,7 +38,7 @@ def find_patches(
     for final in graph.find_nodes(op="call_function", target=aten.copy_.default):
         destination, version = node_argument(final), node_argument(final, 1)
         tensor = destination.meta["val"]
-        if tensor.dtype not in _DTYPES or tensor.device.type != "cpu" or final.users:
+        if tensor.dtype not in _DTYPES or tensor.device.type not in ("cpu", "cuda") or final.users:
             continue
         found: dict[fx.Node, fx.Node | None] = {}
         while version is not destination and _elements(destination) * tensor.element_size() >= SMALLEST:

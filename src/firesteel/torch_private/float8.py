@@ -13,6 +13,7 @@ assert_async = torch._assert_async
 copy_each = torch._foreach_copy_
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 scaled_mm = torch._scaled_mm
+scaled_grouped_mm = torch._scaled_grouped_mm
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 STATE_METADATA = "_metadata"  # The attribute of a `state_dict` that holds a dict for each module.
 PREPARE_INPUT = "_prepare_input_arg"  # The method of `PrepareModuleInput` that converts one argument.

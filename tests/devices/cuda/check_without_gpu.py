@@ -7,6 +7,7 @@ import argparse
 import collections
 import functools
 import glob
+import itertools
 import os
 import sys
 import tempfile
@@ -22,12 +23,12 @@ from sweeps.isolation import outcomes
 import firesteel
 from benchmarks import cuda_models
 from firesteel import float8
-from firesteel.core.code import LibraryCall
+from firesteel.core.code import GpuTarget, LibraryCall
 from firesteel.devices.cuda.backend import CudaDevice
 from firesteel.loops.device import Match, Operand
 from firesteel.runtime import library
 
-_COSTLY = ("mm", "attention")
+_COSTLY = ("mm", "attention")  # `firesteel::mx_mm` too
 LOWERING_TESTS = "tests/operators/test_lowerings.py"
 
 
@@ -61,14 +62,14 @@ def _vouch(launch, *arguments):
     return launch(*arguments)
 
 
-def dry_run(name, recipe):
+def dry_run(name, recipe, capability=90):
     """Compiles and launches a benchmark model at full size, forward and backward, on memory that nothing touches."""
     model, x, gradient = cuda_models.build(name, "meta")
     model.to_empty(device="cpu")
     x, gradient = (torch.empty_like(tensor, device="cpu") for tensor in (x, gradient))
     if recipe != "bfloat16":
         float8.convert_to_float8_training(model, config=float8.Float8LinearConfig.from_recipe_name(recipe))
-    machine = Simulator(run=False)
+    machine = Simulator(GpuTarget(capability, 132), run=False)
     with (
         machine.installed(),
         mock.patch("firesteel.devices.cpu.device", lambda _: IdleDevice(machine)),
@@ -87,7 +88,8 @@ def build_model(case):
     machine = dry_run(*case)
     binaries = machine.build()
     assert machine.launches and all(binary.code.startswith(b"\x7fELF") for binary in binaries.values())
-    assert machine.products or case[1] in ("bfloat16", "mxfp8"), "no product reached the float8 unit"
+    without_unit = {90: ["mxfp8"], 89: ["mxfp8", "blockwise"], 100: ["mxfp8", "blockwise"]}.get(case[2], [case[1]])
+    assert machine.products or case[1] in ("bfloat16", *without_unit), "no product reached the float8 unit"
     return {"cubins": len(binaries), "float8 products": len(machine.products)}
 
 
@@ -130,10 +132,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--programs", type=int, default=300)
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--capabilities", type=int, nargs="+", default=[90], help="the GPUs to build the models for")
     arguments = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="", FIRESTEEL_CUDA_TESTS="all")
     suites = [*sorted(glob.glob("tests/devices/cuda/test_*.py")), f"-p devices.cuda.as_cuda {LOWERING_TESTS}"]
-    models = [(name, recipe) for recipe in ("bfloat16", *cuda_models.RECIPES) for name in ("linears", "llama")]
+    models = itertools.product(("linears", "llama"), ("bfloat16", *cuda_models.RECIPES), arguments.capabilities)
     stages = [
         *([(run_tests, suite)] for suite in suites),  # Each in a process of its own.
         [(build_model, model) for model in models],

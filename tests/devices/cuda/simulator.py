@@ -14,13 +14,13 @@ import numpy as np
 import torch
 import triton.language as tl
 from devices.cuda import rules
+from devices.cuda.rules import as_gpu
 from triton.runtime import interpreter
 
 from firesteel.core import ir
 from firesteel.core.code import GpuTarget
 from firesteel.devices.cuda import building, casts
 from firesteel.devices.cuda.backend import CudaDevice
-from firesteel.float8 import products as float8_products
 from firesteel.torch_private import float8 as private_float8
 
 H100 = GpuTarget(90, 132)
@@ -157,15 +157,13 @@ class Simulator:
             _interpret(scope[source.name], source, programs, arguments)
 
     def scaled_mm(self, a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
-        broken = rules.broken_rules(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
+        gpu = f"sm_{self.target.capability}", "13.0"
+        broken = rules.broken_rules(gpu, a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
         assert not broken, f"CUDA would refuse a product of {list(a.shape)} and {list(b.shape)}: {broken}"
         self.products.append((a.shape[0], *b.shape))
         if not self.run:
             return torch.empty(a.shape[0], b.shape[1], dtype=out_dtype)
-        if scale_a.dim() == 2 and scale_a.shape[1] > 1:
-            scale_b = scale_b.repeat_interleave(b.shape[1] // scale_b.shape[1], 1)
-            scale_a, scale_b = scale_a.repeat_interleave(rules.BLOCK, 1), scale_b.repeat_interleave(rules.BLOCK, 0)
-        result = torch.mm(a.float() * scale_a, b.float() * scale_b)
+        result = rules.multiplied(a, b, scale_a, scale_b)
         return (result if bias is None else result + bias).to(out_dtype)
 
     @contextlib.contextmanager
@@ -174,6 +172,6 @@ class Simulator:
         with (
             mock.patch("firesteel.devices.cpu.device", lambda _: CudaDevice(self)),
             mock.patch.object(private_float8, "scaled_mm", self.scaled_mm),
-            mock.patch.object(float8_products, "uses_cuda_kernel", lambda a, b, emulate: torch.compiler.is_compiling()),
+            as_gpu(f"sm_{self.target.capability}", "13.0", only_compiled=True),
         ):
             yield self

@@ -106,6 +106,7 @@ def operands(rows=32, depth=64, columns=48):
     return {"a": a, "b": b, "scale_a": torch.ones(()), "scale_b": torch.ones(()), "out_dtype": torch.bfloat16}
 
 
+HOPPER = "sm_90", "13.0"
 REFUSED = {
     "row-major": lambda call: {"a": call["a"].t().contiguous().t()},
     "column-major": lambda call: {"b": call["b"].contiguous()},
@@ -121,9 +122,9 @@ REFUSED = {
 @pytest.mark.parametrize("rule", REFUSED)
 def test_the_rules_catch_what_cuda_refuses(rule):
     call = operands()
-    assert broken_rules(**call) == []
+    assert broken_rules(HOPPER, **call) == []
     call |= REFUSED[rule](call)
-    assert any(rule in broken for broken in broken_rules(**call))
+    assert any(rule in broken for broken in broken_rules(HOPPER, **call))
     if DEVICE == "cuda":
         with pytest.raises((RuntimeError, ValueError)):
             moved = {name: value.cuda() if torch.is_tensor(value) else value for name, value in call.items()}

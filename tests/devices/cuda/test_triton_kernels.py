@@ -220,7 +220,11 @@ def test_a_failed_check_stops_the_kernel_only_inside_the_loop():
         run_kernel(writer, simulator())
 
 
-def test_the_best_tiling_is_remembered_on_disk():
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_the_best_tiling_is_remembered(monkeypatch, on_disk):
+    monkeypatch.setattr(tuning, "_winners", {})
+    if not on_disk:
+        monkeypatch.setattr(tuning.cache, "get", lambda key: None)
     x = torch.empty(1024, 1024)
     writer = Writer(x.shape)
     writer.store(torch.empty_like(x), writer.load(x.t()))
@@ -228,6 +232,8 @@ def test_the_best_tiling_is_remembered_on_disk():
     default, better, *_ = tiler.candidates()
     assert tuning.best_known(tiler, "one") == default
     tuning.record_best(tiler, "one", {default: 1.0, better: 0.5})
+    if on_disk:
+        tuning._winners.clear()
     assert (tuning.best_known(tiler, "one"), tuning.best_known(tiler, "another")) == (better, default)
 
 

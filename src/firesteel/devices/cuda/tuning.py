@@ -1,4 +1,4 @@
-"""Times a kernel's candidate tilings, and remembers the best on disk for each model of GPU."""
+"""Times a kernel's candidate tilings, and remembers the best, on disk too, for each model of GPU."""
 
 import json
 import statistics
@@ -13,10 +13,15 @@ _FEWEST_ITERATIONS = 1 << 20  # Below this, the launch costs more than the kerne
 _ROUNDS = 7
 _CACHE_BYTES = 128 << 20
 _NOISE = 0.98
+_winners: dict[str, bytes] = {}  # by their keys, in case the disk cache is off or full
 
 
 def _key(tiler: Tiler, gpu: str) -> str:
     return cache.key("tiling 1", gpu, tiler.kernel.text, repr(tiler.size_class))
+
+
+def _winner(tiler: Tiler, gpu: str) -> bytes | None:
+    return _winners.get(key := _key(tiler, gpu)) or cache.get(key)
 
 
 def _is_tunable(tiler: Tiler) -> bool:
@@ -27,11 +32,11 @@ def _is_tunable(tiler: Tiler) -> bool:
 
 
 def is_due(tiler: Tiler, gpu: str) -> bool:
-    return _is_tunable(tiler) and cache.get(_key(tiler, gpu)) is None and not torch.cuda.is_current_stream_capturing()
+    return _is_tunable(tiler) and _winner(tiler, gpu) is None and not torch.cuda.is_current_stream_capturing()
 
 
 def best_known(tiler: Tiler, gpu: str) -> GpuTiling:
-    stored = cache.get(_key(tiler, gpu)) if _is_tunable(tiler) else None
+    stored = _winner(tiler, gpu) if _is_tunable(tiler) else None
     return tiler.default() if stored is None else tiler.with_tile(*json.loads(stored))
 
 
@@ -60,4 +65,5 @@ def record_best(tiler: Tiler, gpu: str, times: Mapping[GpuTiling, float]) -> Non
         best = default
     table = "".join(f"\n  {1000 * time:8.1f} us  {tiling}" for tiling, time in times.items())
     logs.topic("tuning").debug("%s%s", tiler.kernel.text, table)
-    cache.put(_key(tiler, gpu), json.dumps([best.blocks, best.warps]).encode())
+    _winners[key := _key(tiler, gpu)] = json.dumps([best.blocks, best.warps]).encode()
+    cache.put(key, _winners[key])
