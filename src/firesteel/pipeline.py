@@ -73,6 +73,7 @@ class Pipeline:
                 graph = passes.freeze(graph, weight_positions(trace))
             if options.grow_in_place and split is None:
                 mark_growth(graph.graph)
+            graph.meta["borrows_inputs"] = True  # Only a backward can free its own.
             plan = schedule(graph, backend)
             code = generate(plan, backend)
             linked = link(trace, graph, split, code)

@@ -13,6 +13,7 @@ import firesteel
 from firesteel.float8 import convert_to_float8_inference
 from firesteel.float8.float8_utils import compute_error
 from firesteel.float8.weights import Float8Weight
+from firesteel.runtime.dispatch import live_dispatchers
 
 E4M3 = torch.float8_e4m3fn
 SMALL = dict(vocab_size=96, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, bos_token_id=0, eos_token_id=1)
@@ -170,3 +171,18 @@ def test_a_head_keeps_a_second_byte_where_its_inputs_are_large():
     for state, result in ((own, want), (public, rounded), (plain.state_dict(), want)):
         other.load_state_dict(state)
         torch.testing.assert_close(other[2](x), result, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("grow_in_place", [False, True])
+def test_a_decoding_step_is_one_native_call_with_no_wide_weight(grow_in_place):
+    sizes = dict(SMALL, hidden_size=128, intermediate_size=4096, num_hidden_layers=2, num_key_value_heads=1)
+    model = convert_to_float8_inference(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval())
+    prompt, options = torch.randint(2, 96, (1, 3)), dict(min_new_tokens=6, max_new_tokens=6, do_sample=False)
+    want = model.generate(prompt, **options)
+    firesteel.reset()
+    model.forward = firesteel.compile(model.forward, fullgraph=True, options={"grow_in_place": grow_in_place})
+    assert torch.equal(model.generate(prompt, **options), want)
+    assert not firesteel.stats(model.forward).library_ops
+    (dispatcher,) = (each for each in live_dispatchers() if each.segments)
+    source = dispatcher.segments[-1].graphs[0][2].run.source
+    assert source.count("runs[") == 1 and "private(" not in source and ("grown(" in source) == grow_in_place

@@ -50,7 +50,7 @@ class Schedule(NamedTuple):
     """
 
     inputs: tuple[str, ...]
-    input_bytes: tuple[int, ...]  # likely sizes; 0 for a number
+    input_bytes: tuple[int, ...]  # the likely bytes that dropping each would free
     storages: tuple[Storage, ...]
     steps: tuple[NativeStep | PythonStep, ...]
     constants: tuple[object, ...]

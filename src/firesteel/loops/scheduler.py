@@ -47,6 +47,7 @@ def schedule_graph(
     """`module` is in the functional form of `graphs`. `outer` is given for a subgraph of `cond` or `while_loop`."""
     schedule_subgraph = functools.partial(schedule_graph, fused_random=fused_random)
     translation = Translation(module, find_device, schedule_subgraph, outer, fused_random)
+    translation.borrows_inputs = module.meta.get("borrows_inputs", False)
     if not translation.once:
         return _schedule(translation, translation.items, (*translation.inputs, *translation.symbols.borrowed))
     once, each_call = (
@@ -95,7 +96,7 @@ def _schedule(translation: Translation, items: Sequence[Item], inputs: Sequence[
     own = [buffer for buffer in used if not buffer.external and buffer not in translation.grown]
     return Schedule(
         inputs=tuple(inputs),
-        input_bytes=tuple(sizes.get(name, 0) for name in inputs),
+        input_bytes=tuple(0 if translation.borrows_inputs else sizes.get(name, 0) for name in inputs),
         storages=tuple(_storage(buffer, buffer in translation.escaping) for buffer in own),
         steps=tuple(steps),
         constants=tuple(translation.constants),

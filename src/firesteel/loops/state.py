@@ -47,6 +47,7 @@ class GraphState:
         self.values: dict[fx.Node, Any] = {}
         self.variables: dict[fx.Node, str] = {}  # of the nodes that are not tensors
         self.has_statements = False
+        self.borrows_inputs = False  # whether the caller holds them throughout
 
         self.inputs: list[str] = []
         self.items: list[Item] = []

@@ -35,7 +35,6 @@ _FIELDS = {
     types.FunctionType: ("__code__", "__closure__", "__globals__", "__defaults__", "__kwdefaults__"),
     types.CellType: ("cell_contents",),
 }
-_dict_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("_PyObject_GetDictPtr", ctypes.pythonapi))
 _word_at = ctypes.c_int64.from_address
 
 
@@ -47,6 +46,14 @@ def is_constant(value: object) -> bool:
     if type(value) is tuple or type(value) is torch.Size:
         return all(map(is_constant, value))
     return id(type(value)) in _SCALARS
+
+
+@functools.cache
+def _dict_finder() -> Callable[[int], int | None]:
+    """From an object's address to where it points to its `__dict__`. A later Python may not say."""
+    if not hasattr(ctypes.pythonapi, "_PyObject_GetDictPtr"):
+        return lambda address: None
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("_PyObject_GetDictPtr", ctypes.pythonapi))
 
 
 def _tags_work() -> bool:
@@ -168,7 +175,7 @@ class Watch:
         name = entry.__name__
         is_slot = type(entry) is types.MemberDescriptorType and entry.__objclass__.__flags__ & _HEAP_TYPE
         if name == "__dict__":
-            places = [*filter(None, [_dict_slot(id(value))])]
+            places = [*filter(None, [_dict_finder()(id(value))])]
         elif is_slot or name in _FIELDS.get(entry.__objclass__, ()):
             places = [*range(id(value) + _LENGTH, id(value) + entry.__objclass__.__basicsize__, _WORD)]
         else:

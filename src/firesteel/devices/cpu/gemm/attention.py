@@ -39,8 +39,9 @@ def match(node: fx.Node, target: Target) -> Match | None:
     dtypes = {tensor.meta["val"].dtype for name, tensor in given.items() if name != "logsumexp"}
     if query.dtype not in FLOATS or len(dtypes) > 1:
         return None
-    # Our GEMMs here are float32, and PyTorch's use the bfloat16 unit.
-    if query.dtype == torch.bfloat16 and target.has_bfloat16_dot:
+    # Our GEMMs here are float32, and PyTorch's use the bfloat16 unit. A few queries need no GEMM.
+    few_queries = not backward and is_at_most(query.shape[-2], attention_rows.MOST_QUERIES)
+    if query.dtype == torch.bfloat16 and target.has_bfloat16_dot and not few_queries:
         return None
     if not _shapes_agree(query, key, value) or any(r.dim() == 4 and not is_one(r.stride(3)) for r in node.meta["val"]):
         return None
