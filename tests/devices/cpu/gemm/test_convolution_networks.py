@@ -81,6 +81,21 @@ def test_no_copy_stands_between_a_convolution_and_its_neighbours():
     assert kernels_of(compiled) == 4  # one for each part, the convolution with its store, and the GEMM
 
 
+def test_frozen_weights_are_packed_for_every_form():
+    torch.manual_seed(0)
+    layers = (
+        nn.Conv2d(3, 21, 3),
+        nn.Conv2d(21, 200, 3),
+        nn.Conv2d(200, 96, 3),
+        nn.ConvTranspose2d(96, 12, 2, 2, groups=3),
+    )
+    model, x = nn.Sequential(*layers), torch.randn(1, 3, 22, 19)
+    compiled = firesteel.compile(model, fullgraph=True, options={"freeze": True})
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), model(x), atol=1e-5, rtol=1e-5)
+    assert kernels_of(compiled)
+
+
 def test_saved_activations_stay_channels_last():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 24, 3), nn.BatchNorm2d(24), nn.SiLU(), nn.Conv2d(24, 16, 3), nn.Flatten())

@@ -130,12 +130,8 @@ def _bind_chain(routine: Routine, tiling: Tiling) -> RoutineCall:
 def _bind_prepack(routine: Routine, tiling: Tiling) -> RoutineCall:
     shape, (weight, packed) = LayerShape(*routine.options), _starts(routine)
     geometry = Geometry(1, shape.groups, shape.channels, shape.filters, Axis(), Axis(), Axis(taps=shape.taps))
-    record = prepacking.WeightPacking(
-        Convolution(geometry, Start(), weight, packed),
-        planning.packed_elements(shape, tiling),
-        _packer(shape, tiling),
-        weights.tap_pitch(tiling, shape.channels),
-    )
+    convolution, pitch = Convolution(geometry, Start(), weight, packed), weights.tap_pitch(tiling, shape.channels)
+    record = prepacking.WeightPacking(convolution, _packer(shape, tiling), pitch)
     if planning.stores_evaluated(shape, tiling):
         evaluate = compiled(winograd.emit_evaluate, tiling.target, tiling)
         record = record._replace(evaluate=evaluate, block=planning.winograd_blocking(shape, tiling).filters)

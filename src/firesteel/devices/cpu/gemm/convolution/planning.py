@@ -11,6 +11,7 @@ from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import ceil_div, round_up
 
 _ENOUGH_TASKS = 16
+_MOST_STRIPS = 768  # in a chunk, over all phases, which bounds the tables of addresses
 _FEW_PATCHES = 64
 _KEPT_FILTERS = 640 << 10  # elements of evaluated filters, which the last level of cache holds for each worker
 
@@ -87,7 +88,7 @@ def direct_blocking(shape: LayerShape, tiling: Tiling) -> Blocking:
     blocks = ceil_div(_ENOUGH_TASKS, shape.groups * ceil_div(max(pixels, 1), chunk))
     if groups == 1 and blocks > ceil_div(shape.filters, filters):
         filters = _share(shape.filters, shape.filters // blocks, tiling.columns)
-    return Blocking(filters, shape.channels, chunk * phases)
+    return Blocking(filters, shape.channels, min(chunk * phases, _MOST_STRIPS * tiling.rows))
 
 
 def band_role(shape: LayerShape, tiling: Tiling, threads: int) -> Literal["window", "pixel", "first"] | None:

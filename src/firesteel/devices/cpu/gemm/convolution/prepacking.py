@@ -17,7 +17,6 @@ class WeightPacking(NamedTuple):
     """The convolution's `result` receives the packed weight."""
 
     convolution: Convolution
-    elements: Field
     pack: Field
     tap_pitch: Field
     evaluate: Field = 0
@@ -27,12 +26,9 @@ class WeightPacking(NamedTuple):
 def emit_prepack(module: Module, tiling: Tiling) -> None:
     """A routine whose slots are a `WeightPacking`."""
     with module.function(ENTRY, [PTR], STATUS) as builder:
-        convolution, elements, pack, tap_pitch, evaluate, block = native.read(
-            builder, WeightPacking, builder.arguments[0]
-        )
+        convolution, pack, tap_pitch, evaluate, block = native.read(builder, WeightPacking, builder.arguments[0])
         geometry, packed, width = convolution.geometry, convolution.result.address, tiling.columns
         panels, pitch, channels = ceil_div(geometry.filters, width), geometry.taps * tap_pitch, geometry.channels
-        builder.clear(packed.to(PTR), elements * ELEMENT)  # A package stores the gaps too.
         with builder.parallel(geometry.groups * panels) as numbers, builder.loop(*numbers) as number:
             panel, first = at(packed, ELEMENT, number * pitch), number % panels * width
             filters = builder.min(geometry.filters - first, width)
