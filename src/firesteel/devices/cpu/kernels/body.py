@@ -108,11 +108,10 @@ class BodyEmitter:
             whole = stop - (stop - start) % lanes
             with builder.loop(start, whole, lanes) as counter, self.at(loop, counter):
                 emit()
-            if self.plan.staged or all(len(bundle.numbers) == 1 for bundle in self.plan.bundles):
+            if not self.plan.scalar_tail:
                 with builder.when(whole < stop), self.at(loop, whole, builder.value(leftover or stop - whole)):
                     emit()
                 return
-            # A partial vector would gather for each access of a bundle, which takes long to compile and to run.
             self._one_by_one = True
             with builder.loop(whole, stop) as counter, self.at(loop, counter, builder.value(1)):
                 emit()

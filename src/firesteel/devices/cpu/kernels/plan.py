@@ -37,6 +37,7 @@ class LoopPlan:
     slopes: edges.Slopes = edges.Slopes()
     bundles: tuple[strided.Bundle, ...] = ()
     looked_up: tuple[int, ...] = ()
+    scalar_tail: bool = False  # whether what is left after the whole vectors runs an element at a time
     cost: float = 0.0
 
 
@@ -102,7 +103,10 @@ def _plans_along(kernel: ir.Kernel, loop: int, target: Target) -> Iterator[LoopP
         slopes = edges.slopes_along(kernel, loop, cut=cut)
         if slopes.edges or not cut:
             bundles = strided.find_bundles(kernel, loop, lanes, slopes, staged) if whole_vectors else ()
-            yield LoopPlan(loop, lanes, across, staged, slopes=slopes, bundles=bundles)
+            # A partial vector gathers for each access of a bundle, and copies for each that the target cannot mask.
+            copies = cut and not all(target.masks_memory(8 * ir.ITEM_SIZES[dtype]) for dtype in kernel.buffers)
+            scalar_tail = not staged and (copies or any(len(bundle.numbers) > 1 for bundle in bundles))
+            yield LoopPlan(loop, lanes, across, staged, slopes=slopes, bundles=bundles, scalar_tail=scalar_tail)
 
 
 def is_plain(kernel: ir.Kernel, plan: LoopPlan, target: Target) -> bool:
