@@ -87,7 +87,7 @@ def check_seed(seed):
     scope = {"torch": torch}
     exec(source, scope)
     symbolic = choices.random() < 0.15
-    rows = choices.choice((8, 8, 8, 17, 17, 1))
+    rows = choices.choice((8, 8, 17, 17, 47, 1))
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(reuse, "_SMALLEST", 0))
         if choices.random() < 0.7:
