@@ -1,17 +1,21 @@
 """What is stored, and that an edit is always seen. `edits.py` tries many more edits."""
 
 import gc
+import itertools
 import json
 import logging
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import weakref
 
 import pytest
 import torch
+from store import edits
 from store.store_support import assert_follows, assert_stored, program, run, store  # noqa: F401
 
 import firesteel
@@ -117,6 +121,19 @@ EDITS = {
         "LENGTH = 2",
         "LENGTH = 3",
     ),
+    "backward of a custom operator": (
+        """
+        K = 2
+        @torch.library.custom_op("stored::twice", mutates_args=())
+        def twice(x: torch.Tensor) -> torch.Tensor: return x * 2
+        twice.register_fake(lambda x: torch.empty_like(x))
+        twice.register_autograd(lambda ctx, grad: grad * K)
+        def f(x): return twice(x).sum()
+        def step(f): return torch.autograd.grad(f(x := torch.randn(4, requires_grad=True)), x)
+        """,
+        "K = 2",
+        "K = 3",
+    ),
     "helper of a backward": (
         """
         def slope(x): return x.new_ones(())
@@ -198,6 +215,29 @@ def test_sizes_go_on_varying_from_where_the_last_process_left_off():
     assert run(text.replace("(3,)", "(9, 7)")).traces == 0
 
 
+def test_processes_that_store_at_once_or_are_killed_leave_a_sound_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path))
+    stored, children = shelf.Shelf(cache.key("busy")), []
+    for number in range(4):
+        if not (child := os.fork()):
+            try:
+                for count in itertools.count():
+                    stored.put("f", "", bytes([number]) * (20_000 + count % 50))
+            finally:
+                os._exit(1)
+        children.append(child)
+    for _ in range(3000):
+        if len(stored.labels("")) >= shelf.SLOTS // 2:
+            break
+        time.sleep(0.01)
+    for child in children:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    assert stored.labels("")
+    for label in stored.labels(""):
+        assert len(form := shelf.read_form(label.form)) == label.size and len(set(form)) == 1
+
+
 def test_options_are_part_of_the_key():
     run(text := "f = lambda x: x.cos() + 17")
     assert run(text, dynamic=True).traces and run(text, options={"check_bounds": True}).traces
@@ -228,6 +268,11 @@ def test_what_cannot_be_stored_compiles_and_the_log_says_why(reason, caplog):
     assert "not stored, because" in caplog.text and reason in caplog.text
 
 
+def test_a_few_random_edits_between_processes():
+    done = subprocess.run([sys.executable, edits.__file__, "6", "--seed", "3"], capture_output=True, text=True)
+    assert done.returncode == 0 and "0 failures" in done.stdout, done.stdout + done.stderr
+
+
 def test_a_report_says_what_is_not_stored(tmp_path):
     with firesteel.report(tmp_path / "report.html"):
         run(REFUSED["a hash"])
@@ -249,6 +294,15 @@ def test_damage_is_compiled_again_and_the_listing_names_the_function(tmp_path, m
     assert main(["cache"]) == 0 and "program.f" in capsys.readouterr().out
 
 
+def test_blocks_that_are_compiled_one_by_one_share_their_traces():
+    blocks = [torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Softsign()) for _ in range(5)]
+    compiled, x = [*map(firesteel.compile, blocks)], torch.randn(2, 5, requires_grad=True)
+    results = [torch.nn.Sequential(*each)(x) for each in (compiled, blocks)]
+    torch.testing.assert_close(*[torch.autograd.grad(result.sum(), x) for result in results])
+    # The first block's input is a leaf, unlike the others'. The last needs a backward before any is stored.
+    assert [firesteel.stats(each).traces for each in compiled] == [1, 1, 0, 0, 1]
+
+
 def test_a_full_shelf_drops_its_oldest_form():
     stored = shelf.Shelf(cache.key("full"))
     forms = [stored.put("f", "", b"%d" % number) for number in range(shelf.SLOTS + 2)]
@@ -260,7 +314,7 @@ import json, sys, torch, firesteel
 model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), torch.randn(2, 4)
 compiled = firesteel.compile(model)
 got = torch.autograd.grad(compiled(x).sum(), model[0].weight)[0]
-heavy = [name for name in ("sympy", "torch._dynamo", "firesteel.pipeline") if name in sys.modules]
+heavy = [name for name in ("sympy", "torch._dynamo", "firesteel.tracing", "firesteel.loops") if name in sys.modules]
 assert torch.allclose(got, torch.autograd.grad(model(x).sum(), model[0].weight)[0], atol=1e-5)
 print(json.dumps([firesteel.stats(compiled).traces, heavy]))
 """

@@ -70,6 +70,8 @@ def anatomy(value: Any) -> Anatomy:
     if issubclass(cls, enum.Enum):
         native = [base.__getnewargs__(value) for base in (int, float, str, bytes) if issubclass(cls, base)]
         return Anatomy("member", vars(value)["_name_"], (cls, *(parts[0] for parts in native)))
+    if (module_of(cls), cls.__name__) == ("builtins", "instancemethod"):  # as pybind11 puts a method into a class
+        return Anatomy("instancemethod", None, (value.__func__,))
     if private.is_native_enum(cls):
         return Anatomy("native member", str(int(value)), (cls,))
     if module_of(cls).partition(".")[0] == "numpy":

@@ -12,18 +12,33 @@ from collections.abc import Sequence
 
 from firesteel.core.breaks import OWN_FOLDER
 from firesteel.core.class_guards import module_of
+from firesteel.torch_private import registrations
 
 NOT_FOUND = object()
 _NAMESPACE = "__dict__"
+_BACKWARD_OF = "the backward of"  # in place of a module, before the name of a custom operator
 _OWN = __name__.partition(".")[0]
 # Where objects that do not know their own names are looked for, before firesteel's own modules.
-_SEARCHED = ("builtins", "types", "sys", "operator", "_thread", "weakref", "contextvars", "torch", "torch._C")
+_SEARCHED = (
+    "builtins",
+    "types",
+    "_collections_abc",
+    "sys",
+    "operator",
+    "_thread",
+    "weakref",
+    "contextvars",
+    "torch",
+    "torch._C",
+)
 _LOW_FIRST = ("core", "torch_private", "runtime", "interpreter")
 
 
 def find(name: Sequence[str], may_import: bool = False) -> object:
     """Runs no `__getattr__`. With `may_import`, a module of Python's, PyTorch's or our own is imported if need be."""
     module, *path = name
+    if module == _BACKWARD_OF:
+        return registrations.backward_like_that_of(*path)
     found: object = sys.modules.get(module, NOT_FOUND)
     if found is NOT_FOUND and may_import and module.partition(".")[0] in {_OWN, "torch", *sys.stdlib_module_names}:
         found = importlib.import_module(module)
@@ -50,6 +65,8 @@ class Namer:
 
     def name(self, value: object, search: bool) -> list[str] | None:
         """With `search`, also for an object that does not say where it lives."""
+        if type(value) is types.FunctionType and (owner := registrations.owner_of_backward(value)):
+            return [_BACKWARD_OF, owner]
         for name in _own_names(value):
             if find(name) is value:
                 return name

@@ -115,8 +115,6 @@ def read_backward(stored: bytes, real: RealBackward, outer: Sequence[object]) ->
     if file.data(contents["request"]) != real.request:
         return None
     if contents["python"]:
-        if real.context is None:  # The call has been released.
-            return None
         python = guarded.read_function(file, contents["python"], [real.context]).function
     for position in range(len(file.table.objects)):
         file.table.get(position)

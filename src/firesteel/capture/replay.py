@@ -11,7 +11,6 @@ from firesteel.core.breaks import calling_frame
 from firesteel.core.starts import Entry, Paused, Start
 from firesteel.interpreter import MISSING, Call, Frame, Host, Machine, NativeCalls
 from firesteel.torch_private.controls import DYNAMO_WRAPPER, call_module
-from firesteel.tracing.recording import is_wrong_guess
 
 _CONTROL_FLOW = (StopIteration, AttributeError, KeyError)
 
@@ -74,6 +73,8 @@ class RealInterpreter:
         return Machine(_NATIVE, frames_of(paused)).run()
 
     def replay(self, start: Start, error: Exception | None = None) -> tuple[object, bool]:
+        from firesteel.tracing.recording import is_wrong_guess  # here, since a warm start needs no recorder
+
         host = Replay()
         if isinstance(start, Entry):
             result = Machine.calling(host, start.function, start.args, start.kwargs).run()

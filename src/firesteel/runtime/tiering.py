@@ -16,6 +16,7 @@ HOT_CALLS = 1000
 # those pays for itself sooner.
 MANY_STEPS = 500
 WARM_CALLS = 48
+LOADED_CALLS = 160  # The steps of a segment from the disk have to be read first, which doubles the cost of moving.
 
 
 def speed_up_when_hot(
@@ -31,7 +32,8 @@ class _Tiers:
         self._run, self._function, self._segment = segment.run, segment.function, weakref.ref(segment)
         self._accelerate, self._place, self._tally, self._fullgraph = accelerate, place, tally, fullgraph
         self._steady = SteadyGuards(segment.function) if segment.function.leading >= MANY_STEPS else None
-        self._calls, self._wait = 0, min(WARM_CALLS, HOT_CALLS) if self._steady else HOT_CALLS
+        soon = WARM_CALLS if segment.traced else LOADED_CALLS
+        self._calls, self._wait = 0, min(soon, HOT_CALLS) if self._steady else HOT_CALLS
 
     def counted(self, *arguments: Any) -> Any:
         self._calls += 1

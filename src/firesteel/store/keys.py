@@ -9,6 +9,7 @@ import platform
 import sys
 import types
 
+import numpy
 import torch
 
 from firesteel.api.options import Options
@@ -74,7 +75,7 @@ def _settings() -> object:
 @functools.cache
 def _installation() -> str:
     versions = sys.version, sys.flags.optimize, str(torch.__version__), torch.version.git_version, torch.version.cuda
-    return digest(FORMAT, versions, platform.machine(), _processor(), _own_source())
+    return digest(FORMAT, versions, numpy.__version__, platform.machine(), _processor(), _own_source())
 
 
 def _processor() -> object:

@@ -1,16 +1,18 @@
 """What has been registered for an operator through `torch.library`."""
 
+import inspect
+import types
 from typing import Any
 
 import torch
-from torch._library import custom_ops, simple_registry
+from torch._library import autograd, custom_ops, simple_registry
 from torch._ops import OperatorBase, OpOverload, OpOverloadPacket
 
 OPERATOR_TYPES = (OperatorBase, OpOverloadPacket)
 OWN_NAMESPACES = frozenset({"aten", "prim", "prims", "higher_order", "profiler", "_c10d_functional", "firesteel"})
 GENERATED = "firesteel_functional."  # operators that are defined while tracing
 _NEVER_TRACED = frozenset({"CPU", "CUDA", "CompositeExplicitAutograd", "Meta", "BackendSelect", "ADInplaceOrView"})
-_ABOVE_RECORDING = ("Autograd", "Autocast", "CompositeImplicit", "Func")
+_ABOVE_RECORDING = ("Autograd", "Autocast", "CompositeImplicit")
 _DEFINITION = ("_abstract_fn", "_setup_context_fn", "_backward_fn", "_vmap_fn", "_autocast_dtype")
 
 
@@ -45,6 +47,24 @@ def traced_definition(operator: OpOverload) -> list[object] | None:
         if getattr(fake, "__module__", None) == custom_ops.__name__:
             return [*described, *(getattr(definition, part) for part in _DEFINITION)]
     return [*described, fake] if fake is not None and keys <= _NEVER_TRACED else None
+
+
+def owner_of_backward(function: types.FunctionType) -> str | None:
+    """The name of the `custom_op` for which PyTorch has made this function, which calls its registered backward."""
+    if function.__globals__ is not vars(autograd) or function.__code__.co_name != "backward":
+        return None
+    definition = inspect.getclosurevars(function).nonlocals.get("info")
+    is_current = (
+        type(definition) is custom_ops.CustomOpDef and custom_ops.OPDEFS.get(definition._qualname) is definition
+    )
+    return definition._qualname if is_current else None  # type: ignore[union-attr]
+
+
+def backward_like_that_of(name: str) -> object:
+    """Only the dispatcher holds the original, so PyTorch is asked to make another."""
+    definition = custom_ops.OPDEFS[name]
+    kernel = autograd.make_autograd_impl(definition._opoverload, definition)
+    return inspect.getclosurevars(kernel).nonlocals["Generated"].backward
 
 
 def overridden_operators() -> list[str]:
