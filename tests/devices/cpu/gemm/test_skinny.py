@@ -53,6 +53,16 @@ def test_a_depth_of_several_passes_and_many_columns():
     check(aten.mm.default, torch.randn(1, 9), torch.randn(9001, 9).t())
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_threads_share_the_depth_of_a_row_major_operand(rows):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check(aten.addmm.default, torch.randn(301), torch.randn(rows, 515), torch.randn(515, 301))
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize("group", [32, 512])
 def test_weights_are_dequantised_as_they_are_read(rows, group):

@@ -12,12 +12,15 @@ from firesteel.devices.cpu.gemm.epilogues import Output
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, Field, at, even_share, invoke
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided, load_floats, spans
 from firesteel.devices.cpu.gemm.weight_readers import E4m3Reader, WeightReader
-from firesteel.devices.cpu.values import F32, I32, I64, PTR, IRValue, ceil_div, round_up
+from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, IRValue, ceil_div, round_up
 
 _TILE_ROWS = 4
 _COLUMNS = 2048
 _DEPTH = 16384
 """The most columns in a task, and the most depth in one pass. They bound a thread's memory."""
+
+_MOST_PARTIAL_SUMS = 1 << 16
+"""One thread adds up what all have found for their own slices of the depth."""
 
 _STREAMS = 4
 """How many lines of the right operand are read together, if the registers allow."""
@@ -54,16 +57,16 @@ def tile_rows(rows: KernelSize) -> int:
     return ceil_div(rows, ceil_div(rows, _TILE_ROWS)) if isinstance(rows, int) and rows else _TILE_ROWS
 
 
-class _ColumnsTask:
-    """Computes `columns` columns of one matrix of the batch, from column `first` on."""
+class _Columns:
+    """Writes the code for `columns` columns of one matrix of the batch, from column `first` on."""
 
-    def __init__(self, builder: Builder, shape: Shape) -> None:
-        self.builder, self.shape, self.lanes = builder, shape, builder.target.lanes
-        self.slots, width, task = builder.arguments
-        self.problem = problem = native.read(builder, Skinny, self.slots)
-        across = ceil_div(problem.columns, width)
-        self.batch, self.first = task // across, task % across * width
-        self.columns = builder.min(problem.columns - self.first, width)
+    sums: IRValue
+
+    def __init__(
+        self, builder: Builder, shape: Shape, problem: Skinny, batch: Index, first: Index, columns: IRValue
+    ) -> None:
+        self.builder, self.shape, self.problem, self.lanes = builder, shape, problem, builder.target.lanes
+        self.batch, self.first, self.columns = builder.value(batch), builder.value(first), columns
         self.rows = round_up(problem.rows, shape.rows)
         if shape.right == torch.float8_e4m3fn and shape.along_depth and not shape.load:
             self.reader: WeightReader = E4m3Reader(builder, problem.right, self.batch)
@@ -72,31 +75,36 @@ class _ColumnsTask:
         each, more = self.reader.registers
         self.streams = min(_STREAMS, (builder.target.registers - more) // (shape.rows + each))
         self.sums_stride = round_up(self.columns, PAD) + PAD
-        self.left_stride = round_up(builder.min(problem.depth, _DEPTH), self.reader.step) + PAD
-        sizes = [self.rows * self.sums_stride, self.rows * self.left_stride, self.rows]
-        self.sums, self.left, self.factors = native.scratch(builder, sizes)
+        self.sums_size = self.rows * self.sums_stride
 
-    def emit(self) -> None:
+    def compute(self) -> None:
         builder, problem = self.builder, self.problem
-        builder.clear(self.sums, self.rows * self.sums_stride * ELEMENT)
-        if self.shape.along_depth:
-            with builder.loop(0, problem.depth, _DEPTH) as start:
-                deep = builder.min(problem.depth - start, _DEPTH)
-                with builder.loop(0, self.rows) as row:
-                    self._copy_left_row(row, start, deep)
-                self._add_dot_products(start, deep)
-        else:
-            whole = problem.depth - problem.depth % self.streams
-            with builder.loop(0, whole, self.streams) as depth:
-                self._add_scaled_rows([depth + step for step in range(self.streams)])
-            with builder.loop(whole, problem.depth) as depth:
-                self._add_scaled_rows([depth])
+        self.left_stride = round_up(builder.min(problem.depth, _DEPTH), self.reader.step) + PAD
+        sizes = [self.sums_size, self.rows * self.left_stride, self.rows]
+        self.sums, self.left, self.factors = native.scratch(builder, sizes)
+        if not self.shape.along_depth:
+            return self.sum_scaled_rows(builder.value(0), problem.depth)
+        builder.clear(self.sums, self.sums_size * ELEMENT)
+        with builder.loop(0, problem.depth, _DEPTH) as start:
+            deep = builder.min(problem.depth - start, _DEPTH)
+            with builder.loop(0, self.rows) as row:
+                self._copy_left_row(row, start, deep)
+            self._add_dot_products(start, deep)
         self.reader.add_nans(self.first, self.columns, problem.depth, self.sums, self.sums_stride, self.rows)
-        output, block = (
-            native.locate(builder, Skinny, self.slots, "output"),
-            (0, problem.rows, self.first, self.columns),
-        )
-        invoke(builder, problem.store, output, self.sums, self.sums_stride, self.batch, *block)
+
+    def sum_scaled_rows(self, start: IRValue, end: IRValue) -> None:
+        """For a row-major right operand, over that range of depth."""
+        builder, share = self.builder, (end - start) // self.streams
+        builder.clear(self.sums, self.sums_size * ELEMENT)
+        with builder.loop(start, start + share) as depth:
+            self._add_scaled_rows([depth + share * stream for stream in range(self.streams)])
+        with builder.loop(start + share * self.streams, end) as depth:
+            self._add_scaled_rows([depth])
+
+    def store(self) -> None:
+        output = native.locate(self.builder, Skinny, self.builder.arguments[0], "output")
+        block = self.batch, 0, self.problem.rows, self.first, self.columns
+        invoke(self.builder, self.problem.store, output, self.sums, self.sums_stride, *block)
 
     def _left_address(self, row: IRValue | int, depth: IRValue) -> IRValue:
         """The last tile is filled up with repeats of the last row."""
@@ -149,7 +157,7 @@ class _ColumnsTask:
         builder, dtype, tile = self.builder, self.shape.left, range(self.shape.rows)
         factors = [[load_floats(self._left_address(row, depth), dtype, 1) for depth in depths] for row in tile]
         for column, count in spans(builder, self.columns, self.lanes):
-            weights = [self.reader.across_lines(self.first + column, depth, count, len(depths)) for depth in depths]
+            weights = [self.reader.across_lines(self.first + column, depth, count) for depth in depths]
             for row, row_factors in enumerate(factors):
                 total = builder.load(F32[self.lanes], self.sums, column + self.sums_stride * row)
                 for factor, weight in zip(row_factors, weights):
@@ -157,16 +165,53 @@ class _ColumnsTask:
                 builder.store(total, self.sums, column + self.sums_stride * row)
 
 
+def _emit_part(builder: Builder, shape: Shape) -> None:
+    slots, width, task = builder.arguments
+    problem = native.read(builder, Skinny, slots)
+    across = ceil_div(problem.columns, width)
+    first = task % across * width
+    part = _Columns(builder, shape, problem, task // across, first, builder.min(problem.columns - first, width))
+    part.compute()
+    part.store()
+
+
+def _emit_slice(builder: Builder, shape: Shape) -> None:
+    slots, sums, slices, task = builder.arguments
+    problem = native.read(builder, Skinny, slots)
+    whole = _Columns(builder, shape, problem, 0, 0, problem.columns)
+    whole.sums = at(sums, ELEMENT, whole.sums_size * task)
+    whole.sum_scaled_rows(problem.depth * task // slices, problem.depth * (task + 1) // slices)
+
+
+def _share_depth(builder: Builder, shape: Shape, problem: Skinny, threads: IRValue) -> None:
+    """Sharing the columns of a narrow row-major operand would leave each thread short runs of memory."""
+    whole, vector = _Columns(builder, shape, problem, 0, 0, problem.columns), F32[builder.target.lanes]
+    with builder.when(problem.batch.eq(1) & (threads > 1) & (whole.sums_size * threads <= _MOST_PARTIAL_SUMS)):
+        (whole.sums,) = native.scratch(builder, [whole.sums_size * threads])
+        native.run_tasks(builder, threads, threads, "slice", builder.arguments[0], whole.sums, threads)
+        with builder.loop(1, threads) as other, builder.loop(0, whole.sums_size, vector.lanes) as position:
+            partial = builder.load(vector, whole.sums, whole.sums_size * other + position)
+            builder.store(builder.load(vector, whole.sums, position) + partial, whole.sums, position)
+        whole.store()
+        builder.ret(builder.const(I32, 0))
+
+
 def emit_skinny(module: Module, shape: Shape) -> None:
     """A routine whose slots are a `Skinny`."""
+    shares_depth = not shape.along_depth and not module.target.checked  # A check knows only its own thread's memory.
     with module.function("part", [PTR, I64, I64], I32, exported=False) as builder:
-        _ColumnsTask(builder, shape).emit()
+        _emit_part(builder, shape)
+    if shares_depth:
+        with module.function("slice", [PTR, PTR, I64, I64], I32, exported=False) as builder:
+            _emit_slice(builder, shape)
     with module.function(ENTRY, [PTR], I32) as builder:
         slots = builder.arguments[0]
         problem = native.read(builder, Skinny, slots)
         with builder.when(problem.batch * problem.rows * problem.columns > 0):
             # Reading an element from memory takes about as long as eight multiply-adds.
             threads = native.threads_for(builder, problem.batch * problem.columns * problem.depth * 8)
+            if shares_depth:
+                _share_depth(builder, shape, problem, threads)
             share = ceil_div(problem.columns, ceil_div(threads, problem.batch))
             width = even_share(share, _COLUMNS, module.target.lanes)
             parts = problem.batch * ceil_div(problem.columns, width)

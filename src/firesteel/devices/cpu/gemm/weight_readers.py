@@ -41,24 +41,24 @@ class WeightReader:
         """`depth` is a multiple of `step`. Values from `count` on are zeros."""
         if self.load:
             return [self.load.floats(self.batch, line, depth, self.lanes, count, aligned=True)]
-        return [load_floats(self._address_to_read(line, depth), self.dtype, self.lanes, count)]
+        return [load_floats(self._prefetched(self._address(line, depth)), self.dtype, self.lanes, count)]
 
-    def across_lines(self, line: IRValue, depth: IRValue, count: IRValue | None, ahead: int) -> IRValue:
-        """One vector, in order. It also asks for the one that is `ahead` further in depth."""
+    def across_lines(self, line: IRValue, depth: IRValue, count: IRValue | None) -> IRValue:
+        """One vector, in order."""
         if self.load:
             return self.load.floats(self.batch, depth, line, self.lanes, count)
         values, size = self.values._replace(line_stride=self.builder.value(1)), self.dtype.itemsize
-        self.builder.prefetch(values.address(size, self.batch, line, depth + ahead))
-        return load_floats(values.address(size, self.batch, line, depth), self.dtype, self.lanes, count)
+        return load_floats(
+            self._prefetched(values.address(size, self.batch, line, depth)), self.dtype, self.lanes, count
+        )
 
     def add_nans(
         self, first: IRValue, lines: IRValue, depth: IRValue, sums: IRValue, stride: Index, rows: Index
     ) -> None:
         """Called at the end, for a reader that took NaNs for numbers."""
 
-    def _address_to_read(self, line: IRValue, depth: IRValue) -> IRValue:
+    def _prefetched(self, address: IRValue) -> IRValue:
         """The processor's own prefetcher stops at each page."""
-        address = self._address(line, depth)
         self.builder.prefetch(self.builder.offset(address, I8, _PREFETCH_BYTES))
         return address
 
@@ -89,7 +89,7 @@ class E4m3Reader(WeightReader):
 
     def along_depth(self, line: IRValue, depth: IRValue, count: IRValue | None) -> list[IRValue]:
         builder, shift = self.builder, 4 if self._direct else 1
-        codes = vectors.load_first(builder, I8[self.step], self._address_to_read(line, depth), count)
+        codes = vectors.load_first(builder, I8[self.step], self._prefetched(self._address(line, depth)), count)
         self._largest.set(builder.intrinsic("umax", self._largest.get(), codes + codes))
         pairs = codes.view(I16)
         if self.step == 32 and "avx2" in builder.target.features:
