@@ -23,10 +23,10 @@ def mark_growth(graph: fx.Graph) -> None:
     """Marks each result that appends to an input of varying length, unless the graph can notice their sharing."""
     written = {node_argument(node) for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
-        (first, *_), result = node.args[0], node.meta["val"]
+        (first, *_), result = argument(node, "tensors"), node.meta["val"]
         if first.op != "placeholder" or first in written or graph.output_node() not in node.users:
             continue
-        parts = [part.meta["val"] for part in node.args[0]]
+        parts = [part.meta["val"] for part in argument(node, "tensors")]
         alike = all(part.dtype == result.dtype and part.dim() == result.dim() and part.is_cpu for part in parts)
         if alike and not isinstance(parts[0].shape[argument(node, "dim")], int) and not _shows_layout(node):
             node.meta[GROWS] = True
@@ -48,7 +48,7 @@ def _shows_layout(node: fx.Node) -> bool:
 
 def grow(state: GraphState, node: fx.Node, prologue: list[str]) -> bool:
     """Translates a marked node, or returns False if its memory cannot be had before the graph's first kernel."""
-    result, (first, *rest) = node.meta["val"], [state.values[part] for part in node.args[0]]
+    result, (first, *rest) = node.meta["val"], [state.values[part] for part in argument(node, "tensors")]
     sizes, dim = state.symbols.sizes(result), argument(node, "dim") % result.dim()
     if any(part.buffer.opaque for part in (first, *rest)) or not state.symbols.are_inputs(sizes[dim]):
         return False

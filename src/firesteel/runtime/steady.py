@@ -29,7 +29,7 @@ class SteadyGuards:
 
     def shortened(self, arguments: Sequence[Any]) -> GuardedFunction | None:
         """A function whose steps pass only if the original's would, or None if those fail for these arguments."""
-        function, changed = self._function, set()
+        function, changed = self._function, set[int]()
         reader = _Reader(dict(zip(function.parameters, arguments)))
         rest: list[Step] = []
         for number, step in enumerate(function.steps[: function.leading]):
