@@ -46,13 +46,15 @@ def write_step(file: DocumentWriter, step: Binding | Guard) -> Json:
         if premise.address is not None:
             file.addresses.append(premise.address)
         return [kind, write_expression(file, premise.test), premise.address, step.subject, step.expected, None, None]
-    for operand in references(step.test):
-        if type(operand) is ClassGuard:
-            file.table.expect(operand)
-    offer = None
+    if type(step.found) is Reference and type(step.found.value) is ClassGuard:
+        file.table.expect(step.found.value)
+    offer, read = None, None
     if found := identity_test(step.test):
-        offer = [write_expression(file, found[0]), file.table.offered(found[1])]
-    test, shown = write_expression(file, step.test), step.found and write_expression(file, step.found)
+        read = found[0]
+        offer = [write_expression(file, read), file.table.offered(found[1])]
+    is_only_offer = offer is not None and type(step.test) is Operation and step.test.op == "is"  # as most guards are
+    test = ["is", *offer] if offer and is_only_offer else write_expression(file, step.test)
+    shown = offer[0] if offer and step.found is read else step.found and write_expression(file, step.found)
     return [_GUARD, test, offer, step.subject, step.expected, shown, step.line]
 
 
