@@ -92,11 +92,14 @@ def test_equals_python(program):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 15), reason="`lazy import` is new in Python 3.15")
-def test_a_lazy_import_is_finished_where_it_is_used():
+def test_a_lazy_import_is_finished_where_it_is_used(tmp_path, monkeypatch):
+    for name in ("lazy_one", "lazy_two"):
+        (tmp_path / f"{name}.py").write_text(f"NAME = {name!r}")
+    monkeypatch.syspath_prepend(tmp_path)
     module = types.ModuleType("lazy")
-    exec("lazy import colorsys\nlazy from math import pi\nlazy import no_such_module", vars(module))
-    exec("def use(): return colorsys.ONE_THIRD\ndef fail(): return no_such_module", vars(module))
-    assert type(vars(module)["colorsys"]) is type(vars(module)["pi"]) is types.LazyImportType
-    assert interpret(module.use) == 1 / 3 and interpret(lambda: module.pi) == 3.141592653589793
+    exec("lazy import lazy_one\nlazy from lazy_two import NAME\nlazy import no_such_module", vars(module))
+    exec("def use(): return lazy_one.NAME\ndef fail(): return no_such_module", vars(module))
+    assert type(vars(module)["lazy_one"]) is type(vars(module)["NAME"]) is types.LazyImportType
+    assert interpret(module.use) == "lazy_one" and interpret(lambda: module.NAME) == "lazy_two"
     with pytest.raises(ModuleNotFoundError):
         interpret(module.fail)
