@@ -25,7 +25,8 @@ def _restore_threads(monkeypatch):
 
 
 def pause(builder):
-    builder.call("usleep", I32, builder.const(I32, 100))
+    name, time = ("Sleep", 1) if system.IS_WINDOWS else ("usleep", 100)
+    builder.call(name, I32, builder.const(I32, time))
 
 
 def threads_used(expected):
@@ -37,7 +38,7 @@ def threads_used(expected):
             builder.atomic("add", begun, builder.value(1))
             with builder.loop(0, 50_000), builder.when(builder.atomic("add", begun, builder.value(0)) < wanted):
                 pause(builder)
-            builder.store(builder.call("gettid", I32).to(I64), marks, index)
+            builder.store(builder.call("PyThread_get_thread_native_id", I32).to(I64), marks, index)
     marks = torch.zeros(60, dtype=torch.int64)
     run(module, marks, torch.tensor(0), expected)
     return set(marks.tolist())
@@ -96,6 +97,7 @@ def test_loops_nest_and_may_be_longer_than_32_bits():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
 def test_a_forked_child_runs_loops_alone():
     torch.set_num_threads(2)
     assert len(threads_used(2)) == 2
@@ -119,7 +121,7 @@ def test_a_team_keeps_to_a_containers_quota_unless_the_user_chose_its_size(chose
 
 def check_own_threads():
     def running():
-        return used & set(map(int, os.listdir("/proc/self/task")))
+        return used & set(map(int, os.listdir("/proc/self/task") if sys.platform == "linux" else ()))
 
     def caller():
         torch.set_num_threads(3)

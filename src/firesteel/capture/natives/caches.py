@@ -189,7 +189,7 @@ def _try_out(tracer: Tracer, wrapper: Any, function: Any, given: Arguments) -> A
 @python("shutil", "which")
 @python("genericpath", "exists isfile isdir")
 @python("platform", "system machine python_version python_implementation")
-@native("posix.cpu_count", "nt.cpu_count")
+@native("posix.cpu_count")
 def _about_the_machine(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """These are slow, so the guards do not repeat them for a function that eager will not run again."""
     if tracer.guards.runs_once:

@@ -108,9 +108,14 @@ def _may_raise(filters: list[Any], category: Any) -> bool:
     return False
 
 
-@native("_warnings._filters_mutated")
+@native("_warnings._filters_mutated", "_warnings._filters_mutated_lock_held")
 def _filters_changed(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> None:
-    tracer.heap.effect(function)
+    tracer.heap.effect(vars(warnings)["_filters_mutated"])  # From Python 3.14, this takes the lock.
+
+
+@native("_warnings._acquire_lock", "_warnings._release_lock")
+def _lock_filters(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> None:
+    """Each write to the filters is one step under the GIL."""
 
 
 @python("logging", "Logger.setLevel disable")

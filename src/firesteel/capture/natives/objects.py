@@ -97,7 +97,7 @@ def _class_query(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 native("type.__repr__", "code.*")(pure)
 
 
-@native(*members("type", "__or__ __ror__"), "types.UnionType.*", "types.GenericAlias.*")
+@native(*members("type", "__or__ __ror__"), "types.UnionType.*", "typing.Union.*", "types.GenericAlias.*")
 @native(*members("typing", "Generic.__class_getitem__ TypeVar.* ParamSpec.* TypeVarTuple.*"), "_typing._idfunc")
 @python("typing", "_tp_cache.<locals>.decorator.<locals>.inner _CallableType.__getitem__")
 @python("collections.abc", "_CallableGenericAlias.__new__")

@@ -130,7 +130,7 @@ def _substitute(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
     return tracer.real(function, args[0], replace, *tracer.plain(args[2:], function), **kwargs)
 
 
-@native("posix.fspath", "nt.fspath")
+@native("posix.fspath")
 def _path_text(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1 and tracer.class_attribute(tracer.type_of(args[0]), "__fspath__") is not MISSING:
         return Call(tracer.class_attribute(tracer.type_of(args[0]), "__fspath__"), args)

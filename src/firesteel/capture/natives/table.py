@@ -30,6 +30,7 @@ Handler = Callable[["Tracer", Any, Args, Kwargs], Any]
 _NATIVE: dict[str, Handler] = {}
 _PYTHON: dict[str, dict[str, Handler]] = {}
 _DECLARING = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_SAME_MODULES = {"nt": "posix", "math.integer": "math"}  # what Windows and Python 3.15 call them
 _BY_DESCRIPTOR: dict[Any, Handler | None] = {}
 
 
@@ -111,7 +112,7 @@ def _name(function: Any) -> tuple[str, str]:
             return _class_name(owner), name
         if prefix and not private.is_binding(type(owner)):
             return (prefix if owner is None else _class_name(type(owner))), name
-        return function.__module__ or "builtins", name
+        return _SAME_MODULES.get(function.__module__, function.__module__ or "builtins"), name
     if module_of(cls) == "builtins" and hasattr(cls, "__objclass__"):
         return _class_name(function.__objclass__), function.__name__
     if issubclass(cls, type):

@@ -1,6 +1,7 @@
 """Twins of the builtins that iterate or call back."""
 
 import builtins
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from operator import gt, index, lt
 from typing import Any, SupportsIndex
@@ -66,30 +67,41 @@ class Map(IteratorTwin, stands_for=map):
         return map, (self.function, *self.iterators)
 
 
+class StrictMap(Map, stands_for=map):
+    def __next__(self) -> object:
+        return self.function(*_one_of_each(self.iterators, True, "map"))
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return map, (self.function, *self.iterators), True
+
+
 class Zip(IteratorTwin, stands_for=zip):
     def __init__(self, iterators: tuple[Iterator[object], ...], strict: bool) -> None:
         self.iterators = iterators
         self.strict = strict
 
     def __next__(self) -> object:
-        iterators = self.iterators
-        items: tuple[object, ...] = ()
-        for iterator in iterators:
-            item = advance(iterator)
-            if item is EXHAUSTED:
-                if self.strict:
-                    _check_lengths(iterators, len(items))
-                raise StopIteration
-            items += (item,)
-        if not items:
-            raise StopIteration
-        return items
+        return _one_of_each(self.iterators, self.strict, "zip")
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return (zip, self.iterators, True) if self.strict else (zip, self.iterators)
 
 
-def _check_lengths(iterators: tuple[object, ...], position: int) -> None:
+def _one_of_each(iterators: tuple[object, ...], strict: bool, caller: str) -> tuple[object, ...]:
+    items: tuple[object, ...] = ()
+    for iterator in iterators:
+        item = advance(iterator)
+        if item is EXHAUSTED:
+            if strict:
+                _check_lengths(iterators, len(items), caller)
+            raise StopIteration
+        items += (item,)
+    if not items:
+        raise StopIteration
+    return items
+
+
+def _check_lengths(iterators: tuple[object, ...], position: int, caller: str) -> None:
     word = "shorter"
     if position == 0:
         word, position = "longer", 1
@@ -97,7 +109,7 @@ def _check_lengths(iterators: tuple[object, ...], position: int) -> None:
             position += 1
     if position < len(iterators):
         earlier = "argument 1" if position == 1 else f"arguments 1-{position}"
-        raise ValueError(f"zip() argument {position + 1} is {word} than {earlier}")
+        raise ValueError(f"{caller}() argument {position + 1} is {word} than {earlier}")
 
 
 class Enumerate(IteratorTwin, stands_for=enumerate):
@@ -163,9 +175,15 @@ def call_until(function: Callable[..., object], sentinel: object) -> object:
         yield item
 
 
-@twin_of(map)
 def make_map(function: Callable[..., object], iterable: object, /, *others: object) -> Map:
     return Map(function, iterators_of((iterable,) + others))
+
+
+def make_any_map(function: Callable[..., object], iterable: object, /, *others: object, strict: object = False) -> Map:
+    return (StrictMap if strict else Map)(function, iterators_of((iterable,) + others))
+
+
+twin_of(map)(make_any_map if sys.version_info >= (3, 14) else make_map)
 
 
 @twin_of(zip)

@@ -5,6 +5,7 @@ import bisect
 import functools
 import heapq
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
@@ -12,10 +13,28 @@ from typing import Any, SupportsIndex
 from ..registry import twin_of
 from .primitives import ABSENT, class_of, field
 
+_PLACEHOLDER = getattr(functools, "Placeholder", ABSENT)  # from Python 3.14
+
 
 @twin_of(functools.partial.__call__)
 def call_partial(partial: object, /, *args: object, **kwargs: object) -> object:
-    return field(partial, "func")(*field(partial, "args") + args, **{**field(partial, "keywords"), **kwargs})
+    leading = field(partial, "args")
+    if _PLACEHOLDER is not ABSENT:
+        leading, args = _fill_placeholders(leading, args)
+    return field(partial, "func")(*leading + args, **{**field(partial, "keywords"), **kwargs})
+
+
+def _fill_placeholders(held: tuple[object, ...], args: tuple[object, ...]) -> tuple[tuple[object, ...], ...]:
+    """The partial's arguments with the call's in the open places, and the rest of the call's."""
+    filled: tuple[object, ...] = ()
+    count = 0
+    for item in held:
+        if item is _PLACEHOLDER:
+            item, count = args[count] if count < len(args) else None, count + 1
+        filled += (item,)
+    if count > len(args):
+        raise TypeError(f"missing positional arguments in 'partial' call; expected at least {count}, got {len(args)}")
+    return filled, args[count:]
 
 
 @twin_of(staticmethod.__call__)
@@ -42,6 +61,17 @@ def reduce(function: Callable[..., object], iterable: Iterable[object], total: o
     if total is ABSENT:
         raise TypeError("reduce() of empty iterable with no initial value")
     return total
+
+
+if sys.version_info >= (3, 14):
+
+    @twin_of(functools.reduce)
+    def reduce_from(function: Callable[..., object], iterable: Iterable[object], /, initial: object = ABSENT) -> object:
+        return reduce(function, iterable, initial)
+
+    @twin_of(functools.partial.__get__)
+    def bind_partial(partial: Any, instance: object, cls: object = None, /) -> object:
+        return partial if instance is None else types.MethodType(partial, instance)
 
 
 @twin_of(operator.itemgetter.__call__)

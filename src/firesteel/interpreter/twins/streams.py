@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex
 
@@ -285,16 +286,22 @@ def tee(iterable: Iterable[object], n: Any = 2, /) -> tuple[object, ...]:
     return readers
 
 
-def _batches(iterator: Iterator[object], size: int) -> object:
+def _batches(iterator: Iterator[object], size: int, strict: bool) -> object:
     while batch := tuple(itertools.islice(iterator, size)):
+        if strict and len(batch) < size:
+            raise ValueError("batched(): incomplete batch")
         yield batch
 
 
-def batched(iterable: Iterable[object], n: Any) -> object:
+def batched(iterable: Iterable[object], n: Any, *, strict: object = False) -> object:
     if n < 1:
         raise ValueError("n must be at least one")
-    return _batches(iter(iterable), n)
+    return _batches(iter(iterable), n, bool(strict))
 
 
-if hasattr(itertools, "batched"):
-    twin_of(itertools.batched)(batched)
+def batched_without_strict(iterable: Iterable[object], n: Any) -> object:
+    return batched(iterable, n)
+
+
+if sys.version_info >= (3, 12):
+    twin_of(itertools.batched)(batched if sys.version_info >= (3, 13) else batched_without_strict)
