@@ -46,7 +46,7 @@ clean: ## Delete .venv, build outputs and the tools' caches
 ## Long checks
 
 # Every supported Python that pyenv has. Each needs its `test` package.
-PYENV_PYTHONS = $(wildcard $(foreach version,3.11 3.12 3.13,$(shell pyenv root 2>/dev/null)/versions/$(version).*/bin/python))
+PYENV_PYTHONS = $(wildcard $(foreach version,3.11 3.12 3.13 3.14 3.15,$(shell pyenv root 2>/dev/null)/versions/$(version).*/bin/python))
 CONFORMANCE_PYTHONS ?= $(or $(PYENV_PYTHONS),$(PYTHON))
 conformance: ## Run CPython's own tests through the interpreter
 	status=0; for python in $(CONFORMANCE_PYTHONS); do \
