@@ -90,7 +90,10 @@ class DocumentWriter:
         return len(self._blobs) - 1
 
     def _source(self, text: str) -> Json:
-        code = marshal.dumps(bytecode_of(str(text)), 2)  # Later versions depend on counts of references.
+        if sys.version_info >= (3, 14):  # Constant slices need the newest version. A copy has no outside references.
+            code = marshal.dumps(marshal.loads(marshal.dumps(bytecode_of(str(text)))))
+        else:
+            code = marshal.dumps(bytecode_of(str(text)), 2)  # Later versions depend on counts of references.
         return ["source", self.blob(text.encode(errors="surrogatepass")), self.blob(code)]
 
     def _file(self, file: ObjectFile) -> Json:

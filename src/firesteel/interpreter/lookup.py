@@ -102,7 +102,8 @@ _LAZY_IMPORT = getattr(types, "LazyImportType", None)  # from Python 3.15
 
 def finish_import(namespace: dict[str, Any], name: str) -> None:
     """If a `lazy import` left a placeholder under this name, import now, so that the host sees only the real thing."""
-    if _LAZY_IMPORT is not None and type(placeholder := dict.get(namespace, name)) is _LAZY_IMPORT:
+    placeholder: Any = _LAZY_IMPORT and dict.get(namespace, name)
+    if type(placeholder) is _LAZY_IMPORT:
         try:
             namespace[name] = placeholder.resolve()
         except Exception as error:
