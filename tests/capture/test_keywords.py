@@ -45,6 +45,7 @@ CALLS = [
     (torch.rnn_relu, (), dict(input=STEPS, hx=STATE, params=[torch.eye(4)] * 2, **ONE_LAYER)),
     (torch.gru, (), dict(input=STEPS, hx=STATE, params=[torch.eye(12, 4)] * 2, **ONE_LAYER)),
     (torch.lstm, (), dict(input=STEPS, hx=[STATE, STATE], params=[torch.eye(16, 4)] * 2, **ONE_LAYER)),
+    (torch.istft, (), dict(input=torch.ones(3, 4, dtype=torch.complex64), n_fft=4, window=torch.ones(4), length=3)),
     (torch.tensor, (), dict(data=[AT, AT], dtype=torch.float64)),
     (torch.as_tensor, (), dict(data=[AT, AT], dtype=torch.float64)),
     (torch.asarray, (), dict(obj=[1, 2], dtype=torch.float64)),
