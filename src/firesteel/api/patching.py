@@ -79,7 +79,8 @@ def _compile_in_place(theirs: Callable[..., object]) -> Callable[..., None]:
         own = arguments["options"].get("freeze") or arguments.get("mode") in ("reduce-overhead", "max-autotune")
         if not (own or arguments.get("isolate_recompiles")):
             form = tuple((name, tensor.shape) for name, tensor in self.named_parameters() if not _is_lazy(tensor))
-            shared = _blocks.setdefault((self.__class__, form, _key(arguments)), compiled)
+            key: tuple[Any, ...] = self.__class__, form, _key(arguments)
+            shared = _blocks.setdefault(key, compiled)
             if shared is not compiled:
                 dispatchers_of(shared)[0].limit += dispatchers_of(compiled)[0].limit
             compiled = shared

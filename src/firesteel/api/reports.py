@@ -122,7 +122,7 @@ def _explanation(dispatchers: list[Dispatcher]) -> Explanation:
     segments = [segment for each in dispatchers for segment in each.segments]
     graphs = [graph for segment in segments for graph in segment.graphs]
     return Explanation(
-        graphs=[module for _, module, _ in graphs],
+        graphs=[module for _, module, _ in graphs if module is not None],
         breaks=[found for each in dispatchers for found in each.tally.breaks],
         guards=[str(check) for segment in segments for check in segment.checks],
         kernels=[_described(kernel) for _, _, graph in graphs for kernel in graph.kernels],

@@ -125,7 +125,8 @@ def _entry(entry: object) -> object:
 
 
 def _function(function: types.FunctionType) -> Anatomy:
-    parts = function.__code__, function.__globals__, function.__builtins__, *(function.__closure__ or ())
+    builtins = function.__builtins__  # type: ignore[attr-defined]
+    parts = function.__code__, function.__globals__, builtins, *(function.__closure__ or ())
     return Anatomy("function", f"{function.__code__.co_qualname} {function_digest(function)}", parts)
 
 

@@ -136,9 +136,9 @@ def _recipe(value: Any, may_copy: bool) -> Anatomy | None:
         return Anatomy("made by call", None, (cls, value.func, *value.args))
     if may_copy and (cls is list or cls is dict):
         return Anatomy("made by call", None, (cls, tuple(value if cls is list else value.items())))
-    if dataclasses.is_dataclass(cls) and vars(cls).get("__dataclass_params__") and cls.__dataclass_params__.frozen:
+    if dataclasses.is_dataclass(cls) and (settings := vars(cls).get("__dataclass_params__")) and settings.frozen:
         state = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        if getattr(value, "__dict__", state).keys() == state.keys() and cls.__dataclass_params__.eq:
+        if getattr(value, "__dict__", state).keys() == state.keys() and settings.eq:
             return Anatomy("made by call", None, (with_fields, cls, tuple(state.items())))
     return None
 

@@ -89,7 +89,7 @@ def read_segment(stored: bytes, start: Start) -> ReadSegment:
         linked = file.data(contents["linked"])
     linked = dataclasses.replace(linked, function=function)
     breaks = [
-        BreakSite(GraphBreak(kind, file.file(path), *rest), [(file.file(where), *more) for where, *more in stack])
+        BreakSite(GraphBreak(kind, file.file(path), *rest), [(file.file(at), n, name) for at, n, name in stack])
         for (kind, path, *rest), stack in contents["breaks"]
     ]
     cuts = [(objects[position], line) for position, line in contents["cuts"]]

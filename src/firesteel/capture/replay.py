@@ -90,8 +90,8 @@ class RealInterpreter:
 
     def title(self, start: Start) -> str:
         if isinstance(start, Entry):
-            function: Any = start.function
-            if function is call_module or (type(function) is types.MethodType and function.__func__ is call_module):
-                function = start.args[0] if function is call_module else function.__self__
-            return breaks.title(function)
+            function = start.function
+            if isinstance(function, types.MethodType) and function.__func__ is call_module:
+                return breaks.title(function.__self__)
+            return breaks.title(start.args[0] if function is call_module else function)
         return "the code after {}:{}".format(*self.line(start))

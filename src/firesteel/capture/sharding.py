@@ -6,6 +6,7 @@ gather's gradient is one reduce-scatter. `passes/saving.py` repeats the gather i
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,7 +57,8 @@ def _cast(tree: Any, dtype: torch.dtype | None) -> Any:
 
 def _gathered(module: nn.Module, places: Any, shards: list[Any], param_dtype: Any, reduce_dtype: Any) -> Any:
     mesh, local = shards[0].device_mesh, [shard.to_local() for shard in shards]
-    parts, finishers = [], []
+    parts: list[Tensor] = []
+    finishers: list[Callable[[Tensor], Tensor] | None] = []
     with torch.no_grad():
         for ((owner, _), *_), shard, own in zip(places, shards, local):
             dtype = param_dtype if param_dtype and shard.is_floating_point() else shard.dtype

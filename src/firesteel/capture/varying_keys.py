@@ -75,7 +75,8 @@ def _is_same_entry(tracer: Tracer, container: Any, one: object, other: object) -
     origin = tracer.guards.origin(container)
     if isinstance(container, list):  # an index may count from either end
         test = call(_is_same_index, first, second, call(list.__len__, origin.read))
-        same = _is_same_index(*values.present((one, other)), list.__len__(container))
+        present, other_present = values.present((one, other))
+        same = _is_same_index(present, other_present, list.__len__(container))
     else:
         test, same = call(_is_same_key, first, second), _is_same_key(*values.present((one, other)))
     tracer.guards.require_same(test, same, f"whether two keys of {origin.path} are the same")

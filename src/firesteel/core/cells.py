@@ -16,7 +16,9 @@ class Activations(Protocol):
 
     def tanh(self, x: Elements, /) -> Elements: ...
 
-    def where(self, condition: Elements, if_true: float, if_false: Elements, /) -> Elements: ...
+    @property
+    def where(self) -> Callable[..., Elements]:
+        """From a condition, a number for where it holds, and elements for elsewhere."""
 
 
 class CellState(NamedTuple):

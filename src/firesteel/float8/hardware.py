@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from firesteel.torch_private.float8 import observed
+
 _OCP = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _BFLOAT16 = (torch.bfloat16,)
@@ -44,7 +46,10 @@ def unit_of(device: torch.device) -> Float8Unit | None:
 
 
 def row_of(device: torch.device) -> int | None:
-    """A trace guards the answer, and does not look inside."""
+    return observed(_ask, device)
+
+
+def _ask(device: torch.device) -> int | None:
     return _find_row(*_describe(device))
 
 

@@ -75,7 +75,8 @@ def convert_to_float8_inference(
             parameters_of(layer)[attribute] = parameter
     for layer in model.modules():
         if has_stacked_experts(layer) and isinstance(layer.down_proj, Float8Weight):
-            layer.__class__ = blend(StoredExperts, type(layer))
+            original: type = type(layer)
+            layer.__class__ = blend(StoredExperts, original)
     add_hooks(model)
     return model
 

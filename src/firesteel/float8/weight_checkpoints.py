@@ -50,6 +50,7 @@ def before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: obj
             f"this checkpoint has float8 inference format {version}, and {FORMAT} is the newest: upgrade firesteel"
         )
     names: dict[Tensor, list[str]] = {}
+    parameter: Tensor
     for name, parameter in model.named_parameters(prefix[:-1], remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     loaded: dict[Tensor, Tensor] = {}

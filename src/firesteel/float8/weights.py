@@ -129,7 +129,7 @@ def _alias(weight: Float8Weight) -> Float8Weight:
 
 def _permute(weight: Float8Weight, dims: Sequence[int]) -> Float8Weight:
     block = tuple(weight._block[dim] for dim in dims)
-    return _view_of(weight, weight._data.permute(dims), weight._scale.permute(dims), block)
+    return _view_of(weight, weight._data.permute(*dims), weight._scale.permute(*dims), block)
 
 
 def _transpose(weight: Float8Weight, first: int = 0, second: int = -1) -> Float8Weight:

@@ -66,8 +66,7 @@ def formula_kernel(
     buffers = {role: Buffer("", dtype, _CPU, (_ANY_EXTENT,), (1,)) for role, dtype in dtypes.items()}
 
     def size(known: ir.KernelSize) -> Value:
-        is_given = isinstance(known, ir.Scalar)
-        return body.emit("scalar", "int64", attr=ir.size_text(known)) if is_given else body.index(known)
+        return body.index(known) if isinstance(known, int) else body.emit("scalar", "int64", attr=ir.size_text(known))
 
     def load(role: str | int, index: Index) -> Value:
         return body.emit("load", dtypes[role], attr=Address(buffers[role], index))
@@ -97,6 +96,6 @@ def formula_kernel(
     for role, value in ((SCORES, score), *((SLOPES, load(SLOPES, column) * each) for each in slope)):
         body.emit("store", "float32", value, attr=Address(buffers[role], column))
     scalars = ScalarArguments()
-    kernel, used = emit_kernel(Nest(levels, [], (), (), body.instructions, ()), scalars)
+    kernel, used = emit_kernel(Nest(levels, [], frozenset(), frozenset(), body.instructions, ()), scalars)
     roles = {buffer: role for role, buffer in buffers.items()}
     return kernel, [roles[buffer] for buffer in used], [ir.Scalar(int(text[1:])) for text in scalars.texts]

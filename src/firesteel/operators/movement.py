@@ -34,7 +34,6 @@ _exact = functools.partial(decomposition, dtypes="exact")
 _exact("stack.default")(lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim))
 _exact("slice_backward.default")(lambda grad, sizes, *at: aten.slice_scatter(grad.new_zeros(sizes), grad, *at))
 _exact("select_backward.default")(lambda grad, sizes, *at: aten.select_scatter(grad.new_zeros(sizes), grad, *at))
-_exact("diagonal_backward.default")(lambda grad, sizes, *at: _diagonal_scatter(grad.new_zeros(sizes), grad, *at))
 
 
 @_exact("diagonal_scatter.default")
@@ -48,6 +47,9 @@ def _diagonal_scatter(x: torch.Tensor, part: torch.Tensor, offset: int = 0, firs
     repeated = aten.constant_pad_nd(part.to(x.dtype), [0, spare]).unsqueeze(-2 if offset < 0 else -1)
     on_it = torch.arange(rows, device=x.device)[:, None] + offset == torch.arange(columns, device=x.device)
     return torch.where(on_it, repeated, whole).movedim((-2, -1), (first, second))
+
+
+_exact("diagonal_backward.default")(lambda grad, sizes, *at: _diagonal_scatter(grad.new_zeros(sizes), grad, *at))
 
 
 def within(body: Body, index: Index, extent: Size, mask: Value | None = None) -> Value | None:

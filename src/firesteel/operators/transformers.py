@@ -101,13 +101,14 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
     if any(each.dtype != torch.float32 for each in (x, *norms, *up, *down)):
         return NotImplemented
     mask, mask_type = (*rest[15:], None, None)[:2]
-    first, second = (lambda x, own=own: F.layer_norm(x, (width,), *own, eps) for own in _pairs(norms))
+    first, second = (lambda x, own=own: F.layer_norm(x, (width,), own[0], own[1], eps) for own in _pairs(norms))
 
     def feed_forward(x: Tensor) -> Tensor:
         return _linear((F.gelu if use_gelu else F.relu)(_linear(x, *up)), *down)
 
     tokens = first(x) if norm_first else x
-    attended = _attention(tokens, tokens, tokens, width, heads, *projections, mask, False, False, mask_type)
+    settings = *projections, mask, False, False, mask_type
+    attended = _attention(tokens, tokens, tokens, width, heads, *settings)
     if attended is NotImplemented:
         return NotImplemented
     x = attended[0] + x

@@ -23,11 +23,11 @@ _MOST_NODES = 200  # between the reader and what is computed whole
 
 
 class _Picks(NamedTuple):
-    """Every `period`th position along `dim`, from `index` on. A reshape may have merged outer dimensions into it."""
+    """Every `period`th position along `dim`, from `first` on. A reshape may have merged outer dimensions into it."""
 
     dim: int
     period: int
-    index: int
+    first: int
 
 
 _Needs = dict[fx.Node, _Picks | None]
@@ -130,11 +130,11 @@ def narrow_to_what_is_read(rewriter: Rewriter, node: fx.Node) -> Replacement:
         operands = {each: parts.get(each, each) for each in whole.all_input_nodes}
         for each, need in needs.items():
             if need and each not in parts:
-                operands[each] = dense(rewriter.call(aten.slice.Tensor, each, need.dim, need.index, None, need.period))
+                operands[each] = dense(rewriter.call(aten.slice.Tensor, each, need.dim, need.first, None, need.period))
         args, kwargs = fx.map_arg((whole.args, whole.kwargs), operands.__getitem__)
         if whole.target in _RESHAPES:
             sizes = [size // own.period if dim == own.dim else size for dim, size in enumerate(value(whole).shape)]
-            args = dense(args[0]), sizes
+            args = dense(operands[node_argument(whole)]), sizes
         parts[whole] = rewriter.call(whole.target, *args, **kwargs)
     filled = dense(rewriter.call(aten.expand.default, parts[root], list(value(root).shape)))
     return rewriter.call(node.target, filled, *node.args[1:], **node.kwargs)

@@ -122,8 +122,9 @@ def _segment(log: EventLog, number: int, compilation: Compilation) -> Markup:
     if compilation.before_passes:
         parts.append(folded("The graph before the passes", tag("pre", compilation.before_passes)))
     for label, module, compiled in segment.graphs:
-        parts.append(folded(f"The {label} graph after the passes", tag("pre", listing(module, label))))
-        parts += _saved(module)
+        if module is not None:
+            parts.append(folded(f"The {label} graph after the passes", tag("pre", listing(module, label))))
+            parts += _saved(module)
         if compiled.kernels or compiled.library_ops:
             parts.append(_kernels(log, label, compiled))
     return tag("article", parts)

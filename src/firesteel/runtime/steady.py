@@ -135,7 +135,7 @@ class _Reader:
             if (function is len and any(type(values[0]) is cls for cls in _SIZED)) or function is list.__len__:
                 return watch.length(*values)
             if function is key_bits or function is has_memory:
-                return function(watch.tensor(*values, function.__name__))
+                return function(watch.tensor(values[0], function.__name__))
             if function is tuple:
                 return watch.keys(*values)
         elif function is list.__getitem__ and type(values[0]) is list:

@@ -99,7 +99,7 @@ def precision_policy(module: Any) -> Any:
 
 
 def process_group(name: str) -> Any:
-    return torch._C._distributed_c10d._resolve_process_group(name)
+    return torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def reduce_scatter(tensor: torch.Tensor, ranks: int, group: str) -> torch.Tensor:

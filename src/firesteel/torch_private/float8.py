@@ -1,6 +1,6 @@
 """The private PyTorch names that the float8 library needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +41,11 @@ def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | Non
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
     """Unlike `named_children`, with a shared child under each of its names."""
     return module._modules
+
+
+def observed(function: Callable[[torch.device], int | None], device: torch.device) -> int | None:
+    """Asks something of a device. A trace guards the answer, and does not look inside the function."""
+    return function(device)
 
 
 def dispatch_mode_is_active() -> bool:

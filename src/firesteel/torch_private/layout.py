@@ -63,7 +63,7 @@ def metadata_words(tensor: torch.Tensor) -> tuple[list[int], bool] | None:
         is_dense = tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
         if not is_dense or tensor.dim() > _MOST_INLINE_DIMENSIONS or (offsets := _probed_offsets()) is None:
             return None
-        impl, storage = tensor._cdata, torch._C._storage_address(tensor)
+        impl, storage = tensor._cdata, torch._C._storage_address(tensor)  # type: ignore[attr-defined]
     fields = range(impl + _FIRST_FIELD, impl + key_set_offset() + 8, 8)
     has_record = ctypes.c_uint64.from_address(impl + offsets[0]).value
     return [id(tensor) + tensor_handle_offset(), *fields, storage + offsets[1]], not has_record

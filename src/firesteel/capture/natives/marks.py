@@ -18,7 +18,8 @@ from firesteel.torch_private import controls
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-_Args, _Kwargs = tuple[Any, ...], dict[str, Any]
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
 
 
 def handler_of(function: types.FunctionType) -> Callable[[Tracer, Any, _Args, _Kwargs], Any] | None:

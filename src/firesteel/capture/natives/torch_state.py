@@ -65,7 +65,7 @@ native(
     "torch._C._autograd._profiler_enabled",
 )(query)
 python("torch.cuda", "is_available device_count current_device get_device_capability is_bf16_supported")(query)
-python("firesteel.float8.hardware", "row_of")(query)
+python("firesteel.torch_private.float8", "observed")(query)
 python("torch.cuda.graphs", "is_current_stream_capturing")(query)
 python("torch.accelerator", "is_available current_accelerator")(query)
 python("torch.distributed", "is_available")(query)

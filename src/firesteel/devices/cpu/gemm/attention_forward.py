@@ -112,8 +112,8 @@ class _StepWriter:
             hidden = [
                 vectors.first_lanes(builder, self.tiling.lanes, key - step.diagonal - lane) for lane in self.columns
             ]
-            scores = zip(hidden, self._load(step.scores, key))
-            self._store([builder.select(lanes, -math.inf, score) for lanes, score in scores], step.scores, key)
+            pairs = zip(hidden, self._load(step.scores, key))
+            self._store([builder.select(lanes, -math.inf, score) for lanes, score in pairs], step.scores, key)
 
     def _weights(self, decay: IRValue) -> None:
         """Turns the scores into unnormalised probabilities, and leaves in `decay` the factor for those before."""

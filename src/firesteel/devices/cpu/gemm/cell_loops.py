@@ -76,7 +76,7 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
     cell, reverse, backward, keep = routine.options
     layouts = dict(zip(_BACKWARD if backward else _FORWARD, routine.operands + routine.results))
     tensors = {
-        name: Strided(TensorArgument(position), layout.offset, *[0, 0, *layout.strides][-3:-1], 1)
+        name: Strided(TensorArgument(position), layout.offset, *[0, 0, *layout.strides][-3:-1])._replace(depth_stride=1)
         for position, (name, layout) in enumerate(layouts.items())
     }
     if backward and not CELLS[cell].gates_its_products:

@@ -158,8 +158,8 @@ def _prefetched(kernel: ir.Kernel, plan: LoopPlan) -> tuple[int, ...]:
     for number, each in enumerate(kernel.instructions):
         if isinstance(each.attr, ir.Access):
             first.setdefault(each.attr.buffer, number)
-    loads = [number for number in first.values() if kernel.instructions[number].op == "load"]
-    return tuple(number for number in loads if _sweeps_memory(kernel, plan, kernel.instructions[number]))
+    leading = [number for number in first.values() if kernel.instructions[number].op == "load"]
+    return tuple(number for number in leading if _sweeps_memory(kernel, plan, kernel.instructions[number]))
 
 
 def _looked_up(kernel: ir.Kernel, plan: LoopPlan) -> tuple[int, ...]:
