@@ -59,8 +59,8 @@ def attention(query: Tensor, offsets: Tensor, key: Tensor, value: Tensor, scale:
     """Each sequence attends to itself. The rows are `[1, rows, heads, width]`."""
     length = _lengths(offsets).max().item() + 2  # so that no formula has to ask whether it is 0 or 1
     assert isinstance(length, int) and length >= 2
-    dense = [padded(rows, offsets, length).transpose(1, 2) for rows in (query, key, value)]
-    found = scaled_dot_product_attention(*dense, _filled(offsets, length)[:, None, None], scale=scale)
+    queries, keys, values = (padded(rows, offsets, length).transpose(1, 2) for rows in (query, key, value))
+    found = scaled_dot_product_attention(queries, keys, values, _filled(offsets, length)[:, None, None], scale=scale)
     owners = _owners(query, offsets)
     return found[owners, :, torch.arange(query.shape[1], device=offsets.device) - offsets[owners]][None].contiguous()
 

@@ -5,7 +5,9 @@ state it keeps its gates and one more value, its `memory`, for the derivative. A
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+
+import torch
 
 Elements: TypeAlias = Any
 """A tensor, or a vector of generated code."""
@@ -19,6 +21,9 @@ class Activations(Protocol):
     @property
     def where(self) -> Callable[..., Elements]:
         """From a condition, a number for where it holds, and elements for elsewhere."""
+
+
+ON_TENSORS = cast(Activations, torch)
 
 
 class CellState(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.core.cells import CELLS, CellState
+from firesteel.core.cells import CELLS, ON_TENSORS, CellState
 from firesteel.core.layout import Spec, dense_strides
 from firesteel.core.registry import define
 from firesteel.operators.recurrent import gradients
@@ -66,7 +66,7 @@ def _forward(inputs: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> tuple[
     cell, state = CELLS[name], CellState(first_hidden, first_memory)
     for time in range(len(inputs))[:: -1 if reverse else 1]:
         before, products = state, torch.addmm(bias, state.hidden, weight.t())
-        state = cell.step(torch, before, inputs[time].chunk(cell.gates, 1), products.chunk(cell.gates, 1))
+        state = cell.step(ON_TENSORS, before, inputs[time].chunk(cell.gates, 1), products.chunk(cell.gates, 1))
         hidden[time], memory[time] = state.hidden, state.memory
         if keep:
             previous[time], gates[time] = before.hidden, torch.cat([*state.gates], 1)
@@ -82,7 +82,8 @@ def _backward(grad_hidden: Tensor, weight: Tensor, carried: Tensor, *rest: Any) 
     for step, time in reversed([*enumerate(times)]):
         before = CellState(previous[time], memory[times[step - 1]] if step else first_memory)
         after = CellState(None, memory[time], gates[time].chunk(cell.gates, 1))
-        inputs, products, carried = cell.derivative(torch, before, after, grad_hidden[time] + through_weight, carried)
+        gradient = grad_hidden[time] + through_weight
+        inputs, products, carried = cell.derivative(ON_TENSORS, before, after, gradient, carried)
         grad_inputs[time], joined = torch.cat([*inputs], 1), torch.cat([*products], 1)
         if cell.gates_its_products:
             grad_products[time] = joined

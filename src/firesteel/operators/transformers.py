@@ -107,7 +107,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
         return _linear((F.gelu if use_gelu else F.relu)(_linear(x, *up)), *down)
 
     tokens = first(x) if norm_first else x
-    settings = *projections, mask, False, False, mask_type
+    settings: tuple[Any, ...] = *projections, mask, False, False, mask_type
     attended = _attention(tokens, tokens, tokens, width, heads, *settings)
     if attended is NotImplemented:
         return NotImplemented

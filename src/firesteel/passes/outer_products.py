@@ -63,7 +63,8 @@ def sum_outer_products(rewriter: Rewriter, node: fx.Node) -> Replacement:
         terms = node_argument(node)
         product = _by_sample(terms)
         if terms.target is aten.mul.Tensor and len(terms.all_input_nodes) == 2:
-            for first, weights in (terms.args, terms.args[::-1]):
+            pair = node_argument(terms), node_argument(terms, 1)
+            for first, weights in (pair, pair[::-1]):
                 if (product := _by_sample(first)) and _is_column_of(weights, value(first)):
                     break
             else:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -113,13 +114,14 @@ def _running(name: str, a: Tensor, axis: Any = None, dtype: Any = None) -> Tenso
     return found
 
 
-for _function, _names in {
+_REDUCTIONS: dict[Callable[..., Tensor], str] = {
     _accumulating: "sum prod mean",
     _choosing: "amax amin any all",
     _spread: "var std",
     _position: "argmax argmin",
     _running: "cumsum cumprod",
-}.items():
+}
+for _function, _names in _REDUCTIONS.items():
     for _name in _names.split():
         equivalent(_name, scalars=True)(functools.partial(_function, _name))
 EQUIVALENTS.update(max=EQUIVALENTS["amax"], min=EQUIVALENTS["amin"])
@@ -141,7 +143,8 @@ def _trace(a: Tensor, offset: Any = 0) -> Tensor:
 
 @equivalent("isclose", arrays=2, scalars=True)
 def _isclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    return torch.isclose(*map(_inexact, promoted((a, b))), rtol, atol, equal_nan)
+    a, b = map(_inexact, promoted((a, b)))
+    return torch.isclose(a, b, rtol, atol, equal_nan)
 
 
 @equivalent("nan_to_num", scalars=True)

@@ -8,7 +8,7 @@ for one that the graph computes.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy
 import torch
@@ -24,7 +24,7 @@ from firesteel.torch_private import fakes, transforms
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer  # a circle, of types only: the tracer holds its Arrays
 
-RealArray = numpy.ndarray[Any, Any]
+RealArray: TypeAlias = numpy.ndarray[Any, Any]
 
 
 def is_array(value: object) -> bool:

@@ -141,7 +141,10 @@ def _repeat(a: Tensor, repeats: Any, axis: Any = None) -> Tensor:
 
 def _take(a: Tensor, indices: Any, axis: Any = None) -> Tensor:
     a, dim = along(a, axis)
-    return a[(*[slice(None)] * range(a.dim())[dim], as_array(indices).long()[None])].squeeze(range(a.dim())[dim])
+    dim = range(a.dim())[dim]
+    index: list[slice | Tensor] = [slice(None)] * dim
+    index.append(as_array(indices).long()[None])
+    return a[tuple(index)].squeeze(dim)
 
 
 def _pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
@@ -178,7 +181,6 @@ for _name, _function in {
     "nonzero": lambda a: a.nonzero(as_tuple=True),
     "sort": lambda a, axis=-1, kind=None: torch.sort(*along(a, axis)).values,
     "ndarray.sort": lambda a, axis=-1, kind=None: [a.copy_(a.sort(integers(axis)).values), None][1],
-    "ndarray.fill": lambda a, value: _set_item(a, ..., value),
     "take_along_axis": lambda arr, indices, axis: arr.take_along_dim(as_array(indices).long() % arr.shape[axis], axis),
 }.items():
     equivalent(_name)(_function)
@@ -264,3 +266,8 @@ def _set_item(a: Tensor, index: Any, value: Any) -> None:
     if flipped:
         raise refusal("a write that runs backwards")
     a[tuple(items)] = as_array(value, a.dtype).clone()
+
+
+@equivalent("ndarray.fill")
+def _fill(a: Tensor, value: Any) -> None:
+    _set_item(a, ..., value)

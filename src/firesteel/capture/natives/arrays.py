@@ -113,7 +113,8 @@ def _fitted(function: Any, equivalent: functions.Equivalent, args: Args, kwargs:
     theirs = attempt(inspect.signature, ValueError, None, function)
     if not theirs or not (bound := attempt(functools.partial(theirs.bind, *args, **kwargs), TypeError, None)):
         return None
-    leading, named = [], {}
+    leading: list[Any] = []
+    named: dict[str, Any] = {}
     for key, value in bound.arguments.items():
         parameter = theirs.parameters[key]
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -214,7 +215,8 @@ def _ufunc(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
             return tracer.run_whole(f"NumPy's {ufunc.__name__}", _on_tensors, (ufunc, *args), {})
     if not (is_method or kwargs or any(is_array(arg) or type(arg) in (list, tuple, range) for arg in args)):
         return numpy_scalars.calculate(tracer, function, args, kwargs)
-    if getattr(numpy, ufunc.__name__, None) is not ufunc:
+    is_own = getattr(numpy, ufunc.__name__, None) is ufunc
+    if not is_own:
         raise Break("native-call", f"the ufunc {ufunc.__name__} is not one of NumPy's own")
     tracer.guards.pin(ufunc)
     if is_method:
@@ -345,7 +347,8 @@ def _alias(tracer: Tracer, fake: torch.Tensor) -> Any:
     """A tensor and an array share memory, but no version counter."""
     if fake.is_inference() != torch.is_inference_mode_enabled():
         raise Break("unsupported-operator", "an array crosses the border of inference mode")
-    return tracer.tensors.call(type(fake).data.__get__, (fake,), {})
+    descriptor: Any = type(fake).data
+    return tracer.tensors.call(descriptor.__get__, (fake,), {})
 
 
 @native(*members("_VariableFunctionsClass", "from_numpy as_tensor asarray tensor"))

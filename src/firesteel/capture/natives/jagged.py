@@ -102,7 +102,7 @@ def _function(tracer: Tracer, _: Any, given: Args, named: Kwargs) -> Any:
         return _shape(tracer, first)[args[1]]
     if name in _ALONG:
         dim = args[_ALONG[name]] if len(args) > _ALONG[name] else kwargs.get("dim", kwargs.get("start_dim"))
-        dims = [*tracer.heap.contents(dim)] if type(dim) in (list, tuple) else [dim]
+        dims: list[Any] = [*tracer.heap.contents(dim)] if type(dim) in (list, tuple) else [dim]
         dims = [each % (rank + (name == "unsqueeze")) if type(each) is int else 0 for each in dims]
         is_ragged = dims == [1] and len(args) <= 2 and first.rows.dtype in (torch.float32, torch.float64)
         if is_ragged and name in ("sum", "mean") and kwargs.keys() <= {"dim", "keepdim"}:
@@ -226,6 +226,7 @@ def _offsets(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 @python(nested.MODULE, "nested_view_from_values_offsets")
 def _from_values(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     given = dict(zip(function.__code__.co_varnames, args)) | kwargs
+    offsets: Any
     rows, offsets, dim = given["values"], given.get("offsets"), given.get("jagged_dim", given.get("ragged_idx"))
     is_plain = values.is_tensor(rows) and values.is_tensor(offsets) and not tracer.tensors.overriding((rows, offsets))
     if not is_plain or given.get("lengths") is not None or tracer.concrete(dim) not in (None, 1):

@@ -4,12 +4,12 @@ A packed tensor has the rows of step 0, then those of step 1, and so on. `batch_
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
 
-from firesteel.core.cells import CELLS, CellState
+from firesteel.core.cells import CELLS, ON_TENSORS, CellState
 from firesteel.core.size import TracedSize
 from firesteel.tracing.recording.errors import GUESS, Unsupported
 from firesteel.tracing.recording.memory import has_value
@@ -26,7 +26,7 @@ class _Grid:
     """Where the rows of a packed tensor lie among `steps` by `batch` places. Both may be more than are filled."""
 
     def __init__(self, sizes: Tensor, steps: TracedSize, batch: TracedSize, device: torch.device) -> None:
-        step, column = torch.arange(steps, device=device), torch.arange(batch, device=device)
+        step, column = (torch.arange(cast(int, count), device=device) for count in (steps, batch))
         sizes = sizes.to(device)
         sizes = torch.where(step < sizes.shape[0], sizes[step.clamp(max=sizes.shape[0] - 1)], 0)
         self.filled = column < sizes[:, None]
@@ -39,7 +39,7 @@ class _Grid:
     def packed(self, padded: Tensor, rows: TracedSize) -> Tensor:
         places = torch.arange(self._rows.numel(), device=padded.device)
         # The empty places all go to one spare row.
-        targets = torch.where(self.filled, self._rows, rows).flatten()
+        targets = torch.where(self.filled, self._rows, cast(int, rows)).flatten()
         sources = places.new_zeros(rows + 1).scatter(0, targets, places)[:rows]
         return padded.flatten(0, 1).index_select(0, sources)
 
@@ -102,7 +102,7 @@ def _round(name: str, weights: Sequence[Any], *operands: Tensor) -> list[Tensor]
     (*state, projected, filled), (weight, bias, projection) = operands, weights
     cell = CELLS[name]
     inputs, products = (each.chunk(cell.gates, 1) for each in (projected, F.linear(state[0], weight, bias)))
-    hidden, memory, _ = cell.step(torch, CellState(state[0], state[-1]), inputs, products)
+    hidden, memory, _ = cell.step(ON_TENSORS, CellState(state[0], state[-1]), inputs, products)
     hidden = hidden if projection is None else F.linear(hidden, projection)
     return [*(torch.where(filled[:, None], new, old) for new, old in zip((hidden, memory), state)), hidden]
 
