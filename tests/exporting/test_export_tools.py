@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
 import firesteel
@@ -131,6 +133,26 @@ def test_programs_that_compute_with_sizes_and_data(tmp_path, fn):
     for run in forms(firesteel.export(fn, (torch.ones(9, 3),), dynamic_shapes=(ANY,)), tmp_path):
         for x in (torch.full((13, 3), 0.06), torch.full((6, 3), 5.0)):
             torch.testing.assert_close(run(x), fn(x))
+
+
+def test_a_scan_and_a_map_stay_loops_of_any_length(tmp_path):
+    def fn(x, weight):
+        def step(state, row):
+            state = (state @ weight + row).tanh()
+            return state, state * 2
+
+        last, rows = scan(step, x.new_zeros(3), x)
+        return last, map_rows(lambda row, shift: row.cumsum(0) + shift, rows, last)
+
+    torch.manual_seed(0)
+    weight = torch.randn(3, 3)
+    program = firesteel.export(fn, (torch.randn(5, 3), weight), dynamic_shapes=(ANY, None))
+    assert len(program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan)) == 2
+    runs = forms(program, tmp_path)
+    for x in (torch.randn(2, 3), torch.randn(8, 3)):
+        expected = fn(x, weight)
+        for run in runs:
+            torch.testing.assert_close(run(x, weight), expected)
 
 
 def test_an_int_may_vary(tmp_path):

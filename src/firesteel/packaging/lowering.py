@@ -208,6 +208,9 @@ class _Replay:
         if target is torch.ops.higher_order.while_loop:
             test, step, carried, others = args
             return recorder.while_loop(lambda *c: test(*c, *others), lambda *c: step(*c, *others), carried)
+        if target is torch.ops.higher_order.scan:
+            step, first, sliced, others = args
+            return recorder.scan(lambda *given: step(*given, *others), first, sliced)
         if target is aten._assert_scalar.default:
             return recorder.check(*args)
         if target in _OF_THE_EXAMPLE:
