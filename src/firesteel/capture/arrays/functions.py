@@ -269,5 +269,5 @@ def _set_item(a: Tensor, index: Any, value: Any) -> None:
 
 
 @equivalent("ndarray.fill")
-def _fill(a: Tensor, value: Any) -> None:
+def _fill_in_place(a: Tensor, value: Any) -> None:
     _set_item(a, ..., value)
