@@ -36,7 +36,7 @@ class IdleDevice(CudaDevice):
     """Leaves the results of PyTorch's own products unwritten too, so that a model of any size costs nothing to run."""
 
     def match(self, node):
-        own = super().match(node)
+        own = super().match(node) if self._machine.target.capability >= 89 else None  # Emulation would compute.
         if own or not any(word in str(node.target) for word in _COSTLY):
             return own
         return Match("idle", tuple(map(Operand, node.all_input_nodes)), native=False)

@@ -392,3 +392,16 @@ def test_a_backward_that_stops_being_capturable_says_why():
     Moody.branches = True
     with pytest.raises(RuntimeError, match="needs the value of a tensor.*firesteel.disable"):
         backward(y)
+
+
+def test_a_view_made_under_no_grad_is_returned_after_a_write_to_its_base():
+    def fn(x):
+        flat = x.view(-1)
+        x.add_(1)
+        return flat
+
+    compiled, x = firesteel.compile(fn), torch.ones(2, 3, requires_grad=True)
+    with torch.no_grad():
+        flat = compiled(x)
+    assert flat.tolist() == [2] * 6 and flat.data_ptr() == x.data_ptr()
+    assert [found.id for found in firesteel.stats(compiled).graph_breaks] == ["unsupported-tensor"]

@@ -39,7 +39,7 @@ def trace_joint(rec: Recorder, outputs: Sequence[object]) -> "Joint":
         with neutral_modes():
             return Joint(rec, outputs)
     except RuntimeError as error:
-        if "is a view and its base or another view of its base has been modified" not in str(error):
+        if "its base or another view of its base has been modified" not in str(error):
             raise
         raise Unsupported("unsupported-tensor", "a view outlives the graph that autograd no longer allows") from None
     finally:
