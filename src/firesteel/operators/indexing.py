@@ -195,3 +195,13 @@ def _values_fit(infer: Infer, x: Spec, indices: Any, values: Spec, *options: Any
         sizes = infer(aten.index.Tensor, (x, indices), {}).sizes
         pairs = zip(reversed(values.sizes), reversed(sizes))
         yield from (own == size for own, size in pairs if identity(own) not in (1, identity(size)))
+
+
+@precondition(
+    *[f"{name}{suffix}.default" for name in ("index_add", "index_copy", "index_reduce") for suffix in ("", "_")]
+)
+def _one_dtype(infer: Infer, x: Spec, dim: int, index: Spec, source: Spec, *options: Any) -> Conditions:
+    """Eager's kernels check this, and PyTorch's rules for their results do not."""
+    if source.dtype != x.dtype:
+        raise RuntimeError(f"self ({x.dtype}) and source ({source.dtype}) must have the same scalar type")
+    return iter(())

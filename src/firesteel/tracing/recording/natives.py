@@ -290,3 +290,12 @@ def _one_hot(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor
 @handles("numel", "nelement")
 def _numel(rec: "Recorder", function: Callable[..., Any], tensor: Any, /) -> object:
     return math.prod(tensor) if isinstance(tensor, torch.Size) else function(tensor)
+
+
+@handles("roll")
+def _roll(rec: "Recorder", function: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Eager's kernel calls `cat` with autocast still on, which raises for the other 16-bit format."""
+    if tensor.is_cpu and torch.is_autocast_enabled("cpu") and tensor.dtype in (torch.float16, torch.bfloat16):
+        if tensor.dtype != torch.get_autocast_dtype("cpu"):
+            raise Unsupported("unsupported-operator", f"roll of {tensor.dtype} under autocast may raise")
+    return function(tensor, *args, **kwargs)
