@@ -25,6 +25,7 @@ STEPS, STATE = X[:, None] / 12, torch.zeros(1, 1, 4)
 # A function, its positional arguments, and its keywords.
 CALLS = [
     (torch.narrow, (), dict(input=X, dim=1, start=1, length=2)),
+    (torch.roll, (), dict(dims=1, shifts=2, input=X)),
     (torch.narrow, (), dict(x=X, axis=1, start=AT, length=2)),
     (torch.Tensor.narrow, (X,), dict(axis=1, start=AT, length=2)),
     (torch.tensor_split, (), dict(input=X, sections=2, dim=1)),

@@ -54,6 +54,7 @@ BROAD_HANDLERS = {
     "runtime/tiering.py:counted": [POLICY],
     "interpreter/generators.py:resume_generator": [RERAISES],
     "interpreter/lookup.py:directly": [PROGRAMS],
+    "interpreter/lookup.py:finish_import": [PROGRAMS],
     "interpreter/machine.py:_call_function": [PROGRAMS],
     "interpreter/machine.py:native": [PROGRAMS],
     "interpreter/machine.py:run": [CARRIES, RERAISES],

@@ -162,6 +162,7 @@ def test_a_signal_anywhere_in_a_call_with_a_break_reaches_the_caller(hot, monkey
         return torch.autograd.grad(compiled(steps, x).sum(), x)
 
     monkeypatch.setattr(tiering, "HOT_CALLS", 1 if hot else 10**9)
+    monkeypatch.setattr("firesteel.runtime.pacing.WINDOW", 10**9)  # so that every call takes the same steps
     compiled, steps, x = firesteel.compile(fn), torch.zeros(4), torch.randn(4, requires_grad=True)
     want, _ = train(), train()
     for position in range(1, rings_at(0, train) + 1):

@@ -36,7 +36,7 @@ def calls(monkeypatch, gpu):
         seen.append(scale_a.dtype)
         return rules.multiplied(a, b, scale_a, scale_b).to(out_dtype)
 
-    monkeypatch.setattr(private, "scaled_mm", scaled_mm)
+    monkeypatch.setattr(gpu_products, "scaled_mm", scaled_mm)
     with rules.as_gpu(*gpu):
         yield seen
 

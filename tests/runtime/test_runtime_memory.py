@@ -122,7 +122,11 @@ def test_a_constant_is_never_handed_out():
     assert compiled.run(torch.ones(3))[0].tolist() == [1, 2, 3]
 
 
-def test_a_result_overwrites_a_dead_operand():
+def test_a_result_overwrites_a_dead_operand(monkeypatch):
+    monkeypatch.setattr(
+        "firesteel.loops.scheduler.fuse_into_routines", list
+    )  # so that each product has a loop after it
+
     def program(a, b):
         raised = (a @ b).exp()
         return raised / raised.sum(1, keepdim=True), (b @ a).t() + 1, (a @ a).flip(1) * 2

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from firesteel.float8.casts import MX_BLOCK
 from firesteel.float8.hardware import Float8Unit, unit_of
-from firesteel.torch_private import float8 as private
+from firesteel.torch_private.float8 import scaled_mm
 
 ALIGNMENT = 16
 _AS_FNUZ = {torch.float8_e4m3fn: (torch.float8_e4m3fnuz, 0x7F), torch.float8_e5m2: (torch.float8_e5m2fnuz, 0x7C)}
@@ -50,16 +50,14 @@ def scaled_product(
     if rowwise and not (has_rows and (fast_accum or not unit.rowwise_is_cutlass)):
         result = rescaled_product(a, b, factor_a, factor_b, fast_accum).to(dtype)
     else:
-        result = private.scaled_mm(a, b.t(), factor_a, factor_b, out_dtype=dtype, use_fast_accum=fast_accum)
+        result = scaled_mm(a, b.t(), factor_a, factor_b, out_dtype=dtype, use_fast_accum=fast_accum)
     return result[:, :columns].clone(memory_format=torch.contiguous_format) if extra_columns else result
 
 
 def rescaled_product(a: Tensor, b: Tensor, factor_a: Tensor, factor_b: Tensor, fast_accum: bool) -> Tensor:
     """A rowwise product, in float32, from a kernel that takes only single scales."""
     one = factor_a.new_ones(())
-    return (
-        private.scaled_mm(a, b.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum) * factor_a * factor_b
-    )
+    return scaled_mm(a, b.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accum) * factor_a * factor_b
 
 
 def takes_mx(unit: Float8Unit | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
@@ -71,7 +69,7 @@ def mx_product(a: Tensor, b: Tensor, factor_a: Tensor, factor_b: Tensor, dtype: 
     """`a @ b.T`, where each factor is a power of two for 32 values of a row."""
     columns, depth = b.shape
     a, b = padded(a, 0, -depth % MX_BLOCK), padded(b, -columns % ALIGNMENT, -depth % MX_BLOCK)
-    result = private.scaled_mm(a, b.t(), _tiled_exponents(factor_a), _tiled_exponents(factor_b), out_dtype=dtype)
+    result = scaled_mm(a, b.t(), _tiled_exponents(factor_a), _tiled_exponents(factor_b), out_dtype=dtype)
     return result[:, :columns].contiguous()
 
 

@@ -282,6 +282,9 @@ class ForwardResults(Results):
         if not self._is_shared(storage) and storage not in self._anchored:
             return self._mark(storage, self._output(self.rec.dispatcher.read(fake)))
         base = self._anchor(storage)
+        if storage.is_input and storage.is_inference:  # Detaching would give it a version counter, and allow writes.
+            view = self._replay(base, value.steps_from(storage.root) or [], self.before)
+            return self._assign(self.before, f"{view}.view_as({view})")
         if storage.is_input:
             base = self._views.get(storage) or self._views.setdefault(
                 storage, self._assign(self.before, f"{base}.detach()")

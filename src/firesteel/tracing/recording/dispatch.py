@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from firesteel.core.layout import Spec
-from firesteel.core.size import identity
+from firesteel.core.size import SYMBOLIC, identity
 from firesteel.core.trees import leaves, mapped
 from firesteel.operators import lookup
 from firesteel.torch_private import autograd, fakes, global_state
 from firesteel.torch_private.distributed import is_dtensor
 from firesteel.torch_private.fakes import FakeTensor, LazyFakeMode
 from firesteel.torch_private.rewriting import Operator, schema
+from firesteel.torch_private.sizes import python_type_of
 from firesteel.tracing.recording import preconditions
 from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.functional_twins import functional_twin
@@ -182,6 +183,10 @@ class OperatorDispatcher:
         parts = self.tape.unpack(self.tape.call(twin, *mapped(self.read, args), **mapped(self.read, options)))
         parts = [parts] if len(schema(twin).returns) == 1 else list(parts)
         fresh = parts[: len(parts) - len(targets)]
+        if outs and torch.Tag.pointwise in op.tags and _has_other_dtype(targets[0], parts[0]):
+            # Some operators cast their result to the dtype of `out`, and others refuse. Their kernels know which.
+            with fakes.plain_kernels():
+                op(*mapped(_one_element, tuple(args)), **mapped(_one_element, kwargs))
         for target, new in zip(leaves(targets), leaves(parts[len(fresh) :])):
             if target is not None:
                 self.store(target, new, resizable=bool(outs))
@@ -252,6 +257,16 @@ def _tracking_parts(op: Operator, args: Sequence[Any]) -> contextlib.AbstractCon
     """Inference skips autograd, which would have taken a composite apart where its views and writes still count."""
     skipped = torch.is_inference_mode_enabled() or any(type(a) is FakeTensor and a.is_inference() for a in args[:1])
     return global_state.tracking_views() if skipped and not fakes.tracks_itself(op) else contextlib.nullcontext()
+
+
+def _has_other_dtype(out: object, result: object) -> bool:
+    return isinstance(out, torch.Tensor) and type(result) is Node and out.dtype != result.result.dtype
+
+
+def _one_element(arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return torch.ones([1] * arg.dim(), dtype=arg.dtype, device="cpu")
+    return python_type_of(arg)(1) if isinstance(arg, SYMBOLIC) else arg
 
 
 def _filler(dtype: torch.dtype) -> bool | int | float:
