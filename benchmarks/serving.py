@@ -56,6 +56,7 @@ def run(cache: Path) -> str:
         best = min(figures[runtime]["step"] for runtime in RUNTIMES)
         leads.append([best / figures[ours]["step"] for ours in (OURS, FROZEN_OURS)])
         rows.append([name, *(duration(figures[engine]["step"]) for engine in engines)])
+        print(f"{name}:", ", ".join(map(" ".join, zip(engines, rows[-1][1:]))), flush=True)
     leads.append([*map(statistics.geometric_mean, zip(*leads))])
     rows.append(["geometric mean", *[""] * len(engines)])
     for row, lead in zip(rows, leads):
