@@ -213,3 +213,8 @@ def test_optimizers_that_branch_on_their_step(make, foreach):
         return weight, optimizer.state[weight]
 
     compare(scenario, backend="eager")
+
+
+def test_a_script_function_may_be_called_through_its_class():
+    traced, call = torch.jit.trace(lambda x: x * 2, torch.ones(2)), torch.jit.ScriptFunction.__call__
+    assert firesteel.compile(lambda x: call(traced, x) + 1, fullgraph=True)(torch.ones(2)).tolist() == [3, 3]

@@ -14,6 +14,7 @@ from firesteel.capture.natives.table import Args, Kwargs, native, python
 from firesteel.core.collectives import REGATHERED
 from firesteel.interpreter import MISSING, Call
 from firesteel.torch_private import distributed as private
+from firesteel.torch_private import torchscript
 from firesteel.torch_private.controls import call_module
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def bound_in_cpp(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
     name = function.__name__
     receiver = args[1] if name == "__get__" else args[0] if args else None
     cls: Any = receiver if name == "__new__" else type(receiver)
+    if cls in torchscript.CALLABLES and type(function).__name__ == "instancemethod":  # taken from its class
+        return Call(function.__func__, args, kwargs)
     if private.is_placement(cls):
         return _placement_call(tracer, function, args, kwargs)
     if private.is_process_group(cls):
