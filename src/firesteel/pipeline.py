@@ -47,7 +47,8 @@ class Pipeline:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.forget()
+        self._histories: dict[object, History] = {}  # which sizes and numbers have varied, for each start
+        self._long_loops: set[Site] = set()
 
     @without_collection()
     @signals_kept_from_pytorch()
@@ -124,10 +125,6 @@ class Pipeline:
 
     def _history(self, shapes: object) -> History:
         return self._histories.setdefault(shapes, History(self._options.dynamic, self._options.fullgraph))
-
-    def forget(self) -> None:
-        self._histories: dict[object, History] = {}  # which sizes and numbers have varied, for each start
-        self._long_loops: set[Site] = set()
 
 
 def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, passes.Partition | None]:

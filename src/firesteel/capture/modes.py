@@ -106,9 +106,12 @@ class Modes:
     def _require_same(self, read: Callable[[], Any], name: str) -> None:
         self._guards.require_same(call(read), read(), name)
 
+    def in_transform(self) -> bool:
+        return any(type(scope.manager) is str for scope in self.scopes)
+
     def enter_transform(self, scope: Scope) -> None:
         self.depend_on(FORWARD_GRAD)
-        if not any(type(outer.manager) is str for outer in self.scopes):
+        if not self.in_transform():
             self.last_transform = scope.step
         self.scopes.append(scope)
 

@@ -11,9 +11,9 @@ from firesteel.float8.casts import (
     Groups,
     ScaledMatrix,
     amax_of,
+    cast_measured,
     quantize,
     reduce_amax,
-    saturate,
     scale_for,
 )
 from firesteel.float8.config import CastPlan
@@ -47,7 +47,7 @@ def _scale_to_keep(weight: Tensor, plan: CastPlan, groups: Groups) -> Tensor | N
 
 
 def _cast_by(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> ScaledMatrix:
-    return ScaledMatrix(saturate(matrix.float() * scale, dtype), scale.reciprocal())
+    return ScaledMatrix(cast_measured(matrix, scale, dtype), scale.reciprocal())
 
 
 class Float8Product(torch.autograd.Function):

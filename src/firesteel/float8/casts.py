@@ -110,7 +110,7 @@ def scale_and_cast(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return saturate(torch.where(tensor.abs() < math.inf, tensor.float() * scale, math.nan), dtype)
 
 
-def _cast_measured(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_measured(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """With a scale measured from the tensor, an infinity needs no test: it makes its own scale zero or NaN."""
     return saturate(tensor.float() * scale, dtype)
 
@@ -135,7 +135,7 @@ def quantize(matrix: Tensor, cast: Cast | None, row_groups: Groups = (), column_
         amax = matrix.new_zeros(matrix.shape[0], 1)
         amax = amax if columns else reduce_amax(amax, column_groups)
     scale = scale_for(amax, cast.dtype, cast.rounding)
-    return ScaledMatrix(_cast_measured(matrix, scale, cast.dtype), scale.reciprocal(), cast.block)
+    return ScaledMatrix(cast_measured(matrix, scale, cast.dtype), scale.reciprocal(), cast.block)
 
 
 def _quantize_blocks(matrix: Tensor, cast: Cast) -> ScaledMatrix:
@@ -145,5 +145,5 @@ def _quantize_blocks(matrix: Tensor, cast: Cast) -> ScaledMatrix:
     padded = F.pad(matrix, (0, extra_columns, 0, extra_rows)) if ragged else matrix
     blocks = padded.reshape(padded.shape[0] // rows, rows, padded.shape[1] // columns, columns)
     scale = scale_for(blocks.abs().amax((1, 3), keepdim=True), cast.dtype, cast.rounding)
-    data = _cast_measured(blocks, scale, cast.dtype).reshape(padded.shape)
+    data = cast_measured(blocks, scale, cast.dtype).reshape(padded.shape)
     return ScaledMatrix(data[:height, :width] if ragged else data, scale.reciprocal().squeeze((1, 3)), cast.block)

@@ -18,7 +18,8 @@ from firesteel.core.layout import Spec
 from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves
 from firesteel.exporting.sizes import assert_guards
-from firesteel.torch_private.programs import example_of, expression, is_operator
+from firesteel.torch_private.programs import example_of, expression
+from firesteel.torch_private.rewriting import Operator
 from firesteel.torch_private.sizes import Expr, expression_of
 from firesteel.tracing.recording import Recorder, Unsupported
 from firesteel.tracing.recording.emission import emit
@@ -215,7 +216,7 @@ class _Replay:
             return recorder.check(*args)
         if target in _OF_THE_EXAMPLE:
             return None
-        if is_operator(target):
+        if isinstance(target, Operator):
             return recorder.call(target, args, kwargs)
         if target is operator.getitem:
             return target(*args)

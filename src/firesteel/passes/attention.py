@@ -8,14 +8,13 @@ from torch import fx
 from firesteel.core.nodes import argument, item_index, node_argument, packet, run
 from firesteel.passes.driver import Replacement, Rewriter, rule
 from firesteel.passes.masks import classify
-from firesteel.passes.values import layout, value
+from firesteel.passes.values import RESHAPES, layout, value
 from firesteel.torch_private.rewriting import Operator, on_fake_tensors, schema
 
 aten = torch.ops.aten
 
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def _call_with(rewriter: Rewriter, node: fx.Node, val: object, **changes: object) -> fx.Node:
@@ -41,7 +40,7 @@ def fold_attention_mask(rewriter: Rewriter, node: fx.Node) -> Replacement:
 def _unrepeated(node: fx.Node) -> fx.Node | None:
     """`x`, if the node is `x[:, :, None].expand(batch, heads, n, length, width).reshape(batch, heads * n, ...)`."""
     chain = [node]
-    for targets in (_RESHAPES, (aten.clone.default,), (aten.expand.default,), (aten.unsqueeze.default,)):
+    for targets in (RESHAPES, (aten.clone.default,), (aten.expand.default,), (aten.unsqueeze.default,)):
         if chain[-1].target not in targets:
             return None
         chain.append(node_argument(chain[-1]))
@@ -57,7 +56,7 @@ def _unrepeated(node: fx.Node) -> fx.Node | None:
 
 def _sum_over_copies(gradient: fx.Node, source: fx.Node) -> fx.Node | None:
     """The node that adds up the gradients of a head's copies, if nothing else reads them."""
-    if len(gradient.users) != 1 or (split := next(iter(gradient.users))).target not in _RESHAPES:
+    if len(gradient.users) != 1 or (split := next(iter(gradient.users))).target not in RESHAPES:
         return None
     if len(split.users) != 1 or (total := next(iter(split.users))).target is not aten.sum.dim_IntList:
         return None

@@ -10,12 +10,10 @@ from torch import fx
 from firesteel.core.nodes import argument, has_effect, item_index, node_argument
 from firesteel.operators import lookup
 from firesteel.passes.driver import Replacement, Rewriter, rule
-from firesteel.passes.values import symbols, value
+from firesteel.passes.values import GEMMS, RESHAPES, symbols, value
 
 aten = torch.ops.aten
 
-_GEMMS = (aten.mm.default, aten.addmm.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _LEAST_PERIOD = 8
@@ -71,7 +69,7 @@ def _needs(node: fx.Node, window: _Picks) -> _Needs | None:
         return None
     if lookup(target).fuses_pointwise:
         return {each: _broadcast(each, result.dim(), window) for each in node.all_input_nodes}
-    if target in _RESHAPES:
+    if target in RESHAPES:
         sizes, inner = value(node_argument(node)).shape, math.prod(result.shape[dim + 1 :])
         for own, size in enumerate(sizes):
             if math.prod(sizes[own + 1 :]) == inner and size % window.period == 0:
@@ -87,7 +85,7 @@ def _needs(node: fx.Node, window: _Picks) -> _Needs | None:
         return {node_argument(node): window}
     elif len(node.all_input_nodes) < sum(isinstance(each, fx.Node) for each in (*node.args, *node.kwargs.values())):
         return None  # One tensor has two roles.
-    elif target in _GEMMS and dim == 0:
+    elif target in GEMMS and dim == 0:
         return {each: _broadcast(each, 2, window) for each in node.all_input_nodes[:-1]}
     elif target is _ATTENTION and dim == 2 and not argument(node, "is_causal") and not argument(node, "dropout_p"):
         rows = filter(None, (node_argument(node), argument(node, "attn_mask")))
@@ -116,7 +114,7 @@ def narrow_to_what_is_read(rewriter: Rewriter, node: fx.Node) -> Replacement:
     if window is None or len(root.users) > 1 or not value(root).is_contiguous():
         return None
     plan = _plan(rewriter, root, window)
-    if not any(each.target in _GEMMS for each in plan):
+    if not any(each.target in GEMMS for each in plan):
         return None
     # Joint graphs for different sets of gradients must keep the same forward.
     if any(each.meta.get("backward") for each in rewriter.output.all_input_nodes):
@@ -132,7 +130,7 @@ def narrow_to_what_is_read(rewriter: Rewriter, node: fx.Node) -> Replacement:
             if need and each not in parts:
                 operands[each] = dense(rewriter.call(aten.slice.Tensor, each, need.dim, need.first, None, need.period))
         args, kwargs = fx.map_arg((whole.args, whole.kwargs), operands.__getitem__)
-        if whole.target in _RESHAPES:
+        if whole.target in RESHAPES:
             sizes = [size // own.period if dim == own.dim else size for dim, size in enumerate(value(whole).shape)]
             args = dense(operands[node_argument(whole)]), sizes
         parts[whole] = rewriter.call(whole.target, *args, **kwargs)

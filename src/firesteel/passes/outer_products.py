@@ -9,17 +9,16 @@ from torch import fx
 
 from firesteel.core.nodes import argument, node_argument
 from firesteel.passes.driver import Replacement, Rewriter, rule
-from firesteel.passes.values import symbols, value
+from firesteel.passes.values import RESHAPES, symbols, value
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _FEWEST_ELEMENTS = 256  # of one product
 
 
 def _product_under(node: object) -> fx.Node | None:
     """The batch of float32 outer products, of fixed sizes, that a node is a reshape of."""
-    while isinstance(node, fx.Node) and node.target in _RESHAPES and not symbols(value(node)):
+    while isinstance(node, fx.Node) and node.target in RESHAPES and not symbols(value(node)):
         node = node.args[0]
     if not isinstance(node, fx.Node) or node.target is not aten.bmm.default or symbols(value(node)):
         return None

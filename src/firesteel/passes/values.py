@@ -16,6 +16,9 @@ from firesteel.torch_private.sizes import Expr
 FLOW = ("source", "backward", "recompute")
 """The entries of `meta` that a node hands on to the nodes that replace it."""
 
+GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
 
 def value(node: fx.Node) -> Any:
     return node.meta.get("val")

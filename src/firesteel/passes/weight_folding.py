@@ -9,11 +9,10 @@ from firesteel.core.nodes import argument, is_frozen, node_argument, readers
 from firesteel.core.size import hint
 from firesteel.operators import lookup
 from firesteel.passes.driver import Replacement, Rewriter, rule
-from firesteel.passes.values import key, layout, value
+from firesteel.passes.values import GEMMS, key, layout, value
 
 aten = torch.ops.aten
 
-_GEMMS = (aten.mm.default, aten.addmm.default)
 _FEW_ROWS = 16
 _Layer = tuple[fx.Node, fx.Node, fx.Node | None]  # a GEMM, its weight and its bias
 
@@ -28,7 +27,7 @@ def _weights_of(node: fx.Node) -> tuple[fx.Node, fx.Node | None] | None:
     """The weight and the bias of a convolution or a linear layer, if they are frozen."""
     if node.target is aten.convolution.default and not argument(node, "transposed"):
         weight, bias = node_argument(node, 1), argument(node, "bias")
-    elif node.target in _GEMMS and not node.kwargs:
+    elif node.target in GEMMS and not node.kwargs:
         weight, bias = node_argument(node, -1), node_argument(node) if len(node.args) == 3 else None
     else:
         return None
@@ -70,7 +69,7 @@ def fold_into_weights(rewriter: Rewriter, node: fx.Node) -> Replacement:
     (weight, bias), vector = weights, _frozen_call(rewriter, aten.view.default, vector, [-1])
     if node.target is aten.mul.Tensor:
         factors = (
-            vector if layer.target in _GEMMS else _frozen_call(rewriter, aten.view.default, vector, [-1, *sizes[2:], 1])
+            vector if layer.target in GEMMS else _frozen_call(rewriter, aten.view.default, vector, [-1, *sizes[2:], 1])
         )
         weight, bias = (
             _frozen_call(rewriter, node.target, weight, factors),
@@ -85,7 +84,7 @@ def _siblings(node: fx.Node) -> Iterator[_Layer]:
     """The linear layers with the same input as this one, in order."""
     left = node_argument(node, -2)
     for user in sorted(left.users):
-        if user.target in _GEMMS and user.args[-2] is left and not is_frozen(user) and (weights := _weights_of(user)):
+        if user.target in GEMMS and user.args[-2] is left and not is_frozen(user) and (weights := _weights_of(user)):
             yield user, *weights
 
 

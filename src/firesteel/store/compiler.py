@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
@@ -137,8 +136,6 @@ class StoringCompiler:
         return show(found)
 
     def accelerate(self, run: Callable[..., object], function: GuardedFunction) -> Callable[..., object]:
-        if importlib.util.find_spec("llvmlite") is None:
-            return run
         from firesteel.devices.cpu.checks import accelerate
 
         return accelerate(run, function, builtin)

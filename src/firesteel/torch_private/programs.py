@@ -33,7 +33,3 @@ def example_of(number: Any, symbol: Any) -> int | float:
     """The value that a symbol in a symbolic number had when the program was exported."""
     value = number.node.shape_env.backed_var_to_val.get(symbol, 2)
     return int(value) if symbol.is_integer else float(value)
-
-
-def is_operator(target: object) -> bool:
-    return isinstance(target, torch._ops.OpOverload)

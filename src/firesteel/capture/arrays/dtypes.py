@@ -5,6 +5,7 @@ from typing import Any
 import numpy
 import torch
 
+from firesteel.capture.values import SYMBOLS
 from firesteel.core.trees import leaves, mapped
 from firesteel.tracing.recording import Unsupported
 
@@ -12,7 +13,6 @@ _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 co
 TO_TORCH: dict[numpy.dtype[Any], torch.dtype] = {numpy.dtype(name): getattr(torch, name) for name in _NAMES}
 TO_NUMPY = {ours: theirs for theirs, ours in TO_TORCH.items()}
 
-_KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -27,14 +27,14 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 
 def is_number(value: object) -> bool:
-    return type(value) in _NUMBERS or type(value) in _KINDS
+    return type(value) in _NUMBERS or type(value) in SYMBOLS
 
 
 def sample(value: Any) -> Any:
     """Something small that NumPy gives the same dtypes for: an array of one element, or a Python number."""
     if isinstance(value, torch.Tensor):
         return numpy.ones((), TO_NUMPY[value.dtype])
-    return _KINDS[type(value)](1) if type(value) in _KINDS else value
+    return SYMBOLS[type(value)](1) if type(value) in SYMBOLS else value
 
 
 def common_dtype(*operands: object) -> torch.dtype:
@@ -59,7 +59,7 @@ def as_array(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.tensor(numpy.array(value, TO_NUMPY[dtype]).tolist(), dtype=dtype, device="cpu")
     if is_number(value):
         if dtype.itemsize < 8 and not dtype.is_floating_point:
-            return as_array(_KINDS[type(value)](value), dtype)  # NumPy refuses one that does not fit.
+            return as_array(SYMBOLS[type(value)](value), dtype)  # NumPy refuses one that does not fit.
         return torch.scalar_tensor(value, dtype=dtype, device="cpu")
     return torch.stack([as_array(item, dtype) for item in value])
 

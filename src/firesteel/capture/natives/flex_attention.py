@@ -71,7 +71,7 @@ def _fused(*args: Any) -> Any:
 @python(__name__, "_fused")
 def _record(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """An export holds only PyTorch's operators, and a transform has no rule for ours."""
-    if tracer.exporting or any(type(scope.manager) is str for scope in tracer.modes.scopes):
+    if tracer.exporting or tracer.modes.in_transform():
         return None
 
     def traced(body: Any) -> Any:

@@ -63,7 +63,7 @@ def _scan(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return MISSING
     if len(args) == 4:  # A map is a scan that carries nothing.
         args = (*args[:2], (), *args[2:])
-    if any(type(scope.manager) is str for scope in tracer.modes.scopes):
+    if tracer.modes.in_transform():
         return Call(twins.scan, args)
     first, sliced = tracer.tensors.lower_result(args[2:4])
     body = _subgraph(tracer, args[1], tuple(tracer.heap.contents(args[4])))

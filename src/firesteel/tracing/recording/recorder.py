@@ -85,12 +85,8 @@ class Recorder:
 
     @contextlib.contextmanager
     def _at_top(self) -> Iterator[None]:
-        block, self.tape.block = self.tape.block, self.tape.top
-        try:
-            with transforms.suspended():
-                yield
-        finally:
-            self.tape.block = block
+        with self.tape.reopened(self.tape.top), transforms.suspended():
+            yield
 
     def owns(self, tensor: Any) -> bool:
         """Whether `tensor` is a fake of this trace, or a wrapper around some."""

@@ -191,7 +191,7 @@ class Tape:
 
     @contextlib.contextmanager
     def reopened(self, block: TapeBlock) -> Iterator[None]:
-        """Lets nodes be added to a body that has been traced."""
+        """Lets nodes be added to another block, such as a body that has been traced."""
         outer, self.block = self.block, block
         try:
             yield

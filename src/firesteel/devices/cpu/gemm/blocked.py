@@ -26,6 +26,8 @@ _ROWS_THAT_HIDE_MEMORY = 40
 _PART_LIMIT = 1056
 """The most rows or columns in a part, which bounds a thread's memory."""
 
+_DEPTH_MULTIPLE = 32  # of which a block's depth, in unpacked values, is a multiple
+
 
 class Factor(NamedTuple):
     """An operand and its packer. A right operand with none is in panels already, whose pitch is its `line_stride`."""
@@ -50,7 +52,6 @@ class Gemm(NamedTuple):
     sums_in_place: Field  # whether the result can hold the sums
     block_depth: Field
     block_elements: Field
-    depth_multiple: Field = 32  # of which a block's depth, in unpacked values, is a multiple
 
 
 class _Partition(NamedTuple):
@@ -91,7 +92,7 @@ def _plan(builder: Builder, tiling: Tiling, gemm: Gemm, threads: IRValue, packs_
     elements = builder.select(in_rows, builder.min(repaid, deepest), deepest)
     # A narrow part leaves room for more depth, and then the left operand is read in longer runs.
     elements = builder.max(elements, builder.min(gemm.block_elements // columns, 4 * gemm.block_depth))
-    depth = even_share(gemm.depth, elements * tiling.pack_factor, gemm.depth_multiple)
+    depth = even_share(gemm.depth, elements * tiling.pack_factor, _DEPTH_MULTIPLE)
     widest = builder.max(gemm.block_elements * tiling.pack_factor // depth, column_granule)
     block_columns = even_share(columns, widest, column_granule)
     # With no packed left operand to share, each block of columns is a task, and a faster thread takes more of them.

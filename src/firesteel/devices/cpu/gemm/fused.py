@@ -36,7 +36,7 @@ def store_of(routine: ir.Routine, target: Target, batch_rows: ir.KernelSize = 0)
     if routine.store is None:
         return Store()
     arguments = _arguments(routine.store, len(routine.operands) + len(routine.results))
-    return Store(native.compiled_for_use(_emit_store, target, _without_extents(routine.store)), arguments, batch_rows)
+    return Store(native.compiled_for_use(_emit_store, target, without_extents(routine.store)), arguments, batch_rows)
 
 
 def load_of(routine: ir.Routine, position: int) -> tuple[ir.Kernel | None, Slots | int]:
@@ -44,7 +44,7 @@ def load_of(routine: ir.Routine, position: int) -> tuple[ir.Kernel | None, Slots
     first = len(routine.operands) + len(routine.results) + (len(routine.store.buffers) if routine.store else 0)
     for own, kernel in routine.loads:
         if own == position:
-            return _without_extents(kernel), _arguments(kernel, first)
+            return without_extents(kernel), _arguments(kernel, first)
         first += len(kernel.buffers)
     return None, 0
 
@@ -54,7 +54,7 @@ def _arguments(kernel: ir.Kernel, first: int) -> Slots:
     return Slots((*buffers, *map(ir.Scalar, range(len(kernel.scalars)))))
 
 
-def _without_extents(kernel: ir.Kernel) -> ir.Kernel:
+def without_extents(kernel: ir.Kernel) -> ir.Kernel:
     """The routine gives the ranges of the loops, so kernels that differ only in those can share their code."""
     return ir.Kernel((ir.Scalar(-1),) * len(kernel.outer), (), kernel.buffers, kernel.scalars, kernel.blocks)
 

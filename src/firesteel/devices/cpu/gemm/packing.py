@@ -17,7 +17,7 @@ from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm.fused import LoadEmitter
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, Field, at, read
 from firesteel.devices.cpu.gemm.tiling import Tiling
-from firesteel.devices.cpu.values import F32, I16, I32, I64, PTR, Index, IRValue
+from firesteel.devices.cpu.values import F32, I16, I64, PTR, Index, IRValue
 
 PARAMETERS = [PTR, PTR] + [I64] * 6
 
@@ -49,7 +49,6 @@ class Packing(NamedTuple):
     right: bool
     along_depth: bool  # whether the source has unit stride in depth, or else across lines
     scale_block: int = 0  # if not 0, a multiple of 32: each line has a float32 scale for that many values
-    taps: int = 1  # if above 1, depth runs over channels and then this many taps, and is packed the other way round
     load: Kernel | None = None
 
 
@@ -158,15 +157,7 @@ def emit_pack(module: Module, tiling: Tiling, packing: Packing) -> None:
                 return builder.store(read_vector(line, element, count), packed, where)
             unrolled = count is None and not packing.scale_block and not packing.load
             for step, column in enumerate(vectors.transpose(_square(builder, lanes, row, unrolled))):
-                if packing.taps > 1:
-                    deep = (element + step).to(I32)
-                    tap, channel = (builder.binary(op, deep, packing.taps).to(I64) for op in ("urem", "udiv"))
-                    moved = builder.select(
-                        element + step < elements, tap * (elements // packing.taps) + channel, element + step
-                    )
-                    builder.store(column, packed, position(tiling, True, pitch, line, moved))
-                else:
-                    builder.store(column, packed, where + step * (tiling.columns if packing.right else pitch))
+                builder.store(column, packed, where + step * (tiling.columns if packing.right else pitch))
 
         outer_step = lanes if packing.along_depth == packing.right else 1
         if packing.along_depth:

@@ -7,6 +7,7 @@ from firesteel.core import ir
 from firesteel.core.flex_attention import KEY_TILE, QUERY_TILE, Formula
 from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm import native
+from firesteel.devices.cpu.gemm.fused import without_extents
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, Field, Slots, TensorArgument, at
 from firesteel.devices.cpu.gemm.packing import Strided
 from firesteel.devices.cpu.kernels.body import BodyEmitter
@@ -71,7 +72,7 @@ def compile_formula(
 
 
 def _emit(module: Module, kernel: ir.Kernel, buffers: tuple[str | int, ...]) -> None:
-    kernel = ir.Kernel((ir.Scalar(-1),) * 4, (), kernel.buffers, kernel.scalars, kernel.blocks)
+    kernel = without_extents(kernel)
     with module.function(ENTRY, [PTR, PTR]) as builder:
         slots, tile = builder.arguments[0], native.read(builder, ScoreTile, builder.arguments[1])
         addresses = [builder.load(PTR, slots, 1 + position) for position in range(len(buffers))]

@@ -8,6 +8,7 @@ from torch import fx
 
 from firesteel.core import ir
 from firesteel.core.code import NativeLaunch, NativeRun, RunLoader
+from firesteel.core.loop_body.tensors import dtype_name
 from firesteel.core.nodes import argument, item_index, node_argument
 from firesteel.devices.cpu import jit, targets
 from firesteel.devices.cpu.gemm import native
@@ -25,7 +26,7 @@ _LONGEST_ROW = 1 << 21  # A thread keeps its working memory, which is up to 32 b
 def match(node: fx.Node, load: RunLoader) -> Match | None:
     source, selects = node_argument(node), argument(node, "k") is not None
     x = source.meta["val"]
-    if str(x.dtype).removeprefix("torch.") not in DTYPES or not x.dim():
+    if dtype_name(x.dtype) not in DTYPES or not x.dim():
         return None
     dim, descending = argument(node, "dim") % x.dim(), argument(node, "largest" if selects else "descending")
     if size_hint(x.shape[dim]) > _LONGEST_ROW or not isinstance(descending, bool):
@@ -62,7 +63,7 @@ def _ties() -> torch.Tensor:
 
 def _our_indices(x: torch.Tensor, kept: int, method: SortMethod, load: RunLoader) -> torch.Tensor:
     tensors = x, x.new_empty(kept), x.new_empty(kept, dtype=torch.int64)
-    source, *results = (ir.KernelLayout(str(t.dtype).removeprefix("torch."), (len(t),), (1,), 0) for t in tensors)
+    source, *results = (ir.KernelLayout(dtype_name(t.dtype), (len(t),), (1,), 0) for t in tensors)
     launch = bind(ir.Routine(NAME, (0, True, int(method)), (source,), tuple(results)), targets.host())
     jit.finish_launches([launch])
     load(NativeRun([dataclasses.replace(launch, args=[(position, 0) for position in range(3)])]))(*tensors)
