@@ -78,7 +78,7 @@ def winograd_case(*options, tiling="host", **more):
     return case
 
 
-@pytest.mark.parametrize("tiling", ["host", "neon"])
+@pytest.mark.parametrize("tiling", ["host", "avx512", "neon"])
 def test_winograd(tiling):
     for case in [
         winograd_case((2, 32, 30, 37), 80, (3, 3), 1, 1, tiling=tiling),
