@@ -84,6 +84,17 @@ def test_blocks_that_are_compiled_in_place_share_their_code():
     assert_close(copy.deepcopy(model)(rows), want)
 
 
+@pytest.mark.parametrize("arguments", [{"backend": "cudagraphs"}, {"mode": "max-autotune"}, {"options": {"freeze": 1}}])
+def test_blocks_do_not_share_code_that_holds_their_weights(arguments):
+    model, rows = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).requires_grad_(False), torch.randn(2, 4)
+    want = model[0](rows)
+    with firesteel.patch_torch():
+        for block in model:
+            block.compile(**arguments)
+    assert_close(model[0](rows), want)
+    assert [firesteel.stats(block).compilations for block in model] == [1, 0]
+
+
 def test_pytorchs_own_use_of_its_compiler_is_not_patched():
     with firesteel.patch_torch():
         before = firesteel.stats().compilations

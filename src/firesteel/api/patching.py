@@ -15,7 +15,7 @@ from torch import nn
 
 from firesteel.api import functions
 from firesteel.api.backends import REPLAYING_MODES
-from firesteel.api.compiled import CompiledFunction, dispatchers_of, is_found_by_name
+from firesteel.api.compiled import CompiledFunction, dispatchers_of, is_found_by_name, recipe_of
 from firesteel.api.options import OPTIONS
 from firesteel.torch_private import controls
 
@@ -77,8 +77,8 @@ def _compile_in_place(theirs: Callable[..., object]) -> Callable[..., None]:
         if not isinstance(compiled, CompiledFunction):
             return
         # Frozen weights and CUDA graphs belong to one module, and would be prepared again at each change of module.
-        own = arguments["options"].get("freeze") or arguments.get("mode") in REPLAYING_MODES
-        if not (own or arguments.get("isolate_recompiles")):
+        options = recipe_of(compiled)[1]
+        if not (options.freeze or options.mode in REPLAYING_MODES or arguments.get("isolate_recompiles")):
             form = tuple((name, tensor.shape) for name, tensor in self.named_parameters() if not _is_lazy(tensor))
             key: tuple[Any, ...] = self.__class__, form, _key(arguments)
             shared = _blocks.setdefault(key, compiled)
