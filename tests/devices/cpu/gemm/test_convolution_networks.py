@@ -21,14 +21,6 @@ def test_the_sweep_of_random_chains_runs():
     assert convolutions.compare(3)
 
 
-@pytest.fixture
-def two_threads():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(threads)
-
-
 class InvertedResidual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -42,7 +34,8 @@ class InvertedResidual(nn.Module):
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_a_depthwise_convolution_joins_its_neighbours(freeze, two_threads):
+def test_a_depthwise_convolution_joins_its_neighbours(freeze, threads):
+    threads(2)
     torch.manual_seed(0)
     model = InvertedResidual().to(memory_format=torch.channels_last)
     compiled, counts = firesteel.compile(model, fullgraph=True, options={"freeze": freeze}), []

@@ -32,12 +32,8 @@ SIZES = [
 
 
 @pytest.fixture(autouse=True)
-def _seeded_on_three_threads():
-    torch.manual_seed(0)
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+def _on_three_threads(threads):
+    threads(3)
 
 
 def matrix(*shape, transposed=False, dtype=torch.float32):

@@ -54,13 +54,9 @@ def test_a_depth_of_several_passes_and_many_columns():
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_threads_share_the_depth_of_a_row_major_operand(rows):
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        check(aten.addmm.default, torch.randn(301), torch.randn(rows, 515), torch.randn(515, 301))
-    finally:
-        torch.set_num_threads(before)
+def test_threads_share_the_depth_of_a_row_major_operand(rows, threads):
+    threads(3)
+    check(aten.addmm.default, torch.randn(301), torch.randn(rows, 515), torch.randn(515, 301))
 
 
 @pytest.mark.parametrize("rows", [1, 13])
