@@ -7,9 +7,10 @@ import sys
 import pytest
 import torch
 
+import firesteel
 from firesteel.core import system
 from firesteel.core.gaps import Gaps
-from firesteel.runtime import limits, pool
+from firesteel.runtime import leftovers, limits, pool
 from firesteel.runtime.arena import Arena
 
 COUNT = 1 << 14
@@ -44,6 +45,29 @@ def test_a_request_looks_at_few_blocks_however_many_are_held(megabytes, monkeypa
     monkeypatch.setattr(pool, "storage_holders", lambda storage: looks.append(None) or holders(storage))
     held = [take(memory) for _ in range(1000)]
     assert len(looks) <= 6 * len(held) and len({tensor.data_ptr() for tensor in held}) == len(held)
+
+
+def resident_kilobytes(library):
+    total, counts = 0, False
+    with open("/proc/self/smaps") as lines:
+        for first, *rest in map(str.split, lines):
+            counts = counts if first.endswith(":") else rest[-1] == str(library.resolve())
+            total += int(rest[0]) if counts and first == "Rss:" else 0
+    return total
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked to take a library's pages back")
+@pytest.mark.parametrize("keeper", [pool.Pool, Arena])
+def test_large_tensors_displace_the_code_of_llvm_which_still_works(keeper):
+    x = torch.randn(5)
+    for length in (3, 4) if keeper is Arena else (2, 5):  # Each is a new kernel.
+        compiled = firesteel.compile(lambda x: x * 0.8125 + 41.5, fullgraph=True, dynamic=False)
+        torch.testing.assert_close(compiled(x[:length]), x[:length] * 0.8125 + 41.5)
+        before = resident_kilobytes(leftovers.llvm_library())
+        take(keeper())
+        assert resident_kilobytes(leftovers.llvm_library()) >= before
+        take(keeper(), 4 << 20)
+        assert resident_kilobytes(leftovers.llvm_library()) < before / 2
 
 
 def test_gaps_give_the_lowest_place_that_fits():

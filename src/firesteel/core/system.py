@@ -12,6 +12,7 @@ import importlib.util
 import mmap
 import os
 import stat
+import struct
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ _PROCESS = Path("/proc/self")
 _SUPERUSER = 0
 _AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
 _MEM_RESET, _PAGE_READWRITE = 0x80000, 4
+_LOADED_SEGMENT, _WRITABLE = 1, 2  # PT_LOAD and PF_W of ELF
 
 # Processes and processors
 
@@ -145,8 +147,38 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     """For memory that came from another allocator."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+        _advise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
+
+
+def trim_heap() -> None:
+    """Has glibc give its free pages back to the system. Other C libraries have no such call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
+def unmap_library_pages(library: Path) -> None:
+    """Takes a shared library's code and constants out of the resident set. The page cache supplies them on next use.
+
+    Its writable segments stay, since they differ from the file.
+    """
+    if sys.platform != "linux":
+        return
+    mappings = [line for line in _read(_PROCESS / "maps").splitlines() if line.endswith(f" {library.resolve()}")]
+    if not mappings:
+        return
+    base = int(mappings[0].partition("-")[0], 16)
+    table, entry_bytes, count = struct.unpack_from("<Q14xHH", ctypes.string_at(base, 64), 0x20)
+    for number in range(count):
+        header = ctypes.string_at(base + table + number * entry_bytes, entry_bytes)
+        kind, flags, start, nbytes = struct.unpack_from("<II8xQ8xQ", header)
+        skipped = -start % mmap.PAGESIZE
+        if kind == _LOADED_SEGMENT and not flags & _WRITABLE and nbytes > skipped:
+            length = (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+            _advise(base + start + skipped, length, mmap.MADV_DONTNEED)
+
+
+def _advise(address: int, nbytes: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice)
 
 
 # Machine code

@@ -19,6 +19,7 @@ import torch
 from firesteel.core import system
 from firesteel.core.code import SMALLEST_KEPT
 from firesteel.core.gaps import Gaps
+from firesteel.runtime import leftovers
 from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, Keeper, allocate
 from firesteel.runtime.pool import POOL, Pool
 from firesteel.torch_private.memory import reinterpret
@@ -97,6 +98,7 @@ class Arena(Keeper):
             if spare is not None or self.nbytes + growth > self._bound:
                 region.gaps.release(start, length)
                 return allocate(sizes, strides, dtype) if spare is None else spare
+            leftovers.release_for(self.nbytes + growth)
         region.recent = max(region.recent, start + length)
         region.touched = max(region.touched, region.recent)
         piece = region.memory[start : start + nbytes]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.core import c_symbols, cache, system
 from firesteel.core.code import BOUNDS_LENGTH, EntryPoint, ObjectFile
-from firesteel.runtime import object_formats, threads
+from firesteel.runtime import leftovers, object_formats, threads
 
 if TYPE_CHECKING:  # Each function imports it for itself, since code for a GPU runs without it.
     import llvmlite.binding as llvm
@@ -90,6 +90,7 @@ def _load(file: ObjectFile) -> "llvm.ExecutionEngine":
     engine.remove_module(placeholder)
     engine.add_object_file(llvm.ObjectFileRef.from_data(file.code))
     engine.finalize_object()
+    leftovers.note_compilation()
     return engine
 
 

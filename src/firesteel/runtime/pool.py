@@ -14,6 +14,7 @@ import torch
 
 from firesteel.core import system
 from firesteel.core.code import SMALLEST_KEPT
+from firesteel.runtime import leftovers
 from firesteel.runtime.limits import HUGE_PAGE, IDLE_SECONDS, LOCK, Keeper, allocate
 from firesteel.torch_private.memory import empty_on_host, reinterpret, storage_holders
 
@@ -70,6 +71,7 @@ class Pool(Keeper):
             with LOCK:
                 block = self._find(nbytes)
                 if block is None and self._make_room(nbytes):
+                    leftovers.release_for(self.nbytes + nbytes)
                     block = _Block(nbytes)
                     self.nbytes += nbytes
                 if block is not None:

@@ -77,6 +77,9 @@ class Environment(ShapeEnv):
     def _get_stack_summary(self, *args: Any, **kwargs: Any) -> tuple[Any, str]:
         return SLoc("", None), ""  # finding the user's frame would import Dynamo
 
+    def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
+        """PyTorch's entry for its log holds a stack, and filtering that imports some 400 modules."""
+
     def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
         if a in self.abbreviations:
             return
