@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from firesteel.core import collectives, events, flex_attention, graphs  # noqa: F401  (two of them define operators)
+# Three of these only define the operators that a graph may leave to PyTorch.
+from firesteel.core import collectives, dropout_attention, events, flex_attention, graphs  # noqa: F401
 from firesteel.core.code import GpuRun, GraphCode, NativeRun
 from firesteel.core.emitter import PythonFunction, define
 from firesteel.runtime import library, support

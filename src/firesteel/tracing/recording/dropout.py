@@ -1,4 +1,4 @@
-"""Dropout, and recurrent layers, which stay whole where they can.
+"""Dropout, and attention and recurrent layers, which stay whole where they can.
 
 On symbolic sizes PyTorch runs Python twins of some operators in place of their C++, and the twins do not draw what
 eager draws: that of `dropout` draws even when p is 1, and those of the recurrent layers leave dropout out.
@@ -6,13 +6,14 @@ eager draws: that of `dropout` draws even when p is 1, and those of the recurren
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from firesteel.core.size import SYMBOLIC
 from firesteel.core.trees import leaves
-from firesteel.operators import cell_loops
+from firesteel.operators import cell_loops, dropout_attention
 from firesteel.operators.recurrent import recurrent
 from firesteel.torch_private import autograd, transforms
 from firesteel.tracing.recording import packing
@@ -21,6 +22,8 @@ from firesteel.tracing.recording.errors import Unsupported
 from firesteel.tracing.recording.memory import has_value
 from firesteel.tracing.recording.natives import handles
 from firesteel.tracing.recording.recorder import Recorder
+
+_KEYWORDS = {"attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"}
 
 
 @handles("dropout")
@@ -65,16 +68,21 @@ def _recurrent(rec: Recorder, function: Callable[..., Any], /, *args: Any) -> An
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*states))
 
 
+def _may_use_own_operator(rec: Recorder, tensors: Sequence[torch.Tensor]) -> bool:
+    """Ours are for the CPU, and have no rules for autocast, transforms or forward mode."""
+    is_exported = rec.dispatcher.on_composite is not OperatorDispatcher.decompose  # and keeps PyTorch's operator whole
+    if is_exported or autograd.any_autocast() or transforms.are_active() or rec.tape.has_duals:
+        return False
+    return all(has_value(tensor) and tensor.is_cpu for tensor in tensors)
+
+
 def _whole_layers(
     rec: Recorder, kind: str, x: torch.Tensor, hidden: Any, weights: Any, *settings: Any
 ) -> Callable[..., list[torch.Tensor]] | None:
     """What records the layers without writing out their steps, if anything can and should."""
     has_biases, layers, _, _, bidirectional, batch_first = settings
     tensors = leaves((x, hidden, weights))
-    is_exported = rec.dispatcher.on_composite is not OperatorDispatcher.decompose  # and keeps PyTorch's operator whole
-    if is_exported or autograd.any_autocast() or transforms.are_active() or rec.tape.has_duals or x.dim() != 3:
-        return None
-    if not all(has_value(tensor) and tensor.is_cpu and tensor.is_floating_point() for tensor in tensors):
+    if not _may_use_own_operator(rec, tensors) or x.dim() != 3 or not all(each.is_floating_point() for each in tensors):
         return None
     if all(tensor.dtype == torch.float32 for tensor in tensors):
         sizes = x.shape[int(not batch_first)], x.shape[2], has_biases, rec.decide(layers), bidirectional
@@ -97,4 +105,33 @@ def _attention(rec: Recorder, function: Callable[..., Any], /, *args: Any, **kwa
     p = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0)
     if rec.tape.symbolic and rec.decide(p == 1):
         raise Unsupported("unsupported-operator", "attention drops every weight, and a size is dynamic")
-    return function(*args, **kwargs)
+    fused = _fused_with_dropout(rec, *args, **kwargs) if 3 <= len(args) <= 6 and kwargs.keys() <= _KEYWORDS else None
+    return function(*args, **kwargs) if fused is None else fused
+
+
+def _fused_with_dropout(
+    rec: Recorder,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: object = 0.0,
+    is_causal: object = False,
+    *,
+    scale: object = None,
+    enable_gqa: object = False,
+) -> torch.Tensor | None:
+    """None leaves the call to PyTorch's own steps, and a wrong argument to its errors."""
+    tensors = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
+    if not isinstance(dropout_p, float | torch.SymFloat) or not 0 < (p := rec.decide(dropout_p)) < 1:
+        return None
+    if type(is_causal) is not bool or type(enable_gqa) is not bool or not _may_use_own_operator(rec, tensors):
+        return None
+    if not isinstance(scale, float | torch.SymFloat | None) or not torch.backends.cuda.math_sdp_enabled():
+        return None
+    numbers = [scale, *(size for tensor in tensors for size in tensor.shape)]
+    if not all(rec.tape.symbols.is_backed(number) for number in numbers if isinstance(number, SYMBOLIC)):
+        return None
+    if not dropout_attention.fits(query, key, value, attn_mask, is_causal, enable_gqa):
+        return None
+    return dropout_attention.attend(query, key, value, attn_mask, p, is_causal, rec.decide(scale))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from devices.cpu.gemm.gemm_support import check, match_here, node_for, prepare, run_routine
 
+from firesteel.core import dropout_attention
 from firesteel.devices.cpu import targets
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -100,3 +101,15 @@ def test_few_queries_with_a_mask_and_nans():
     mask[2] = -math.inf
     query[0, 1, 3, 2], value[1, 0, 20, 5] = math.nan, math.nan
     check(FORWARD, query, key, value, attn_mask=mask.bfloat16())
+
+
+@pytest.mark.parametrize(("tiling", "symbolic"), [("host", True), ("avx512", False)])
+def test_dropout(tiling, symbolic):
+    for queries, keys, causal, masked in [(1, 9, False, False), (53, 301, False, True), (70, 67, True, False)]:
+        tensors = inputs(queries, keys, 20, heads=4)
+        mask = torch.randn(queries, keys).masked_fill(torch.rand(queries, 1) < 0.2, -math.inf) if masked else None
+        settings = torch.rand(2, 4, queries, keys) < 0.7, 0.3, causal, mask, None
+        output, logsumexp = dropout_attention.FORWARD(*tensors, *settings)
+        how = {"tiling_name": tiling, "symbolic": symbolic}
+        check(dropout_attention.FORWARD, *tensors, *settings, **how)
+        check(dropout_attention.BACKWARD, torch.randn_like(output), *tensors, output, logsumexp, *settings, **how)

@@ -1,4 +1,4 @@
-"""Matches PyTorch's fused CPU attention, our `flex_attention`, and their backwards."""
+"""Matches PyTorch's fused CPU attention, our operators for dropout and `flex_attention`, and their backwards."""
 
 import math
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.core import dropout_attention
 from firesteel.core import flex_attention as flex
-from firesteel.core.ir import KernelLayout, Routine
+from firesteel.core.ir import KernelLayout, KernelSize, Routine
 from firesteel.core.loop_body.tensors import dtype_name
 from firesteel.core.nodes import packet
 from firesteel.devices.cpu.gemm import attention_rows, native
+from firesteel.devices.cpu.gemm.attention_backward import emit_backward
 from firesteel.devices.cpu.gemm.attention_forward import emit_forward
-from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types, emit_backward
+from firesteel.devices.cpu.gemm.attention_kernels import Attention, Heads, Packers, Types
 from firesteel.devices.cpu.gemm.matmul import FLOATS, block_function, broadcast_strides, dtype_of, packer
 from firesteel.devices.cpu.gemm.native import RoutineCall, TensorArgument, compiled
 from firesteel.devices.cpu.gemm.nodes import arguments_of, is_at_most, is_one, is_plain, same_sizes
@@ -31,10 +33,13 @@ def match(node: fx.Node, target: Target) -> Match | None:
     if node.target in (flex.FORWARD, flex.BACKWARD):
         return _match_flex(node)
     *tensors, dropout, causal, mask, scale = arguments_of(node)
+    keep = [tensors.pop()] if node.target in (dropout_attention.FORWARD, dropout_attention.BACKWARD) else []
     backward = len(tensors) > len(_FORWARD[0])
     given = dict(zip((_BACKWARD if backward else _FORWARD)[0], tensors))
     query, key, value = (given[name].meta["val"] for name in _FORWARD[0])
-    if dropout != 0 or not isinstance(causal, bool) or not _is_constant(scale) or not all(map(is_plain, tensors)):
+    if dropout != 0 and not keep:
+        return None
+    if not isinstance(causal, bool) or not _is_constant(scale) or not all(map(is_plain, tensors)):
         return None
     dtypes = {tensor.meta["val"].dtype for name, tensor in given.items() if name != "logsumexp"}
     if query.dtype not in FLOATS or len(dtypes) > 1:
@@ -46,6 +51,7 @@ def match(node: fx.Node, target: Target) -> Match | None:
     if not _shapes_agree(query, key, value) or any(r.dim() == 4 and not is_one(r.stride(3)) for r in node.meta["val"]):
         return None
     operands = [Operand(tensor, unit=None if name == "logsumexp" else 3) for name, tensor in given.items()]
+    operands += [Operand(each, unit=3) for each in keep]
     if mask is not None:
         added = mask.meta["val"]
         if added.dtype not in (query.dtype, torch.float32) or added.dim() not in (2, 4):
@@ -57,7 +63,8 @@ def match(node: fx.Node, target: Target) -> Match | None:
         operands.append(Operand(mask, unit=added.dim() - 1))
     # A reader that transposes the output is about to merge its heads.
     merged = not backward and any(packet(user) in _TRANSPOSES for item in node.users for user in item.users)
-    return Match("attention", tuple(operands), (backward, causal, scale), orders=((0, 2, 1, 3),) if merged else ())
+    options = backward, causal, scale, dropout
+    return Match("attention", tuple(operands), options, orders=((0, 2, 1, 3),) if merged else ())
 
 
 def _match_flex(node: fx.Node) -> Match | None:
@@ -78,7 +85,8 @@ def _match_flex(node: fx.Node) -> Match | None:
     layouts = [KernelLayout(dtype_name(t.dtype), (1,) * t.dim(), (1,) * t.dim(), 0) for t in examples]
     formula_kernel(flex.Formula.parse(formula), layouts, along_queries=False)
     operands = [Operand(each, unit=3 if each.meta["val"].dim() == 4 else None) for each in tensors]
-    return Match("attention", (*operands, *map(Operand, (*extras, *tables))), (bool(saved), False, scale, formula))
+    options = bool(saved), False, scale, 0.0, formula
+    return Match("attention", (*operands, *map(Operand, (*extras, *tables))), options)
 
 
 def _is_constant(scale: object) -> bool:
@@ -102,25 +110,30 @@ def _heads(position: int, layout: KernelLayout) -> Heads:
     return Heads(TensorArgument(position), layout.offset, *([0, 0, strides[0]] if len(strides) == 2 else strides[:3]))
 
 
+def _are_few(queries: KernelSize, width: KernelSize) -> bool:
+    return is_at_most(queries, attention_rows.MOST_QUERIES) and is_at_most(width, attention_rows.WIDEST)
+
+
 def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
-    backward, causal, scale, *formula = routine.options
+    backward, causal, scale, dropout, *formula = routine.options
     operands, results = _BACKWARD if backward else _FORWARD
-    names = *operands, *(["visible", "grad_logsumexp"][: 1 + backward] if formula else ["mask"])
+    extras = ["visible", "grad_logsumexp"][: 1 + backward] if formula else ["keep", "mask"] if dropout else ["mask"]
+    names = *operands, *extras
     count = len(routine.operands)
     positions = dict(zip(names, range(count))) | {name: count + k for k, name in enumerate(results)}
     layouts = {name: (routine.operands + routine.results)[position] for name, position in positions.items()}
     (batch, heads, queries, width), (_, key_heads, keys, _) = layouts["query"].sizes, layouts["key"].sizes
     dtype = dtype_of(layouts["query"])
     sizes = batch, heads, key_heads, queries, keys, width
-    constants = math.nan if scale is None else float(scale), int(causal)
+    constants = math.nan if scale is None else float(scale), 1.0 / (1 - dropout), int(causal)
     tensors: dict[str, Any] = {name: _heads(positions[name], layout) for name, layout in layouts.items()}
-    types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None, bool(formula))
+    types = Types(dtype, dtype_of(layouts["mask"]) if "mask" in layouts else None, bool(formula), bool(dropout))
     if formula:
         body = compile_formula(formula[0], routine.operands[len(names) :], len(names), not backward, tiling.target)
         tensors["score_function"] = ScoreFunction(
             *body, tensors.pop("visible"), broadcast_strides(layouts["visible"])[3]
         )
-    elif not backward and is_at_most(queries, attention_rows.MOST_QUERIES) and is_at_most(width, attention_rows.WIDEST):
+    elif not backward and not dropout and _are_few(queries, width):
         routine_for_rows = compiled(attention_rows.emit_attention_rows, tiling.target, tiling, types, width)
         return RoutineCall(routine_for_rows, native.flatten(Attention(*sizes, *constants, 0, Packers(), **tensors)))
     packers = Packers(
@@ -130,6 +143,7 @@ def bind(routine: Routine, tiling: Tiling) -> RoutineCall:
         right_transposed=packer(tiling, dtype, True, False) if backward else 0,
         float_transposed=packer(tiling, torch.float32, False, False),
         mask_transposed=packer(tiling, types.mask, False, False) if types.mask and not backward else 0,
+        keep_transposed=packer(tiling, torch.uint8, False, False) if dropout and not backward else 0,
     )
     record = Attention(*sizes, *constants, block_function(tiling) if backward else 0, packers, **tensors)
     emit = emit_backward if backward else emit_forward

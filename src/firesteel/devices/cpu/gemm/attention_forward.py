@@ -47,6 +47,7 @@ class _PanelStep(NamedTuple):
     queries: Field
     scores: Field
     mask: Field
+    keep: Field  # 1.0 for each weight that dropout keeps, and otherwise 0.0
     sums: Field  # a row of maxima, a row of totals, and a row for each column of the output
     scale: Field  # the bits of a float32
     diagonal: Field  # the last key that the first query sees
@@ -131,9 +132,11 @@ class _StepWriter:
         totals = [builder.variable(0.0, self.vector) for _ in self.columns]
         with builder.loop(0, step.key_count) as key:
             weights = [maths.flushed_exp(score - shift) for score, shift in zip(self._load(step.scores, key), shifts)]
-            self._store(weights, step.scores, key)
             for weight, total in zip(weights, totals):
                 total.set(total.get() + weight)
+            if self.types.has_dropout:
+                weights = [weight * kept for weight, kept in zip(weights, self._load(step.keep, key))]
+            self._store(weights, step.scores, key)
         earlier = zip(self._load(step.sums, 1), factors, totals)
         self._store([builder.muladd(old, factor, total.get()) for old, factor, total in earlier], step.sums, 1)
 
@@ -168,10 +171,10 @@ class _ForwardPass(AttentionPass):
         sizes = (
             [share * height] * 2
             + [(_KEYS + PAD) * self.stride] * 2
-            + [_KEYS * self.pitch] * 2
+            + [_KEYS * self.pitch] * 3
             + [self.pitch * self.stride]
         )
-        queries, sums, keys, values, scores, mask, outputs = native.scratch(builder, sizes)
+        queries, sums, keys, values, scores, mask, keep, outputs = native.scratch(builder, sizes)
 
         with builder.loop(0, count, self.pitch) as top:
             rows, own = builder.min(count - top, self.pitch), at(queries, ELEMENT, top * height)
@@ -196,16 +199,19 @@ class _ForwardPass(AttentionPass):
                         self.pack("left", keys, self.stride, problem.key, key_head, first_key, held)
                         self.pack("left", values, self.stride, problem.value, key_head, first_key, held)
                         is_packed.set(1)
+                    part = first + top, rows, first_key, seen
                     if self.types.mask:
-                        self._pack_mask(mask, first + top, rows, first_key, seen)
+                        self._pack_mask("mask", self.types.mask, mask, *part)
+                    if self.types.has_dropout:
+                        self._pack_mask("keep", torch.uint8, keep, *part)
                     panel, own = (at(base, ELEMENT, top * height) for base in (queries, sums))
                     diagonal = builder.select(problem.causal.ne(0), first + top - first_key, seen)
                     shown, taken = [at(base, ELEMENT, skipped * self.stride) for base in (keys, values)], seen - skipped
                     is_first = first_key.eq(0) & ~self.starts_cleared
-                    fields = *shown, self.stride, taken, problem.width, panel, scores, mask, own, self.scale.bits
+                    fields = *shown, self.stride, taken, problem.width, panel, scores, mask, keep, own
                     place = self.batch, self.head, first_key + skipped, taken, first + top, rows
                     tile = ScoreTile(scores.to(I64), 0, self.pitch, *place)
-                    numbers = [field.to(I64) for field in (*fields, diagonal, is_first)]
+                    numbers = [field.to(I64) for field in (*fields, self.scale.bits, diagonal, is_first)]
                     step = _PanelStep._make([*numbers, problem.score_function, tile])
                     wide, narrow = (builder.symbol(f"step{count}") for count in (_VECTORS, _VECTORS - 1))
                     function = builder.select(rows > self.pitch - self.lanes, wide, narrow)
@@ -214,12 +220,31 @@ class _ForwardPass(AttentionPass):
         with builder.loop(0, count, self.pitch) as top:
             self._finish(at(sums, ELEMENT, top * height), outputs, first + top, builder.min(count - top, self.pitch))
 
-    def _pack_mask(self, packed: IRValue, query: IRValue, rows: IRValue, first_key: IRValue, keys: IRValue) -> None:
-        builder, mask, dtype = self.builder, self.problem.mask, self.types.mask
-        assert dtype is not None
+    def _pack_mask(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        packed: IRValue,
+        query: IRValue,
+        rows: IRValue,
+        first_key: IRValue,
+        keys: IRValue,
+    ) -> None:
+        builder, mask = self.builder, getattr(self.problem, name)
         start = at(self.address(mask, self.head, query, dtype), dtype.itemsize, first_key).to(I64)
         source = native.write(builder, Matrix(Strided(start, line_stride=1, depth_stride=mask.depth_stride)))
-        invoke(builder, self.problem.packers.mask_transposed, source, packed, self.pitch, 0, 0, keys, 0, rows)
+        invoke(
+            builder,
+            getattr(self.problem.packers, f"{name}_transposed"),
+            source,
+            packed,
+            self.pitch,
+            0,
+            0,
+            keys,
+            0,
+            rows,
+        )
 
     def _finish(self, sums: IRValue, outputs: IRValue, query: IRValue, rows: IRValue) -> None:
         builder, problem, vector = self.builder, self.problem, F32[self.lanes]
@@ -230,7 +255,7 @@ class _ForwardPass(AttentionPass):
             if not self.types.has_score_function:  # `flex_attention` reports -inf for such a query.
                 largest = builder.select(largest.eq(-math.inf), 0.0, largest)
             builder.store(largest + maths.call("log", total), sums, column)
-            builder.store(1.0 / total, sums, column + self.pitch)
+            builder.store(self.keep_scale / total, sums, column + self.pitch)
         source = Strided(at(sums, ELEMENT, 2 * self.pitch).to(I64), line_stride=1, depth_stride=self.pitch)
         record = native.write(builder, Matrix(source))
         invoke(builder, problem.packers.float_transposed, record, outputs, self.stride, 0, 0, rows, 0, problem.width)
