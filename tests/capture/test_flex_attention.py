@@ -104,10 +104,17 @@ def test_dtype_and_strides_are_eagers(autocast):
     assert is_fused(compiled)
 
 
-def test_a_learned_bias_gets_its_gradient():
-    bias, given = torch.randn(4, 20, requires_grad=True), tensors(12, 20, requires_grad=True)
+@pytest.mark.parametrize("only_tables", [False, True])
+def test_learned_tables_get_their_gradients(only_tables):
+    given = tensors(12, 20, requires_grad=not only_tables)
+    bias, gain = torch.randn(4, 20, requires_grad=True), torch.tensor(0.5, requires_grad=True)
+
+    def score(s, b, h, i, j):
+        return s * gain.exp() + bias[h, j - i] * gain + bias.detach()[h, i] * s
+
     compiled = firesteel.compile(attend, fullgraph=True)
-    assert_as_written_out(compiled, given, lambda s, b, h, i, j: s + bias[h, j], MASKS["window"], (*given, bias))
+    assert_as_written_out(compiled, given, score, MASKS["window"], (bias, gain, *([] if only_tables else given)))
+    assert firesteel.stats(compiled).library_ops == ["firesteel.flex_attention_table_backward.default"]
 
 
 def test_an_index_outside_a_table_raises():

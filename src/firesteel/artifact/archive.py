@@ -17,6 +17,7 @@ import torch
 from firesteel import __version__
 from firesteel.core import ir
 from firesteel.core.code import ObjectFile
+from firesteel.core.layout import Layout
 
 Json = Any
 FORMAT, VERSION = "firesteel package", 2
@@ -63,7 +64,7 @@ class Writer:
             return value
         if isinstance(value, float):
             return {"float": value.hex()}
-        if type(value).__module__ == ir.__name__:  # a part of a GPU's kernel
+        if type(value).__module__ == ir.__name__ or type(value) is Layout:  # a part of a GPU's kernel or routine
             return {
                 "ir": type(value).__name__,
                 "fields": [self.value(getattr(value, name)) for name in value.__match_args__],

@@ -1,6 +1,7 @@
 """Plain Python that is interpreted in place of parts of PyTorch. It also works when it runs for real."""
 
 import contextlib
+import operator
 from typing import Any
 
 import torch
@@ -179,12 +180,8 @@ def scan(_: object, function: Any, init: Any, xs: Any, additional_inputs: Any) -
     return structure.unflatten([*init, *[None if rows[0] is None else torch.stack(rows) for rows in zip(*rounds)]])
 
 
-def map_rows(operator: object, function: Any, xs: Any, others: Any) -> Any:
-    return scan(operator, function, (), xs, others)
-
-
-def call(function: Any, /, *args: Any) -> Any:
-    return function(*args)
+def map_rows(_: object, function: Any, xs: Any, others: Any) -> Any:
+    return scan(None, function, (), xs, others)
 
 
 def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
@@ -215,7 +212,7 @@ EAGER_CONTROL_FLOW = {
     ("torch._higher_order_ops.cond", "cond"): cond,
     ("torch._higher_order_ops.while_loop", "while_loop"): while_loop,
     ("torch._higher_order_ops.associative_scan", "associative_scan"): associative_scan,
-    ("torch._higher_order_ops.utils", "_maybe_compile_and_run_fn"): call,
+    ("torch._higher_order_ops.utils", "_maybe_compile_and_run_fn"): operator.call,
     ("torch._higher_order_ops.scan", "ScanOp.__call__"): scan,
     ("torch._higher_order_ops.map", "MapImpl.__call__"): map_rows,
 }

@@ -83,13 +83,13 @@ RunLoader = Callable[[NativeRun], Callable[..., int]]
 
 
 class GpuRun(NamedTuple):
-    """One kernel, whose arguments are at `places` among the run's values: so many `tensors`, then `scalars`.
+    """One kernel or routine, whose arguments are at `places` among the run's values: so many `tensors`, then `scalars`.
 
     It stays loop IR, because its Triton source depends on the sizes and the alignment of each call.
     """
 
     device: str
-    kernel: ir.Kernel
+    kernel: ir.Kernel | ir.Routine
     places: tuple[int, ...]
     tensors: int
     scalars: int

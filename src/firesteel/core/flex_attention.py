@@ -41,7 +41,10 @@ class Step(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """The results are the new score and, for a backward pass, its derivative with respect to the old one."""
+    """The results are the new score and, for a backward pass, its derivative with respect to the old one.
+
+    For a table's gradient, the score is followed by what `table_terms` takes apart.
+    """
 
     steps: list[Step]
     results: list[int]
@@ -80,11 +83,18 @@ class Formula(NamedTuple):
         return self.run(inputs, apply)
 
 
+def table_terms(results: Sequence[T], rank: int) -> list[Sequence[T]]:
+    """For each read of a table: the new score's derivative with respect to that element, and then its indices."""
+    return [results[start : start + rank + 1] for start in range(0, len(results), rank + 1)]
+
+
 def _scores(query: Tensor, key: Tensor, tables: Sequence[Tensor], formula: str, scale: float) -> list[Tensor]:
+    """The formula's results. The first is expanded to the whole matrix."""
     products = query.float() @ _for_each_head(key, query).mT * scale
     shapes = [[-1] + [1] * (3 - dim) for dim in range(4)]
     positions = [torch.arange(size, device=query.device).view(shape) for size, shape in zip(products.shape, shapes)]
-    return [each.expand_as(products) for each in Formula.parse(formula).evaluate([products, *positions], tables)]
+    scores, *rest = Formula.parse(formula).evaluate([products, *positions], tables)
+    return [scores.expand_as(products), *rest]
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
@@ -93,6 +103,15 @@ def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
 
 def _weights(scores: Tensor, logsumexp: Tensor) -> Tensor:
     return (scores - logsumexp.masked_fill(logsumexp == -math.inf, 0).unsqueeze(-1)).exp()
+
+
+def _softmax_backward(
+    scores: Tensor, value: Tensor, output: Tensor, logsumexp: Tensor, grad_output: Tensor, grad_logsumexp: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weights, and the gradient of the scores."""
+    weights, grad = _weights(scores, logsumexp), grad_output.float()
+    mean = (grad * output).sum(-1) - grad_logsumexp
+    return weights, weights * (grad @ _for_each_head(value, output).mT - mean.unsqueeze(-1))
 
 
 def _forward_results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -125,23 +144,48 @@ def _backward(
     grad_logsumexp: Tensor,
 ) -> tuple[Tensor, ...]:
     scores, slopes = _scores(query, key, tables, formula, scale)
-    weights, grad = _weights(scores, logsumexp), grad_output.float()
-    mean = (grad * output).sum(-1) - grad_logsumexp
-    grad_products = weights * (grad @ _for_each_head(value, query).mT - mean.unsqueeze(-1)) * slopes * scale
-    shared = grad_products.mT @ query.float(), weights.mT @ grad
+    weights, grad_scores = _softmax_backward(scores, value, output, logsumexp, grad_output, grad_logsumexp)
+    grad_products = grad_scores * slopes * scale
+    shared = grad_products.mT @ query.float(), weights.mT @ grad_output.float()
     totals = grad_products @ _for_each_head(key, query), *(g.unflatten(1, (key.shape[1], -1)).sum(2) for g in shared)
     return tuple(map(Tensor.copy_, _backward_results(query, key, value), totals))
+
+
+def _table_backward_result(*args: Any) -> Tensor:
+    return torch.empty_like(args[-1], memory_format=torch.contiguous_format)
+
+
+def _table_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    tables: Sequence[Tensor],
+    formula: str,
+    scale: float,
+    *rest: Tensor,
+) -> Tensor:
+    *saved, table = rest
+    scores, *results = _scores(query, key, tables, formula, scale)
+    _, grad_scores = _softmax_backward(scores, value, *saved)
+    total = table.new_zeros(table.shape, dtype=torch.float32)
+    for term, *indices in table_terms(results, table.dim()):
+        added = (grad_scores * term).sum_to_size(torch.broadcast_shapes(*(index.shape for index in indices)))
+        total = total.index_put_(tuple(indices), added, accumulate=True) if indices else total + added
+    return total.to(table.dtype)
 
 
 _LIBRARY = torch.library.Library("firesteel", "FRAGMENT")
 _SHARED = "Tensor query, Tensor key, Tensor value, Tensor visible, Tensor[] tables, str formula, float scale"
 _LIBRARY.define(f"flex_attention({_SHARED}) -> (Tensor, Tensor)")
-_LIBRARY.define(
-    f"flex_attention_backward({_SHARED}, Tensor output, Tensor logsumexp, Tensor grad_output, Tensor grad_logsumexp)"
-    " -> (Tensor, Tensor, Tensor)"
-)
+_SAVED = "Tensor output, Tensor logsumexp, Tensor grad_output, Tensor grad_logsumexp"
+_LIBRARY.define(f"flex_attention_backward({_SHARED}, {_SAVED}) -> (Tensor, Tensor, Tensor)")
+_LIBRARY.define(f"flex_attention_table_backward({_SHARED}, {_SAVED}, Tensor table) -> Tensor")
 _LIBRARY.impl("flex_attention", _forward, "CompositeExplicitAutograd")
 _LIBRARY.impl("flex_attention", _forward_results, "Meta")
 _LIBRARY.impl("flex_attention_backward", _backward, "CompositeExplicitAutograd")
 _LIBRARY.impl("flex_attention_backward", _backward_results, "Meta")
+_LIBRARY.impl("flex_attention_table_backward", _table_backward, "CompositeExplicitAutograd")
+_LIBRARY.impl("flex_attention_table_backward", _table_backward_result, "Meta")
 FORWARD, BACKWARD = torch.ops.firesteel.flex_attention.default, torch.ops.firesteel.flex_attention_backward.default
+TABLE_BACKWARD = torch.ops.firesteel.flex_attention_table_backward.default

@@ -1,12 +1,13 @@
 """Fused attention: PyTorch's for the CPU, and our own operators, which hold a score function."""
 
-from firesteel.core.flex_attention import BACKWARD, FORWARD
+from firesteel.core.flex_attention import BACKWARD, FORWARD, TABLE_BACKWARD
 from firesteel.core.layout import Spec
 from firesteel.core.registry import Conditions, Infer, define, precondition
 from firesteel.core.size import identity
 
 define(FORWARD, routine="attention", pure=True)
 define(BACKWARD, routine="attention_backward", pure=True)
+define(TABLE_BACKWARD, routine="attention_table_backward", pure=True)
 
 
 @precondition("_scaled_dot_product_flash_attention_for_cpu.default")

@@ -11,6 +11,11 @@ def with_indexing(function: Any, *args: Any) -> Any:
         return function(*args)
 
 
+def is_scatter(op: object) -> bool:
+    """Whether it is the backward of `table[i]` in such a function. Its arguments are sizes, indices and values."""
+    return str(op) == "flex_lib.zeros_and_scatter.default"
+
+
 def unfused(*args: Any) -> Any:
     """Eager's own way, with the whole matrix of scores."""
     from torch._higher_order_ops.flex_attention import math_attention

@@ -2,7 +2,7 @@
 
 The interpreter differs from a GPU in known ways, and each is mended here, so that no comparison needs a wider
 tolerance: it rounds casts to float8 and bfloat16 wrongly, rounds twice in `fma`, gives a comparison the type of
-its operands, and has neither libdevice nor assembly.
+its operands, multiplies bfloat16 matrices as integers, and has neither libdevice nor assembly.
 """
 
 import contextlib
@@ -52,10 +52,17 @@ def _tensor(data, dtype):
 
 def _reduce(self, operands):
     """A tree of whole-array steps, where the interpreter would call the function once an element."""
-    (values,) = operands
-    while values.handle.data.shape[self.axis] > 1:
-        values = self.combine_fn(*(_tensor(half, values.dtype) for half in np.split(values.handle.data, 2, self.axis)))
-    return [values]
+    (values,), axis = operands, self.axis or 0
+    if self.axis is None:
+        values = _tensor(values.handle.data.flatten(), values.dtype)
+    while values.handle.data.shape[axis] > 1:
+        values = self.combine_fn(*(_tensor(half, values.dtype) for half in np.split(values.handle.data, 2, axis)))
+    return [tl.tensor(values.handle, values.dtype) if self.axis is None else values]
+
+
+def _dot(self, left, right, total, *_):
+    a, b = (convert_as_a_gpu(each.data, each.dtype.scalar, tl.float32, None).view(np.float32) for each in (left, right))
+    return interpreter.TensorHandle(a @ b + total.data, tl.float32)
 
 
 def _fma(self, *operands):
@@ -110,11 +117,12 @@ def _interpret(kernel, source, programs, arguments):
     scope.set_attr(interpreter, "_convert_float", convert_as_a_gpu)
     scope.set_attr(interpreter.ReduceOps, "apply_impl", _reduce)
     scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fma)
+    scope.set_attr(interpreter.InterpreterBuilder, "create_dot", _dot)
     scope.set_attr(interpreter.InterpreterBuilder, "binary_op", _binary)
     scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
     scope.set_attr(tl, "device_assert", _assert)
     scope.set_attr(tl, "inline_asm_elementwise", _assembly)
-    scope.set_attr(tl, "range", functools.partial(_range, "i64" if "tl.cast(" in source.text else "i32"))
+    scope.set_attr(tl, "range", functools.partial(_range, "i64" if "tl.cast(tl." in source.text else "i32"))
     scope.set_attr(builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
     try:
         for place in source.aligned:

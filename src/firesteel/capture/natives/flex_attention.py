@@ -86,6 +86,18 @@ def _record(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return recorded(tracer, "flex_attention", flex_attention, tracer.recorder, query, key, value, *bodies, scale)
 
 
+@python("torch.nn.attention.flex_attention", "_create_sparse_block_from_block_mask")
+def _tables_of_blocks(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Its indices come from a sort and cannot be out of range, so tables that nothing reads need not be computed."""
+    if all(frame.is_twin for frame in tracer.machines[-1].frames):  # This is the call that is made below.
+        return MISSING
+    fallible = tracer.recorder.tape.fallible
+    before = len(fallible)
+    result = tracer.run_whole("create_block_mask", function, args, kwargs)
+    del fallible[before:]
+    return result
+
+
 @python("torch.fx.traceback", "annotate")
 def _annotate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """`create_block_mask` leaves notes for Inductor in a global."""

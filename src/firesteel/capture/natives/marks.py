@@ -12,6 +12,7 @@ from firesteel.capture.history import History
 from firesteel.core.breaks import is_library
 from firesteel.core.expressions import Reference
 from firesteel.core.premises import premise
+from firesteel.core.trees import mapped
 from firesteel.interpreter import MISSING, Frame
 from firesteel.torch_private import controls
 
@@ -59,21 +60,14 @@ def _allowed(tracer: Tracer, function: Any, args: _Args, kwargs: _Kwargs) -> Any
     if not tracer.guards.history.runs_on_fakes.setdefault(function.__code__, False):
         return MISSING
 
-    def lower(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(lower, tracer.heap.contents(value)))
-        if type(value) is dict:
-            return {key: lower(item) for key, item in tracer.heap.contents(value).items()}
-        return tracer.tensors.lower(value)
-
     if function.__closure__ and not tracer.heap.is_old(function):
         raise Break("native-call", f"{title(function)} is allowed in the graph, and is a closure made in this call")
     tracer.guards.pin(function)
     tracer.guards.require(*premise(f"{title(function)} has run unguarded, as allow_in_graph lets it"))
     tracer.note_source()
-    named = {name: lower(value) for name, value in kwargs.items()}
+    lowered = mapped(tracer.tensors.lower, tracer.tensors.lower_result((args, kwargs)))
     try:
-        return tracer.tensors.lift(tracer.real(tracer.recorder.call, function, lower(args), named))
+        return tracer.tensors.lift(tracer.real(tracer.recorder.call, function, *lowered))
     except Raised as raised:
         cause = str(raised.error).strip().partition("\n")[0]
         raise Break("native-call", f"{title(function)} is allowed in the graph, and fails on fakes: {cause}") from None

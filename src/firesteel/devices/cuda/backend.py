@@ -6,8 +6,8 @@ from torch import fx
 
 from firesteel.core import ir
 from firesteel.core.code import GpuRun, LibraryCall
-from firesteel.devices.cuda import scaled_mm
-from firesteel.devices.cuda.launching import GpuMachine, Launcher, make_plan
+from firesteel.devices.cuda import attention, scaled_mm
+from firesteel.devices.cuda.launching import GpuMachine, Launcher, attention_plan, make_plan
 from firesteel.devices.cuda.source import IMPORTS
 from firesteel.devices.cuda.tiling import Tiler
 from firesteel.loops.device import Match, Run
@@ -24,13 +24,12 @@ class CudaDevice:
         self._machine, self._tune = machine, tune
 
     def match(self, node: fx.Node) -> Match | None:
-        return scaled_mm.match(node, self._machine.target)
+        return attention.match(node) or scaled_mm.match(node, self._machine.target)
 
     def generate(self, runs: Sequence[Run], check_bounds: bool = False) -> list[GpuRun]:
         generated = []
         for run in runs:
             (launch,) = run.launches
-            assert isinstance(launch.code, ir.Kernel)
             places = (*(place for place, _ in launch.buffers), *(run.tensors + place for place in launch.scalars))
             generated.append(GpuRun(run.device, launch.code, places, run.tensors, len(run.scalars)))
         return generated
@@ -45,10 +44,11 @@ class CudaDevice:
         return scaled_mm.function(routine, self._machine.target)
 
     def source(self, code: ir.Kernel | ir.Routine) -> str:
-        if isinstance(code, ir.Routine):
-            return code.text
         scalars, target = [_EXAMPLE_SIZE] * len(code.scalars), self._machine.target
-        plan = make_plan(code, Tiler(code, scalars, target).default(), scalars, target)
+        if isinstance(code, ir.Routine):
+            plan = attention_plan(code, scalars, target)
+        else:
+            plan = make_plan(code, Tiler(code, scalars, target).default(), scalars, target)
         return IMPORTS + "\n\n".join(source.text for source in plan.sources)
 
 

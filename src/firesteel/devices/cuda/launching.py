@@ -1,4 +1,4 @@
-"""Turns a kernel into a callable, which picks or builds the binaries that suit its arguments."""
+"""Turns a kernel or a routine into a callable, which picks or builds the binaries that suit its arguments."""
 
 import functools
 import math
@@ -10,7 +10,8 @@ import torch
 
 from firesteel.core import ir
 from firesteel.core.code import GpuFunction, GpuTarget, TritonSource
-from firesteel.devices.cuda import tuning
+from firesteel.devices.cuda import attention, tuning
+from firesteel.devices.cuda.attention_source import AttentionWriter
 from firesteel.devices.cuda.source import program_count, write_source
 from firesteel.devices.cuda.splitting import split
 from firesteel.devices.cuda.tiling import GpuTiling, Tiler, value_of
@@ -56,12 +57,22 @@ def make_plan(
     return LaunchPlan(sources, tuple(program_count(*stage, scalars) for stage in stages), tuple(partials), tuple(extra))
 
 
-class Launcher:
-    """Called with a kernel's tensors and then its scalars. With `tune`, its first large call times several tilings."""
+def attention_plan(
+    routine: ir.Routine, scalars: Sequence[float], target: GpuTarget, misaligned: Sequence[int] = ()
+) -> LaunchPlan:
+    writer = AttentionWriter(routine, scalars, target, misaligned)
+    kernels = {source: programs for source, programs in writer.kernels() if programs}
+    partials = ((writer.scratch, torch.float32),) if routine.name == attention.BACKWARD else ()
+    return LaunchPlan(tuple(kernels), tuple(kernels.values()), partials)
 
-    def __init__(self, kernel: ir.Kernel, machine: GpuMachine, tune: bool = False) -> None:
+
+class Launcher:
+    """Called with the code's tensors and then its scalars. With `tune`, a kernel's first large call times tilings."""
+
+    def __init__(self, kernel: ir.Kernel | ir.Routine, machine: GpuMachine, tune: bool = False) -> None:
         self._kernel, self._machine, self._tune = kernel, machine, tune
-        self._count = len(kernel.buffers)
+        self._count = len(kernel.buffers) if isinstance(kernel, ir.Kernel) else kernel.buffer_count
+        self._ordered = isinstance(kernel, ir.Kernel) and kernel.ordered
         self._integers = [self._count + place for place, dtype in enumerate(kernel.scalars) if dtype == "int64"]
         self._plans: dict[tuple[Any, ...], tuple[LaunchPlan, list[tuple[GpuFunction, int]]]] = {}
 
@@ -73,7 +84,7 @@ class Launcher:
         count = self._count
         pointers = [tensor.data_ptr() for tensor in arguments[:count]]
         key: tuple[Any, ...] = tuple([arguments[place] for place in self._integers]) if self._integers else ()
-        if functools.reduce(operator.or_, pointers, 0) & 15 or self._kernel.ordered:
+        if functools.reduce(operator.or_, pointers, 0) & 15 or self._ordered:
             key = (key, _misaligned(pointers), torch.are_deterministic_algorithms_enabled())
         self._start(*(self._plans.get(key) or self._prepare(key, pointers, arguments)), pointers, arguments[count:])
         return 0
@@ -94,6 +105,8 @@ class Launcher:
 
     def _plan(self, scalars: Sequence[float], misaligned: Sequence[int]) -> LaunchPlan:
         kernel, machine = self._kernel, self._machine
+        if isinstance(kernel, ir.Routine):
+            return attention_plan(kernel, scalars, machine.target, misaligned)
         tiler = Tiler(kernel, scalars, machine.target, torch.are_deterministic_algorithms_enabled())
         return make_plan(kernel, tuning.best_known(tiler, machine.name), scalars, machine.target, misaligned)
 
@@ -104,15 +117,15 @@ class Launcher:
         self, key: tuple[Any, ...], pointers: Sequence[int], arguments: Sequence[Any]
     ) -> tuple[LaunchPlan, list[tuple[GpuFunction, int]]]:
         tensors, scalars = arguments[: self._count], arguments[self._count :]
-        if self._tune and not _misaligned(pointers):
-            self._search(tensors, scalars)
+        if self._tune and isinstance(self._kernel, ir.Kernel) and not _misaligned(pointers):
+            self._search(self._kernel, tensors, scalars)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
         prepared = self._plans[key] = self._load(self._plan(scalars, _misaligned(pointers)))
         return prepared
 
-    def _search(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
-        kernel, machine = self._kernel, self._machine
+    def _search(self, kernel: ir.Kernel, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        machine = self._machine
         tiler = Tiler(kernel, scalars, machine.target)
         if not tuning.is_due(tiler, machine.name):
             return

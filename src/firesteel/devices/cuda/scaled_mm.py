@@ -1,4 +1,4 @@
-"""Matches float8 GEMMs for cuBLAS. Other GEMMs, convolutions and attention are left to PyTorch."""
+"""Matches float8 GEMMs for cuBLAS. Other GEMMs and convolutions are left to PyTorch."""
 
 import torch
 from torch import fx

@@ -41,7 +41,7 @@ def write_source(
     """With `tiling.shares` above 1 the kernel is the first of a `Split`."""
     signature = ["*" + operations.signature_type(dtype) for dtype in kernel.buffers]
     aligned = [place for place in range(len(signature)) if place not in misaligned]
-    writer = _Writer(kernel, tiling, scalars, target)
+    writer = KernelWriter(kernel, tiling, scalars, target)
     for dtype, scalar in zip(writer.scalar_types, scalars):
         if dtype != "float64" and scalar % 16 == 0:
             aligned.append(len(signature))
@@ -50,7 +50,7 @@ def write_source(
     return TritonSource(name, writer.text(name), tuple(signature), tuple(aligned), tiling.warps, target.capability)
 
 
-class _Writer:
+class KernelWriter:
     def __init__(self, kernel: ir.Kernel, tiling: GpuTiling, scalars: Sequence[float], target: GpuTarget) -> None:
         self._kernel, self._tiling = kernel, tiling
         self._casts = Casts(
@@ -99,13 +99,13 @@ class _Writer:
             if serial:
                 self._line("tl.debug_barrier()")
         names = [*(f"b{k}" for k in range(len(kernel.buffers))), *(f"s{k}" for k in range(len(kernel.scalars)))]
-        return "\n\n".join([*self._helpers.values(), _function(name, names, self._lines)])
+        return "\n\n".join([*self._helpers.values(), jit_function(name, names, self._lines)])
 
     def _line(self, text: str) -> None:
         self._lines.append("    " * (self._depth - 1) + text)
 
     def _helper(self, name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
-        self._helpers[name] = _function(name, parameters, body)
+        self._helpers[name] = jit_function(name, parameters, body)
         return name
 
     # Loops
@@ -181,13 +181,16 @@ class _Writer:
                     term = f"tl.broadcast_to({term}, {self._shape(everything)})"
                 self._line(f"v{number} = {term}")
         for number, step in reductions:
-            combined = operations.apply(ir.COMBINERS[step.attr], step.dtype, "ab")
-            combine = self._helper(f"{step.attr}_{step.dtype}", "ab", [f"return {combined}"])
+            combine = self._combiner(step.attr, step.dtype)
             for axis in sorted(row, reverse=True):
                 self._line(f"v{number} = tl.reduce(v{number}, {self._axes.index(axis)}, {combine}, keep_dims=True)")
             if step.attr == "sum" and step.dtype in ir.FLOATS and self._resident:
                 self._line(f"v{number} = v{number} + 0.0")  # A sum of -0.0 is 0.0.
             self._values[number] = TritonValue(f"v{number}", step.dtype, everything - row)
+
+    def _combiner(self, reduction: str, dtype: str) -> str:
+        combined = operations.apply(ir.COMBINERS[reduction], dtype, "ab")
+        return self._helper(f"{reduction}_{dtype}", "ab", [f"return {combined}"])
 
     # Values
 
@@ -332,5 +335,5 @@ class _Writer:
         return may_alias and math.prod(self._shape(loaded.axes)) < WARP * self._tiling.warps
 
 
-def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+def jit_function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
     return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in body)

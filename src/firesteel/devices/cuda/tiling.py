@@ -57,7 +57,7 @@ class Tiler:
         self._extents = [value_of(size, scalars) for size in loops]
         # Coarse steps for symbolic extents keep the number of binaries small.
         self._caps = [
-            _round_up(extent, 4 if isinstance(size, ir.Scalar) else 2) for size, extent in zip(loops, self._extents)
+            round_up(extent, 4 if isinstance(size, ir.Scalar) else 2) for size, extent in zip(loops, self._extents)
         ]
         atomic = all(step.dtype in _ATOMIC_TYPES for step in kernel.instructions if step.op == "accumulate")
         self._serial = kernel.ordered if deterministic or not atomic else ()
@@ -112,7 +112,7 @@ class Tiler:
         row = math.prod(self._caps[loop] for loop in self._inner)
         passes = sum(block.inner for block in self.kernel.blocks)
         usual = 4096 if crossed or self._inner else 2048 if self._narrowest == 1 else 1024
-        filling = _round_up(math.prod(self._caps) // (4 * self._target.processors), 4)
+        filling = round_up(math.prod(self._caps) // (4 * self._target.processors), 4)
         limit = area * min(usual, max(filling, 1024 if crossed or self._inner else 256))
         if crossed or by_columns:
             grow(self._dense[::-1], limit, 64 * width)
@@ -139,7 +139,7 @@ class Tiler:
         return min(steps // 2, -(-16 * self._target.processors // programs))
 
 
-def _round_up(number: int, base: int) -> int:
+def round_up(number: int, base: int) -> int:
     power = 1
     while power < number:
         power *= base

@@ -56,6 +56,7 @@ class Recorder:
         self.hooked: set[Any] = set()  # autograd nodes with a hook of the user's
         self.freed: set[Any] = set()  # autograd nodes whose saved tensors a backward in the graph has used up
         self.before_callback: Callable[[], None] | None = None
+        self.substitute: Callable[[Any], Any] | None = None  # takes a call's (args, kwargs), and gives those to use
         self._stand_ins: dict[type, Any] = {}
 
     @property
@@ -122,6 +123,8 @@ class Recorder:
         writes, effect_count = len(memory.journal), len(effects)
         try:
             with self.recording():
+                if self.substitute is not None:
+                    args, kwargs = self.substitute((args, kwargs))
                 if not self.bodies:
                     result = natives.call(self, function, args, kwargs)
                 else:
