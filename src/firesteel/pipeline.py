@@ -21,7 +21,7 @@ from firesteel.capture.loops import Site
 from firesteel.capture.segment import Trace, segment_function
 from firesteel.capture.trace import capture
 from firesteel.capture.weights import weight_positions
-from firesteel.core import events, faults
+from firesteel.core import events, faults, overlap
 from firesteel.core.breaks import BreakSite, Uncompilable
 from firesteel.core.code import GraphCode
 from firesteel.core.collection import without_collection
@@ -76,9 +76,10 @@ class Pipeline:
                 mark_growth(graph.graph)
             graph.meta["borrows_inputs"] = True  # Only a backward can free its own.
             plan = schedule(graph, backend)
-            code = generate(plan, backend)
-            linked = link(trace, graph, split, code)
-            later = or_in_pytorch(backend, title, tally, options.fullgraph, self._store(linked, history, keep))
+            with overlap.overlapping():
+                code = generate(plan, backend)
+                linked = link(trace, graph, split, code)
+                later = or_in_pytorch(backend, title, tally, options.fullgraph, self._store(linked, history, keep))
             backwards = LazyBackwards(trace.joint, split, linked, later) if split else None
             segment = load(linked, functools.partial(load_code, backend=backend), backwards)
         if backwards:

@@ -1,5 +1,7 @@
 """Guards are data, from which their Python is written."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -47,3 +49,21 @@ def test_the_users_text_stays_text(key):
     function = GuardedFunction(["table"], [Guard(found.equals(key), found=found)], 1, [], ["return 'hit'"], {})
     run = define(function.python())
     assert (run({key: key}), run({key: 1})) == ("hit", Miss(0, 1))
+
+
+def test_repeated_steps_are_written_once_and_each_miss_keeps_its_index():
+    def total(x, items):
+        for item in items:
+            x = x + item.a * item.b + item.c
+        return x
+
+    items = [SimpleNamespace(a=1, b=2, c=3) for _ in range(60)]
+    function = traced(total, torch.ones(2), items)
+    assert str(function).count(".get('b'") <= 3  # once, and for the first and the last item
+    run = define(function.python(), program=lambda *inputs: inputs[1:])
+    assert type(run((torch.ones(2), items), {})) is not Miss
+    for place, name in [(0, "a"), (31, "b"), (59, "c")]:
+        changed = [SimpleNamespace(**vars(item)) for item in items]
+        setattr(changed[place], name, 7)
+        miss = run((torch.ones(2), changed), {})
+        assert (function.guard(miss.index).subject, miss.found) == (f"items[{place}].{name}", 7)

@@ -142,7 +142,7 @@ def test_a_process_killed_while_writing_harms_nothing(folder):
 
 def test_machine_code_is_reused_only_if_it_is_sound_and_for_this_processor(folder, monkeypatch):
     compiled, generate = [], jit._object_code
-    monkeypatch.setattr(jit, "_object_code", lambda source: compiled.append(source) or generate(source))
+    monkeypatch.setattr(jit, "_object_code", lambda job, parsed: compiled.append(job) or generate(job, parsed))
 
     def compilations(target):
         gc.collect()  # code that is still in memory is shared, without a look at the disk

@@ -22,6 +22,7 @@ import torch
 from firesteel.artifact import names
 from firesteel.artifact.digests import Unstorable
 from firesteel.artifact.objects import Json, Mismatch, ObjectReader, ObjectWriter, with_fields
+from firesteel.core import overlap
 from firesteel.core.class_guards import module_of
 from firesteel.core.code import GraphCode, ObjectFile
 from firesteel.core.emitter import PythonFunction, bytecode_of
@@ -97,6 +98,7 @@ class DocumentWriter:
         return ["source", self.blob(text.encode(errors="surrogatepass")), self.blob(code)]
 
     def _file(self, file: ObjectFile) -> Json:
+        overlap.catch_up()
         if not file.code:
             raise Unstorable("some of its machine code is not finished")
         return ["file", self.blob(file.code), file.imports]

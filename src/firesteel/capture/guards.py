@@ -43,6 +43,8 @@ def show(value: Any) -> str:
         return f"another {value.changed}"
     if value is MISSING:
         return "absent"
+    if value is None or type(value) is bool:
+        return repr(value)
     if values.is_number_type(type(value)):
         return reprlib.repr(value)
     if value is ...:
@@ -122,6 +124,9 @@ class Guards:
             self.require(expression.is_(value), path, show(value), expression)
 
     def require_equal(self, expression: Expression, value: object, path: str) -> None:
+        match expression:
+            case Operation("call", (Reference(function), sequence)) if function is len and type(value) is int:
+                return self.require_length(sequence, value, path)
         read, cls = self.load(expression), type(value)
         if cls is int or cls is str or (cls is float and value == value and value != 0):
             test = Operation("and", read.has_type(cls), read.equals(value))

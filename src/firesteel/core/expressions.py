@@ -4,6 +4,7 @@ Wherever an expression is expected, any other object stands for itself: as a `Li
 `Reference`.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
@@ -16,6 +17,7 @@ INFIX: dict[str, Callable[..., object]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "//": operator.floordiv},
     **{"%": operator.mod, "&": operator.and_, "|": operator.or_},
 }
+_LONGEST_NAME = 64
 _NEED_BRACKETS = frozenset({*INFIX, "and", "or", "not"})
 
 
@@ -99,8 +101,15 @@ def expression_of(value: object) -> Expression:
     # `isinstance` could ask a user's object for its `__class__`.
     if type(value) is Binding or type(value) is Operation or type(value) is Reference or type(value) is Literal:
         return value
+    return _name(value) if type(value) is str and len(value) < _LONGEST_NAME else _constant(value)
+
+
+def _constant(value: object) -> Expression:
     text = literal(value)
     return Reference(value) if text is None else Literal(value, text)
+
+
+_name = functools.lru_cache(4096)(_constant)
 
 
 def call(function: object, *arguments: object) -> Expression:

@@ -4,6 +4,7 @@ The check in Python, the native check and the explanation of a miss are all made
 """
 
 import abc
+import collections
 import functools
 import re
 import struct
@@ -11,10 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from firesteel.core.emitter import Emitter, PythonFunction
-from firesteel.core.expressions import Binding, Expression, dependencies, to_python
+from firesteel.core.emitter import Emitter, PythonFunction, indented, tuple_text
+from firesteel.core.expressions import Binding, Expression, Operation, dependencies, expression_of, to_python
 
 SourceLine = tuple[str, int]
+
+_WORTH_OUTLINING = 400  # steps
+_SHORTEST_STRETCH = 5
+_FIRST_LOOKS = (expression_of("__dict__").key, expression_of("dtype").key)
 
 
 @dataclass(slots=True)
@@ -130,7 +135,8 @@ class GuardedFunction:
     @functools.cached_property
     def _python(self) -> PythonFunction:
         emitter = Emitter("c", **self.constants)
-        lines = guard_lines(self.steps[: self.leading], emitter)
+        steps = self.steps[: self.leading]
+        lines = guard_lines(steps, emitter) if len(steps) < _WORTH_OUTLINING else outlined_lines(steps, emitter)
         return emitter.function("segment", self.parameters, [*lines, *self.body])
 
     def __str__(self) -> str:
@@ -146,19 +152,71 @@ def with_definitions(guards: Iterable[Guard]) -> Iterator[Binding | Guard]:
 
 
 def guard_lines(
-    steps: Iterable[Binding | Guard], emitter: Emitter, renamed: Mapping[str, str] | None = None
+    steps: Iterable[Binding | Guard],
+    emitter: Emitter,
+    renamed: Mapping[str, str] | None = None,
+    first: int | str = 0,
 ) -> list[str]:
-    """One line of Python for each step."""
+    """One line of Python for each step. `first` is the index of the first guard, or a variable that holds it."""
     lines, count, miss = [], 0, emitter.name(Miss)
     for step in steps:
         if isinstance(step, Guard):
             found = "..." if step.found is None else to_python(step.found, emitter, renamed)
-            lines.append(f"if not ({to_python(step.test, emitter, renamed)}): return {miss}({count}, {found})")
+            index = first + count if isinstance(first, int) else f"{first} + {count}"
+            lines.append(f"if not ({to_python(step.test, emitter, renamed)}): return {miss}({index}, {found})")
             count += 1
         else:
             assert step.definition is not None
-            lines.append(f"{step.name} = {to_python(step.definition, emitter, renamed)}")
+            lines.append(f"{to_python(step, emitter, renamed)} = {to_python(step.definition, emitter, renamed)}")
     return lines
+
+
+class _Numbered(dict[str, str]):
+    """Names for variables, in the order in which they are asked for."""
+
+    def get(self, name: str, default: object = None) -> str:
+        return self[name] if name in self else self.setdefault(name, f"x{len(self)}")
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def outlined_lines(steps: Iterable[Binding | Guard], emitter: Emitter) -> list[str]:
+    """Python that does what `guard_lines` does, with a local function for each stretch of steps that comes again.
+
+    Each layer of a model has the same stretches, and Python takes long to compile a line.
+    """
+    stretches = [(part, names := _Numbered(), (*guard_lines(part, emitter, names, "first"),)) for part in _split(steps)]
+    counts = collections.Counter(text for _, _, text in stretches)
+    functions: dict[tuple[str, ...], str] = {}
+    lines: list[str] = []
+    first = 0
+    for part, names, text in stretches:
+        assigned = dict.fromkeys(step.name for step in part if isinstance(step, Binding))
+        if counts[text] == 1 or len(part) < _SHORTEST_STRETCH:
+            lines += guard_lines(part, emitter, first=first)
+        else:
+            given = [name for name in names if name not in assigned]
+            if text not in functions:
+                functions[text] = f"_check{len(functions)}"
+                results = tuple_text(map(names.get, assigned)) if assigned else "True"
+                lines.append(f"def {functions[text]}({', '.join(['first', *map(names.get, given)])}):")
+                lines += indented([*text, f"return {results}"])
+            lines.append(f"if not (_read := {functions[text]}({', '.join([str(first), *given])})): return _read")
+            lines += [f"{tuple_text(assigned)} = _read"] * bool(assigned)
+        first += len(part) - len(assigned)
+    return lines
+
+
+def _split(steps: Iterable[Binding | Guard]) -> list[list[Binding | Guard]]:
+    """A stretch begins with the first look into an instance or at a tensor. Any other choice would be right too."""
+    parts: list[list[Binding | Guard]] = [[]]
+    for step in steps:
+        read = step.found if isinstance(step, Guard) else step.definition
+        if type(read) is Operation and read.op == "attribute" and read.operands[1].key in _FIRST_LOOKS:
+            parts.append([])
+        parts[-1].append(step)
+    return parts
 
 
 def attempt(function: Callable[..., Any], errors: Any, default: object, *args: object) -> Any:

@@ -15,6 +15,7 @@ from firesteel.core.cells import CELLS, ON_TENSORS, CellState
 from firesteel.core.layout import Spec, dense_strides
 from firesteel.core.registry import define
 from firesteel.operators.recurrent import gradients
+from firesteel.torch_private.registrations import register_fake
 
 Sizes = Sequence[Any]
 
@@ -56,7 +57,7 @@ def _layouts(rule: Callable[..., tuple[Sizes, ...]], env: object, *args: Any) ->
 
 for _name, _rule in (("firesteel::cell_loop", _forward_sizes), ("firesteel::cell_loop_backward", _backward_sizes)):
     define(_name, routine="cell_loop", pure=True, layout=functools.partial(_layouts, _rule))
-    torch.library.register_fake(_name, functools.partial(_results, _rule), lib=_LIBRARY)
+    register_fake(_name, functools.partial(_results, _rule), _LIBRARY)
 
 
 @torch.library.impl(_LIBRARY, "cell_loop", "CPU")

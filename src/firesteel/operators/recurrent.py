@@ -12,6 +12,7 @@ from torch import Tensor
 
 from firesteel.core.registry import define
 from firesteel.torch_private.autograd import no_autocast, with_autograd
+from firesteel.torch_private.registrations import register_fake
 
 _LIBRARY = torch.library.Library("firesteel", "FRAGMENT")
 _LIBRARY.define(
@@ -84,5 +85,5 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[object, ...]:
     return found, *[None] * len(settings), None if counts else []
 
 
-torch.library.register_fake("firesteel::recurrent", _layouts, lib=_LIBRARY)
+register_fake("firesteel::recurrent", _layouts, _LIBRARY)
 torch.library.register_autograd("firesteel::recurrent", _backward, setup_context=_save, lib=_LIBRARY)

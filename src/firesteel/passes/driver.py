@@ -14,7 +14,7 @@ from firesteel.operators import lookup
 from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.templates import Slot, Template, record
 from firesteel.passes.values import FLOW, SYMBOLIC, key, layout, tensors, value
-from firesteel.torch_private.fx import graph_module
+from firesteel.torch_private.fx import add_node, copy_node, graph_module, set_arguments
 from firesteel.torch_private.rewriting import expression, on_fake_tensors
 from firesteel.torch_private.sizes import hint_of
 
@@ -38,6 +38,10 @@ def rule(*packets: object) -> Callable[[Callable[["Rewriter", fx.Node], Replacem
     return lambda function: Rule(function.__name__, function, frozenset(packets))
 
 
+def _rules_for(call: fx.Node, rules: Sequence[Rule]) -> list[Rule]:
+    return [each for each in rules if not each.packets or packet(call) in each.packets]
+
+
 class Rewriter:
     """One graph being rewritten. `observer(name, rewriter)` is called after each change, with the rule's name."""
 
@@ -52,6 +56,7 @@ class Rewriter:
         self._templates: dict[Hashable, Template | None] = {}
         self._current = self.output
         self._observed: set[fx.Node] = set()
+        self._has_changed = False  # in the present sweep
         fakes = (tensor for node in self.graph.nodes for tensor in tensors(value(node)))
         self._mode = next((tensor.fake_mode for tensor in fakes if hasattr(tensor, "fake_mode")), None)
 
@@ -60,7 +65,7 @@ class Rewriter:
         graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         for node in gm.graph.nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node] = copy_node(graph, node, copies)
         names = [node.target for node in graph.find_nodes(op="get_attr")]
         return cls(graph, {name: operator.attrgetter(name)(gm) for name in names}, observer)
 
@@ -68,18 +73,32 @@ class Rewriter:
         return graph_module(self.attributes, self.graph)
 
     def sweep(self, rules: Sequence[Rule]) -> None:
-        """Offers each call, in order, to the rules until one replaces it. Nodes that a rule adds are not offered."""
-        self.memo, self.sizes = {}, Sizes(self.emit)
-        self._observed = {memory for node in self.graph.nodes for memory in self._memory_observed_by(node)}
+        """Offers each call, in order, to the rules until one replaces it. Nodes that a rule adds are not offered.
+
+        It is skipped if the graph calls no operator that the rules are for.
+        """
+        calls = {id(node.target): node for node in self.graph.nodes if node.op == "call_function"}  # one of each
+        offers = {target: _rules_for(call, rules) for target, call in calls.items()}
+        if not any(offers.values()):
+            return
+        self.memo, self.sizes, self._has_changed = {}, Sizes(self.emit), False
+        self._observed = set(self._observed_memory(calls.values()))
+        has_symbols = self.has_symbols
         for node in self.graph.nodes:
-            if node.op != "call_function" or not self._offer(node, rules):
+            own = offers.get(id(node.target))
+            if own is None and node.op == "call_function":
+                own = _rules_for(node, rules)
+            if not (own and self._offer(node, own)) and has_symbols:
                 self.sizes.observe(node)
-        self.remove_dead_code()
+        if self._has_changed:
+            self.remove_dead_code()
+
+    @property
+    def has_symbols(self) -> bool:
+        return self._mode is None or self._mode.shape_env is not None
 
     def _offer(self, node: fx.Node, rules: Sequence[Rule]) -> bool:
-        for name, apply, packets in rules:
-            if packets and packet(node) not in packets:
-                continue
+        for name, apply, _ in rules:
             self._current = node
             replacement = apply(self, node)
             if replacement is not None and self._replace_results(node, replacement):
@@ -101,15 +120,16 @@ class Rewriter:
 
     # Replacing
 
-    @staticmethod
-    def _memory_observed_by(node: fx.Node) -> Iterable[fx.Node]:
-        """The bases whose identity the node can tell, and not only their contents."""
-        if node.op in ("placeholder", "get_attr"):
-            yield node
-        elif node.op == "output" or node.target is aten.copy_.default or is_control_flow(node):
-            yield from map(base, node.all_input_nodes)
-        elif lookup(node.target).reads_storage:
-            yield base(node_argument(node))
+    def _observed_memory(self, calls: Iterable[fx.Node]) -> Iterable[fx.Node]:
+        """The bases whose identity can be told, and not only their contents. `calls` has a call of each target."""
+        find = self.graph.find_nodes
+        yield from (*find(op="placeholder", sort=False), *find(op="get_attr", sort=False))
+        yield from map(base, self.output.all_input_nodes)
+        for call in calls:
+            sees_all = call.target is aten.copy_.default or is_control_flow(call)
+            if sees_all or lookup(call.target).reads_storage:
+                for node in find(op="call_function", target=call.target, sort=False):
+                    yield from map(base, node.all_input_nodes if sees_all else [node_argument(node)])
 
     def _replace_results(self, node: fx.Node, replacement: Replacement) -> bool:
         pairs: list[tuple[fx.Node, Any]]
@@ -126,6 +146,7 @@ class Rewriter:
             self._replace(old, new)
         if not isinstance(replacement, fx.Node):
             self.graph.erase_node(node)
+            self._has_changed = True
         return True
 
     def replace(self, old: fx.Node, new: fx.Node) -> bool:
@@ -154,8 +175,9 @@ class Rewriter:
         if new is not None and base(old) in self._observed:
             self._observed.add(base(new))
         for user in list(old.users):
-            user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda arg: new if arg is old else arg)
+            set_arguments(user, *fx.node.map_arg((user.args, user.kwargs), lambda arg: new if arg is old else arg))
         self.graph.erase_node(old)
+        self._has_changed = True
 
     def is_observed(self, node: fx.Node) -> bool:
         return base(node) in self._observed
@@ -164,12 +186,11 @@ class Rewriter:
 
     def emit(self, target: Any, args: tuple[Any, ...], val: Any, kwargs: dict[str, Any] | None = None) -> fx.Node:
         """Adds a call, or a `get_attr` if the target is a name, before the node being rewritten."""
+        op = "get_attr" if isinstance(target, str) else "call_function"
         with self.graph.inserting_before(self._current):
-            node = self.graph.create_node(
-                "get_attr" if isinstance(target, str) else "call_function", target, args, kwargs
-            )
-        node.meta = {name: self._current.meta[name] for name in FLOW if name in self._current.meta}
-        node.meta["val"] = val
+            node = add_node(self.graph, op, target, args, kwargs or {}, None)
+        node.meta.update({name: self._current.meta[name] for name in FLOW if name in self._current.meta}, val=val)
+        self._has_changed = True
         self.sizes.observe(node)
         return node
 

@@ -26,6 +26,7 @@ from firesteel.passes.saving import choose, is_backward, is_number
 from firesteel.passes.simplification import run_sweeps
 from firesteel.passes.sizes import Sizes, UnknownNumber
 from firesteel.passes.values import is_dense, key, symbols, value
+from firesteel.torch_private.fx import copy_node
 from firesteel.torch_private.rewriting import expression, on_fake_tensors, on_real_tensors
 
 aten = torch.ops.aten
@@ -175,6 +176,8 @@ def _numbers_to_save(joint: _JointGraph, needed: list[fx.Node], saved: set[fx.No
             reached.update(fresh)
             pending += fresh
     numbers = [node for node in joint.graph.nodes if node in reached and is_number(node)]
+    if not joint.rewriter.has_symbols:
+        return numbers
     joint.rewriter.move_to(joint.rewriter.output)
     sizes = Sizes(joint.rewriter.emit)
     for node in [*numbers, *joint.graph.nodes]:
@@ -224,7 +227,7 @@ def _forward(joint: _JointGraph, saved: Sequence[fx.Node], channels_last: Contai
     copies: dict[fx.Node, fx.Node] = {}
     for node in joint.graph.nodes:
         if node.op != "output" and not is_backward(node):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node] = copy_node(graph, node, copies)
     volatile = {node for node in joint.volatile if not is_number(node)}
     kept = [_copy_with_layout(graph, copies[node]) if node in volatile else copies[node] for node in saved]
     kept = [reorder(graph, node, 1, -1) if position in channels_last else node for position, node in enumerate(kept)]
@@ -261,6 +264,7 @@ class _BackwardBuilder:
             self._fetch(node)
         rewriter = _finish(self._graph, joint.attributes, fx.node.map_arg(joint.backward_outputs, self._result))
         rewriter.sweep((merge_equal_calls,))
+        rewriter.remove_dead_code()
         overlap_collectives(self._graph)
         self.module = rewriter.module()
 
@@ -298,7 +302,7 @@ class _BackwardBuilder:
             elif not self._recall_size(node):
                 pending += reversed([operand for operand in node.all_input_nodes if operand not in self._copies])
                 if pending[-1] is node:
-                    self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
+                    self._copies[node] = copy_node(self._graph, node, self._copies)
         return self._copies[wanted]
 
     def _recall_size(self, node: fx.Node) -> bool:

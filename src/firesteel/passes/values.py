@@ -1,5 +1,6 @@
 """Comparing the values of nodes without asking, and so without guarding on, anything about a symbolic size."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from firesteel.core import layout as layouts
 from firesteel.core.layout import Layout
 from firesteel.core.size import SYMBOLIC as SYMBOLIC
 from firesteel.core.trees import leaves
+from firesteel.torch_private.fakes import FakeTensor
 from firesteel.torch_private.rewriting import expression
 from firesteel.torch_private.sizes import Expr
 
@@ -18,6 +20,9 @@ FLOW = ("source", "backward", "recompute")
 
 GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+_layouts: dict[int, tuple[Layout[Expr, torch.dtype], object]] = {}
+"""Those of fixed size, by the id of the fake, with a weak reference to it. Each layer of a model has the same fakes."""
 
 
 def value(node: fx.Node) -> Any:
@@ -34,16 +39,21 @@ def size_key(size: Any) -> Any:
 
 def layout(tensor: torch.Tensor) -> Layout[Expr, torch.dtype]:
     """Its sizes are ints or sympy expressions, which can be compared without a guard."""
+    if known := _layouts.get(place := id(tensor)):
+        return known[0]
     sizes = tuple(map(size_key, tensor.shape))
     if tensor.layout != torch.strided:
         return Layout(tensor.dtype, sizes, (), object(), tensor.device)  # Equal to no other.
     strides, offset = tuple(map(size_key, tensor.stride())), size_key(tensor.storage_offset())
-    return Layout(tensor.dtype, sizes, strides, offset, tensor.device, tensor.is_conj(), tensor.is_neg())
+    found = Layout(tensor.dtype, sizes, strides, offset, tensor.device, tensor.is_conj(), tensor.is_neg())
+    if type(tensor) is FakeTensor and all(type(n) is int for n in (*sizes, *strides, offset)):
+        _layouts[place] = found, weakref.ref(tensor, lambda _, pop=_layouts.pop: pop(place, None))
+    return found
 
 
 def key(item: Any) -> Any:
     """Equal only for interchangeable arguments: 1, 1.0 and True differ, as do 0.0 and -0.0. A tensor is its layout."""
-    if isinstance(item, fx.Node):
+    if type(item) is int or isinstance(item, fx.Node):
         return item
     if isinstance(item, (list, tuple)):
         return tuple(map(key, item))

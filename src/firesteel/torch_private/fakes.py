@@ -71,6 +71,7 @@ class LazyFakeMode(FakeTensorMode):
         self.propagate_real_tensors = self._complete = False
         self._mode_key = _FAKE
         self._outer_modes: list[Any] = []
+        self._new_fakes: dict[torch.device, tuple[torch.device, dict[str, object]]] = {}
 
     def _set_up(self) -> None:
         if not self._complete:
@@ -127,9 +128,20 @@ class LazyFakeMode(FakeTensorMode):
                 return op(*args, **kwargs)
 
     def make(self, meta: torch.Tensor, device: torch.device) -> FakeTensor:
-        """A fake like `meta`, with a version counter of its own."""
+        """A fake like `meta`, with a version counter of its own.
+
+        The constructor is slow, so it only shows, once for each device, which attributes a new fake has.
+        """
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            return FakeTensor(self, meta, device)
+            if (known := self._new_fakes.get(device)) is None:
+                first = FakeTensor(self, meta, device)
+                known = self._new_fakes[device] = first.fake_device, vars(first).copy()
+            fake = torch.Tensor._make_subclass(
+                FakeTensor, meta, meta.requires_grad, dispatch_device=True, device_for_backend_keys=known[0]
+            )
+        torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+        vars(fake).update(known[1])
+        return fake
 
     def reshape_in_place(self, fake: torch.Tensor, like: torch.Tensor) -> None:
         """Give `fake` the geometry of the meta tensor `like`."""

@@ -2,6 +2,7 @@
 
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ GENERATED = "firesteel_functional."  # operators that are defined while tracing
 _NEVER_TRACED = frozenset({"CPU", "CUDA", "CompositeExplicitAutograd", "Meta", "BackendSelect", "ADInplaceOrView"})
 _ABOVE_RECORDING = ("Autograd", "Autocast", "CompositeImplicit")
 _DEFINITION = ("_abstract_fn", "_setup_context_fn", "_backward_fn", "_vmap_fn", "_autocast_dtype")
+
+
+def register_fake(name: str, rule: Callable[..., object], library: torch.library.Library) -> None:
+    """`torch.library.register_fake`, without its search of every imported module for the caller's."""
+    simple_registry.singleton.find(name).fake_impl.register(rule, "firesteel", lib=library)
 
 
 def operator_path(operator: Any) -> str:

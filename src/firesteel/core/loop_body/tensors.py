@@ -4,6 +4,7 @@ Every operator's result gets a buffer and a layout. Most buffers never get memor
 readers, or fused with them.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -163,5 +164,6 @@ def replace_at(values: Sequence[T], dim: int, *new: T) -> tuple[T, ...]:
     return (*values[:dim], *new, *values[dim + 1 :])
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -1,11 +1,11 @@
 """The CPU as the scheduler sees it: runs of kernels and GEMMs become object code and tables of launches."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import fx
 
-from firesteel.core import ir
+from firesteel.core import ir, overlap
 from firesteel.core.code import LibraryCall, NativeLaunch, NativeRun, RunLoader
 from firesteel.core.registry import lookup
 from firesteel.devices.cpu import bernoulli, gemm, jit, kernels, sorting
@@ -44,28 +44,40 @@ class CpuDevice:
 
     def generate(self, runs: Sequence[Run], check_bounds: bool = False) -> list[NativeRun]:
         """With `check_bounds`, an access outside a tensor is skipped, and the call raises."""
-        generated = [
-            NativeRun(
-                [self._launch(launch, run, check_bounds) for launch in run.launches],
-                release_gil=not all(_is_brief(launch.code) for launch in run.launches),
-                checks=list(map(_check, run.launches)) if check_bounds else (),
-            )
-            for run in runs
-        ]
-        jit.finish_launches(launch for run in generated for launch in run.launches)
-        return generated
+        known: dict[str, tuple[ir.Kernel | ir.Routine, NativeLaunch]] = {}  # Each layer of a model has the same code.
+        with overlap.left_running(jit.compiling()) as start:
 
-    def _launch(self, launch: Launch, run: Run, check_bounds: bool) -> NativeLaunch:
-        args = [*launch.buffers, *((run.tensors + position, 0) for position in launch.scalars)]
-        if isinstance(launch.code, ir.Routine) and launch.code.name == sorting.NAME:
-            target = dataclasses.replace(self.target, checked=check_bounds)
-            return dataclasses.replace(sorting.bind(launch.code, target), args=args)
-        if isinstance(launch.code, ir.Routine):
-            return dataclasses.replace(gemm.bind(launch.code, self.target, self._load, check_bounds), args=args)
-        if check_bounds:
-            first = run.tensors + len(run.scalars)
-            args += [(first + 2 * tensor + side, 0) for tensor, _ in launch.buffers for side in (0, 1)]
-        return NativeLaunch(kernels.compile_kernel(launch.code, self.target, check_bounds=check_bounds), args)
+            def bound(code: ir.Kernel | ir.Routine) -> NativeLaunch:
+                earlier, launch = known.get(code.text, (None, None))
+                if launch is None or earlier != code:
+                    known[code.text] = code, (launch := self._bind(code, check_bounds))
+                    start(jit.files_of(launch))
+                return launch
+
+            return [
+                NativeRun(
+                    [replace(bound(each.code), args=_arguments(each, run, check_bounds)) for each in run.launches],
+                    release_gil=not all(_is_brief(launch.code) for launch in run.launches),
+                    checks=list(map(_check, run.launches)) if check_bounds else (),
+                )
+                for run in runs
+            ]
+
+    def _bind(self, code: ir.Kernel | ir.Routine, check_bounds: bool) -> NativeLaunch:
+        """A launch that lacks only its arguments."""
+        if isinstance(code, ir.Kernel):
+            return NativeLaunch(kernels.compile_kernel(code, self.target, check_bounds=check_bounds))
+        if code.name == sorting.NAME:
+            return sorting.bind(code, replace(self.target, checked=check_bounds))
+        return gemm.bind(code, self.target, self._load, check_bounds)
+
+
+def _arguments(launch: Launch, run: Run, check_bounds: bool) -> list[tuple[int, int]]:
+    args = [*launch.buffers, *((run.tensors + position, 0) for position in launch.scalars)]
+    if check_bounds and isinstance(launch.code, ir.Kernel):
+        first = run.tensors + len(run.scalars)
+        args += [(first + 2 * tensor + side, 0) for tensor, _ in launch.buffers for side in (0, 1)]
+    return args
 
 
 def _check(launch: Launch) -> tuple[list[int], str]:

@@ -6,9 +6,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import NamedTuple
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -29,8 +29,24 @@ _files: "weakref.WeakValueDictionary[str, ObjectFile]" = weakref.WeakValueDictio
 pending: "weakref.WeakKeyDictionary[ObjectFile, tuple[str, _LlvmJob]]" = weakref.WeakKeyDictionary()
 """The files that LLVM has yet to fill, each with its cache key and what to compile."""
 
+_running: "weakref.WeakSet[Future[bytes]]" = weakref.WeakSet()
 _first_process = os.getpid()
-system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def _wait_for_threads() -> None:
+    """With `_lock` held, so that no more work is started."""
+    for future in list(_running):
+        with suppress(CancelledError):
+            future.exception()
+
+
+def _before_fork() -> None:
+    """A thread within LLVM may hold locks, which the child would never see released."""
+    _lock.acquire()
+    _wait_for_threads()
+
+
+system.at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _LlvmJob(NamedTuple):
@@ -56,19 +72,47 @@ def compile_module(module: Module, *, optimise: bool = True) -> ObjectFile:
         return file
 
 
+@contextmanager
+def compiling() -> Iterator[Callable[[Iterable[ObjectFile]], None]]:
+    """Gives a function that sets LLVM to work on files, on as many threads as PyTorch may use. The exit fills them."""
+    started: dict[ObjectFile, tuple[str, Callable[[], bytes]]] = {}
+    with ExitStack() as modules:
+        pool = _thread_pool()
+
+        def start(files: Iterable[ObjectFile]) -> None:
+            for file in files:
+                with _lock:
+                    if file in pending and file not in started:
+                        key, job = pending[file]
+                        started[file] = key, _start(job, modules.enter_context(_prepared(job)), pool)
+
+        try:
+            yield start
+            for file, (key, result) in started.items():
+                code = result()
+                with _lock:
+                    if pending.pop(file, None):  # or else another thread has been quicker
+                        file.code = code
+                        cache.put(key, code)
+        finally:
+            if pool is not None:
+                pool.shutdown(cancel_futures=True)
+
+
 def finish(files: Iterable[ObjectFile]) -> None:
-    """Runs LLVM on those that still need it, on as many threads as PyTorch may use."""
+    """Runs LLVM on those that still need it. Afterwards none of its threads is busy, so code can be timed."""
+    with compiling() as start:
+        start(files)
     with _lock:
-        jobs = {file: pending[file] for file in files if file in pending}
-        longest_first = sorted(jobs, key=lambda file: -len(jobs[file][1].text))
-        for file, code in zip(longest_first, _in_threads(_object_code, [jobs[file][1] for file in longest_first])):
-            cache.put(jobs[file][0], code)
-            file.code = code
-            del pending[file]
+        _wait_for_threads()
+
+
+def files_of(launch: NativeLaunch) -> list[ObjectFile]:
+    return [item.file for item in (launch.routine, *launch.table) if type(item) is EntryPoint]
 
 
 def finish_launches(launches: Iterable[NativeLaunch]) -> None:
-    finish(item.file for each in launches for item in (each.routine, *each.table) if isinstance(item, EntryPoint))
+    finish(file for launch in launches for file in files_of(launch))
 
 
 def compile_routine(module: Module, name: str) -> EntryPoint:
@@ -77,27 +121,33 @@ def compile_routine(module: Module, name: str) -> EntryPoint:
     return file.routine(name)
 
 
-def _in_threads(function: Callable[[_LlvmJob], bytes], sources: list[_LlvmJob]) -> list[bytes]:
-    workers = min(torch.get_num_threads(), _MOST_THREADS, sum(source.optimise for source in sources))
-    workers = min(workers, system.cpu_quota() or workers) if workers > 1 else workers
-    if workers <= 1 or os.getpid() != _first_process or not threading.main_thread().is_alive():
-        return list(map(function, sources))
-    pool = ThreadPoolExecutor(workers, "firesteel-llvm")
-    try:
-        return list(pool.map(function, sources))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def assembly(module: Module, *, optimise: bool = True) -> str:
     """The assembly for the module's target, which need not be this machine."""
-    with _lock, _prepared(_LlvmJob(str(module), module.target, optimise)) as (machine, parsed):
+    job = _LlvmJob(str(module), module.target, optimise)
+    with _lock, _prepared(job) as parsed, _idle_machine(job) as machine:
         return machine.emit_assembly(parsed)
 
 
-def _object_code(source: _LlvmJob) -> bytes:
-    logs.topic("llvm").debug("%s", source.text)
-    with _prepared(source) as (machine, parsed):
+def _thread_pool() -> ThreadPoolExecutor | None:
+    workers = min(torch.get_num_threads(), _MOST_THREADS)
+    workers = min(workers, system.cpu_quota() or workers) if workers > 1 else workers
+    if workers <= 1 or os.getpid() != _first_process or not threading.main_thread().is_alive():
+        return None
+    return ThreadPoolExecutor(workers, "firesteel-llvm")
+
+
+def _start(job: _LlvmJob, parsed: llvm.ModuleRef, pool: ThreadPoolExecutor | None) -> Callable[[], bytes]:
+    """What it returns gives the object code."""
+    if pool is None or not job.optimise:
+        code = _object_code(job, parsed)
+        return lambda: code
+    _running.add(future := pool.submit(_object_code, job, parsed))
+    return future.result
+
+
+def _object_code(job: _LlvmJob, parsed: llvm.ModuleRef) -> bytes:
+    """After each call of LLVM a thread has to wait for the GIL. So it lets go only for the one long call."""
+    with _idle_machine(job) as machine:
         # llvmlite puts one lock around all of LLVM. Code generation needs none, given its own context and machine.
         emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
         if emit is None:
@@ -106,32 +156,46 @@ def _object_code(source: _LlvmJob) -> bytes:
             buffer = emit(machine, parsed, 1, message)
             if not buffer:
                 raise RuntimeError(str(message))
-        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
-        return code
+    code = ctypes.string_at(_holding_the_gil("GetBufferStart")(buffer), _holding_the_gil("GetBufferSize")(buffer))
+    _holding_the_gil("DisposeMemoryBuffer")(buffer)
+    return code
+
+
+@functools.cache
+def _holding_the_gil(name: str) -> Callable[..., Any]:
+    function = getattr(ffi.lib, f"LLVMPY_{name}")._cfn
+    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(ctypes.cast(function, ctypes.c_void_p).value)
 
 
 @contextmanager
-def _prepared(source: _LlvmJob) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
-    """A target machine that no other thread is using, and the module, parsed and ready for it."""
-    idle = _idle_machines.setdefault((source.target, source.optimise), [])
+def _idle_machine(job: _LlvmJob) -> Iterator[llvm.TargetMachine]:
+    """A target machine that no other thread is using."""
+    idle = _idle_machines.setdefault((job.target, job.optimise), [])
     try:
         machine = idle.pop()
     except IndexError:
-        machine = _machine(source.target, source.optimise)
-    # A context keeps every constant that it has seen, so each module has its own.
-    with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as parsed:
-        parsed.triple = machine.triple
-        parsed.data_layout = str(machine.target_data)
-        parsed.verify()
-        if source.optimise:
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)) as pipeline, passes:
-                passes.run(parsed, pipeline)
-        yield machine, parsed
+        machine = _machine(job.target, job.optimise)
+    yield machine
     idle.append(machine)
+
+
+@contextmanager
+def _prepared(job: _LlvmJob) -> Iterator[llvm.ModuleRef]:
+    """The module, parsed and ready for code generation."""
+    logs.topic("llvm").debug("%s", job.text)
+    # A context keeps every constant that it has seen, so each module has its own.
+    with llvm.create_context() as context, llvm.parse_assembly(job.text, context) as parsed:
+        with _idle_machine(job) as machine:
+            parsed.triple = machine.triple
+            parsed.data_layout = str(machine.target_data)
+            parsed.verify()
+            if job.optimise:
+                passes = llvm.create_new_module_pass_manager()
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+                with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)) as pipeline, passes:
+                    passes.run(parsed, pipeline)
+        yield parsed
 
 
 @functools.cache

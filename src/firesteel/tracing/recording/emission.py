@@ -1,13 +1,14 @@
 """From nodes of the tape to a `torch.fx` graph in the functional form that back ends take."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from firesteel.core.layout import Spec
 from firesteel.core.trees import mapped
-from firesteel.torch_private.fx import graph_module
+from firesteel.torch_private.fx import add_node, graph_module
 from firesteel.tracing.recording.tape import CONSTANT, PLACEHOLDER, Node, Subgraph, Tape, ancestors
 
 aten = torch.ops.aten
@@ -40,9 +41,18 @@ def emit(
     graph = fx.Graph()
     attributes: dict[str, object] = {}
     made: dict[Node, fx.Node] = {}
+    fakes: dict[Hashable, torch.Tensor] = {}
+
+    def shared_fake(result: object) -> object:
+        """Results with one layout have one fake: it is only a description, and costly to make."""
+        if type(result) is not Spec:
+            return result
+        if (fake := fakes.get(result.key)) is None:
+            fake = fakes[result.key] = tape.inference.fake(result)
+        return fake
 
     def annotate(target: fx.Node, node: Node) -> fx.Node:
-        target.meta["val"] = mapped(tape.inference.fake, node.result)
+        target.meta["val"] = mapped(tape.inference.fake if node.op == PLACEHOLDER else shared_fake, node.result)
         if node.source is not None:
             target.meta["source"] = node.source
         if node.block.backward:
@@ -75,7 +85,7 @@ def emit(
                 assert node.op != PLACEHOLDER, f"the graph needs {node.path}, which it is not given"
                 args, kwargs = mapped(operand, node.args), mapped(operand, node.kwargs)
                 name = getattr(node.op, "overloadpacket", node.op).__name__
-                made[node] = annotate(graph.create_node("call_function", node.op, args, kwargs, name), node)
+                made[node] = annotate(add_node(graph, "call_function", node.op, args, kwargs, name), node)
         for target, new in writes:
             annotate(graph.call_function(aten.copy_.default, (made[target], made[new])), target)
     graph.output(tuple(map(operand, outputs)))
