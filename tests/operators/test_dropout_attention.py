@@ -30,13 +30,13 @@ def check(function, lengths=(19,), mask=None, fused=True, options=None, **how):
     for length in lengths:
         got, expected = (outcome(each, length, mask, **how) for each in (compiled, function))
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    assert firesteel.stats(compiled).compilations == 1
     if fused:
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
             outcome(compiled, length, mask, **how)
         assert max(saved) < 2 * 4 * length * length * torch.float32.itemsize, "the matrix of weights was saved"
         assert firesteel.stats(compiled).library_ops == []
-    assert firesteel.stats(compiled).compilations == 1
 
 
 def padding(length):
