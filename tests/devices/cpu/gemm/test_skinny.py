@@ -48,6 +48,14 @@ def test_e4m3_nans_and_infinite_inputs_reach_only_their_results(tiling):
     torch.testing.assert_close(times_e4m3(x, weight, tiling), x @ weight.float().t(), atol=2e-3, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("depth", [1, 33, 64])
+def test_each_bfloat16_of_a_pair_meets_its_own_input(tiling, depth):
+    x, weight = torch.randint(-2, 3, (5, depth)).bfloat16(), torch.randint(-2, 3, (11, depth)).bfloat16()
+    weight[3, -1] = math.nan
+    got = run_routine(*prepare(node_for(aten.mm.default, x, weight.t())), tiling)[0]
+    torch.testing.assert_close(got, (x.float() @ weight.float().t()).bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_depth_of_several_passes_and_many_columns():
     check(aten.mm.default, torch.randn(5, 33000), torch.randn(7, 33000).t())
     check(aten.mm.default, torch.randn(1, 9), torch.randn(9001, 9).t())

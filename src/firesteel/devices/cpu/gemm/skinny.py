@@ -11,7 +11,7 @@ from firesteel.devices.cpu.gemm import native
 from firesteel.devices.cpu.gemm.epilogues import Output
 from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, Field, at, even_share, invoke
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided, load_floats, spans
-from firesteel.devices.cpu.gemm.weight_readers import E4m3Reader, WeightReader
+from firesteel.devices.cpu.gemm.weight_readers import Bfloat16Reader, E4m3Reader, WeightReader
 from firesteel.devices.cpu.values import F32, I32, I64, PTR, Index, IRValue, ceil_div, round_up
 
 _TILE_ROWS = 4
@@ -70,6 +70,8 @@ class _Columns:
         self.rows = round_up(problem.rows, shape.rows)
         if shape.right == torch.float8_e4m3fn and shape.along_depth and not shape.load:
             self.reader: WeightReader = E4m3Reader(builder, problem.right, self.batch)
+        elif shape.right == torch.bfloat16 and shape.along_depth and not shape.load:
+            self.reader = Bfloat16Reader(builder, problem.right, shape.right, None, self.batch)
         else:
             self.reader = WeightReader(builder, problem.right, shape.right, shape.load, self.batch)
         each, more = self.reader.registers
@@ -84,6 +86,8 @@ class _Columns:
         self.sums, self.left, self.factors = native.scratch(builder, sizes)
         if not self.shape.along_depth:
             return self.sum_scaled_rows(builder.value(0), problem.depth)
+        with builder.loop(0, self.columns, ceil_div(self.columns, self.streams)) as column:
+            self.reader.start_line(self.first + column)
         builder.clear(self.sums, self.sums_size * ELEMENT)
         with builder.loop(0, problem.depth, _DEPTH) as start:
             deep = builder.min(problem.depth - start, _DEPTH)
@@ -122,13 +126,15 @@ class _Columns:
             builder.store(values, copy, depth)
             if reader.exponent:
                 largest.set(builder.max(values.bits & 0x7FFF_FFFF, largest.get()))
+        scale: IRValue | float = 1.0
         if reader.exponent:
             room = 253 - (vectors.fold(largest.get(), builder.max) >> 23)
             power = builder.max(builder.min(room, reader.exponent), 0)
             builder.store(((127 + reader.exponent - power) << 23).view(F32), self.factors, row)
+            scale = ((power + 127) << 23).view(F32)
+        if reader.step > self.lanes:
             with builder.loop(0, deep, reader.step) as depth:
-                values = builder.load(F32[reader.step], copy, depth).shuffle(reader.order)
-                builder.store(values * ((power + 127) << 23).view(F32), copy, depth)
+                builder.store(builder.load(F32[reader.step], copy, depth).shuffle(reader.order) * scale, copy, depth)
 
     def _add_dot_products(self, start: IRValue, deep: IRValue) -> None:
         """Each stream goes through a range of columns of its own. The processor prefetches those long runs well."""

@@ -1,6 +1,6 @@
 """How a GEMM with few rows turns its right operand into float32 vectors, as it reads it.
 
-With one byte a value, that takes longer than the memory does. So e4m3 has a reader of its own.
+With narrow values that can take longer than the memory does. So bfloat16 and e4m3 have readers of their own.
 """
 
 import math
@@ -11,6 +11,7 @@ from firesteel.core.ir import Kernel
 from firesteel.devices.cpu import vectors
 from firesteel.devices.cpu.builder import Builder
 from firesteel.devices.cpu.gemm.fused import LoadEmitter
+from firesteel.devices.cpu.gemm.native import LINE
 from firesteel.devices.cpu.gemm.packing import Matrix, load_floats
 from firesteel.devices.cpu.values import F16, F32, I8, I16, I32, Index, IRValue
 
@@ -52,6 +53,12 @@ class WeightReader:
             self._prefetched(values.address(size, self.batch, line, depth)), self.dtype, self.lanes, count
         )
 
+    def start_line(self, line: IRValue) -> None:
+        """Asks early for what `along_depth` reads before its own requests have any effect."""
+        if not self.load:
+            for offset in range(0, _PREFETCH_BYTES, LINE):
+                self.builder.prefetch(self.builder.offset(self._address(line, 0), I8, offset))
+
     def add_nans(
         self, first: IRValue, lines: IRValue, depth: IRValue, sums: IRValue, stride: Index, rows: Index
     ) -> None:
@@ -65,6 +72,21 @@ class WeightReader:
     def _address(self, line: IRValue, depth: Index) -> IRValue:
         size = self.dtype.itemsize
         return self.builder.offset(self.values.address(size, self.batch, line, 0), I8, depth * size)
+
+
+class Bfloat16Reader(WeightReader):
+    """Reads pairs of values as float32. A shift gives the first of each pair, and a mask the second."""
+
+    registers = 1, 2
+
+    @property
+    def order(self) -> list[int]:
+        return [*range(0, 2 * self.lanes, 2), *range(1, 2 * self.lanes, 2)]
+
+    def along_depth(self, line: IRValue, depth: IRValue, count: IRValue | None) -> list[IRValue]:
+        address = self._prefetched(self._address(line, depth))
+        pairs = vectors.load_first(self.builder, I16[self.step], address, count).view(I32)
+        return [(pairs << 16).view(F32), (pairs & 0xFFFF_0000).view(F32)]
 
 
 class E4m3Reader(WeightReader):
