@@ -23,6 +23,7 @@ start:
   %lookups = extractvalue %Tables %tables, 2
   %objects = extractvalue %Tables %tables, 3
   %wanted = extractvalue %Tables %tables, 4
+  %last = sub i64 %count, 1
   ; This comes first because it can start a garbage collection, which runs any code.
   %result = call ptr @PyTuple_New(i64 %wanted)
   %exhausted = icmp eq ptr %result, null
@@ -34,6 +35,12 @@ next:
   %compared = icmp eq i64 %n, %count
   br i1 %compared, label %gather, label %compare
 compare:
+  ; A model's weights have pushed the words out of the caches. Any address may be prefetched, even one that is gone.
+  %ahead = add i64 %n, 96
+  %later = call i64 @llvm.umin.i64(i64 %ahead, i64 %last)
+  %soon.at = getelementptr {ptr, i64}, ptr %words, i64 %later, i32 0
+  %soon = load ptr, ptr %soon.at
+  call void @llvm.prefetch.p0(ptr %soon, i32 0, i32 3, i32 1)
   %address.at = getelementptr {ptr, i64}, ptr %words, i64 %n, i32 0
   %expected.at = getelementptr {ptr, i64}, ptr %words, i64 %n, i32 1
   %address = load ptr, ptr %address.at
