@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from float8.float8_helpers import config_of, convert, mlp, train_step
 from torch import nn
 
 import firesteel
-from firesteel.float8 import convert_to_float8_inference
+from firesteel.float8 import convert_to_float8_inference, pages
 from firesteel.float8.float8_utils import compute_error
 from firesteel.float8.weights import Float8Weight
 from firesteel.runtime.dispatch import live_dispatchers
@@ -79,6 +80,30 @@ def test_copies_and_casts_keep_one_byte_weights():
     assert stored_names(half) == stored_names(model) and compute_error(model(x), half(x.bfloat16()).float()) > 35
     with torch.inference_mode():
         assert torch.equal(model(x), other(x))
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_torchaos_configuration_groups_the_scales(recipe):
+    theirs, plain = pytest.importorskip("torchao.float8").Float8LinearConfig.from_recipe_name(recipe), mlp()
+    got, want = (convert_to_float8_inference(copy.deepcopy(plain), config=each) for each in (theirs, config_of(recipe)))
+    torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@torch.no_grad()
+def test_weights_in_one_mapping_save_load_and_outlive_each_other(family, tmp_path, monkeypatch):
+    plain, ids = language_model(family), torch.randint(96, (2, 5))
+    want = convert_to_float8_inference(copy.deepcopy(plain))(ids).logits
+    monkeypatch.setattr(pages, "_SMALLEST", 0)
+    model, other = convert_to_float8_inference(plain), convert_to_float8_inference(language_model(family))
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    other.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    for each in (model, other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(each(ids).logits, want)
+    head, values = other.lm_head.weight, other.lm_head.weight.dequantize()
+    del other
+    gc.collect()
+    assert torch.equal(head.dequantize(), values)
 
 
 def test_a_float8_trained_model_converts():

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from firesteel.float8.attention import Float8MultiheadAttention
 from firesteel.float8.casts import WHOLE, Cast
-from firesteel.float8.config import CastPlan, Float8LinearConfig
+from firesteel.float8.config import CastPlan, Float8LinearConfig, adopted
 from firesteel.float8.conversion import CONV1D, Filter
 from firesteel.float8.experts import Float8Experts, has_stacked_experts, why_experts_are_unsupported
 from firesteel.float8.float8_linear import Float8Linear, Float8TransposedLinear
 from firesteel.float8.fsdp_utils import without_gather_wrapper
 from firesteel.float8.heads import add_residual, find_head, residual_of
 from firesteel.float8.module import Float8Module, blend
+from firesteel.float8.pages import WeightPages
 from firesteel.float8.weight_checkpoints import add_hooks, require_finite
 from firesteel.float8.weights import Block, Float8Weight, quantized
 from firesteel.torch_private.float8 import buffers_of, parameters_of
@@ -58,7 +59,7 @@ def convert_to_float8_inference(
         for attribute, held in parameters_of(layer).items():
             if held in holders:
                 holders[held].append((layer, attribute))
-    head = find_head(model)
+    head, pages = find_head(model), WeightPages(chosen)
     while chosen:  # One at a time, so that each wide weight is freed before the next is cast.
         weight, use = chosen.popitem()
         values = without_gather_wrapper(weight).detach()
@@ -66,7 +67,7 @@ def convert_to_float8_inference(
         data, scale = quantized(values, block, cast.dtype, cast.rounding)
         if use.outputs_last and data.dim() == 2:  # Products read fastest when each output's values lie together.
             data = data.t().contiguous().t()
-        stored = Float8Weight(data, scale, block, values.dtype, config is not None and config.emulate)
+        stored = Float8Weight(pages.moved(data), scale, block, values.dtype, config is not None and config.emulate)
         if head is not None and weight is parameters_of(head.layer).get("weight"):
             gain = model.get_parameter(head.gain) if head.gain else None
             add_residual(head.layer, *residual_of(values, stored, gain))
@@ -84,7 +85,7 @@ def convert_to_float8_inference(
 def _cast_of(config: Float8LinearConfig | None) -> Cast:
     if config is None:
         return _ROWWISE
-    if not isinstance(config, Float8LinearConfig):
+    if not isinstance(config := adopted(config), Float8LinearConfig):
         raise TypeError(f"config must be a Float8LinearConfig, not {config!r}: see Float8LinearConfig.from_recipe_name")
     if (cast := CastPlan(config).weight.first) is None:
         raise ValueError("the configuration disables the cast of weights, so there is nothing to store in float8")
