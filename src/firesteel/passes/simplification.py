@@ -5,6 +5,7 @@ from torch import fx
 from firesteel.core import events
 from firesteel.passes.attention import fold_attention_mask, group_queries
 from firesteel.passes.convolutions import split_convolution_gradients
+from firesteel.passes.deep_products import split_deep_products
 from firesteel.passes.driver import Observer, Rewriter
 from firesteel.passes.folding import fold_constants, fold_uniform_operands
 from firesteel.passes.narrowing import narrow_to_what_is_read
@@ -22,7 +23,7 @@ from firesteel.passes.rules import (
 SWEEPS = (
     (drop_idle_views, merge_equal_calls),
     (fold_attention_mask, sum_outer_products, square_outer_products),
-    (group_queries, split_convolution_gradients),
+    (group_queries, split_convolution_gradients, split_deep_products),
     (fold_constants, decompose),
     (narrow_to_what_is_read,),
     (
