@@ -61,9 +61,9 @@ def user_line(frames: Sequence[Frame]) -> tuple[str, int]:
     """The innermost line that is the user's own, or failing that anyone's."""
     fallback = None
     for frame in reversed(frames):
-        if not frame.is_twin:
-            if not is_library(frame.code.co_filename):
-                return frame.code.co_filename, frame.line
+        if not (program := frame.program).is_twin:
+            if not is_library(file := program.code.co_filename):
+                return file, frame.line
             fallback = fallback or frame
     return (fallback.code.co_filename, fallback.line) if fallback else ("<call>", 0)
 

@@ -1,5 +1,6 @@
 """Graph breaks, as they are told to the user."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -70,6 +71,7 @@ class Uncompilable(Exception):
     """This call has to run uncompiled: it ends in the exception `__cause__`, or its break says so."""
 
 
+@functools.lru_cache(1024)
 def is_library(filename: str) -> bool:
     """Whether a file belongs to Python, PyTorch or firesteel."""
     if filename.startswith((TORCH_FOLDER, OWN_FOLDER, "<frozen ")):

@@ -1,6 +1,8 @@
 """Where `torch.compiler` and `Module.compile` keep their state. Nothing here imports Dynamo."""
 
+import functools
 import sys
+import types
 from collections.abc import Callable, Container
 from typing import Protocol
 
@@ -9,6 +11,7 @@ from torch import nn
 DYNAMO_WRAPPER = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"  # the code of what `torch.compile` returns
 COMPILED_CALL = "_compiled_call_impl"  # If a module has this attribute, calling the module calls it.
 CONSTANT_MARK = "_dynamo_marked_constant"  # what `assume_constant_result` sets on a function
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")  # in the order in which `Module.__getattr__` searches them
 _loaded = sys.modules.get
 
 
@@ -36,6 +39,13 @@ def allowed_in_graph() -> Container[int]:
 def call_module(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     """Runs a module's hooks and `forward`, whether or not it has a `COMPILED_CALL`."""
     return module._call_impl(*args, **kwargs)
+
+
+@functools.cache
+def searches_member_tables(code: types.CodeType) -> bool:
+    """Whether the code of `Module.__getattr__` names nothing else, as a later version of PyTorch might."""
+    words = [constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()]
+    return words == [*MEMBER_TABLES] and code.co_names == ("__dict__", "AttributeError", "type", "__name__")
 
 
 def calling_module() -> nn.Module | None:

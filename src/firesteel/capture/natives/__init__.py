@@ -13,6 +13,7 @@ from firesteel.capture.natives import (  # noqa: F401  (they fill the table)
     higher_order,
     jagged,
     messages,
+    modules,
     numbers,
     objects,
     stdlib,
