@@ -125,7 +125,8 @@ class Pipeline:
         capture(start, history, self._long_loops, lambda site: None)
 
     def _history(self, shapes: object) -> History:
-        return self._histories.setdefault(shapes, History(self._options.dynamic, self._options.fullgraph))
+        options = self._options
+        return self._histories.setdefault(shapes, History(options.dynamic, options.fullgraph, options.reuse_blocks))
 
 
 def partition(joint: autodiff.Joint, simplify: bool) -> tuple[fx.GraphModule, passes.Partition | None]:

@@ -10,7 +10,7 @@ from firesteel.api import backends
 from firesteel.core.graphs import Backend
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_SWITCHES = ("check_bounds", "fused_random", "freeze", "grow_in_place")
+_SWITCHES = ("check_bounds", "fused_random", "freeze", "grow_in_place", "reuse_blocks")
 OPTIONS = ("recompile_limit", *_SWITCHES)
 
 
@@ -26,6 +26,7 @@ class Options:
     name: str | None = None
     freeze: bool = False
     grow_in_place: bool = False
+    reuse_blocks: bool = False
 
     @classmethod
     def checked(

@@ -24,8 +24,9 @@ class History:
     For each path it keeps a value, or a list of sizes. None stands for what varies.
     """
 
-    def __init__(self, dynamic: bool | None, whole_graph: bool = False) -> None:
+    def __init__(self, dynamic: bool | None, whole_graph: bool = False, reuse_blocks: bool = False) -> None:
         self.whole_graph = whole_graph  # the option `fullgraph`
+        self.reuse_blocks = reuse_blocks
         self._dynamic = dynamic
         self._marks: tuple[str, ...] = _MARKS
         self._earlier: dict[str, object] = {}

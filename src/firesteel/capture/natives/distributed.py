@@ -96,6 +96,9 @@ def _engine_hook(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> A
 def _module_call(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """It makes no difference to a trace whether the module has been compiled in place."""
     plain = Call(call_module, args, kwargs)
+    if tracer.guards.history.reuse_blocks and len(tracer.machines) == 1:
+        instances = sum(type(origin.value) is type(args[0]) for origin in tracer.guards.origins.values())
+        tracer.loops.note_module(tracer.frames(), instances, tracer.recorder.node_count)
     if len(tracer.machines) > 1 or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return plain
     if private.is_fully_sharded(type(args[0])):
