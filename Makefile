@@ -9,9 +9,11 @@ SWEEP = OMP_NUM_THREADS=1 PYTHONPATH=src:tests:$$PYTHONPATH $(PY) -m
 .DEFAULT_GOAL := test
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.* \#\# .*/\1/p' Makefile)
 
+# An editable install writes no bytecode, and under PYTHONDONTWRITEBYTECODE every start would compile the source again.
 $(VENV): pyproject.toml constraints.txt
 	test -x $(PY) || $(PYTHON) -m venv .venv
 	$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PY) -m compileall -q src
 	touch $@
 
 ## Every day

@@ -1,233 +1,170 @@
-"""Edits a program between processes that share one cache, and holds each process's results against eager's.
+"""Edits programs between processes that share one cache, and holds each result against eager's.
 
-    make fuzz-edits ARGS="[PAIRS] [--seed N]"
+    make fuzz-edits ARGS="[PAIRS] [--seed N] [--only WORD]"
 
-The program is a template with a choice at each `$name`. Each process differs from the one before in a choice or two, or
-returns to an earlier one. No choice moves a line, since that alone would be a miss. Processes are forked from one that
-has imported torch and has never seen the program.
+A *lane* is one program of `edited_programs.txt` with a choice at each of its places. From one process to the next,
+every lane has a choice or two changed, or returns to an earlier version: that is one pair. Each process is a new
+interpreter with its own hash seed, and runs all lanes, in its own order. A version that was stored whole must be loaded
+when it returns, so a store that always misses fails.
 """
 
 import argparse
+import collections
 import contextlib
+import importlib
 import json
+import logging.handlers
 import os
+import pathlib
 import random
-import string
+import re
+import subprocess
 import sys
 import tempfile
 import traceback
 import types
 
+import pytest
 import torch
+import torch.utils.checkpoint
 
 import firesteel
 
-HELPERS = """
-import collections, dataclasses, enum, functools, math, os, torch
-GAIN, TABLE, ORDER = $gain, {"a": $entry, "b": 2.0}, $order
-OFFSET = torch.full((4,), $offset)
-Pair = collections.namedtuple("Pair", $fields)
-class Level(enum.IntEnum):
-    LOW, HIGH = $levels
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    width: float = $field
-def squash(x, shift=$default, *, scale=$keyword):
-    return $function(x + shift) * GAIN * scale
-@functools.lru_cache
-def cached(n):
-    return n * $cached
-def scaled(factor):
-    def decorate(function):
-        @functools.wraps(function)
-        def wrapper(*args):
-            return function(*args) $wrapper factor
-        return wrapper
-    return decorate
-def slope(x):
-    return x * $slope
-class Bend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sin()
-    @staticmethod
-    def backward(ctx, grad):
-        return slope(grad) * ctx.saved_tensors[0].$derivative()
-class Base(torch.nn.Module):
-    def bias(self):
-        return $inherited
-class Other(torch.nn.Module):
-    def bias(self):
-        return 7.0
-"""
-
-MODEL = """
-import contextlib, math, os, torch, helpers
-from helpers import $imported as activation
-class Model(helpers.$base):
-    power = $attribute
-    def __init__(self):
-        super().__init__()
-        self.linear, self.act, self.calls = torch.nn.Linear(4, 4, bias=$has_bias), torch.nn.$module(), 0
-        self.extra, self.settings = $callable, helpers.Settings()
-    @property
-    def weight(self):
-        return $property
-    @$method
-    def constant(*bound):
-        return len(bound) + $static
-    @helpers.scaled($closure)
-    def inner(self, x):
-        return [x + $nested for _ in range(1)][0]
-    def forward(self, x):
-        self.calls += $effect
-        y = activation(self.act(self.linear(x))) * self.power + self.bias() * self.weight + helpers.OFFSET
-        pair = helpers.Pair(y, self.inner(self.extra(y)) + self.constant())
-        $graph_break
-        for name in helpers.ORDER:
-            y = y * helpers.TABLE[name] + pair.left
-        y = helpers.Bend.apply(y / 9) * int(helpers.Level.HIGH) + helpers.cached(2) * self.settings.width
-        y = y + abs($builtin) + float(os.environ.get("EDITED", 0)) + math.sqrt(4) + (3 if self.training else 0)
-        return y, y.$reduction()
-torch.manual_seed(1)
-model, x = Model().train($training), torch.randn($rows, 4)
-$patch
-def step(call):
-    model.zero_grad()
-    model.calls = 0
-    with $context:
-        y, total = call(x)
-    if y.requires_grad:
-        ($loss).backward()
-    return y, total, model.calls, [parameter.grad for parameter in model.parameters()]
-"""
-
-NUMBERS = ["0.5", "1.5", "1", "-0.25"]
-CHOICES = {
-    **dict.fromkeys("gain entry offset field default keyword cached slope inherited attribute".split(), NUMBERS),
-    **dict.fromkeys("property static closure nested builtin".split(), NUMBERS),
-    "order": ['["a", "b"]', '["b", "a"]', '("a",)'],
-    "fields": ['"left right"', '"right left"'],
-    "levels": ["1, 2", "1, 3"],
-    "function": ["torch.tanh", "torch.sin", "torch.nn.functional.silu"],
-    "wrapper": ["*", "+"],
-    "derivative": ["cos", "sin", "exp"],
-    "imported": ["squash", "slope"],
-    "base": ["Base", "Other"],
-    "has_bias": ["True", "False"],
-    "module": ["ReLU", "Tanh", "Identity"],
-    "callable": ["torch.cos", "torch.sin", "lambda x: x + 1", "lambda x: x + 2", "helpers.slope"]
-    + ["helpers.functools.partial(torch.mul, other=2)", "helpers.functools.partial(torch.mul, other=3)"],
-    "method": ["staticmethod", "classmethod"],
-    "effect": ["1", "2"],
-    "graph_break": ["pass", "if y.sum() > -1e9: y = y + 1", "if y.sum() > -1e9: y = y + 2"],
-    "reduction": ["sum", "mean"],
-    "training": ["True", "False"],
-    "rows": ["3", "5"],
-    "context": ["contextlib.nullcontext()", "contextlib.nullcontext()", "torch.no_grad()", "torch.inference_mode()"],
-    "loss": ["total", "y.square().sum()", "total + y.sum()"],
-    "patch": [
-        "pass",
-        "helpers.GAIN = 3.0",
-        "helpers.squash.__defaults__ = (2.0,)",
-        "helpers.squash.__kwdefaults__['scale'] = 2.0",
-        "helpers.slope.__code__ = (lambda x: x * 5).__code__",
-        "helpers.slope = lambda x: x * 4",
-        "helpers.TABLE['b'] = -1.0",
-        "helpers.Base.bias = lambda self: -2.0",
-        "Model.power = 3",
-        "model.power = 4",
-        "Model.inner.__closure__[0].cell_contents = 6",
-        "abs = lambda number: 11",
-        "math.sqrt = lambda number: 5",
-        "os.environ['EDITED'] = '2'",
-        "torch.tanh = torch.cos",
-        "torch.nn.functional.linear = lambda x, weight, bias: x @ weight",
-        "torch.nn.Linear.forward = lambda self, x: x @ self.weight * 2",
-        "torch.Tensor.sum = lambda self: self.amax()",
-        "model.linear.register_forward_hook(lambda module, args, y: y.flip(0))",
-        "model.linear.register_forward_hook(lambda module, args, y: y.flip(1))",
-        "model.act.register_forward_pre_hook(lambda module, args: args[0] * 2)",
-        "torch.nn.modules.module.register_module_forward_hook(lambda m, args, y: y * 2 if m is model.act else y)",
-        "model.linear.weight.requires_grad_(False)",
-        "model.linear.weight.register_hook(lambda grad: grad * 2)",
-        "model.linear.weight = torch.nn.Parameter(model.linear.weight.t())",
-        "model.double(); x = x.double()",
-    ],
-}
+PROCESSES = 6
+_MODULES = """abc builtins collections contextlib contextvars copy dataclasses decimal enum fractions functools
+    importlib inspect json logging math numbers numpy operator os random re sys threading types typing weakref
+    torch firesteel"""
+_CHOICE = re.compile(r"<<(.*?)>>(?!>)")
+# Of the call: the input's rows, whether it needs a gradient, and the options.
+_CALL = [[3, 3, 5], [False, False, False, True], [{}, {}, {}, {"dynamic": True}, {"options": {"freeze": True}}]]
 
 
-def load(name, template, chosen):
-    module = sys.modules[name] = types.ModuleType(name)
-    exec(compile(string.Template(template).substitute(chosen), f"{name}.py", "exec"), vars(module))
-    return module
+def _programs():
+    text = pathlib.Path(__file__).with_name("edited_programs.txt").read_text()
+    _, *parts = re.split(r"^## (.*)\n", re.sub(r"\bN\b", "<<0.5 | 1.5 | 1 | -0.25>>", text), flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2]))
 
 
-def run(chosen):
-    """How many segments were traced, and how many compiled or loaded."""
-    load("helpers", HELPERS, chosen)
-    program = load("program", MODEL, chosen)
-    compiled = firesteel.compile(program.model)
-    got = program.step(compiled)
-    torch.testing.assert_close(got, program.step(program.model), rtol=1e-3, atol=1e-3)
-    stats = firesteel.stats(compiled)
-    assert stats.compilations and not stats.uncompiled_calls, stats
-    return stats.traces, stats.compilations
+PROGRAMS = _programs()
 
 
-def in_a_process(function, *arguments):
-    """What a forked process returns, or the text of its exception."""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            try:
-                result = function(*arguments)
-            except BaseException:
-                result = traceback.format_exc()
-            os.write(writing, json.dumps(result).encode())
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with open(reading) as pipe:
-        text = pipe.read()
-    os.waitpid(child, 0)
-    return json.loads(text) if text else "the process died"
+def versions(title, count, chance):
+    """Each is a text and how to call it, and differs from the one before."""
+    places = [found.split(" | ") for found in _CHOICE.findall(PROGRAMS[title])]
+    made = [[*map(chance.choice, places + _CALL)]]
+    weights = [len(options) + 2 for options in places] + [0.4] * len(_CALL)
+    while len(made) < count:
+        chosen = list(chance.choice(made) if chance.random() < 0.4 else made[-1])
+        if chosen == made[-1]:
+            for place in chance.choices(range(len(chosen)), weights, k=chance.choice([1, 1, 1, 2])):
+                chosen[place] = chance.choice((places + _CALL)[place])
+        made += [chosen] * (chosen != made[-1])
+    between = _CHOICE.split(PROGRAMS[title])[::2]
+    texts = ["".join(a + b for a, b in zip(between, [*chosen[: len(places)], ""])) for chosen in made]
+    return [(text, *chosen[len(places) :]) for text, chosen in zip(texts, made)]
 
 
-def sweep(pairs, seed):
-    """The failures, and how many processes traced nothing."""
-    chance, failures, hits = random.Random(seed), [], 0
-    recent = [{name: chance.choice(options) for name, options in CHOICES.items()}]
-    weights = [len(options) if name == "patch" else 2 for name, options in CHOICES.items()]
-    for _ in range(pairs + 1):
-        chosen = dict(recent[-1] if chance.random() < 0.8 else chance.choice(recent[-4:]))
-        if chosen == recent[-1]:
-            for name in chance.choices([*CHOICES], weights, k=chance.choice([1, 1, 1, 2])):
-                chosen[name] = chance.choice([other for other in CHOICES[name] if other != chosen[name]])
-        if isinstance(result := in_a_process(run, chosen), str):
-            edits = {name: (recent[-1][name], new) for name, new in chosen.items() if new != recent[-1][name]}
-            failures.append(f"after the edits {edits}, in {chosen}:\n{result}")
-        else:
-            hits += result[0] == 0
-        recent.append(chosen)
-    return failures, hits
+def _outcome(lane, text, rows, needs_gradient, prepare):
+    """All that a call of a newly made program gives and changes, and the function that was called."""
+    with pytest.MonkeyPatch.context() as patch:
+        program = types.ModuleType(f"lane{lane}")
+        patch.setitem(sys.modules, program.__name__, program)
+        names = vars(program)
+        names.update({name: importlib.import_module(name) for name in _MODULES.split()})
+        names.update(nn=torch.nn, F=torch.nn.functional, float8=firesteel.float8, patch=patch)
+        patch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)  # as in a process of its own
+        torch.manual_seed(0)
+        exec(compile(text, f"lane{lane}.py", "exec"), names)
+        x, function = torch.randn(rows, 4, requires_grad=needs_gradient), prepare(program.f)
+        with names.get("context", contextlib.nullcontext)():
+            result = function(x)
+            if isinstance(result, torch.Tensor) and result.requires_grad:
+                result.backward(torch.ones_like(result))
+    modules = [value for value in names.values() if isinstance(value, torch.nn.Module)]
+    leaves = [x, names.get("weight"), *(parameter for module in modules for parameter in module.parameters())]
+    return [result, names.get("state", list)(), [leaf.grad for leaf in leaves if leaf is not None]], function
+
+
+def run(lane, text, rows, needs_gradient, options):
+    """Compares one version with eager, and says what the store did."""
+    log, logger = logging.handlers.BufferingHandler(sys.maxsize), logging.getLogger("firesteel.cache")
+    level = logger.level
+    logger.addHandler(log)
+    logger.setLevel(logging.DEBUG)
+    try:
+        got, compiled = _outcome(lane, text, rows, needs_gradient, lambda f: firesteel.compile(f, **options))
+        wanted, _ = _outcome(lane, text, rows, needs_gradient, lambda f: f)
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+    except Exception:
+        return {"failure": traceback.format_exc(-3) + "\n".join(record.getMessage() for record in log.buffer)}
+    finally:
+        logger.removeHandler(log)
+        logger.setLevel(level)
+    said, stats = "\n".join(record.getMessage() for record in log.buffer), firesteel.stats(compiled)
+    return {
+        "result": repr(wanted),
+        "log": said,
+        "whole": bool(stats.compilations) and not stats.uncompiled_calls and "not stored" not in said,
+        "traces": stats.traces,
+    }
+
+
+def in_this_process(jobs, hash_seed):
+    return [run(*job) for job in jobs]
+
+
+def in_a_new_process(jobs, hash_seed):
+    command, environment = [sys.executable, __file__, "--serve"], {**os.environ, "PYTHONHASHSEED": str(hash_seed)}
+    done = subprocess.run(command, input=json.dumps(jobs), env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def sweep(titles, processes, seed, launch):
+    """The failures, and counts of what happened in the pairs."""
+    chance, failures, counts = random.Random(seed), [], collections.Counter()
+    lanes = [versions(title, processes, chance) for title in titles]
+    history = [[] for _ in lanes]
+    for step in range(processes):
+        order = chance.sample(range(len(lanes)), len(lanes))
+        for lane, found in zip(order, launch([(lane, *lanes[lane][step]) for lane in order], step + 1), strict=True):
+            version, earlier = lanes[lane][step], history[lane]
+            alike = [was for old, was in zip(lanes[lane], earlier) if old == version and was.get("whole")]
+            if found.get("traces") and any(was["result"] == found["result"] for was in alike):
+                found["failure"] = f"it was stored, and yet is traced:\n{found['log']}"
+            if "failure" in found:
+                before = ["after", *lanes[lane][step - 1]] if step else []
+                failures.append("\n".join(map(str, [f"## {titles[lane]}", *version, found["failure"], *before])))
+            elif earlier:
+                counts["traced nothing"] += found["whole"] and not found["traces"]
+                counts["refused a stored form"] += "does not fit" in found["log"]
+                counts["changed the result"] += found["result"] != earlier[-1].get("result")
+                counts["were not stored whole"] += not found["whole"]
+            earlier.append(found)
+    return failures, counts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pairs", type=int, nargs="?", default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="a pattern for the titles of programs")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    if arguments.serve:
+        torch.set_num_threads(1)
+        return print("\n" + json.dumps(in_this_process(json.load(sys.stdin), None)))
+    chosen = [title for title in PROGRAMS if re.search(arguments.only, title)]
+    if not chosen:
+        parser.error(f"no program has a title that matches {arguments.only!r}")
+    count = -(-arguments.pairs // (PROCESSES - 1))
+    titles = [chosen[lane % len(chosen)] for lane in range(count)]
+    with tempfile.TemporaryDirectory() as folder:
         os.environ.update(FIRESTEEL_CACHE_DIR=folder, FIRESTEEL_STORE="1", FIRESTEEL_STRICT="1")
-        warm = firesteel.compile(torch.nn.Linear(2, 2))(torch.ones(2, 2))  # so that no child has to import the compiler
-        warm.sum().backward()
-        torch.testing.assert_close(warm, warm)
-        failures, hits = sweep(arguments.pairs, arguments.seed)
-    print(*failures, f"{arguments.pairs} pairs: {len(failures)} failures; {hits} processes traced nothing", sep="\n")
-    return bool(failures or not hits)
+        failures, counts = sweep(titles, PROCESSES, arguments.seed, in_a_new_process)
+    print(*failures, f"{count * (PROCESSES - 1)} pairs: {len(failures)} failures", sep="\n")
+    print("; ".join(f"{number} {what}" for what, number in counts.items()))
+    return bool(failures or not counts["traced nothing"])
 
 
 if __name__ == "__main__":

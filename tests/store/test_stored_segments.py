@@ -81,6 +81,8 @@ EDITS = {
         "b a",
     ),
     "enum": ("import enum\nclass E(enum.IntEnum): A = 1\nf = lambda x: x * (E.A + 0)", "A = 1", "A = 2"),
+    "text of an enum": ("import enum\nclass E(enum.Enum): A = 1\nf = lambda x: x * len('%r' % E.A)", "A = 1", "A = 10"),
+    "field of a format": ("class A: k = 1\nf = lambda x: x * len('{0.k}'.format(A))", "k = 1", "k = 10"),
     "zero's sign": ("Z = 0.0\nf = lambda x: 1 / (x.abs() * Z)", "= 0.0", "= -0.0"),
     "numpy": ("import numpy\nK = numpy.float32(4)\nf = lambda x: x * float(numpy.sqrt(K))", "(4)", "(9)"),
     "id as a key": (
@@ -247,6 +249,19 @@ REFUSED = {
     "the order of a set": "def f(x):\n for name in {'a', 'bc'}: x = x * 2 + len(name)\n return x",
     "computes with an id": "f = lambda x: x + id(torch) // 16 % 7",
     "a hash": "f = lambda x: x + hash('a') % 7",
+    "may run E.__index__": """
+        import enum
+        class E(enum.Enum):
+            A = 1
+            def __index__(self): return self.value
+        def f(x): return x.narrow(0, 0, E.A) + 1
+        """,
+    "may run Text.__repr__": """
+        class Text(str):
+            def __repr__(self): return "a"
+        text = Text()
+        def f(x): return x + len("%r" % text)
+        """,
     "assumed to be constant": """
         def k(): return 3
         k._dynamo_marked_constant = True
@@ -268,9 +283,20 @@ def test_what_cannot_be_stored_compiles_and_the_log_says_why(reason, caplog):
     assert "not stored, because" in caplog.text and reason in caplog.text
 
 
-def test_a_few_random_edits_between_processes():
-    done = subprocess.run([sys.executable, edits.__file__, "6", "--seed", "3"], capture_output=True, text=True)
-    assert done.returncode == 0 and "0 failures" in done.stdout, done.stdout + done.stderr
+def test_a_few_random_edits():
+    failures, counts = edits.sweep([*edits.PROGRAMS][::12], 4, 0, edits.in_this_process)
+    assert not failures, "\n".join(failures)
+    assert counts["traced nothing"] and counts["changed the result"]
+
+
+def test_a_form_is_found_although_the_guards_of_another_fill_a_cache_that_it_reads():
+    text = "import functools\nk = functools.cache(lambda: K)\nK = 1\nf = lambda x: x - k()"
+    run(text)
+    assert_stored(text.replace("K = 1", "K = 2"))
+
+
+def test_a_version_of_pytorchs_is_a_constant():
+    assert_stored("f = lambda x: x + len(torch.__version__)")
 
 
 def test_a_report_says_what_is_not_stored(tmp_path):
@@ -311,11 +337,13 @@ def test_a_full_shelf_drops_its_oldest_form():
 
 SECOND_PROCESS = """
 import json, sys, torch, firesteel
-model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), torch.randn(2, 4)
+torch.manual_seed(0)
+model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)), torch.randn(3, 4)
 compiled = firesteel.compile(model)
-got = torch.autograd.grad(compiled(x).sum(), model[0].weight)[0]
-heavy = [name for name in ("sympy", "torch._dynamo", "firesteel.tracing", "firesteel.loops") if name in sys.modules]
-assert torch.allclose(got, torch.autograd.grad(model(x).sum(), model[0].weight)[0], atol=1e-5)
+got = torch.autograd.grad(compiled(x)[0].sum(), model[0].weight)[0]
+compiler = "firesteel.tracing", "firesteel.loops", "firesteel.interpreter.machine"
+heavy = [name for name in ("sympy", "torch._dynamo", *compiler) if name in sys.modules]
+assert torch.allclose(got, torch.autograd.grad(model(x)[0].sum(), model[0].weight)[0], atol=1e-4)
 print(json.dumps([firesteel.stats(compiled).traces, heavy]))
 """
 

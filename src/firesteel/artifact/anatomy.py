@@ -23,7 +23,7 @@ import torch
 
 from firesteel.artifact.digests import Unstorable, code_digest, digest, function_digest, reach_digest
 from firesteel.core.breaks import is_library
-from firesteel.core.class_guards import module_of
+from firesteel.core.class_guards import class_entry, module_of
 from firesteel.torch_private import capture as private
 from firesteel.torch_private import registrations
 from firesteel.torch_private.distributed import is_mesh, is_placement
@@ -40,6 +40,7 @@ _DESCRIPTORS = (
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 )
+_SCALARS = (int, float, str, bytes)
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _FIELD_GETTER = type(vars(Anatomy)["kind"])
 # Native classes whose instances a trace reads only through guards.
@@ -52,7 +53,8 @@ _GUARDED_STATE = frozenset(
 _SET_ON_FIRST_USE = frozenset(
     "__annotations__ __annotations_cache__ __annotate_func__ __slotnames__ __doc__ __static_attributes__".split()
 )
-_RUN_NATIVELY = ("__eq__", "__hash__", "__index__", "__int__", "__float__")
+_CONVERSIONS = ("__index__", "__int__", "__float__")
+_RUN_NATIVELY = ("__eq__", "__hash__", *_CONVERSIONS)
 _RUN_BY_PYTORCH = ("__tensor_flatten__", "__tensor_unflatten__")
 _mro, _entries, _flags = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__flags__"))
 
@@ -67,8 +69,10 @@ def anatomy(value: Any) -> Anatomy:
         return Anatomy("module", None, (cls, vars(value)))
     if issubclass(cls, registrations.OPERATOR_TYPES):
         return Anatomy("operator", f"{registrations.operator_path(value)} {reach_digest(value)}")
+    if issubclass(cls, (enum.Enum, *_SCALARS)):
+        _refuse_own_conversions(cls)
     if issubclass(cls, enum.Enum):
-        native = [base.__getnewargs__(value) for base in (int, float, str, bytes) if issubclass(cls, base)]
+        native = [base.__getnewargs__(value) for base in _SCALARS if issubclass(cls, base)]
         return Anatomy("member", vars(value)["_name_"], (cls, *(parts[0] for parts in native)))
     if (module_of(cls), cls.__name__) == ("builtins", "instancemethod"):  # as pybind11 puts a method into a class
         return Anatomy("instancemethod", None, (value.__func__,))
@@ -79,9 +83,18 @@ def anatomy(value: Any) -> Anatomy:
     if issubclass(cls, tuple) and not getattr(value, "__dict__", None):
         return Anatomy("tuple class", None, (cls, *tuple.__iter__(value)))
     native = next(base for base in _mro(cls) if _is_native(base))
+    if native in _SCALARS and not getattr(value, "__dict__", None):  # such as `torch.__version__`
+        return Anatomy("scalar class", None, (cls, *native.__getnewargs__(value)))  # type: ignore[attr-defined]
     if native not in _GUARDED_STATE or is_mesh(cls) or is_placement(cls):
         raise Unstorable(f"it depends on a {module_of(cls)}.{cls.__qualname__}, which another process cannot check")
     return Anatomy("instance", None, (cls,))
+
+
+def _refuse_own_conversions(cls: type) -> None:
+    """An operator takes such a value as it is, and PyTorch then runs these where no guard sees what they read."""
+    for name in _CONVERSIONS:
+        if type(_entry(class_entry(cls, name, None, None))) is str:
+            raise Unstorable(f"PyTorch may run {cls.__qualname__}.{name}, unseen by the guards")
 
 
 def _is_native(cls: type) -> bool:
@@ -214,6 +227,7 @@ BUILDERS: dict[str, Callable[..., object]] = {
     "bytes": bytes.fromhex,
     "tuple": lambda _, *items: items,
     "tuple class": _tuple_class,
+    "scalar class": lambda _, cls, value: type(value).__new__(cls, value),
     "frozenset": lambda _, *items: frozenset(items),
     "range": lambda _, *parts: range(*parts),
     "slice": lambda _, *parts: slice(*parts),

@@ -1,12 +1,17 @@
 """How a trace is ended early, and at which of the program's lines."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firesteel.core.breaks import OWN_FOLDER, STANDARD_LIBRARY, TORCH_FOLDER, is_library
 from firesteel.core.class_guards import module_of
-from firesteel.interpreter import Frame, Suspend
+from firesteel.interpreter import Suspend
+
+if TYPE_CHECKING:
+    from firesteel.interpreter import Frame
 
 ASSERTED = "a condition on which the program raises an exception has come true"
 

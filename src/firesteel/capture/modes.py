@@ -165,9 +165,8 @@ class Modes:
             self._require_same(global_state.skips_autograd, "dispatch below autograd")
         if private.any_autocast():
             self.depend_on(AUTOCAST)
-        count = private.function_mode_count()
-        guards.require_equal(call(private.function_mode_count), count, "the number of function modes")
-        modes = [private.function_mode_at(index) for index in range(count)]
+        modes = private.function_modes()
+        guards.require_equal(call(private.function_mode_count), len(modes), "the number of function modes")
         for index, mode in enumerate(modes):
             guards.adopt(mode, call(private.function_mode_at, index), f"function mode {index}")
         # Function modes are the user's Python, so the interpreter runs them in PyTorch's place.
@@ -182,7 +181,7 @@ class Modes:
 @contextlib.contextmanager
 def set_aside() -> Iterator[None]:
     """Keep the user's function modes and saved-tensor hooks from seeing the compiler's own operators."""
-    modes = [private.function_mode_at(index) for index in range(private.function_mode_count())]
+    modes = private.function_modes()
     try:
         for _ in modes:
             private.pop_function_mode()

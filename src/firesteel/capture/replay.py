@@ -1,15 +1,18 @@
 """Running a call on real values in the interpreter: across a graph break, or in place of a graph that failed."""
 
+from __future__ import annotations
+
 import inspect
 import types
 from typing import Any
 
+from firesteel import interpreter
 from firesteel.capture import breaks, twins
 from firesteel.capture.modes import unsupported_mode
 from firesteel.core import faults
 from firesteel.core.breaks import calling_frame
 from firesteel.core.starts import Entry, Paused, Start
-from firesteel.interpreter import MISSING, Call, Frame, Host, Machine, NativeCalls
+from firesteel.interpreter import MISSING, Call, Host, NativeCalls
 from firesteel.torch_private.controls import DYNAMO_WRAPPER, call_module
 
 _CONTROL_FLOW = (StopIteration, AttributeError, KeyError)
@@ -54,8 +57,8 @@ class Replay(Host):
 _NATIVE = Uncompiled()
 
 
-def frames_of(paused: Paused) -> list[Frame]:
-    return [Frame.from_values(shape, list(held)) for shape, held in zip(paused.shapes, paused.values)]
+def frames_of(paused: Paused) -> list[interpreter.Frame]:
+    return [interpreter.Frame.from_values(shape, list(held)) for shape, held in zip(paused.shapes, paused.values)]
 
 
 class RealInterpreter:
@@ -64,22 +67,22 @@ class RealInterpreter:
     unsupported_mode = staticmethod(unsupported_mode)
 
     def step(self, paused: Paused) -> object:
-        machine = Machine(_NATIVE, frames_of(paused))
+        machine = interpreter.Machine(_NATIVE, frames_of(paused))
         result = machine.step()
         frames = machine.frames
         return result if machine.finished else Paused(tuple([f.shape for f in frames]), [f.values() for f in frames])
 
     def finish(self, paused: Paused) -> object:
-        return Machine(_NATIVE, frames_of(paused)).run()
+        return interpreter.Machine(_NATIVE, frames_of(paused)).run()
 
     def replay(self, start: Start, error: Exception | None = None) -> tuple[object, bool]:
         from firesteel.tracing.recording import is_wrong_guess  # here, since a warm start needs no recorder
 
         host = Replay()
         if isinstance(start, Entry):
-            result = Machine.calling(host, start.function, start.args, start.kwargs).run()
+            result = interpreter.Machine.calling(host, start.function, start.args, start.kwargs).run()
         else:
-            result = Machine(host, frames_of(start)).run()
+            result = interpreter.Machine(host, frames_of(start)).run()
         return result, host.saw_error or error is not None and (is_wrong_guess(error) or breaks.ASSERTED in str(error))
 
     def line(self, start: Start) -> tuple[str, int]:

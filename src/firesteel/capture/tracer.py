@@ -18,7 +18,7 @@ from firesteel.capture.history import History
 from firesteel.capture.locks import Hold
 from firesteel.capture.loops import LoopBudget
 from firesteel.capture.modes import Modes
-from firesteel.capture.natives import native_handler, python_handler  # a circle: handlers name Tracer as a type
+from firesteel.capture.natives import native_handler, portability, python_handler  # a circle: handlers name Tracer
 from firesteel.capture.sharing import Sharing
 from firesteel.capture.tensors import Tensors
 from firesteel.capture.values import Local, Number, Snapshot, Text
@@ -135,13 +135,17 @@ class Tracer(Host):
     def plain(self, value: Any, function: Any = None) -> Any:
         """A value that a pure native function may read to any depth, without reaching Python or outside state."""
         cls = type(value)
-        if cls in values.SCALARS or values.is_value_type(cls) or values.has_fixed_identity(value):
+        if cls in values.SCALARS:
+            return value
+        if values.is_value_type(cls) or values.has_fixed_identity(value):
+            portability.note_native_read(self, value)
             return value
         if cls in values.VARYING or cls is Snapshot:
             return self.concrete(value)
         if cls is slice:
             return slice(*self.plain((value.start, value.stop, value.step)))
         if issubclass(cls, tuple):
+            portability.note_native_read(self, value)
             items = [self.plain(item, function) for item in tuple.__iter__(value)]
             return value if all(a is b for a, b in zip(items, tuple.__iter__(value))) else values.retuple(cls, items)
         if cls is list or cls is set or cls is frozenset:

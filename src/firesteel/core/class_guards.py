@@ -7,6 +7,9 @@ stands, so does every lookup that was made in the class.
 import ctypes
 import types
 
+IMMUTABLE_TYPE = 1 << 8
+"""The flag of a class that nothing can change, which no class written in Python has."""
+
 _TAG_OFFSET = 48 * ctypes.sizeof(ctypes.c_void_p)
 _mro = type.__dict__["__mro__"].__get__
 _entries = type.__dict__["__dict__"].__get__

@@ -1,14 +1,14 @@
 """An interpreter of CPython bytecode that runs on real objects and reaches them only through a `Host`."""
 
-from . import attributes, builtin_calls, classes, generators, operators, scopes  # noqa: F401  (they register resolvers)
-from .cleanup import has_cleanup
-from .decoding import SUPPORTED, WHY_UNSUPPORTED
+import importlib
+from typing import TYPE_CHECKING
+
 from .errors import InterpreterFault
-from .frames import Frame
 from .host import MISSING, Call, Deferred, Host, NativeCalls, Suspend
-from .machine import Machine
-from .twins import containers, copying, iterators, library, streams, text  # noqa: F401  (they register twins)
-from .twins.generator import Generator
+from .versions import SUPPORTED, WHY_UNSUPPORTED
+
+if TYPE_CHECKING:
+    from .assembly import Frame, Generator, Machine, has_cleanup  # a circle: its modules import this package
 
 __all__ = [
     "MISSING",
@@ -25,3 +25,11 @@ __all__ = [
     "Suspend",
     "has_cleanup",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The machine is imported on first use, since a process that loads whole segments never needs it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(importlib.import_module(".assembly", __name__), name))

@@ -10,7 +10,6 @@ import inspect
 import operator
 import os
 import sys
-import sysconfig
 import types
 from functools import cached_property
 from typing import Any
@@ -18,15 +17,8 @@ from typing import Any
 from .host import MISSING
 from .twins import protocols, statements
 from .twins.primitives import ABSENT, advance
+from .versions import VERSION
 
-VERSION = sys.version_info[:2]
-# Without the GIL, objects are laid out differently, and another thread can change them while guards read them.
-FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
-SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 15) and not FREE_THREADED
-WHY_UNSUPPORTED = (
-    "this release needs CPython 3.11 to 3.15 with the GIL, and this is "
-    f"{'free-threaded ' * FREE_THREADED}{sys.implementation.name} {VERSION[0]}.{VERSION[1]}"
-)
 ITERATOR_SLOTS = 2 if VERSION >= (3, 15) else 1
 """The places that an iterator takes on the stack. CPython may keep an index in the second, which we leave unused."""
 

@@ -53,6 +53,7 @@ class StoringCompiler:
         self._pipeline: Pipeline | None = None
         self._learnt: list[tuple[Hashable, Circumstances]] = []  # from loaded segments, and not yet told to it
 
+    @without_collection()
     def compile(self, start: Start, title: str, tally: faults.Tally, report: Callable[[BreakSite], None]) -> Segment:
         notes, mode = Notes(title, tally, self._options.fullgraph), os.environ.get("FIRESTEEL_STORE")
         if mode == "0" or not cache.limit() or not self._options.gives_plain_code:
@@ -61,7 +62,9 @@ class StoringCompiler:
             return self._compiler().compile(start, title, tally, report)
         stored, hint = shelf.Shelf(keys.segment_key(self._function, start, self._options)), keys.hint(start)
         may_load = not (events.listeners or _afresh.get())
-        for label in stored.labels(hint) if may_load and mode != "reload" else ():
+        labels = stored.labels(hint) if may_load and mode != "reload" else []
+        # The guards of one form may fill an `lru_cache` or import a module that the likeliest form wants to be there.
+        for label in [*labels, labels[0]] if len(labels) > 1 else labels:
             if segment := self._load(label.form, start, notes, report):
                 return segment
         breaks: list[BreakSite] = []
@@ -88,7 +91,6 @@ class StoringCompiler:
             return self._load(kept[0].form, start, notes, report) or segment
         return segment
 
-    @without_collection()
     def _load(self, form: str, start: Start, notes: Notes, report: Callable[[BreakSite], None]) -> Segment | None:
         try:
             if (stored := shelf.read_form(form)) is None:

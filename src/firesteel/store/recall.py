@@ -44,7 +44,7 @@ class Recollection:
         self._made: dict[int, Any] = {}
         self._past = Past({}, {})
         self._settings = [get() for get, _ in _SETTINGS]
-        self._modes = _function_modes()
+        self._modes = private.function_modes()
         with private.without_torch_function():
             self._held = [*map(self._keep, held)]
             self._roots = [*filter(None, map(self._state, self._pinned.values()))]
@@ -52,7 +52,7 @@ class Recollection:
     @contextlib.contextmanager
     def recalled(self) -> Iterator[tuple[Start, Past]]:
         """The start, and what has changed since. Within the block, PyTorch's modes are as they were too."""
-        settings, modes = [get() for get, _ in _SETTINGS], _function_modes()
+        settings, modes = [get() for get, _ in _SETTINGS], private.function_modes()
         try:
             with private.without_torch_function(), torch.enable_grad():
                 held = [thaw() for thaw in self._held]
@@ -228,12 +228,8 @@ def _tensor(tensor: torch.Tensor) -> _Thaw:
     return make
 
 
-def _function_modes() -> list[object]:
-    return [*map(private.function_mode_at, range(private.function_mode_count()))]
-
-
 def _apply(settings: list[object], modes: list[object]) -> None:
-    for _ in _function_modes():
+    for _ in private.function_modes():
         private.pop_function_mode()
     for (get, put), state in zip(_SETTINGS, settings):
         if get() != state:

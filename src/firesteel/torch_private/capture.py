@@ -42,6 +42,11 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 
 
+def function_modes() -> list[object]:
+    """The outermost first."""
+    return [*map(function_mode_at, range(function_mode_count()))]
+
+
 def autocast_state() -> tuple[Any, ...]:
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()

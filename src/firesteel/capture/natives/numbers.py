@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import operator
 import types
@@ -12,6 +13,7 @@ import torch
 from firesteel.capture import computed, values
 from firesteel.capture.arrays.border import is_array
 from firesteel.capture.natives.messages import snapshot
+from firesteel.capture.natives.portability import python_conversions
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
 from firesteel.capture.values import SYMBOLS, VARYING, Number, Text
 from firesteel.interpreter import MISSING, Call
@@ -142,6 +144,8 @@ def _string_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) ->
             return computed.evaluate(tracer, function, args)
     if name in _COMPARISONS or name == "__rmod__":
         return tracer.real(function, *map(tracer.concrete, args))
+    if name == "__mod__" and len(args) == 2 and issubclass(type(args[1]), tuple):
+        args = (args[0], tuple(tuple.__iter__(args[1])))  # A named tuple too gives one item to each place.
     if name in ("__mod__", "format"):
         return tracer.real(function, *_readable(tracer, args), **_readable(tracer, tracer.heap.make(dict(kwargs))))
     return pure(tracer, function, args, kwargs)
@@ -166,6 +170,9 @@ class _Shown:
     def __int__(self) -> int:
         return self._tracer.concrete(self._ask(int))
 
+    def __index__(self) -> int:
+        return self._tracer.concrete(self._ask(operator.index))
+
     def __float__(self) -> float:
         return self._tracer.concrete(self._ask(float))
 
@@ -182,7 +189,10 @@ def _readable(tracer: Tracer, value: Any) -> Any:
         return cls(_readable(tracer, item) for item in tracer.heap.contents(value))
     if cls is dict:
         return {key: _readable(tracer, item) for key, item in tracer.heap.contents(value).items()}
-    if cls in values.SCALARS or cls in VARYING or issubclass(cls, (tuple, *values.VALUE_TYPES, *values.IDENTITY_TYPES)):
+    if cls in values.SCALARS or cls in VARYING or issubclass(cls, str | bytes):
+        return tracer.plain(value)
+    is_fixed = not issubclass(cls, type | types.ModuleType | enum.Enum) and not python_conversions(tracer, cls)
+    if is_fixed and issubclass(cls, (tuple, *values.VALUE_TYPES, *values.IDENTITY_TYPES)):
         return tracer.plain(value)
     return _Shown(tracer, value)
 

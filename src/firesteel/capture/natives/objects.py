@@ -13,6 +13,7 @@ from firesteel.capture.natives import arrays, portability, tensor_calls
 from firesteel.capture.natives.containers import key_of
 from firesteel.capture.natives.numbers import pure
 from firesteel.capture.natives.table import Args, Kwargs, members, native, python
+from firesteel.core.class_guards import IMMUTABLE_TYPE
 from firesteel.core.expressions import Reference, call
 from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 _EXCEPTIONS = [name for name, cls in vars(builtins).items() if isinstance(cls, type) and issubclass(cls, BaseException)]
 _FUNCTION_FIELDS = ("__code__", "__globals__", "__defaults__", "__kwdefaults__", "__closure__")
-_IMMUTABLE_TYPE = 1 << 8
 
 
 @native("object.__new__", "object.__call__", "types.SimpleNamespace.__new__", "types.SimpleNamespace.__call__")
@@ -82,7 +82,7 @@ def _identity(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
 @native("type.__subclasscheck__")
 def _is_subclass(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     result = tracer.real(function, *args)
-    if isinstance(args[1], type) and not args[1].__flags__ & _IMMUTABLE_TYPE and tracer.heap.is_old(args[1]):
+    if isinstance(args[1], type) and not args[1].__flags__ & IMMUTABLE_TYPE and tracer.heap.is_old(args[1]):
         tracer.guards.class_guard(args[1])
     return result
 
@@ -109,7 +109,7 @@ def _type_expression(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) 
 @native("type.__setattr__", "type.__delattr__")
 def _write_class(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     cls, name = args[0], tracer.concrete(args[1])
-    if not tracer.heap.is_old(cls) or cls.__flags__ & _IMMUTABLE_TYPE:
+    if not tracer.heap.is_old(cls) or cls.__flags__ & IMMUTABLE_TYPE:
         return tracer.real(function, *args)
     if name.startswith("__") or (len(args) == 2 and not tracer.class_defines(cls, name)):
         raise Break("native-call", f"the attribute {name} of the class {title(cls)} is changed")
@@ -149,7 +149,7 @@ def _descriptor_method(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs
         return tracer.tensors.lift(result) if values.is_tensor(result) else heap.fresh(result, Call(function, args))
     if action == "__get__":
         return _read_field(tracer, descriptor, instance)
-    is_slot = type(descriptor) is types.MemberDescriptorType and not owner.__flags__ & _IMMUTABLE_TYPE
+    is_slot = type(descriptor) is types.MemberDescriptorType and not owner.__flags__ & IMMUTABLE_TYPE
     if not (is_slot or owner is types.FunctionType or owner is types.CellType) or name in ("__dict__", "__code__"):
         raise Break("native-call", f"the attribute {name} of a {title(owner)} from outside the graph is written")
     if owner is types.FunctionType:  # a copy checks the value, and shows what deleting leaves

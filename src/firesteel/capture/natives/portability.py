@@ -1,4 +1,5 @@
-"""Native calls whose results hold in this process alone, because they depend on addresses or on hashes of strings.
+"""Native calls whose results hold in this process alone, because they depend on addresses, on hashes of strings, or on
+Python that no guard follows.
 
 A segment that has one is not stored. An `id` that serves only as a key is the exception: the store replaces it.
 """
@@ -6,10 +7,14 @@ A segment that has one is not stored. An `id` that serves only as a key is the e
 from __future__ import annotations
 
 import copy
+import enum
 import operator
 import types
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture import values
+from firesteel.core.breaks import is_library
+from firesteel.core.class_guards import IMMUTABLE_TYPE
 from firesteel.core.expressions import call
 from firesteel.core.premises import address_premise, premise
 from firesteel.interpreter import Frame
@@ -21,6 +26,7 @@ SETS = frozenset({set, frozenset})
 _NUMBERS = (int, float, bool)
 _HOLDING = frozenset("len isinstance append add __setitem__ setdefault get set __get__ __set__ __eq__ __ne__".split())
 _BY_KEY = (operator.getitem, operator.setitem, operator.delitem, operator.contains, operator.eq, operator.ne)
+_CONVERSIONS = "__repr__ __str__ __format__ __index__ __int__ __float__ __complex__ __bool__ __lt__ __gt__".split()
 _COMPUTES = "it computes with an id, and ids differ between processes"
 
 
@@ -29,6 +35,24 @@ def note_sets(tracer: Tracer, owner: str, name: str, args: tuple[Any, ...]) -> N
         for items in (tracer.heap.contents(arg) for arg in args if type(arg) in SETS):
             if len(items) > 1 and any(type(item) not in _NUMBERS or item in tracer.heap.addresses for item in items):
                 tracer.guards.require(*premise("it follows the order of a set, which differs between processes"))
+
+
+def python_conversions(tracer: Tracer, cls: type) -> list[types.FunctionType]:
+    """Those methods in Python by which native code would turn an instance into a text or a number."""
+    methods = [] if cls.__flags__ & IMMUTABLE_TYPE else [tracer.class_attribute(cls, name) for name in _CONVERSIONS]
+    return [method for method in methods if type(method) is types.FunctionType]
+
+
+def note_native_read(tracer: Tracer, value: object) -> None:
+    """Native code gets a class, an enum member or the like, and runs its methods with no guard on what they read."""
+    cls = type(value)
+    for method in python_conversions(tracer, cls):
+        if not is_library(method.__code__.co_filename):
+            tracer.guards.require(*premise(f"native code may run {method.__qualname__}, unseen by the guards"))
+    if issubclass(cls, enum.Enum) and tracer.heap.is_old(value):
+        held = tracer.concrete(tracer.read_attribute(value, "_value_"))
+        if not values.is_constant(held):
+            tracer.guards.require(*premise(f"native code may read the value of a {cls.__qualname__}"))
 
 
 def note_result(tracer: Tracer, result: Any, depth: int = 2) -> None:

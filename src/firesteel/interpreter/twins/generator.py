@@ -22,7 +22,7 @@ _CLOSE_RETURNS_VALUE = sys.version_info >= (3, 13)
 
 def resume(generator: "Generator", value: object, error: BaseException | None) -> object:
     """Send `value` or throw `error`. Called natively, it starts a machine of its own."""
-    from ..machine import Machine  # a circle for types only: the machine calls this module, and passes itself
+    from ..assembly import Machine  # a circle: the machine calls this module
 
     return Machine.calling(NativeCalls(), resume, (generator, value, error), {}).run()
 

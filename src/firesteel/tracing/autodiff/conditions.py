@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 
 from firesteel.core.expressions import Expression, dependencies
 from firesteel.core.guards import Condition, Guard, guard_lines, with_definitions
+from firesteel.core.tensor_checks import overlaps
 from firesteel.tracing.autodiff.backward_trace import BackwardTrace
 from firesteel.tracing.recording import Recorder
-from firesteel.tracing.recording.inputs import overlap_condition, overlaps
+from firesteel.tracing.recording.inputs import overlap_condition
 
 
 def overlap_conditions(rec: Recorder) -> list[Condition]:

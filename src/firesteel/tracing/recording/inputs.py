@@ -17,6 +17,7 @@ from firesteel.core.expressions import (
 )
 from firesteel.core.guards import Condition
 from firesteel.core.layout import Spec
+from firesteel.core.tensor_checks import flattens_to, grad_dtype, overlaps, overlaps_of_spans, span_of
 from firesteel.torch_private import autograd, fakes, tensor_state
 from firesteel.torch_private.distributed import is_mesh
 from firesteel.torch_private.subclasses import is_wrapper, plain
@@ -53,48 +54,6 @@ class TensorInput:
 def is_leaf(tensor: torch.Tensor) -> bool:
     with fakes.no_torch_function():
         return tensor.is_leaf
-
-
-def grad_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    with fakes.no_torch_function():
-        return tensor.grad_dtype
-
-
-def flattens_to(wrapper: Any, attributes: tuple[str, ...], metadata: Any) -> bool:
-    try:
-        found = wrapper.__tensor_flatten__()
-        return tuple(found[0]) == attributes and bool(found[1] == metadata)
-    except (RuntimeError, ValueError):  # metadata that holds tensors or arrays cannot be compared
-        return False
-
-
-def span_of(tensor: torch.Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
-    return start, start + (last + 1) * tensor.itemsize
-
-
-def overlaps(written: int, *tensors: torch.Tensor) -> list[tuple[int, int, int]]:
-    """(i, j, bytes between their starts) for each two tensors that overlap, if one is among the first `written`."""
-    return overlaps_of_spans(written, [*map(span_of, tensors)])
-
-
-def overlaps_of_spans(written: int, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, int]]:
-    reach = 0
-    for start, end in sorted(spans):
-        if start < reach and start < end:
-            break
-        reach = max(reach, end)
-    else:
-        return []
-    return [
-        (i, j, c - a)
-        for i, (a, b) in enumerate(spans[:written])
-        for j, (c, d) in enumerate(spans)
-        if j > i and max(a, c) < min(b, d)
-    ]
 
 
 class Inputs:
