@@ -1,14 +1,15 @@
 """Measures firesteel beside eager PyTorch and torch.compile, and prints Markdown tables."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, memory, report, roofline, serving, steps
+from benchmarks import decoding, memory, report, roofline, serving, sharding, steps
 from benchmarks.worker import EAGER, OURS, PEER
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ("serving", "roofline", "memory", "scaling", "decoding", "perplexity")
+SECTIONS = ("serving", "roofline", "memory", "scaling", "sharding", "decoding", "perplexity")
 
 
 def main() -> None:
@@ -46,6 +47,8 @@ def main() -> None:
             print(memory.peak(compilers, cache), memory.saved(), sep="\n\n", end="\n\n", flush=True)
         if "scaling" in names:
             print(memory.scaling(cache), end="\n\n", flush=True)
+        if "sharding" in names and sys.platform == "linux":
+            print(sharding.run(cache), end="\n\n", flush=True)
     if "decoding" in names:
         print(decoding.speed(), end="\n\n", flush=True)
     if "perplexity" in names:

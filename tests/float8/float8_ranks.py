@@ -336,7 +336,7 @@ def communication(schedule):
 
 
 def one_graph(recipe, tolerance, **options):
-    """Under `fullgraph`, a sharded model follows FSDP2's losses, and holds no more whole parameters than it does."""
+    """Under `fullgraph`, a sharded model follows FSDP2's losses, and gathers each block beside computation."""
     reference, model = (sharded_llama(recipe, 3, **options) for _ in range(2))
     compiled, schedules, generate = firesteel.compile(model, fullgraph=True), [], pipeline.generate
     with mock.patch.object(pipeline, "generate", lambda plan, *rest: schedules.append(plan) or generate(plan, *rest)):
