@@ -12,6 +12,10 @@ from firesteel.devices.cpu.values import IRValue, ceil_div
 THREAD_WORK = 2**17
 """The least work, in elements times instructions, that pays for waking another thread."""
 
+_COLD_COPY = 12
+"""How much longer than its instructions a copy of varying length takes. It is mostly of a cache that has grown, such as
+a decoder's keys, which the weights have pushed out to memory since the last call."""
+
 
 def _tile_sizes(body: BodyEmitter) -> dict[int, int]:
     """The loops of which one task covers a range."""
@@ -40,6 +44,8 @@ def emit(body: BodyEmitter) -> None:
     if body.window is not None:
         row = frame.product(kernel.inner[1:]) * body.window
     work = iterations * (row * planning.weight(kernel, inner=True) + planning.weight(kernel, inner=False))
+    if work.constant is None and all(each.op in ("load", "store") for each in kernel.instructions):
+        work = work * _COLD_COPY
     with nullcontext() if iterations.constant else builder.when(iterations > 0), ExitStack() as nest:
         begin, end = builder.value(0), tasks
         if shared and (work.constant is None or work.constant >= 2 * THREAD_WORK):
