@@ -17,6 +17,7 @@ from firesteel.core.loop_body.tensors import Body, Buffer, View, dtype_name
 from firesteel.core.nodes import argument, is_control_flow, is_frozen, is_reordering, item_index, node_argument
 from firesteel.loops.calls import RoutineStep, ScalarArguments, Statement, function_text
 from firesteel.loops.device import Device, DeviceFinder, Match
+from firesteel.loops.few_rows import lower_product
 from firesteel.loops.growth import GROWS, grow
 from firesteel.loops.outputs import finish
 from firesteel.loops.patching import find_patches
@@ -253,6 +254,10 @@ class Translation(GraphState):
 
     def _lower(self, node: fx.Node, site: Site, device: Device) -> list[View]:
         lower = lookup(node.target).lowering
+        if lookup(node.target).routine == "gemm" and not device.host:
+            results = lower_product(site, node, self.values)
+            self.items += site.loops
+            return results
         if lower is None or (_draws_in_loops(node) and not self._fused_random):
             raise CannotLower
 

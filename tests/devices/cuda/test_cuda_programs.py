@@ -1,7 +1,10 @@
 """Whole programs through the CUDA back end: on a GPU where there is one, and otherwise in the simulator."""
 
+import ast
 import copy
 import dataclasses
+import math
+import re
 import subprocess
 import sys
 import threading
@@ -15,6 +18,7 @@ from torch import nn
 
 import firesteel
 from firesteel import float8
+from firesteel.api.modules import dispatchers_within
 from firesteel.core.code import GpuTarget
 from firesteel.runtime.cuda import scaled_mm
 
@@ -49,6 +53,31 @@ def test_a_language_model_step_agrees_with_eager_at_changing_sizes():
             torch.testing.assert_close(got, want)
             torch.testing.assert_close(*(torch.autograd.grad(each, (table, weight)) for each in (got, want)))
     assert generated(compiled)
+
+
+@pytest.mark.parametrize(("rows", "recipe"), [(1, None), (3, "blockwise"), *some([(16, None)])])
+@torch.no_grad()
+def test_few_rows_read_a_float8_weight_with_no_wide_copy(rows, recipe):
+    config, x = recipe and float8.Float8LinearConfig.from_recipe_name(recipe), randn(rows, 256)
+    layer = float8.convert_to_float8_inference(nn.Linear(256, 130, device=DEVICE), config=config)
+    with cuda_back_end():
+        compiled = firesteel.compile(layer, fullgraph=True)
+        torch.testing.assert_close(compiled(x), layer(x))
+    source = dispatchers_within(compiled)[0].segments[0].graphs[0][2].run.source
+    made = [math.prod(ast.literal_eval(sizes)) for sizes in re.findall(r"empty_strided\((\(.*?\))", source)]
+    assert 0 < max(made) <= 16 * 130 and not firesteel.stats(compiled).library_ops, source
+
+
+@pytest.mark.parametrize(("rows", "is_fused"), [(2, True), (17, False)])
+def test_only_few_rows_widen_an_int8_weight_as_they_read_it(rows, is_fused):
+    def layer(x, codes, bias):
+        return F.linear(x, codes.to(x.dtype), bias)
+
+    arguments = randn(rows, 40).bfloat16(), randn(9, 40).mul(30).to(torch.int8), randn(9).bfloat16()
+    with cuda_back_end():
+        compiled = firesteel.compile(layer, fullgraph=True)
+        torch.testing.assert_close(compiled(*arguments), layer(*arguments))
+    assert generated(compiled) and bool(firesteel.stats(compiled).library_ops) != is_fused
 
 
 def test_fused_dropout_follows_the_seed_and_its_backward_the_mask():
