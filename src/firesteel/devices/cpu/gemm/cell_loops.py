@@ -20,7 +20,7 @@ from firesteel.devices.cpu.builder import Builder, Module
 from firesteel.devices.cpu.gemm import microkernels, native
 from firesteel.devices.cpu.gemm.matmul import block_function, packer
 from firesteel.devices.cpu.gemm.microkernels import CacheBlock
-from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, PAD, Field, RoutineCall, TensorArgument, at
+from firesteel.devices.cpu.gemm.native import ELEMENT, ENTRY, LINE, PAD, Field, RoutineCall, TensorArgument, at
 from firesteel.devices.cpu.gemm.packing import Matrix, Strided, spans
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.values import F32, I1, I32, I64, PTR, VOID, Index, IRValue, ceil_div, round_up
@@ -64,6 +64,14 @@ class _Sequence(NamedTuple):
     products: Strided = Strided()
     carried: Strided = Strided()
     last_carried: Strided = Strided()
+
+
+class _Needs(NamedTuple):
+    """The tensors that a step's cells touch at that time: those with a part for each gate, and the rest."""
+
+    time: IRValue
+    gates: list[Strided]
+    states: list[Strided]
 
 
 class _Progress(NamedTuple):
@@ -135,7 +143,27 @@ class _CellLoop:
         start = self.builder.select(step > 0, earlier, first.address(ELEMENT, 0, 0, 0))
         return Strided(start, start.builder.value(0), start.builder.value(0), self.sequence.width, rest.depth_stride)
 
-    def tasks(self, left: Strided, time: Index, multiplies: IRValue, packed: IRValue) -> Iterator["_CellVector"]:
+    def prefetch(self, needs: _Needs, gate: IRValue, top: IRValue, rows: IRValue, first: IRValue) -> None:
+        """One gate's share of the lines that the cell will read and write for these rows. They lie too far apart for
+        the processor to foresee, and a long sequence is in no cache.
+        """
+        builder = self.builder
+
+        def fetch(tensor: Strided, unit: IRValue) -> None:
+            with builder.loop(top, top + rows) as row:
+                start = at(tensor.address(ELEMENT, needs.time, row, 0), ELEMENT, unit)
+                for line in range(ceil_div(self.tiling.columns * ELEMENT, LINE)):
+                    builder.prefetch(at(start, LINE, line), 2)
+
+        for tensor in needs.gates:
+            fetch(tensor, gate * self.sequence.width + first)
+        for number, tensor in enumerate(needs.states):
+            with builder.when(gate.eq(number % self.cell.gates)):
+                fetch(tensor, first)
+
+    def tasks(
+        self, left: Strided, time: Index, multiplies: IRValue, packed: IRValue, needs: _Needs
+    ) -> Iterator["_CellVector"]:
         """Multiplies `left` by the weight, unless the sums are to be zero, and loops over their vectors.
 
         It goes a gate at a time, whose part of the weight fits the first-level cache.
@@ -151,13 +179,19 @@ class _CellLoop:
             sums = builder.allocate(F32, (_MOST_ROWS + tiling.rows) * stride)
             with builder.when(~multiplies):
                 builder.clear(sums, rows * stride * ELEMENT)
-            with builder.when(multiplies), builder.loop(0, self.cell.gates) as gate:
+            with (
+                builder.when(multiplies),
+                builder.loop(0, self.cell.gates) as gate,
+                builder.loop(0, rows, tiling.rows) as row,
+            ):
+                strip = builder.min(rows - row, tiling.rows)
+                self.prefetch(needs, gate, top + row, strip, first)
                 panel, depth = (block, gate * sequence.width) if self.backward else (block * self.panels + gate, 0)
-                a = at(left.address(ELEMENT, time, top, 0), ELEMENT, depth), left.line_stride
+                a = at(left.address(ELEMENT, time, top + row, 0), ELEMENT, depth), left.line_stride
                 b = at(packed, ELEMENT, panel * self.pitch + depth * tiling.columns)
-                c = sums if self.backward else at(sums, ELEMENT, gate * tiling.columns)
-                addend = builder.select(gate > 0, sums.to(I64), 0) if self.backward else 0
-                sizes = rows, round_up(count, tiling.lanes), sequence.width
+                c = at(sums, ELEMENT, row * stride + (0 if self.backward else gate * tiling.columns))
+                addend = builder.select(gate > 0, c.to(I64), 0) if self.backward else 0
+                sizes = strip, round_up(count, tiling.lanes), sequence.width
                 product = CacheBlock(*sizes, *a, b, tiling.columns, self.pitch, c, stride, addend, stride)
                 microkernels.multiply(builder, sequence.block, product)
             with builder.loop(0, rows) as row:
@@ -170,7 +204,9 @@ class _CellLoop:
         sequence, time, gates = self.sequence, self.time(step), range(self.cell.gates)
         hidden = self.state_before(step, sequence.first_hidden, sequence.hidden)
         memory = self.state_before(step, sequence.first_memory, sequence.memory)
-        for vector in self.tasks(hidden, 0, step >= 0, packed):
+        kept = [sequence.gates], [sequence.previous]
+        needs = _Needs(time, [sequence.inputs, *kept[0] * keep], [sequence.hidden, sequence.memory, *kept[1] * keep])
+        for vector in self.tasks(hidden, 0, step >= 0, packed, needs):
             before = CellState(vector.load(hidden), vector.load(memory))
             inputs = [vector.load(sequence.inputs, time, gate) for gate in gates]
             products = [vector.products[gate] + vector.load(sequence.bias, 0, gate) for gate in gates]
@@ -186,7 +222,9 @@ class _CellLoop:
         builder, sequence, time = self.builder, self.sequence, self.time(step)
         memory, is_last = self.state_before(step, sequence.first_memory, sequence.memory), step.eq(sequence.steps - 1)
         carried = Strided(*(builder.select(is_last, *pair) for pair in zip(sequence.last_carried, sequence.carried)))
-        for vector in self.tasks(sequence.products, self.time(step + 1), ~is_last, packed):
+        written = [sequence.inputs, sequence.products][: 1 + self.cell.gates_its_products]
+        needs = _Needs(time, [sequence.gates, *written], [sequence.hidden, memory, sequence.previous])
+        for vector in self.tasks(sequence.products, self.time(step + 1), ~is_last, packed, needs):
             with builder.when(step < 0):
                 vector.store(vector.products, sequence.first_hidden)
             with builder.when(step >= 0):
