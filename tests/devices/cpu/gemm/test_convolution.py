@@ -54,7 +54,12 @@ def test_direct(name):
     check_with_gradients(DIRECT[name](), symbolic=True)
 
 
-def test_direct_with_wide_vectors():
+@pytest.mark.parametrize("name", ["pointwise", "few channels", "dilated", "groups in one dimension", "transposed"])
+def test_direct_with_wide_vectors(name):
+    check_with_gradients(DIRECT[name](), tiling_name="avx512")
+
+
+def test_direct_with_wide_vectors_and_more_filters_than_a_panel():
     check_with_gradients(arguments((2, 20, 9, 7), 84, (3, 2), 2, 1), tiling_name="avx512")
 
 
