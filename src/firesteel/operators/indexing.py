@@ -28,6 +28,7 @@ define("embedding gather index_select", inference="miniature")
 define("embedding_dense_backward", inference="miniature", integers="indices")
 define("index_copy.default index_put.default scatter.src", patchable=True)
 
+_MEAN, _MAXIMUM = 1, 2  # modes of an embedding bag
 
 Locator = Callable[[Body, Position], Position]
 
@@ -177,6 +178,33 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     if padding >= 0:
         grad = torch.where((indices == padding).unsqueeze(-1), 0, grad)
     return aten.index_put(grad.new_zeros(rows, grad.shape[-1]), [indices], grad, True)
+
+
+@decomposition("_embedding_bag_backward.default", dtypes="indexed")
+def _embedding_bag_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    offset2bag: Tensor,
+    bag_size: Tensor,
+    maximum_indices: Tensor,
+    rows: int,
+    scale_by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    sample_weights: Tensor | None,
+    padding: int = -1,
+) -> Any:
+    """PyTorch's kernel sorts the indices first. Its forward may leave `offset2bag` empty, so that is found again."""
+    count, bags = indices.shape[0], grad.shape[0]
+    if sparse or scale_by_frequency or mode == _MAXIMUM or not grad.is_cpu or 0 in map(identity, (count, bags)):
+        return NotImplemented
+    starts = offsets[:bags].long()
+    bag = aten.index_put(starts.new_zeros(count + 1), [starts], torch.ones_like(starts), True).cumsum(0)[:count] - 1
+    if mode == _MEAN:
+        grad = grad / bag_size[:bags, None].clamp(min=1)
+    each = grad[bag] if sample_weights is None else grad[bag] * sample_weights[:, None]
+    return _embedding_backward(each, indices, rows, padding, False)
 
 
 @precondition(aten.gather.default, aten.scatter_add.default, aten.scatter_add_.default)
