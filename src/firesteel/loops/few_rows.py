@@ -43,7 +43,7 @@ def _is_widened(buffer: Buffer) -> bool:
     while waiting:
         if (each := waiting.pop()).external:
             inputs.add(each)
-        elif not each.simple or each.writers[0].reduced or (steps := steps + 1) > _MOST_STEPS:
+        elif not (each.simple and each.writers) or each.writers[0].reduced or (steps := steps + 1) > _MOST_STEPS:
             return False
         else:
             waiting += {read.view.buffer for read in each.writers[0].reads}
