@@ -70,15 +70,17 @@ class Namer:
         for name in _own_names(value):
             if find(name) is value:
                 return name
-        return self._globals.get(id(value), (None, None))[1] if search else None
+        module, entries = self._globals.get(id(value), ("", {})) if search else ("", {})
+        return next(([module, name] for name, held in reversed(entries.items()) if held is value), None)
 
     @functools.cached_property
-    def _globals(self) -> dict[int, tuple[object, list[str]]]:
+    def _globals(self) -> dict[int, tuple[str, dict[str, object]]]:
+        """For the id of each global, its module and a copy of that module's namespace."""
         own = sorted((name for name in [*sys.modules] if name.startswith(f"{_OWN}.")), key=_height)
-        found: dict[int, tuple[object, list[str]]] = {}
+        found: dict[int, tuple[str, dict[str, object]]] = {}
         for module in reversed([*_SEARCHED, *own]):
-            entries = [*getattr(sys.modules.get(module), _NAMESPACE, {}).items()]
-            found.update({id(value): (value, [module, name]) for name, value in entries})
+            entries = dict(getattr(sys.modules.get(module), _NAMESPACE, {}))
+            found.update(dict.fromkeys(map(id, entries.values()), (module, entries)))
         return found
 
 

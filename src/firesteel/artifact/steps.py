@@ -83,7 +83,15 @@ def write_expression(file: DocumentWriter, expression: Expression, compared: boo
         raise Unstorable(f"the store has no place for the guard {expression!r}")
     callee = expression.operands[0] if expression.op == "call" else None
     compared = expression.op == "==" or (type(callee) is Reference and _only_compares(callee.value))
-    return [expression.op, *[write_expression(file, operand, compared) for operand in expression.operands]]
+    written: list[Json] = [expression.op]
+    for each in expression.operands:
+        if type(each) is Binding:
+            written.append(each.name)
+        elif type(each) is Literal and type(each.value) is str:  # With variables, these are most operands.
+            written.append(["literal", each.value])
+        else:
+            written.append(write_expression(file, each, compared))
+    return written
 
 
 def _only_compares(function: object) -> bool:

@@ -90,6 +90,7 @@ class Guards:
         self._paths: collections.Counter[str] = collections.Counter()
         self._classes: dict[int, ClassGuard] = {}
         self._class_reads: dict[tuple[int, str, type | None], Any] = {}
+        self._mutable: set[int] = set()  # classes for whose new instances `adopt` has only a type to guard
         self._keys: dict[int, Origin] = {}
         self._written: dict[int, Origin] = {}
 
@@ -166,6 +167,11 @@ class Guards:
         `exact` rules out placeholders for numbers and strings.
         """
         cls = type(value)
+        if value is MISSING:
+            self.require_same(expression, value, path)
+            return value
+        if id(cls) in self._mutable and id(value) not in self.origins and not self.is_placeholder(value):
+            return self._meet(value, expression, path)
         if cls is Number:  # a forward's varying number, as its backward will find it
             value, cls = value.hint, type(value.hint)
         if may_vary := not exact and (cls is str or values.is_number_type(cls)):
@@ -192,11 +198,17 @@ class Guards:
             if expression != known.read:
                 self.require(expression.is_(known.read), path, f"the same object as {known.path}", expression)
         else:
-            read = self.load(expression)
-            self.require_type(read, cls, path)
-            self.register(value, read, path)
+            self._meet(value, expression, path)
             if cls is types.BuiltinFunctionType or cls is types.MethodWrapperType:
-                self.require_equal(read.attribute("__qualname__"), value.__qualname__, path)
+                self.require_equal(self.load(expression).attribute("__qualname__"), value.__qualname__, path)
+            elif cls is not types.FunctionType:
+                self._mutable.add(id(cls))
+        return value
+
+    def _meet(self, value: Any, expression: Expression, path: str) -> Any:
+        read = self.load(expression)
+        self.require_type(read, type(value), path)
+        self.register(value, read, path)
         return value
 
     def varying(self, value: object, expression: Expression, path: str) -> Number | values.Text:

@@ -18,6 +18,7 @@ INFIX: dict[str, Callable[..., object]] = {
     **{"%": operator.mod, "&": operator.and_, "|": operator.or_},
 }
 _LONGEST_NAME = 64
+_WITH_LITERALS = (str, int, float, tuple)
 _NEED_BRACKETS = frozenset({*INFIX, "and", "or", "not"})
 
 
@@ -101,7 +102,9 @@ def expression_of(value: object) -> Expression:
     # `isinstance` could ask a user's object for its `__class__`.
     if type(value) is Binding or type(value) is Operation or type(value) is Reference or type(value) is Literal:
         return value
-    return _name(value) if type(value) is str and len(value) < _LONGEST_NAME else _constant(value)
+    if (type(value) is str and len(value) < _LONGEST_NAME) or value is None or type(value) is bool:
+        return _common(value)
+    return _constant(value) if type(value) in _WITH_LITERALS else Reference(value)
 
 
 def _constant(value: object) -> Expression:
@@ -109,7 +112,7 @@ def _constant(value: object) -> Expression:
     return Reference(value) if text is None else Literal(value, text)
 
 
-_name = functools.lru_cache(4096)(_constant)
+_common = functools.lru_cache(4096)(_constant)
 
 
 def call(function: object, *arguments: object) -> Expression:
@@ -142,26 +145,32 @@ def dependencies(expression: Expression, seen: set[str]) -> Iterator[Binding]:
 
 def to_python(expression: Expression, emitter: Emitter, renamed: Mapping[str, str] | None = None) -> str:
     """`renamed` gives other code for some of the variables."""
-    if type(expression) is Binding:
-        return renamed.get(expression.name, expression.name) if renamed else expression.name
-    if type(expression) is Literal:
-        return expression.text
-    if type(expression) is Reference:
-        return emitter.name(expression.value)
-    assert type(expression) is Operation
-    op, parts = expression.op, []
-    for operand in expression.operands:
-        text = to_python(operand, emitter, renamed)
-        parts.append(f"({text})" if type(operand) is Operation and operand.op in _NEED_BRACKETS else text)
-    match op, expression.operands:
-        case "call", _:
-            return f"{parts[0]}({', '.join(parts[1:])})"
-        case "attribute", (_, Literal(name)):
-            return f"{parts[0]}.{name}"
-        case "item", _:
-            return f"{parts[0]}[{parts[1]}]"
-        case "tuple", _:
-            return tuple_text(parts)
-        case "not", _:
-            return f"not {parts[0]}"
-    return f" {op} ".join(parts)
+    if type(expression) is not Operation:
+        return _parts((expression,), emitter, renamed)[0]
+    op, operands = expression.op, expression.operands
+    if op == "attribute" and type(name := operands[1]) is Literal:
+        return f"{_parts(operands[:1], emitter, renamed)[0]}.{name.value}"
+    parts = _parts(operands, emitter, renamed)
+    if op == "call":
+        return f"{parts[0]}({', '.join(parts[1:])})"
+    if op == "item":
+        return f"{parts[0]}[{parts[1]}]"
+    if op == "tuple":
+        return tuple_text(parts)
+    return f"not {parts[0]}" if op == "not" else f" {op} ".join(parts)
+
+
+def _parts(operands: Iterable[Expression], emitter: Emitter, renamed: Mapping[str, str] | None) -> list[str]:
+    parts = []
+    for each in operands:
+        if type(each) is Binding:
+            parts.append(each.name if renamed is None else renamed.get(each.name, each.name))
+        elif type(each) is Literal:
+            parts.append(each.text)
+        elif type(each) is Reference:
+            parts.append(emitter.name(each.value))
+        else:
+            assert type(each) is Operation
+            text = to_python(each, emitter, renamed)
+            parts.append(f"({text})" if each.op in _NEED_BRACKETS else text)
+    return parts

@@ -175,10 +175,9 @@ class _Numbered(dict[str, str]):
     """Names for variables, in the order in which they are asked for."""
 
     def get(self, name: str, default: object = None) -> str:
-        return self[name] if name in self else self.setdefault(name, f"x{len(self)}")
-
-    def __bool__(self) -> bool:
-        return True
+        if name not in self:
+            self[name] = f"x{len(self)}"
+        return self[name]
 
 
 def outlined_lines(steps: Iterable[Binding | Guard], emitter: Emitter) -> list[str]:

@@ -163,7 +163,8 @@ def unmap_library_pages(library: Path) -> None:
     """
     if sys.platform != "linux":
         return
-    mappings = [line for line in _read(_PROCESS / "maps").splitlines() if line.endswith(f" {library.resolve()}")]
+    name = f" {library.resolve()}"
+    mappings = [line for line in _read(_PROCESS / "maps").splitlines() if line.endswith(name)]
     if not mappings:
         return
     base = int(mappings[0].partition("-")[0], 16)

@@ -147,6 +147,10 @@ class Builder:
         scopes[depth].lines.append(f"{result.text} = {text}")
         return result
 
+    def opaque(self, value: IRValue) -> IRValue:
+        """The same value, hidden from LLVM's strength reduction, which takes long over a loop with many addresses."""
+        return self.effect(value.type, f"freeze {value}")
+
     def const(self, type: Type, number: float | Sequence[float]) -> IRValue:
         if not isinstance(number, int | float):
             return IRValue(self, type, literal(type, number), 0)

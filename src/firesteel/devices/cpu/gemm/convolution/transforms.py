@@ -67,7 +67,7 @@ def to_filter(m: Sequence[IRValue]) -> list[IRValue]:
 
 def evaluate(along: Line, columns: Iterable[Sequence[IRValue]], start: IRValue, plane: Index) -> None:
     """Transforms a square of vectors, and writes its points `plane` elements apart."""
-    builder, target = start.builder, start.builder.variable(start)
+    builder, target = start.builder, start.builder.variable(start.builder.opaque(start))
     for row in zip(*map(along, columns)):
         for value in along(row):
             builder.store(value, target.get())
@@ -76,7 +76,7 @@ def evaluate(along: Line, columns: Iterable[Sequence[IRValue]], start: IRValue, 
 
 def interpolate(along: Line, start: IRValue, plane: Index) -> Iterator[tuple[int, list[IRValue]]]:
     """The numbered columns of the square that points which lie `plane` elements apart give."""
-    builder, source = start.builder, start.builder.variable(start)
+    builder, source = start.builder, start.builder.variable(start.builder.opaque(start))
 
     def following() -> IRValue:
         address = source.get()
@@ -102,6 +102,7 @@ def columns_of(
 ) -> Iterator[list[IRValue]]:
     """Loads a vector from each pixel in a table of `pixels_of`, and fetches those that the next patch adds."""
     builder = table.builder
+    channel = builder.opaque(channel)
     for column in range(side):
         pixels = [at(builder.load(PTR, table, row * side + column), ELEMENT, channel) for row in range(side)]
         for pixel in pixels if column >= side - OUTPUTS else ():

@@ -167,10 +167,11 @@ class _Worker:
         for column, count in transforms.each_vector(filters, self.ragged):
             added = vectors.load_first(builder, F32[self.tiling.lanes], at(biases, ELEMENT, first + column), count)
             sums = at(self.sums, ELEMENT, patch * self.plan.block + column)
+            filter = builder.opaque(first + column)
             for x, values in transforms.interpolate(transforms.to_outputs, sums, self.sum_plane):
                 self.probe.show(values)
                 for y, value in enumerate(values):
-                    pixel = at(builder.load(PTR, pixels, y * OUTPUTS + x), ELEMENT, first + column)
+                    pixel = at(builder.load(PTR, pixels, y * OUTPUTS + x), ELEMENT, filter)
                     vectors.store_first(value + added, pixel, count)
                     builder.prefetch(at(pixel, OUTPUTS, geometry.result_pitch))
         (plane, top, left), (_, down, across) = transforms.corner(self.convolution, first_patch + patch), geometry.axes
