@@ -46,7 +46,7 @@ def main() -> None:
         if "memory" in names:
             print(memory.peak(compilers, cache), memory.saved(), sep="\n\n", end="\n\n", flush=True)
         if "scaling" in names:
-            print(memory.scaling(cache), end="\n\n", flush=True)
+            print(*(memory.scaling(cache, trains) for trains in (True, False)), sep="\n\n", end="\n\n", flush=True)
         if "sharding" in names and sys.platform == "linux":
             print(sharding.run(cache), end="\n\n", flush=True)
     if "decoding" in names:

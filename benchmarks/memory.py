@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from benchmarks.report import megabytes, table
-from benchmarks.worker import EAGER, OURS, Session, worker
+from benchmarks.worker import EAGER, OURS, REUSING_OURS, Session, worker
 from benchmarks.workloads import WORKLOADS, Workload, llama
 
-DEPTHS = (2, 20)
+SHALLOW, DEEP = 2, 32
 
 
 def peak(compilers: list[str], cache: Path) -> str:
@@ -56,17 +56,16 @@ def saved() -> str:
     return table(["4 linear layers of width 512, 4096 rows", "saved for backward", "share"], rows)
 
 
-def scaling(cache: Path) -> str:
-    """Narrow Llamas, so that the first call is all compilation. Each depth starts from an empty cache."""
-    seconds, growth = [], []
-    for depth in DEPTHS:
-        workload = Workload(partial(llama, layers=depth, width=128, tokens=8))
-        with worker(EAGER, workload, cache) as call:
-            call(Session.first_call, False)
-            without_compiler = call(Session.peak_memory)
-        with worker(OURS, workload, cache / f"depth{depth}") as call:
-            seconds.append(call(Session.first_call, False))
-            growth.append(call(Session.peak_memory) - without_compiler)
-    rows = [[str(depth), f"{time:.1f} s", megabytes(size)] for depth, time, size in zip(DEPTHS, seconds, growth)]
-    rows.append([f"{DEPTHS[1] // DEPTHS[0]}x", f"{seconds[1] / seconds[0]:.1f}x", f"{growth[1] / growth[0]:.1f}x"])
-    return table(["Llama layers", "cold first call", "peak memory above eager's"], rows)
+def scaling(cache: Path, trains: bool) -> str:
+    """Narrow Llamas, so that the first call is all compilation. Each starts from an empty cache."""
+    rows, firsts = [], []
+    for compiler, depth in [(OURS, SHALLOW), (OURS, DEEP), (REUSING_OURS, DEEP)]:
+        workload = Workload(partial(llama, layers=depth, width=128, tokens=8, trains=trains))
+        with worker(compiler, workload, cache / f"depth {trains} {len(rows)}") as call:
+            firsts.append(call(Session.first_call))
+            step = min(call(Session.step_time, 0.3) for _ in range(5))
+            memory = megabytes(call(Session.peak_memory))
+        times = f"{firsts[-1]:.1f} s", f"{firsts[-1] / firsts[0]:.1f}x", f"{step * 1e3:.1f} ms"
+        rows.append([f"{depth} layers{', `reuse_blocks`' * (compiler != OURS)}", *times, memory])
+    title = "Llama, training" if trains else "Llama, inference"
+    return table([title, "cold first call", f"against {SHALLOW} layers", "step", "peak memory"], rows)

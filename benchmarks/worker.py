@@ -19,13 +19,14 @@ from benchmarks.workloads import Workload
 
 EAGER, OURS, PEER, FROZEN_PEER = "eager", "firesteel", "torch.compile", "torch.compile, frozen"
 FROZEN_OURS, RUNTIMES = "firesteel, frozen", (runtimes.ONNX_RUNTIME, runtimes.OPENVINO)
+REUSING_OURS = "firesteel, reuse_blocks"
 
 
 def compile_with(compiler: str, subject: Callable) -> Callable:
     if compiler == EAGER:
         return subject
-    if compiler in (OURS, FROZEN_OURS):
-        options = {"freeze": compiler == FROZEN_OURS}
+    if compiler in (OURS, FROZEN_OURS, REUSING_OURS):
+        options = {"freeze": compiler == FROZEN_OURS, "reuse_blocks": compiler == REUSING_OURS}
         return importlib.import_module("firesteel").compile(subject, fullgraph=True, options=options)
     return runtimes.exported(compiler, subject) if compiler in RUNTIMES else torch.compile(subject)
 

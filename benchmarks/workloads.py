@@ -64,7 +64,9 @@ def mlp(autocast: bool = False) -> Program:
     return training(model, lambda run: functional.mse_loss(run(inputs).float(), targets), autocast)
 
 
-def llama(autocast: bool = False, layers: int = 3, width: int = 640, tokens: int = TOKENS) -> Program:
+def llama(
+    autocast: bool = False, layers: int = 3, width: int = 640, tokens: int = TOKENS, trains: bool = True
+) -> Program:
     import transformers
 
     config = transformers.LlamaConfig(
@@ -77,6 +79,8 @@ def llama(autocast: bool = False, layers: int = 3, width: int = 640, tokens: int
         use_cache=False,
     )
     text = torch.randint(VOCABULARY, (BATCH, tokens))
+    if not trains:
+        return inference(transformers.LlamaForCausalLM(config), lambda run: run(text).logits)
     return training(transformers.LlamaForCausalLM(config), lambda run: run(text, labels=text).loss, autocast)
 
 
