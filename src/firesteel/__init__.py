@@ -58,12 +58,11 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("firesteel.float8")
     if name not in _HOMES:
         raise AttributeError(f"module 'firesteel' has no attribute {name!r}")
-    from firesteel.core.collection import without_collection
+    from firesteel.core.collection import import_uncollected
 
     # Compiled code is guarded on the names that it reads here, so the markers are bound before any is compiled.
-    with without_collection():  # The imports would set off a full collection, which is a quarter of a warm start.
-        for loaded in (name, "disable", "graph_break", "mark_dynamic"):
-            globals()[loaded] = getattr(importlib.import_module(f"firesteel.{_HOMES[loaded]}"), loaded)
+    for loaded in (name, "disable", "graph_break", "mark_dynamic"):
+        globals()[loaded] = getattr(import_uncollected(f"firesteel.{_HOMES[loaded]}"), loaded)
     return globals()[name]
 
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
+import importlib
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 
 from firesteel.core import system
 
@@ -31,6 +34,19 @@ def without_collection() -> Iterator[None]:
         gc.enable()
         _pauses.discard(pause)
         gc.collect(0)
+
+
+def import_uncollected(name: str) -> ModuleType:
+    """Imports a large module. Its objects last for good, so they join the oldest generation without a collection."""
+    if name in sys.modules:
+        return importlib.import_module(name)  # which waits for another thread's import of it
+    with without_collection():
+        gc.collect(1)  # The user's garbage must not move with them.
+        module = importlib.import_module(name)
+        if not gc.get_freeze_count():  # What the user has frozen stays so.
+            gc.freeze()
+            gc.unfreeze()
+    return module
 
 
 def _resume_in_child() -> None:

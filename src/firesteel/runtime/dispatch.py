@@ -12,7 +12,6 @@ from typing import Any, Protocol
 from firesteel import runtime
 from firesteel.core import events, faults, logs
 from firesteel.core.breaks import REMEDIES, BreakSite, GraphBreak, GraphBreakError, Uncompilable, calling_frame
-from firesteel.core.collection import without_collection
 from firesteel.core.forking import fork_safe_lock
 from firesteel.core.guards import GuardedFunction, Miss
 from firesteel.core.starts import Entry, Paused, Start
@@ -246,8 +245,7 @@ class Dispatcher:
             self.tally.warn_once("limit", f"{problem}; calls that fit none of these now run uncompiled")
             return None
         try:
-            with without_collection():  # The first compilation also imports the compiler.
-                segment = self._compiler.compile(start, title, self.tally, self._report)
+            segment = self._compiler.compile(start, title, self.tally, self._report)
         except Uncompilable as uncompilable:
             return uncompilable.__cause__
         except (GraphBreakError, _ExpectedError):

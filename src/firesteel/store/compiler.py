@@ -19,7 +19,7 @@ from firesteel.artifact.segment_form import Circumstances, ReadSegment
 from firesteel.capture.guards import show
 from firesteel.core import cache, events, faults
 from firesteel.core.breaks import BreakSite
-from firesteel.core.collection import without_collection
+from firesteel.core.collection import import_uncollected, without_collection
 from firesteel.core.guards import GuardedFunction
 from firesteel.core.starts import Start
 from firesteel.runtime.machine_code import builtin
@@ -124,6 +124,7 @@ class StoringCompiler:
         return segment
 
     def _compiler(self) -> Pipeline:
+        import_uncollected("firesteel.pipeline")
         from firesteel.pipeline import Pipeline
 
         self._pipeline = self._pipeline or Pipeline(self._options)
