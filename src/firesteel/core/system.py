@@ -156,26 +156,29 @@ def trim_heap() -> None:
         trim(ctypes.c_size_t(0))
 
 
-def unmap_library_pages(library: Path) -> None:
+def unmap_library_pages(library: Path, symbol: str) -> None:
     """Takes a shared library's code and constants out of the resident set. The page cache supplies them on next use.
 
-    Its writable segments stay, since they differ from the file.
+    `symbol` is any that it exports. Its writable segments stay, since they differ from the file.
     """
     if sys.platform != "linux":
         return
-    name = f" {library.resolve()}"
-    mappings = [line for line in _read(_PROCESS / "maps").splitlines() if line.endswith(name)]
-    if not mappings:
+    try:
+        function = ctypes.CDLL(str(library), os.RTLD_NOLOAD)[symbol]
+    except (OSError, AttributeError):  # It was not loaded from there.
         return
-    base = int(mappings[0].partition("-")[0], 16)
-    table, entry_bytes, count = struct.unpack_from("<Q14xHH", ctypes.string_at(base, 64), 0x20)
-    for number in range(count):
-        header = ctypes.string_at(base + table + number * entry_bytes, entry_bytes)
-        kind, flags, start, nbytes = struct.unpack_from("<II8xQ8xQ", header)
-        skipped = -start % mmap.PAGESIZE
-        if kind == _LOADED_SEGMENT and not flags & _WRITABLE and nbytes > skipped:
-            length = (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-            _advise(base + start + skipped, length, mmap.MADV_DONTNEED)
+    found = (ctypes.c_size_t * 4)()  # a Dl_info, whose second field is the address of the ELF header
+    if not ctypes.CDLL(None).dladdr(function, found):
+        return
+    table, entry_bytes, count = struct.unpack_from("<Q14xHH", ctypes.string_at(found[1], 64), 0x20)
+    headers = (ctypes.string_at(found[1] + table + number * entry_bytes, entry_bytes) for number in range(count))
+    segments = [struct.unpack_from("<II8xQ8xQ", header) for header in headers]
+    origin = found[1] - min(start for kind, _, start, _ in segments if kind == _LOADED_SEGMENT)
+    for kind, flags, start, nbytes in segments:
+        first, end = origin + start, origin + start + nbytes
+        first, end = first + -first % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if kind == _LOADED_SEGMENT and not flags & _WRITABLE and first < end:
+            _advise(first, end - first, mmap.MADV_DONTNEED)
 
 
 def _advise(address: int, nbytes: int, advice: int) -> None:

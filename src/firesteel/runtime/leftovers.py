@@ -24,7 +24,7 @@ def release_for(nbytes: int) -> None:
     if _are_resident and nbytes >= _WORTHWHILE:
         _are_resident = False
         system.trim_heap()
-        system.unmap_library_pages(llvm_library())
+        system.unmap_library_pages(llvm_library(), "LLVMPY_GetVersionInfo")
 
 
 def llvm_library() -> Path:
