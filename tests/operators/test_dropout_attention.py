@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 
@@ -54,6 +55,10 @@ def test_causal_grouped_queries():
 
 def test_an_added_mask_for_each_head():
     check(attention(), mask=lambda length: torch.randn(4, 1, length))
+
+
+def test_inside_a_checkpoint():
+    check(lambda *inputs: checkpoint(attention(), *inputs, use_reentrant=False).sin(), fused=False)
 
 
 def test_second_derivatives():

@@ -204,8 +204,10 @@ class _CellLoop:
         sequence, time, gates = self.sequence, self.time(step), range(self.cell.gates)
         hidden = self.state_before(step, sequence.first_hidden, sequence.hidden)
         memory = self.state_before(step, sequence.first_memory, sequence.memory)
-        kept = [sequence.gates], [sequence.previous]
-        needs = _Needs(time, [sequence.inputs, *kept[0] * keep], [sequence.hidden, sequence.memory, *kept[1] * keep])
+        needs = _Needs(time, [sequence.inputs], [sequence.hidden, sequence.memory])
+        if keep:
+            needs.gates.append(sequence.gates)
+            needs.states.append(sequence.previous)
         for vector in self.tasks(hidden, 0, step >= 0, packed, needs):
             before = CellState(vector.load(hidden), vector.load(memory))
             inputs = [vector.load(sequence.inputs, time, gate) for gate in gates]
