@@ -27,7 +27,8 @@ def test_what_only_posix_has_is_used_in_one_module():
     names = r"register_at_fork|sysconf\b|sched_getaffinity|gete?uid|O_(?:DIRECTORY|NOFOLLOW|NONBLOCK)|fork\(|getloadavg"
     pattern = re.compile(rf"os\.(?:{names})|mmap\.(?:MAP|MADV)_|import (?:resource|fcntl|pwd)\b|dir_fd|CDLL\(")
     users = {path.name for path in SOURCE.rglob("*.py") if pattern.search(path.read_text(encoding="utf-8"))}
-    assert users == {"system.py", "signals.py"}  # The second does nothing on Windows.
+    # The other two do nothing on Windows. `pages.py` is part of float8, which may not import `core`.
+    assert users == {"system.py", "signals.py", "pages.py"}
 
 
 @on_linux
