@@ -29,6 +29,8 @@ PROGRAMS = {
         layer(x) * (x.detach().softmax(1) * layer.weight[:3, None]).mean(-1, keepdim=True).detach()
     ),
     "block": block,
+    "extremes": lambda x, layer: layer(x).amax(1) * layer(x).amin(1, keepdim=True)[:, 0] + x.detach().sum(),
+    "heads": lambda x, layer: layer(x + torch.ones_like(x)).view(x.shape[0], -1, 2, 4).softmax(-1) * layer.bias[:4],
     "softmax": lambda x, layer: (1 - x @ layer.weight.t()).softmax(-1).unflatten(2, (2, 4)).mean(-1, keepdim=True),
     "pooling": lambda x, layer: x.detach().mean(1, keepdim=True) + x.detach().sum(dim=1) * layer(x).values().mean(),
     "made inside": lambda x, layer: torch.nested.nested_tensor_from_jagged(layer(x.values()), x.offsets()).tanh(),
@@ -52,6 +54,11 @@ def test_a_jagged_batch_trains_with_any_lengths(name):
 
 
 @agrees(backend="eager")
+def test_the_extremes_of_an_empty_sequence(compile):
+    return compile(lambda x: (x.amax(1), x.amin(1), x.mean()))(batch_of(2, 0, 3).detach())
+
+
+@agrees(backend="eager")
 def test_a_jagged_tensor_is_made_of_a_list(compile):
     f = compile(lambda parts: torch.nested.as_nested_tensor(parts, layout=torch.jagged).cos())
     return f([torch.randn(2, 3), torch.randn(4, 3)]).to_padded_tensor(0)
@@ -59,4 +66,4 @@ def test_a_jagged_tensor_is_made_of_a_list(compile):
 
 @agrees(backend="eager", breaks=["unsupported-tensor"])
 def test_an_unknown_function_is_a_break(compile):
-    return compile(lambda x: (x * 2).amax(1) + 1)(batch_of(2, 3))
+    return compile(lambda x: (x * 2)[1] + 1)(batch_of(2, 3))

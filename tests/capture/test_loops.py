@@ -119,3 +119,18 @@ def test_a_write_to_what_the_body_read_is_caught_in_backward():
     gain.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_a_break_in_a_body_does_not_start_dynamo(monkeypatch):
+    def body(x):
+        firesteel.graph_break()
+        return x.sin()
+
+    def program(x):
+        return torch.cond(x.sum() > 0, body, torch.cos, (x * 2,)) + operators.map(body, x)
+
+    compiled = firesteel.compile(program, backend="eager")
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: pytest.fail("Dynamo was started"))
+    for x, branch in ((torch.ones(2, 3), torch.sin), (-torch.ones(2, 3), torch.cos)):
+        torch.testing.assert_close(compiled(x), branch(x * 2) + x.sin())
+    assert firesteel.stats(compiled).compilations and firesteel.stats(compiled).graph_breaks

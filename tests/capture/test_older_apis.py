@@ -218,3 +218,16 @@ def test_optimizers_that_branch_on_their_step(make, foreach):
 def test_a_script_function_may_be_called_through_its_class():
     traced, call = torch.jit.trace(lambda x: x * 2, torch.ones(2)), torch.jit.ScriptFunction.__call__
     assert firesteel.compile(lambda x: call(traced, x) + 1, fullgraph=True)(torch.ones(2)).tolist() == [3, 3]
+
+
+def scaled_parts(parts: dict[str, torch.Tensor], gain: float):
+    total = parts["first"] * gain
+    for part in parts.values():
+        total = total + part
+    return {"total": total, "first": parts["first"]}
+
+
+@agrees(backend="eager")
+def test_a_script_takes_and_returns_dicts(compile):
+    script = torch.jit.script(scaled_parts)
+    return compile(lambda x: script({"first": x, "second": x.sin()}, 2))(torch.randn(3))

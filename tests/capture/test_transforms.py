@@ -179,3 +179,18 @@ def test_errors_are_eagers_and_leave_no_transform_behind(program):
     with pytest.raises(RuntimeError) as compiled:
         firesteel.compile(lambda x: program(x + 1), backend="eager")(torch.ones(3, 4))
     assert str(compiled.value) == str(eager.value) and not torch._C._are_functorch_transforms_active()
+
+
+@agrees(backend="eager")
+def test_the_older_functions_of_autograd(compile):
+    functional = torch.autograd.functional
+
+    def derivatives(x, unused):
+        return (
+            torch.autograd.grad(curve(x), (x, unused), torch.eye(3), allow_unused=True, is_grads_batched=True),
+            functional.jacobian(curve, x, vectorize=True),
+            functional.hessian(bowl, x, vectorize=True, create_graph=True),
+            functional.hvp(bowl, x, x),
+        )
+
+    return compile(derivatives)(torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True))

@@ -204,3 +204,37 @@ def test_an_argument_of_a_registered_class_is_the_programs_to_change():
     run = firesteel.export(step, example, dynamic_shapes=(None, [ANY])).module()
     total, history = run(torch.ones(1, 2), History(torch.ones(6, 2)))
     assert total.tolist() == [7, 7] and history.rows.shape == (7, 2) and example[1].rows.shape == (3, 2)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, self.linear, torch.cos, (x,))
+
+
+def test_control_flow_and_torchscript_inside_submodules(tmp_path):
+    torch.manual_seed(0)
+    branching, script = Branching(), torch.jit.script(nn.Linear(4, 4))
+    model = nn.Sequential(nn.Sequential(branching), script)
+    for form in forms(firesteel.export(model, (torch.ones(3, 4),)), tmp_path):
+        torch.testing.assert_close(form(torch.ones(3, 4)), script(branching.linear(torch.ones(3, 4))))
+        torch.testing.assert_close(form(-torch.ones(3, 4)), script(torch.ones(3, 4).cos()))
+
+
+class Regions(nn.Module):
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            products = x @ x.t()
+        with torch.no_grad():
+            shift = x.sum(0)
+        return products, map_rows(lambda row, shift: row.cumsum(0) + shift, x, shift)
+
+
+def test_a_package_takes_the_higher_order_operators_of_torch_export(tmp_path):
+    x = torch.arange(12.0).view(3, 4)
+    firesteel.package(torch.export.export(Regions(), (x,)), tmp_path / "model.firesteel")
+    wanted = (x @ x.t()).bfloat16(), x.cumsum(1) + x.sum(0)
+    torch.testing.assert_close(firesteel.load(tmp_path / "model.firesteel")(x), wanted)

@@ -37,11 +37,17 @@ def spread(rows: Tensor, offsets: Tensor, dense: Tensor) -> Tensor:
     return dense[:, 0].index_select(0, _owners(rows, offsets))[None]
 
 
-def softmax(rows: Tensor, offsets: Tensor) -> Tensor:
+def extremes(rows: Tensor, offsets: Tensor, name: str, keepdim: bool = False) -> Tensor:
+    """`name` is "amax" or "amin". For an empty sequence, PyTorch gives the finite number at the other end."""
     owners = _like_rows(_owners(rows, offsets), rows.dim() - 1).expand(rows.shape[1:])
-    peaks = rows.new_full((offsets.shape[0] - 1, *rows.shape[2:]), -torch.inf)
-    peaks = peaks.scatter_reduce(0, owners, rows[0].detach(), "amax")
-    powers = (rows - spread(rows, offsets, peaks[:, None])).exp()
+    limit = torch.finfo(rows.dtype).max
+    found = rows.new_full((offsets.shape[0] - 1, *rows.shape[2:]), -limit if name == "amax" else limit)
+    found = found.scatter_reduce(0, owners, rows[0], name, include_self=False)
+    return found.unsqueeze(1) if keepdim else found
+
+
+def softmax(rows: Tensor, offsets: Tensor) -> Tensor:
+    powers = (rows - spread(rows, offsets, extremes(rows.detach(), offsets, "amax", keepdim=True))).exp()
     return powers / spread(rows, offsets, sums(powers, offsets, keepdim=True))
 
 

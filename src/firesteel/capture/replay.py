@@ -23,6 +23,15 @@ class Uncompiled(NativeCalls):
 
     is_interruption = staticmethod(faults.is_interruption)
 
+    def callee(self, function: object) -> object:
+        if type(function) is types.FunctionType and _name(function) in twins.STARTING_DYNAMO:
+            return lambda *args, **kwargs: interpreter.Machine.calling(Replay(), function, args, kwargs).run()
+        return function
+
+
+def _name(function: types.FunctionType) -> tuple[str, str]:
+    return function.__globals__.get("__name__", ""), function.__code__.co_qualname
+
 
 class Replay(Host):
     """Eager execution that notes whether an operator or an assertion failed, and keeps clear of PyTorch's compiler."""
@@ -39,7 +48,7 @@ class Replay(Host):
             return Call(inspect.getclosurevars(function).nonlocals["dispatcher"].function, args, kwargs)
         if function.__code__.co_qualname == DYNAMO_WRAPPER:  # Dynamo would take the interpreter for the program.
             return self.call_native(function, args, kwargs)
-        twin = twins.EAGER_CONTROL_FLOW.get((function.__globals__.get("__name__", ""), function.__code__.co_qualname))
+        twin = twins.EAGER_CONTROL_FLOW.get(_name(function))
         return MISSING if twin is None else Call(twin, args, kwargs)
 
     def call_native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -97,6 +97,8 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     **{"prim::unchecked_cast": _same, "prim::TupleIndex": operator.getitem, "prim::RaiseException": _fail},
     **{"prim::ListConstruct": lambda *items: [*items], "prim::TupleConstruct": lambda *items: items},
     **{"prim::max": max, "prim::min": min, "prim::abs": abs, "prim::Uninitialized": lambda: None},
+    **{f"aten::{name}": lambda table, name=name: [*getattr(table, name)()] for name in ("keys", "values", "items")},
+    "prim::DictConstruct": lambda *parts: dict(zip(parts[::2], parts[1::2])),
     "prim::dtype": torch.ops.prim.dtype.default,
     "prim::device": lambda tensor: tensor.device,
     "prim::NumToTensor": lambda n: torch.tensor(n, dtype=torch.float64 if isinstance(n, float) else None, device="cpu"),

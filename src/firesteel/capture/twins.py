@@ -77,6 +77,23 @@ def gradients_or_zeros(
     return tuple([torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(inputs, found)])
 
 
+def older_vmap(function: Any, in_dims: Any = 0, out_dims: Any = 0, allow_none_pass_through: bool = False) -> Any:
+    """The `vmap` behind `is_grads_batched=True` and `vectorize=True`. Its function may return None for a tensor."""
+
+    def batched(*args: Any) -> Any:
+        found = []
+
+        def tensors_only(*samples: Any) -> list[torch.Tensor]:
+            found.append(private.tree_flatten(function(*samples)))
+            return [result for result in found[0][0] if result is not None]
+
+        stacked = iter(torch.vmap(tensors_only, in_dims, out_dims)(*args))
+        results, structure = found.pop()
+        return structure.unflatten([None if result is None else next(stacked) for result in results])
+
+    return batched
+
+
 class Tap(torch.autograd.Function):
     """The identity, with the hooks that PyTorch would hang on an autograd node called from its backward."""
 
@@ -208,6 +225,11 @@ def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, 
 
 
 # Uncompiled, PyTorch's own versions of these start torch.compile.
+STARTING_DYNAMO = frozenset(
+    (f"torch._higher_order_ops.{name}", name) for name in ("cond", "while_loop", "associative_scan", "scan", "map")
+)
+"""The functions that, called natively, compile what they are given with Dynamo."""
+
 EAGER_CONTROL_FLOW = {
     ("torch._higher_order_ops.cond", "cond"): cond,
     ("torch._higher_order_ops.while_loop", "while_loop"): while_loop,

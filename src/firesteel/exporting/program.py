@@ -152,6 +152,8 @@ class _Assembly:
 
     def _add_state(self, kind: InputKind, target: str, tensor: torch.Tensor, home: dict[str, Any]) -> None:
         home[target] = tensor.detach() if kind is InputKind.CONSTANT_TENSOR else tensor
+        if kind is InputKind.PARAMETER and not isinstance(tensor, torch.nn.Parameter):  # as in a TorchScript module
+            home[target] = torch.nn.Parameter(tensor, tensor.requires_grad)
         persistent = home is self.state if kind is InputKind.BUFFER else None
         self._add_input(kind, f"{_STATE_PREFIXES[kind]}_{target}", tensor, target, persistent)
 
@@ -178,6 +180,8 @@ class _Assembly:
         inputs = [*(self.by_node[node] for node in kept), *(self.by_tensor[id(tensor)][0] for tensor in literals)]
         made = dict(zip(recorded.graph.find_nodes(op="placeholder", sort=True), inputs, strict=True))
         for node in recorded.graph.nodes:
+            if node.op == "get_attr":  # `unflatten` gives a subgraph to the module that its operator is in.
+                node.meta["source"] = next(iter(node.users)).meta.get("source")
             if node.op != "placeholder":
                 made[node] = self._annotated(self.graph.node_copy(node, made.__getitem__))
             if node.op == "get_attr":

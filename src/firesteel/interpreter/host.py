@@ -115,6 +115,10 @@ class Host:
         """Asked before a Python function is entered: MISSING to interpret it, else its result or a `Call`."""
         return MISSING
 
+    def callee(self, function: object) -> object:
+        """What a host that does not inline calls, where the program calls `function`."""
+        return function
+
     def call_native(self, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         """Call a callable that has no bytecode and no twin. The answer is its result or a `Call`.
 

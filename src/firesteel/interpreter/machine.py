@@ -202,7 +202,7 @@ class Machine:
     def dispatch(self, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         """One step of a call that no resolver took."""
         if not self.inlines:
-            return self.native(function, args, kwargs)
+            return self.native(self.host.callee(function), args, kwargs)
         host = self.host
         if id(function) in TWINS:
             _, twin, leading = TWINS[id(function)]

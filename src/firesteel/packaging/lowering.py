@@ -204,14 +204,23 @@ class _Replay:
 
     def _call(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        if target is torch.ops.higher_order.cond:
+        name = target.__name__ if getattr(target, "namespace", None) == "higher_order" else None
+        if name == "cond":
             return recorder.cond(*args)
-        if target is torch.ops.higher_order.while_loop:
+        if name == "while_loop":
             test, step, carried, others = args
             return recorder.while_loop(lambda *c: test(*c, *others), lambda *c: step(*c, *others), carried)
-        if target is torch.ops.higher_order.scan:
+        if name == "scan":
             step, first, sliced, others = args
             return recorder.scan(lambda *given: step(*given, *others), first, sliced)
+        if name == "map_impl":
+            step, sliced, others = args
+            return recorder.scan(lambda *rows: step(*rows, *others), (), sliced)
+        if name == "wrap_with_set_grad_enabled":  # A package computes no gradients.
+            return args[1](*args[2:])
+        if name == "wrap_with_autocast":
+            with torch.autocast(*args[:4]):
+                return args[4](*args[5:])
         if target is aten._assert_scalar.default:
             return recorder.check(*args)
         if target in _OF_THE_EXAMPLE:

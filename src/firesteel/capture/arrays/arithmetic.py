@@ -136,6 +136,32 @@ equivalent("maximum.accumulate")(lambda a, axis=0: a.cummax(integers(axis)).valu
 equivalent("minimum.accumulate")(lambda a, axis=0: a.cummin(integers(axis)).values)
 
 
+def _outer(name: str, a: Tensor, b: Tensor) -> Tensor:
+    return ufuncs.apply(name, a[(..., *[None] * b.dim())], b)
+
+
+for _ufunc in "add subtract multiply divide maximum minimum equal not_equal less greater".split():
+    equivalent(f"{_ufunc}.outer", arrays=2, scalars=True)(functools.partial(_outer, _ufunc))
+
+
+@equivalent("convolve", arrays=2)
+def _convolve(a: Tensor, v: Tensor, mode: str = "full") -> Tensor:
+    if a.dim() != 1 or v.dim() != 1 or mode not in ("full", "same", "valid") or common_dtype(a, v) == torch.bool:
+        raise refusal("this form of convolve")
+    signal, kernel = promoted((a, v) if a.shape[0] >= v.shape[0] else (v, a))
+    width = kernel.shape[0]
+    padding = {"full": [width - 1] * 2, "same": [width // 2, (width - 1) // 2], "valid": [0, 0]}[mode]
+    return (torch.constant_pad_nd(signal, padding).unfold(0, width, 1) * kernel.flip(0)).sum(1, dtype=kernel.dtype)
+
+
+@equivalent("cross", arrays=2)
+def _cross(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1:] != (3,) or b.shape[-1:] != (3,):
+        raise refusal("a cross product outside three dimensions")
+    found: Tensor = torch.linalg.cross(*torch.broadcast_tensors(*promoted((a, b))))
+    return found.contiguous()
+
+
 @equivalent("trace", scalars=True)
 def _trace(a: Tensor, offset: Any = 0) -> Tensor:
     return _reduce("sum", a.diagonal(integers(offset), 0, 1), -1, None, False)
@@ -183,7 +209,7 @@ def _transform(name: str, a: Tensor, n: Any = None, axis: Any = -1, norm: str | 
 
 for _name in ("fft", "ifft", "rfft", "irfft"):
     equivalent(f"fft.{_name}")(functools.partial(_transform, _name))
-for _name in ("inv", "det", "cholesky"):
+for _name in ("inv", "det", "cholesky", "eigvalsh"):
     equivalent(f"linalg.{_name}", scalars=True)(functools.partial(_of_matrix, _name))
 
 

@@ -16,6 +16,7 @@ from firesteel.capture.arrays.dtypes import (
     integers,
     operand,
     refusal,
+    sample,
     torch_dtype,
 )
 
@@ -149,9 +150,25 @@ def _take(a: Tensor, indices: Any, axis: Any = None) -> Tensor:
 
 def _pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     widths = numpy.broadcast_to(numpy.array(integers(pad_width), object), (array.dim(), 2))[::-1].ravel().tolist()
-    if mode != "constant" or type(constant_values) not in (int, float) or any(width < 0 for width in widths):
+    if type(constant_values) not in (int, float) or any(width < 0 for width in widths):
         raise refusal("this form of pad")
-    return torch.constant_pad_nd(array, widths, constant_values)
+    if mode == "constant":
+        return torch.constant_pad_nd(array, widths, constant_values)
+    for dim, before, after in zip(reversed(range(array.dim())), widths[::2], widths[1::2]):
+        size = array.shape[dim]
+        if mode not in _PADDED_FROM or size < 2:
+            raise refusal("this form of pad")
+        array = array.index_select(dim, _PADDED_FROM[mode](torch.arange(-before, size + after, device="cpu"), size))
+    return array
+
+
+# For each mode of `pad`: from positions along a dimension of some size, to the elements that stand there.
+_PADDED_FROM: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "edge": lambda places, size: places.clamp(0, size - 1),
+    "wrap": lambda places, size: places % size,
+    "reflect": lambda places, size: size - 1 - (places % (2 * size - 2) - (size - 1)).abs(),
+    "symmetric": lambda places, size: torch.minimum(places % (2 * size), (-1 - places) % (2 * size)),
+}
 
 
 for _name, _function in {
@@ -266,6 +283,12 @@ def _set_item(a: Tensor, index: Any, value: Any) -> None:
     if flipped:
         raise refusal("a write that runs backwards")
     a[tuple(items)] = as_array(value, a.dtype).clone()
+
+
+@equivalent("copyto")
+def _copy_to(dst: Tensor, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    numpy.copyto(sample(dst), sample(operand(src)), casting)  # which refuses what may not be cast
+    dst.copy_(torch.where(as_array(where), as_array(src, dst.dtype), dst))
 
 
 @equivalent("ndarray.fill")

@@ -78,6 +78,7 @@ def _is_inert(value: object) -> bool:
 
 def _call(tracer: Tracer, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     """A pure function of NumPy's. `name` is its key among the equivalents, or among the ufuncs after "ufunc."."""
+    kwargs = {key: value for key, value in kwargs.items() if type(value).__name__ != "_NoValueType"}  # "not given"
     parts, arrays = [*_parts(tracer, (*args, *kwargs.values()))], tracer.arrays
     for part in parts:
         if not (is_array(part) or _is_inert(part) or type(part) in values.VARYING):

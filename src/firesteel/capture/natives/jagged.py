@@ -28,6 +28,7 @@ _ELEMENTWISE = frozenset(
     [f"__{name}__" for name in _OPERATORS.split()]
     + "clone contiguous detach dropout to float double half bfloat16 long where masked_fill".split()
     + "gelu silu relu leaky_relu elu softplus".split()
+    + "ones_like zeros_like full_like".split()
 )
 _WITH_WEIGHTS = frozenset({"linear", "embedding", "layer_norm", "rms_norm", "matmul", "__matmul__"})
 # For each function that works along dimensions: the position of `dim`.
@@ -100,6 +101,10 @@ def _function(tracer: Tracer, _: Any, given: Args, named: Kwargs) -> Any:
         return tracer.tensors.call(torch.squeeze, (first.rows, 0), {})
     if name == "size" and len(args) == 2 and type(args[1]) is int and -rank <= args[1] < rank and args[1] % rank != 1:
         return _shape(tracer, first)[args[1]]
+    if name in ("sum", "mean") and len(args) == 1 and not kwargs:
+        return tracer.run_whole(name, function, (first.rows,), {})
+    if name in ("view", "reshape") and not kwargs and not others:
+        return _reshaped(tracer, function, first, [*_operands(tracer, args[1:])])
     if name in _ALONG:
         dim = args[_ALONG[name]] if len(args) > _ALONG[name] else kwargs.get("dim", kwargs.get("start_dim"))
         dims: list[Any] = [*tracer.heap.contents(dim)] if type(dim) in (list, tuple) else [dim]
@@ -107,6 +112,8 @@ def _function(tracer: Tracer, _: Any, given: Args, named: Kwargs) -> Any:
         is_ragged = dims == [1] and len(args) <= 2 and first.rows.dtype in (torch.float32, torch.float64)
         if is_ragged and name in ("sum", "mean") and kwargs.keys() <= {"dim", "keepdim"}:
             return _across(tracer, first, ragged.sums, name == "mean", kwargs.get("keepdim", False))
+        if is_ragged and name in ("amax", "amin") and kwargs.keys() <= {"dim", "keepdim"}:
+            return _across(tracer, first, ragged.extremes, name, kwargs.get("keepdim", False))
         if is_ragged and name == "softmax" and kwargs.get("dtype") is None:
             return _wrapped(tracer, _across(tracer, first, ragged.softmax), first, None)
         if min(dims, default=0) < 2 or (name == "cat" and len(others) + 1 != len(tracer.heap.contents(args[0]))):
@@ -127,6 +134,18 @@ def _function(tracer: Tracer, _: Any, given: Args, named: Kwargs) -> Any:
         raise _refusal(name)
     lowered = tuple(map(dense, args)), {key: dense(value) for key, value in kwargs.items()}
     return _wrapped(tracer, tracer.run_whole(name, function, *lowered), first, args[0] if args else None)
+
+
+def _reshaped(tracer: Tracer, function: Any, batch: Jagged, sizes: list[Any]) -> Any:
+    """Only the dimensions after the ragged one may change."""
+    count, known = _shape(tracer, batch)[0], [*map(tracer.tensors.fake, sizes)]
+    is_plain = len(sizes) > 2 and all(type(size) in (int, torch.SymInt) for size in known)
+    if not is_plain or known[0] != count or known[1] != -1 or any(size < 0 for size in known[2:]):
+        raise _refusal(function.__name__)
+    if math.prod(known[2:]) != math.prod(batch.rows.shape[2:]):
+        raise _refusal(function.__name__)
+    rows = tracer.run_whole(function.__name__, function, (batch.rows, (*batch.rows.shape[:2], *sizes[2:])), {})
+    return _wrapped(tracer, rows, batch, None)
 
 
 def _by_row(tracer: Tracer, batch: Jagged, operand: Any) -> Any:

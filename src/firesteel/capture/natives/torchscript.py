@@ -57,7 +57,7 @@ def _arguments(tracer: Tracer, script: Any, args: Args, kwargs: Kwargs) -> Args:
 
 
 def _converted(tracer: Tracer, declared: Any, value: Any) -> Any:
-    """An argument as TorchScript takes it: an int becomes a float where one is declared, and a list is copied."""
+    """An argument as TorchScript takes it: an int becomes a float where one is declared, and a container is copied."""
     kind, cls = declared.kind(), tracer.type_of(value)
     if kind == "OptionalType":
         return None if value is None else _converted(tracer, declared.getElementType(), value)
@@ -67,6 +67,10 @@ def _converted(tracer: Tracer, declared: Any, value: Any) -> Any:
         return tracer.run(float, (value,)) if kind == "FloatType" and cls is int else value
     if kind == "ListType" and cls in (list, tuple, torch.Size):
         return tracer.heap.make([_converted(tracer, declared.getElementType(), x) for x in tracer.heap.contents(value)])
+    if kind == "DictType" and cls is dict and declared.getKeyType().kind() in ("StringType", "IntType"):
+        keys, items = declared.getKeyType(), declared.getValueType()
+        pairs = tracer.heap.contents(value).items()
+        return tracer.heap.make({_converted(tracer, keys, k): _converted(tracer, items, x) for k, x in pairs})
     if kind == "TupleType" and cls is tuple and str(declared).startswith("Tuple["):
         if len(value) == len(parts := declared.elements()):
             return tuple(_converted(tracer, part, item) for part, item in zip(parts, value))

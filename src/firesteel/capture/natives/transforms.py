@@ -72,3 +72,8 @@ def _load_rules(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> An
 @python("torch._functorch.eager_transforms", "_autograd_grad")
 def _gradients(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return Call(twins.gradients_or_zeros, args, kwargs)
+
+
+@python("torch._vmap_internals", "_vmap")
+def _older_vmap(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return Call(twins.older_vmap, args, kwargs)

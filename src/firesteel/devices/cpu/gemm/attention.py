@@ -9,7 +9,6 @@ from torch import fx
 from firesteel.core import dropout_attention
 from firesteel.core import flex_attention as flex
 from firesteel.core.ir import KernelLayout, KernelSize, Routine
-from firesteel.core.loop_body.tensors import dtype_name
 from firesteel.core.nodes import packet
 from firesteel.devices.cpu.gemm import attention_rows, native
 from firesteel.devices.cpu.gemm.attention_backward import emit_backward
@@ -22,7 +21,7 @@ from firesteel.devices.cpu.gemm.score_functions import ScoreFunction, compile_fo
 from firesteel.devices.cpu.gemm.tiling import Tiling
 from firesteel.devices.cpu.targets import Target
 from firesteel.loops.device import Match, Operand
-from firesteel.loops.formulas import formula_kernel
+from firesteel.loops.formulas import check_formula
 
 _TRANSPOSES = (torch.ops.aten.transpose, torch.ops.aten.permute)
 _FORWARD = ("query", "key", "value"), ("output", "logsumexp")
@@ -80,10 +79,7 @@ def _match_flex(node: fx.Node) -> Match | None:
         return None
     if any(result.dim() == 4 and not is_one(result.stride(3)) for result in node.meta["val"]):
         return None
-    # A formula with an operator that has no loop body raises `CannotLower` now, while PyTorch can still take the call.
-    examples = [each.meta["val"] for each in tables]
-    layouts = [KernelLayout(dtype_name(t.dtype), (1,) * t.dim(), (1,) * t.dim(), 0) for t in examples]
-    formula_kernel(flex.Formula.parse(formula), layouts, along_queries=False)
+    check_formula(formula, [each.meta["val"] for each in tables])
     operands = [Operand(each, unit=3 if each.meta["val"].dim() == 4 else None) for each in tensors]
     options = bool(saved), False, scale, 0.0, formula
     return Match("attention", (*operands, *map(Operand, (*extras, *tables))), options)
