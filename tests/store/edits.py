@@ -75,7 +75,7 @@ def _outcome(lane, text, rows, needs_gradient, prepare):
         patch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)  # as in a process of its own
         torch.manual_seed(0)
         exec(compile(text, f"lane{lane}.py", "exec"), names)
-        x, function = torch.randn(rows, 4, requires_grad=needs_gradient), prepare(program.f)
+        x, function = torch.randn(rows, 4, requires_grad=needs_gradient), prepare(program)
         with names.get("context", contextlib.nullcontext)():
             result = function(x)
             if isinstance(result, torch.Tensor) and result.requires_grad:
@@ -87,13 +87,17 @@ def _outcome(lane, text, rows, needs_gradient, prepare):
 
 def run(lane, text, rows, needs_gradient, options):
     """Compares one version with eager, and says what the store did."""
+
+    def prepare(program):
+        return firesteel.compile(program.f, **getattr(program, "OPTIONS", options))
+
     log, logger = logging.handlers.BufferingHandler(sys.maxsize), logging.getLogger("firesteel.cache")
     level = logger.level
     logger.addHandler(log)
     logger.setLevel(logging.DEBUG)
     try:
-        got, compiled = _outcome(lane, text, rows, needs_gradient, lambda f: firesteel.compile(f, **options))
-        wanted, _ = _outcome(lane, text, rows, needs_gradient, lambda f: f)
+        got, compiled = _outcome(lane, text, rows, needs_gradient, prepare)
+        wanted, _ = _outcome(lane, text, rows, needs_gradient, lambda program: program.f)
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
     except Exception:
         return {"failure": traceback.format_exc(-3) + "\n".join(record.getMessage() for record in log.buffer)}

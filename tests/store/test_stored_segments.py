@@ -200,6 +200,15 @@ def test_a_loaded_segment_keeps_no_input_alive():
     assert watched() is None and firesteel.stats(compiled).traces == 0
 
 
+def test_loading_leaves_the_programs_frozen_objects_frozen():
+    run(text := "f = lambda x: x.exp() + 29")
+    gc.freeze()
+    try:
+        assert run(text).traces == 0 and gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+
+
 def test_breaks_are_stored_and_reported_where_the_program_now_is():
     text = "def f(x):\n y = x + 1\n if y.sum() > 0: y = y * 2\n return y - 1"
     first, second = run(text, "/old/breaking.py"), run(text, "/new/breaking.py")

@@ -136,7 +136,9 @@ def clear() -> Info:
 
 
 def _header(key: str, data: bytes) -> bytes:
-    return _FORMAT + hashlib.sha256(key.encode() + data).digest()
+    checksum = hashlib.sha256(key.encode())
+    checksum.update(data)
+    return _FORMAT + checksum.digest()
 
 
 def _disk_size(length: int) -> int:

@@ -43,10 +43,20 @@ def import_uncollected(name: str) -> ModuleType:
     with without_collection():
         gc.collect(1)  # The user's garbage must not move with them.
         module = importlib.import_module(name)
-        if not gc.get_freeze_count():  # What the user has frozen stays so.
-            gc.freeze()
-            gc.unfreeze()
+        _make_all_old()
     return module
+
+
+def keep_for_long() -> None:
+    """For a loaded segment. If its objects grew old the usual way, they would set off a full collection."""
+    gc.collect(1)
+    _make_all_old()
+
+
+def _make_all_old() -> None:
+    if not gc.get_freeze_count():  # What the user has frozen stays so.
+        gc.freeze()
+        gc.unfreeze()
 
 
 def _resume_in_child() -> None:

@@ -19,7 +19,7 @@ from firesteel.artifact.segment_form import Circumstances, ReadSegment
 from firesteel.capture.guards import show
 from firesteel.core import cache, events, faults
 from firesteel.core.breaks import BreakSite
-from firesteel.core.collection import import_uncollected, without_collection
+from firesteel.core.collection import import_uncollected, keep_for_long, without_collection
 from firesteel.core.guards import GuardedFunction
 from firesteel.core.starts import Start
 from firesteel.runtime.machine_code import builtin
@@ -66,6 +66,7 @@ class StoringCompiler:
         # The guards of one form may fill an `lru_cache` or import a module that the likeliest form wants to be there.
         for label in [*labels, labels[0]] if len(labels) > 1 else labels:
             if segment := self._load(label.form, start, notes, report):
+                keep_for_long()
                 return segment
         breaks: list[BreakSite] = []
         kept: list[BackwardShelf] = []

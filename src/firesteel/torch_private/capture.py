@@ -47,6 +47,19 @@ def function_modes() -> list[object]:
     return [*map(function_mode_at, range(function_mode_count()))]
 
 
+def plain_attribute(tensor: torch.Tensor, name: str) -> Any:
+    with without_torch_function():
+        if name == "grad" and not (tensor.is_leaf or tensor.retains_grad):
+            return None  # without PyTorch's warning, which the guards would repeat
+        member = getattr(TensorBase, name)
+        return member(tensor) if callable(member) else member.__get__(tensor)
+
+
+def set_grad(tensor: torch.Tensor, gradient: Any) -> None:
+    with without_torch_function():
+        TensorBase.grad.__set__(tensor, gradient)
+
+
 def autocast_state() -> tuple[Any, ...]:
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()

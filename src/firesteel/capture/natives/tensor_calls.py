@@ -225,7 +225,7 @@ def _read_state(tracer: Tracer, name: str, read: Any, tensor: torch.Tensor) -> A
             if changed is fake:
                 raise Break("autograd-state", f"Tensor.{name} is read in the graph that changes it", step=step)
     if is_input and not (name in ("grad_fn", "_grad_fn", "output_nr") and _has_new_history(tracer, fake)):
-        return tracer.observe(_plain_attribute, tensor, name, path=f"{tracer.heap.path(tensor)}.{name}")
+        return tracer.observe(private.plain_attribute, tensor, name, path=f"{tracer.heap.path(tensor)}.{name}")
     found = tensors.call(read, (tensor,), {})
     if name == "_base" and found is not None and not tensors.is_fake(found):
         outer = _read_state(tracer, name, read, found)  # the input may be a view itself
@@ -238,19 +238,13 @@ def _has_new_history(tracer: Tracer, fake: torch.Tensor | None) -> bool:
     return any(each.fake.grad_fn is not each.grad_fn and each.fake is fake for each in tracer.recorder.inputs.tensors)
 
 
-def _plain_attribute(tensor: torch.Tensor, name: str) -> Any:
-    with private.without_torch_function():
-        if name == "grad" and not (tensor.is_leaf or tensor.retains_grad):
-            return None  # without PyTorch's warning, which the guards would repeat
-        member = getattr(private.TensorBase, name)
-        return member(tensor) if callable(member) else member.__get__(tensor)
-
-
 def read_grad(tracer: Tracer, tensor: torch.Tensor) -> Any:
     if tracer.tensors.is_fake(tensor):
         return tracer.tensors.grads.get(id(tensor), (tensor, None))[1]
     path = f"{tracer.heap.path(tensor)}.grad"
-    return tracer.heap.read_field(tensor, "grad", lambda: tracer.observe(_plain_attribute, tensor, "grad", path=path))
+    return tracer.heap.read_field(
+        tensor, "grad", lambda: tracer.observe(private.plain_attribute, tensor, "grad", path=path)
+    )
 
 
 def write_grad(tracer: Tracer, tensor: torch.Tensor, gradient: Any = None) -> None:
@@ -261,12 +255,7 @@ def write_grad(tracer: Tracer, tensor: torch.Tensor, gradient: Any = None) -> No
     if tracer.tensors.is_fake(tensor):
         tracer.tensors.grads[id(tensor)] = tensor, gradient
     else:
-        tracer.heap.write_field(tensor, "grad", gradient, Call(_set_grad, (tensor, gradient)))
-
-
-def _set_grad(tensor: torch.Tensor, gradient: Any) -> None:
-    with private.without_torch_function():
-        private.TensorBase.grad.__set__(tensor, gradient)
+        tracer.heap.write_field(tensor, "grad", gradient, Call(private.set_grad, (tensor, gradient)))
 
 
 @native(*members("torch._C", "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"))
