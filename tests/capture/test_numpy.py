@@ -120,6 +120,14 @@ def test_one_graph_serves_every_size():
     check(program, 4, 5, 7, 9, compilations=2, backend="native")
 
 
+def test_a_number_that_is_computed_from_sizes_varies():
+    def program(a, n):
+        x = torch.from_numpy(a)
+        return x.view(np.prod(x.shape)) / np.sqrt(len(a)), np.log2(len(a)), np.prod(a.shape)
+
+    check(program, 4, 5, 7, 9, 14, compilations=2)
+
+
 def test_results_share_memory_as_they_would():
     def scenario(compile):
         x, a = torch.zeros(3), np.zeros(3)
@@ -159,7 +167,7 @@ def backwards_then_written(a, n):
 @pytest.mark.parametrize(
     ("program", "breaks"),
     [
-        (lambda a, n: np.median(a + 1) * n, ["native-call"]),
+        (lambda a, n: np.unique(a + 1).max() * n, ["native-call"]),
         (lambda a, n: a * np.random.default_rng(0).random(3), ["native-call"]),
         (lambda a, n: a + 1 if a.sum() > 0 else n * 2, ["data-dependent-branch"]),
         (lambda a, n: (a * 2, np.array(["a", "b"]).tolist(), n.astype(np.uint8).sum()), ["native-call"]),

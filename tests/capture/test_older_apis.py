@@ -231,3 +231,9 @@ def scaled_parts(parts: dict[str, torch.Tensor], gain: float):
 def test_a_script_takes_and_returns_dicts(compile):
     script = torch.jit.script(scaled_parts)
     return compile(lambda x: script({"first": x, "second": x.sin()}, 2))(torch.randn(3))
+
+
+@agrees(compilations=1)
+def test_a_sum_is_divided_by_a_count_of_at_least_one(compile):
+    f = compile(lambda x: (x.relu().sum() / max((x > 0).sum(), 1), x * (min((x > 0).sum(), 2) + 1), max(x.argmax(), 1)))
+    return f(torch.arange(5.0)), f(-torch.ones(5))

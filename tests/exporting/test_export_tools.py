@@ -212,7 +212,7 @@ class Branching(nn.Module):
         self.linear = nn.Linear(4, 4)
 
     def forward(self, x):
-        return torch.cond(x.sum() > 0, self.linear, torch.cos, (x,))
+        return torch.cond(x.sum() > 0, self.linear, lambda x: x.cos() * torch.tensor([1.0] * 4), (x,))
 
 
 def test_control_flow_and_torchscript_inside_submodules(tmp_path):
@@ -222,6 +222,14 @@ def test_control_flow_and_torchscript_inside_submodules(tmp_path):
     for form in forms(firesteel.export(model, (torch.ones(3, 4),)), tmp_path):
         torch.testing.assert_close(form(torch.ones(3, 4)), script(branching.linear(torch.ones(3, 4))))
         torch.testing.assert_close(form(-torch.ones(3, 4)), script(torch.ones(3, 4).cos()))
+
+
+def test_an_unflattened_program_with_varying_sizes_is_a_break_and_no_fault():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(3, 4)
+    rebuilt = torch.export.unflatten(firesteel.export(model, (x,), dynamic_shapes=(ANY,)))
+    compiled = firesteel.compile(rebuilt, backend="eager")
+    torch.testing.assert_close(compiled(x), model(x))
+    assert [found.id for found in firesteel.stats(compiled).graph_breaks] == ["unsupported-tensor"]
 
 
 class Regions(nn.Module):

@@ -87,6 +87,8 @@ class Tensors:
         elif is_tensor(value) and not self.recorder.owns(value):
             if torch.nn.parameter.is_lazy(value):
                 raise Break("unsupported-tensor", "a parameter is not initialised yet")
+            if private.is_fake_class(type(value)) and any(type(size) is not int for size in value.shape):
+                raise Break("unsupported-tensor", "a fake tensor of another tracer is read")
             guards = self._tracer.guards
             origin = guards.origin(value)
             with private.without_torch_function():

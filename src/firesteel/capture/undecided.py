@@ -50,7 +50,10 @@ class TensorOrNumber(Undecided):
         """The tensor, if the number in its place would give a result of the same dtype and `requires_grad`."""
         if not isinstance(other, torch.Tensor) or other.device != self.tensor.device:
             refuse(self)
-        if other.dtype != self.tensor.dtype or (self.tensor.requires_grad and not other.requires_grad):
+        is_count = self.tensor.dtype == torch.int64 and other.dtype in (torch.float32, torch.float64)
+        if not (other.dtype == self.tensor.dtype or is_count) or (
+            self.tensor.requires_grad and not other.requires_grad
+        ):
             refuse(self)
         return self.tensor
 

@@ -21,6 +21,7 @@ def lift_constants(module: fx.GraphModule) -> list[torch.Tensor]:
         if node.op == "get_attr" and isinstance(value := getattr(module, node.target), torch.Tensor):
             node.replace_all_uses_with(lift(value))
             graph.erase_node(node)
+            delattr(module, node.target)
         elif getattr(node.target, "namespace", None) == "higher_order":
             subgraphs = [getattr(module, arg.target) for arg in node.args if getattr(arg, "op", "") == "get_attr"]
             _share_constants(node, subgraphs, lift)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from firesteel.capture import modes, values
+from firesteel.capture import computed, modes, values
 from firesteel.capture.arrays import dtypes, functions, ufuncs
 from firesteel.capture.arrays.border import is_array, owner_of, tensor_on
 from firesteel.capture.breaks import Break, title
@@ -47,6 +47,7 @@ _CREATING = "array asarray asanyarray ascontiguousarray zeros empty arange"
 _SCALAR_TYPES = "generic number integer bool float16 float32 float64 complex64 complex128 int8 int16 int32 int64 uint8"
 _CONVERSIONS = ("__int__", "__float__", "__index__")
 _ON_NUMBERS = ("clip", "round", "around", "isclose")
+_ON_SIZES = ("prod", "sum", "max", "min")
 
 
 def _parts(tracer: Tracer, value: object) -> Iterator[object]:
@@ -92,6 +93,9 @@ def _call(tracer: Tracer, function: Any, name: str, args: Args, kwargs: Kwargs) 
     # A scalar that is computed from sizes is more use as a constant than as the contents of a tensor.
     if found and fitted and (any(map(is_array, parts)) or not found.gives_scalars or name.startswith("ufunc.")):
         return _record(tracer, found, name, *fitted)
+    if name in _ON_SIZES and len(args) == 1 and not kwargs and type(args[0]) in (tuple, list, torch.Size):
+        if numpy_scalars.can_vary(tracer, sizes := tuple(tracer.heap.contents(args[0]))):
+            return computed.evaluate(tracer, function, (sizes,))
     if not in_graph:
         return _compute(tracer, function, args, kwargs)
     source = getattr(function, "__wrapped__", function)

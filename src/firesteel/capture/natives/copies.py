@@ -90,7 +90,8 @@ def _select_with_number(tracer: Tracer, wins: torch.Tensor, *choices: Any) -> Te
     if not (values.is_tensor(tensor) and _is_plain(tracer, tensor)):
         return None
     fake, dispatcher = tracer.tensors.fake(tensor), tracer.recorder.dispatcher
-    if fake.dim() or not fake.is_floating_point() or dispatcher.evaluate(dispatcher.read(wins)) is not None:
+    holds_number = fake.is_floating_point() or (fake.dtype == torch.int64 and type(number) is int)
+    if fake.dim() or not holds_number or dispatcher.evaluate(dispatcher.read(wins)) is not None:
         return None
     chosen = tracer.tensors.call(torch.where, (wins, *choices), {})
     tracer.sharing.note(chosen, [fake], "the result of max or min")

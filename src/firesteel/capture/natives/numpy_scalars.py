@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from firesteel.capture import computed, values
 from firesteel.capture.breaks import Break
@@ -10,6 +13,13 @@ from firesteel.capture.natives.table import Args, Kwargs
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+
+
+def can_vary(tracer: Tracer, numbers: Sequence[object]) -> bool:
+    """Whether these are numbers of which some vary, and the guards may compute with them. An export has no guards."""
+    varying = (values.Number,) if tracer.exporting else (values.Number, torch.SymInt)
+    fixed = [number for number in numbers if type(number) not in varying]
+    return len(fixed) < len(numbers) and all(values.is_number_type(type(number)) for number in fixed)
 
 
 def calculate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -20,9 +30,8 @@ def calculate(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if loops and all(set(loop) <= set("O->") for loop in loops):  # as `numpy.frompyfunc` makes them
         raise Break("native-call", f"the ufunc {function.__name__} calls Python")
     tracer.guards.pin(function)
-    if not kwargs and any(type(arg) is values.Number for arg in args):
-        if all(type(arg) is values.Number or values.is_number_type(type(arg)) for arg in args):
-            return computed.evaluate(tracer, function, args)
+    if not kwargs and can_vary(tracer, args):
+        return computed.evaluate(tracer, function, args)
     kwargs = {name: tracer.plain(value, function) for name, value in kwargs.items()}
     result = tracer.real(function, *tracer.plain(args, function), **kwargs)
     if not (type(result) in values.SCALARS or values.is_value_type(type(result))):
