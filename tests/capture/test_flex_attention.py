@@ -117,6 +117,18 @@ def test_learned_tables_get_their_gradients(only_tables):
     assert firesteel.stats(compiled).library_ops == ["firesteel.flex_attention_table_backward.default"]
 
 
+class ClippedGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 1)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-0.01, 0.01))
+
+
+def test_a_score_function_with_a_backward_of_its_own():
+    compiled, given = firesteel.compile(attend, fullgraph=True, backend="eager"), tensors(12, 20, requires_grad=True)
+    assert_as_written_out(compiled, given, lambda s, b, h, i, j: ClippedGradient.apply(s), MASKS["window"])
+
+
 def test_an_index_outside_a_table_raises():
     compiled = firesteel.compile(flex_attention, fullgraph=True)
     with pytest.raises(IndexError):

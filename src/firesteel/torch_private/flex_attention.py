@@ -16,6 +16,11 @@ def is_scatter(op: object) -> bool:
     return str(op) == "flex_lib.zeros_and_scatter.default"
 
 
+def has_own_backward(node: object) -> bool:
+    """Whether an autograd node is a user's `autograd.Function`. PyTorch has one of its own for `table[i]`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) and type(node).__name__ != "ModIndexBackward"
+
+
 def unfused(*args: Any) -> Any:
     """Eager's own way, with the whole matrix of scores."""
     from torch._higher_order_ops.flex_attention import math_attention

@@ -79,6 +79,17 @@ class _LearnedTables:
         return self.leaves[-1]
 
 
+def _require_linear_backward(rec: Recorder, result: Tensor) -> None:
+    """The kernels multiply a gradient by a derivative. A hook or a user's backward may do anything to it."""
+    pending, seen = [result.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if node in rec.hooked or private.has_own_backward(node):
+                raise _NoFormula
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+
+
 def _scattered(gradient: Node) -> list[list[Node]]:
     """A table's gradient for one score, as single numbers that are added to it, each followed by its indices."""
     if not gradient.result.sizes:
@@ -220,6 +231,7 @@ def flex_attention(
         hidden = torch.where(mask, modified.detach().float(), -math.inf)
         shown, forward, slope, for_tables = formula(mask), formula(hidden), None, []
         if tracked is not None and tracked.requires_grad:
+            _require_linear_backward(rec, tracked)
             wanted = [score, *learned.leaves]
             slope, *gradients = autograd.run_engine([tracked], [torch.ones_like(tracked)], wanted, True, False, True)
             for table, gradient in zip(learned.tables, gradients):
