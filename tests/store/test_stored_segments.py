@@ -345,9 +345,10 @@ def test_a_full_shelf_drops_its_oldest_form():
 
 
 SECOND_PROCESS = """
-import json, sys, torch, firesteel
+import json, logging, sys, torch, firesteel
 torch.manual_seed(0)
 model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)), torch.randn(3, 4)
+model.register_forward_pre_hook(lambda *_: logging.getLogger("program").debug("called"))
 compiled = firesteel.compile(model)
 got = torch.autograd.grad(compiled(x)[0].sum(), model[0].weight)[0]
 compiler = "firesteel.tracing", "firesteel.loops", "firesteel.interpreter.machine"
@@ -359,7 +360,7 @@ print(json.dumps([firesteel.stats(compiled).traces, heavy]))
 
 def test_another_process_uses_a_read_only_copy_of_the_folder_and_imports_no_compiler(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path / "built"))
-    exec(SECOND_PROCESS, {})
+    exec(SECOND_PROCESS, {"__name__": "__main__"})
     assert json.loads(capsys.readouterr().out)[0] == 1
     copy = pathlib.Path(shutil.copytree(tmp_path / "built", tmp_path / "shipped"))
     for path in (*copy.iterdir(), copy):

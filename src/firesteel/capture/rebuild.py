@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import types
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import values
+from firesteel.capture import helpers, values
 from firesteel.capture.arrays.border import is_array
 from firesteel.capture.breaks import Break, title
 from firesteel.capture.heap import Effect, Made, Opaque, own_dict
@@ -105,7 +103,7 @@ class Rebuilder:
         if not effect.stack:
             return self.call(call)
         text = f"{self.value(call.function)}, {self.value(call.args)}, {self._dict(call.kwargs)}"
-        *outer, relay = [self._emitter.name(remade_by(_relay, *frame)) for frame in effect.stack]
+        *outer, relay = [self._emitter.name(remade_by(helpers.relay, *frame)) for frame in effect.stack]
         for caller in reversed(outer):
             text, relay = f"{relay}, ({text}), {{}}", caller
         return f"{relay}({text})"
@@ -127,7 +125,7 @@ class Rebuilder:
                     self._heap.guards.pin(item)
             return name
         if (cls := tensors.class_of(value)) is not torch.Tensor:
-            converted = f"{self.value(_as_subclass)}({name}, {self.value(cls)})"
+            converted = f"{self.value(helpers.as_subclass)}({name}, {self.value(cls)})"
             name = self._output_names[id(value)] = self._emitter.variable("n")
             self.lines.append(f"{name} = {converted}")
         if id(value) in tensors.attributes and (attributes := tensors.dict_of(value)):
@@ -143,9 +141,9 @@ class Rebuilder:
             if id(value) in self._names:  # a cycle through the recipe has made it
                 return self._names[id(value)]
             if cls is _REVERSED_LIST:  # it counts from the list's start, whatever has become of the end
-                recipe = f"{self.value(_rewind)}({recipe}, {value.__reduce__()[2:] or (-1,)})"
+                recipe = f"{self.value(helpers.rewind)}({recipe}, {value.__reduce__()[2:] or (-1,)})"
             elif made.taken:
-                recipe = f"{self.value(_advance)}({recipe}, {made.taken})"
+                recipe = f"{self.value(helpers.advance)}({recipe}, {made.taken})"
             name = self._bind(value, recipe)
             self._fill_attributes(name, value)
             return name
@@ -165,7 +163,7 @@ class Rebuilder:
         if cls is types.BuiltinFunctionType and values.has_fixed_identity(value):
             return self._emitter.name(value)
         if _is_bound_native(value):
-            return self.call(Call(_bind_native, (value.__self__, value.__qualname__)))
+            return self.call(Call(helpers.bind_native, (value.__self__, value.__qualname__)))
         if cls is types.CellType:
             name = self._bind(value, f"{self.value(cls)}()")
             if (contents := attempt(getattr, ValueError, MISSING, value, "cell_contents")) is not MISSING:
@@ -260,34 +258,3 @@ def _is_native(cls: type) -> bool:
 def _is_bound_native(value: Any) -> bool:
     bound = type(value) in (types.BuiltinFunctionType, types.MethodWrapperType)
     return bound and not values.has_fixed_identity(value)
-
-
-def _bind_native(receiver: Any, qualified_name: str) -> Any:
-    name = qualified_name.rpartition(".")[2]
-    found = (vars(cls).get(name) for cls in type(receiver).__mro__)
-    return next(method for method in found if hasattr(method, "__objclass__")).__get__(receiver)  # type: ignore[union-attr]
-
-
-def _advance(iterator: Iterator[Any], count: int) -> Iterator[Any]:
-    next(itertools.islice(iterator, count, count), None)
-    return iterator
-
-
-def _rewind(iterator: Any, position: tuple[int]) -> Iterator[Any]:
-    iterator.__setstate__(*position)
-    return iterator
-
-
-def _as_subclass(tensor: torch.Tensor, cls: type) -> torch.Tensor:
-    if tensor.requires_grad and tensor.is_leaf:
-        tensor.__class__ = cls  # the graph's backward already points at this very leaf
-        return tensor
-    with torch.enable_grad():
-        return tensor.as_subclass(cls)
-
-
-def _relay(code: types.CodeType, line: int, namespace: dict[str, Any]) -> Callable[..., Any]:
-    """A function that makes a call, and whose frame passes for the given one."""
-    template = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
-    names = {"co_filename": code.co_filename, "co_name": code.co_name, "co_qualname": code.co_qualname}
-    return types.FunctionType(template.replace(co_firstlineno=line, **names), namespace)  # type: ignore[arg-type]

@@ -6,10 +6,10 @@ import _thread
 import contextvars
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture import helpers
 from firesteel.capture.breaks import Break, Raised, title
 from firesteel.capture.locks import Hold
 from firesteel.capture.natives.table import Args, Kwargs, members, native
-from firesteel.core.guards import attempt
 from firesteel.interpreter import MISSING, Call
 
 if TYPE_CHECKING:
@@ -58,17 +58,13 @@ def _is_locked(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> boo
     return _hold(tracer, args[0]).depth > 0
 
 
-def _thread_state(local: Any) -> dict[str, Any]:
-    return _thread._local.__getattribute__(local, "__dict__")
-
-
 @native(*members("_thread._local", "__getattribute__ __setattr__ __delattr__"))
 def _thread_local(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Ordinary attribute access, on the dict of whichever thread runs the segment."""
     local, name, heap = args[0], tracer.concrete(args[1]), tracer.heap
     if not heap.is_old(local):
         raise Break("native-call", "a thread-local object is made and used in one call", step=heap.made[id(local)].step)
-    state = tracer.observe(_thread_state, local, path=f"vars({heap.path(local)})")
+    state = tracer.observe(helpers.thread_state, local, path=f"vars({heap.path(local)})")
     entry = tracer.class_attribute(type(local), name)
     if name == "__dict__" and len(args) == 2:
         return state
@@ -109,10 +105,6 @@ def _current(tracer: Tracer, variable: Any) -> Any:
     return heap.read_field(variable, "value", read)
 
 
-def _default(variable: Any) -> Any:
-    return attempt(contextvars.Context().run, LookupError, MISSING, variable.get)
-
-
 @native("_contextvars.ContextVar.get")
 def _get_variable(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> Any:
     variable, *fallback = args
@@ -121,7 +113,7 @@ def _get_variable(tracer: Tracer, function: Any, args: Args, kwargs: Kwargs) -> 
         value = (
             fallback[0]
             if fallback
-            else (tracer.observe if tracer.heap.is_old(variable) else tracer.real)(_default, variable)
+            else (tracer.observe if tracer.heap.is_old(variable) else tracer.real)(helpers.default_of, variable)
         )
     if value is MISSING:
         raise Raised(tracer.heap.make(LookupError(variable)))
