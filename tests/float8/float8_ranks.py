@@ -350,7 +350,8 @@ def one_graph(recipe, tolerance, **options):
     # The root comes first and stays. Each block is then gathered while the one before it computes, in both passes.
     forward, backward = map(communication, schedules[-2:])
     assert forward == "GgGgG*gG*g*", forward
-    assert backward == "G*gG*RgG*rRg*rRrRr", backward
+    # The head's weight gradient, which the root's reduce-scatter takes, may be computed last.
+    assert backward in ("G*gG*RgG*rRg*rRrRr", "G*gG*RgG*rRg*rR*rRr"), backward
 
 
 def gathered_bytes(recipe):
