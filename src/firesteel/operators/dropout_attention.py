@@ -70,10 +70,10 @@ class _DropoutAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, keep, mask, output, logsumexp = ctx.saved_tensors
+        query, key, value, keep, mask, output, logsumexp = ctx.saved_tensors
         settings = keep, ctx.p, ctx.is_causal, mask, ctx.scale
         if torch.is_grad_enabled():
-            grads = gradients(grad_output, *inputs, *settings)
+            grads = gradients(grad_output, query, key, value, *settings)
         else:
-            grads = BACKWARD(grad_output, *inputs, output, logsumexp, *settings)
+            grads = BACKWARD(grad_output, query, key, value, output, logsumexp, *settings)
         return *(grad if wanted else None for grad, wanted in zip(grads, ctx.needs_input_grad)), *[None] * len(settings)

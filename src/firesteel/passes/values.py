@@ -1,5 +1,6 @@
 """Comparing the values of nodes without asking, and so without guarding on, anything about a symbolic size."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -47,7 +48,7 @@ def layout(tensor: torch.Tensor) -> Layout[Expr, torch.dtype]:
     strides, offset = tuple(map(size_key, tensor.stride())), size_key(tensor.storage_offset())
     found = Layout(tensor.dtype, sizes, strides, offset, tensor.device, tensor.is_conj(), tensor.is_neg())
     if type(tensor) is FakeTensor and all(type(n) is int for n in (*sizes, *strides, offset)):
-        _layouts[place] = found, weakref.ref(tensor, lambda _, pop=_layouts.pop: pop(place, None))
+        _layouts[place] = found, weakref.ref(tensor, functools.partial(_layouts.pop, place))
     return found
 
 

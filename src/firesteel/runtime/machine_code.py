@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firesteel.core import c_symbols, cache, system
+from firesteel.core import c_symbols, cache, overlap, system
 from firesteel.core.code import BOUNDS_LENGTH, EntryPoint, ObjectFile
 from firesteel.runtime import leftovers, object_formats, threads
 
@@ -38,6 +38,8 @@ system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_chi
 
 def address(entry: EntryPoint) -> int:
     """Valid for as long as the entry's object file lives."""
+    if not entry.file.code:  # LLVM may still be at work on it.
+        overlap.catch_up()
     with _lock:
         if entry.file not in _engines:
             _engines[entry.file] = _load(entry.file)

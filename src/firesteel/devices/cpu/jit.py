@@ -148,8 +148,8 @@ def _start(job: _LlvmJob, parsed: llvm.ModuleRef, pool: ThreadPoolExecutor | Non
 def _object_code(job: _LlvmJob, parsed: llvm.ModuleRef) -> bytes:
     """After each call of LLVM a thread has to wait for the GIL. So it lets go only for the one long call."""
     with _idle_machine(job) as machine:
-        # llvmlite puts one lock around all of LLVM. Code generation needs none, given its own context and machine.
-        emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+        # Code generation needs no lock, given its own context and machine.
+        emit = _unlocked("TargetMachineEmitToMemory")
         if emit is None:
             return machine.emit_object(parsed)
         with ffi.OutputString() as message:
@@ -161,10 +161,15 @@ def _object_code(job: _LlvmJob, parsed: llvm.ModuleRef) -> bytes:
     return code
 
 
+def _unlocked(name: str) -> Any:
+    """A function of llvmlite's library without the one lock that is put around them all; None if it cannot be had."""
+    return getattr(getattr(ffi.lib, f"LLVMPY_{name}"), "_cfn", None)
+
+
 @functools.cache
 def _holding_the_gil(name: str) -> Callable[..., Any]:
-    function = getattr(ffi.lib, f"LLVMPY_{name}")._cfn
-    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(ctypes.cast(function, ctypes.c_void_p).value)
+    function = _unlocked(name)
+    return ctypes.cast(function, ctypes.PYFUNCTYPE(function.restype, *function.argtypes))
 
 
 @contextmanager

@@ -38,11 +38,11 @@ class _Side(NamedTuple):
     tile: int
 
     @property
-    def count(self) -> str:
+    def size_text(self) -> str:
         return ir.size_text(self.size)
 
     def pieces(self, length: int) -> str:
-        return f"(({self.count} + {length - 1}) // {length})"
+        return f"(({self.size_text} + {length - 1}) // {length})"
 
 
 class AttentionWriter:
@@ -258,7 +258,7 @@ class AttentionWriter:
         layout = self._layouts[name]
         if name == "means":  # It is dense, and its strides are not among the scalars.
             batch, head, line = map(self._wide, place)
-            return f"means + ({batch} * {ir.size_text(self._heads)} + {head}) * {self._queries.count} + {line}"
+            return f"means + ({batch} * {ir.size_text(self._heads)} + {head}) * {self._queries.size_text} + {line}"
         terms = [f"{self._wide(index)} * {ir.size_text(stride)}" for index, stride in zip(place, layout.strides)]
         return " + ".join([name, ir.size_text(layout.offset), *terms])
 

@@ -233,18 +233,8 @@ class _ForwardPass(AttentionPass):
         builder, mask = self.builder, getattr(self.problem, name)
         start = at(self.address(mask, self.head, query, dtype), dtype.itemsize, first_key).to(I64)
         source = native.write(builder, Matrix(Strided(start, line_stride=1, depth_stride=mask.depth_stride)))
-        invoke(
-            builder,
-            getattr(self.problem.packers, f"{name}_transposed"),
-            source,
-            packed,
-            self.pitch,
-            0,
-            0,
-            keys,
-            0,
-            rows,
-        )
+        packer = getattr(self.problem.packers, f"{name}_transposed")
+        invoke(builder, packer, source, packed, self.pitch, 0, 0, keys, 0, rows)
 
     def _finish(self, sums: IRValue, outputs: IRValue, query: IRValue, rows: IRValue) -> None:
         builder, problem, vector = self.builder, self.problem, F32[self.lanes]
