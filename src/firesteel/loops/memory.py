@@ -11,7 +11,12 @@ from typing import NamedTuple
 from firesteel.core.gaps import Gaps
 from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
 
-_LARGE = 1 << 20  # bytes; for a buffer this size, a return to Python costs nothing beside the kernel
+_LARGE = 8 << 20
+"""Bytes in a buffer that is worth a return to Python, which takes 0.2 ms once kernels have emptied the caches."""
+
+_LARGE_IN_BACKWARD = 1 << 20
+"""For a graph that frees its inputs as it goes. It starts at the peak of a training step's memory."""
+
 _SMALL_BLOCK = 8 << 20
 _ALIGNMENT = 64
 
@@ -65,7 +70,7 @@ def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = T
     sizes.update(zip(schedule.inputs, schedule.input_bytes))
     last_use = {name: place for place, step in enumerate(schedule.steps) for name in tensors_of(step)}
     visible = {name for step in schedule.steps if isinstance(step, PythonStep) for name in step.tensors}
-    scratch = _Scratch()
+    large, scratch = _LARGE_IN_BACKWARD if any(schedule.input_bytes) else _LARGE, _Scratch()
     offsets: dict[str, int] = {}
     stages: list[Stage] = []
     unplaced = dict(storages)
@@ -78,13 +83,13 @@ def plan_memory(schedule: Schedule, hosts: Container[str], use_scratch: bool = T
             continue
         on_host = step.device in hosts
         for storage in new:
-            small = isinstance(storage.nbytes, int) and storage.nbytes < _LARGE
+            small = isinstance(storage.nbytes, int) and storage.nbytes < large
             if use_scratch and on_host and small and storage.name not in visible:
                 offsets[storage.name] = scratch.take(_length(storage))
-        if freed >= _LARGE:
+        if freed >= large:
             grown += sum(storage.likely_bytes for storage in new if storage.name not in offsets)
         run = stages[-1] if stages else None
-        if not isinstance(run, list) or run[0].device != step.device or not on_host or grown >= _LARGE:
+        if not isinstance(run, list) or run[0].device != step.device or not on_host or grown >= large:
             run, freed, grown = [], 0, 0
             stages.append(run)
         run.append(step)
