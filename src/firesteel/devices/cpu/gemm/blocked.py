@@ -1,4 +1,4 @@
-"""The blocked GEMM: cuts the result into one part for each thread, and each part into cache blocks.
+"""The blocked GEMM: cuts the result into parts, at least one for each thread, and each part into cache blocks.
 
 Threads share nothing and never wait for each other. Each packs what it needs into its own memory, whose size is
 bounded whatever the operands' sizes:
@@ -25,6 +25,10 @@ _ROWS_THAT_HIDE_MEMORY = 40
 
 _PART_LIMIT = 1056
 """The most rows or columns in a part, which bounds a thread's memory."""
+
+_TASKS_PER_THREAD = 6
+_NARROWEST_TASK = 64
+"""Cores that are shared run at unequal speeds, so a thread needs several tasks. Each reads the left operand again."""
 
 _DEPTH_MULTIPLE = 32  # of which a block's depth, in unpacked values, is a multiple
 
@@ -82,9 +86,11 @@ def _plan(builder: Builder, tiling: Tiling, gemm: Gemm, threads: IRValue, packs_
         with builder.when(cost < best_cost.get()):
             for variable, value in ((best_cost, cost), (best_rows, rows), (best_columns, columns)):
                 variable.set(value)
-    columns = best_columns.get()
+    rows, columns = best_rows.get(), best_columns.get()
+    # Prepacked panels cost nothing to meet again, so a part is about one chunk, which is read from memory only once.
+    rows = builder.select(packs_right, rows, even_share(rows, tiling.chunk + 2 * tiling.rows, tiling.rows))
     # A right operand that lies in rows costs a page lookup for each, which only many rows of the result can repay.
-    repaid = builder.intrinsic("sqrt", best_rows.get().to(F32)).to(I64) * 24
+    repaid = builder.intrinsic("sqrt", rows.to(F32)).to(I64) * 24
     in_rows = gemm.right.matrix.values.depth_stride.ne(1) & packs_right
     # A little more depth is better than a second pass over the result.
     stretched = gemm.block_depth * 3 // 2
@@ -94,11 +100,12 @@ def _plan(builder: Builder, tiling: Tiling, gemm: Gemm, threads: IRValue, packs_
     elements = builder.max(elements, builder.min(gemm.block_elements // columns, 4 * gemm.block_depth))
     depth = even_share(gemm.depth, elements * tiling.pack_factor, _DEPTH_MULTIPLE)
     widest = builder.max(gemm.block_elements * tiling.pack_factor // depth, column_granule)
-    block_columns = even_share(columns, widest, column_granule)
     # With no packed left operand to share, each block of columns is a task, and a faster thread takes more of them.
-    return _Partition(
-        best_rows.get(), columns, block_columns, depth, builder.select(packs_left, columns, block_columns)
-    )
+    parts = gemm.batch * ceil_div(gemm.rows, rows) * ceil_div(gemm.columns, columns)
+    narrow = builder.max(ceil_div(columns, ceil_div(threads * _TASKS_PER_THREAD, parts)), _NARROWEST_TASK)
+    widest = builder.select(packs_left | threads.eq(1), widest, builder.min(widest, narrow))
+    block_columns = even_share(columns, widest, column_granule)
+    return _Partition(rows, columns, block_columns, depth, builder.select(packs_left, columns, block_columns))
 
 
 class _Part:
