@@ -32,6 +32,7 @@ def apply(model, x):
 def left(request, monkeypatch):
     """For each watch that is made, the share of the steps that remains."""
     monkeypatch.setattr(tiering, "MANY_STEPS", 0)
+    monkeypatch.setattr(tiering, "STEPS_OF_A_LARGE_MODEL", 0)
     monkeypatch.setattr(tiering, "WARM_CALLS", 2)
     monkeypatch.setattr(watch, "_TAGS_WORK", watch._TAGS_WORK and request.param == "tags")
     shares, shortened = [], steady.SteadyGuards.shortened

@@ -12,9 +12,11 @@ from firesteel.runtime.steady import SteadyGuards
 # Compiling a guard takes about as long as some thousands of its runs in Python.
 HOT_CALLS = 1000
 
-# This many steps belong to a model, which pushes them out of the caches between calls. Most are steady, and watching
-# those pays for itself sooner.
-MANY_STEPS = 500
+# This many steps belong to a model. Most are steady, and are quicker to watch than to take.
+MANY_STEPS = 100
+
+# A model of this size pushes its steps out of the caches between calls, so watching them pays for itself sooner.
+STEPS_OF_A_LARGE_MODEL = 500
 WARM_CALLS = 48
 LOADED_CALLS = 160  # The steps of a segment from the disk have to be read first, which doubles the cost of moving.
 
@@ -33,7 +35,8 @@ class _Tiers:
         self._accelerate, self._place, self._tally, self._fullgraph = accelerate, place, tally, fullgraph
         self._steady = SteadyGuards(segment.function) if segment.function.leading >= MANY_STEPS else None
         soon = WARM_CALLS if segment.traced else LOADED_CALLS
-        self._calls, self._wait = 0, min(soon, HOT_CALLS) if self._steady else HOT_CALLS
+        is_large = segment.function.leading >= STEPS_OF_A_LARGE_MODEL
+        self._calls, self._wait = 0, min(soon, HOT_CALLS) if is_large else HOT_CALLS
 
     def counted(self, *arguments: Any) -> Any:
         self._calls += 1
