@@ -79,7 +79,7 @@ def test_packed_weights_serve_any_number_of_rows(depth, columns, transposed, pre
         return (x @ weight).relu() + x.flip(0) @ weight
 
     compiled = firesteel.compile(twice, fullgraph=True, dynamic=True, options={"freeze": True, "check_bounds": True})
-    for rows in (23, 2, 199):
+    for rows in (23, 2, 109, 199, 1103):
         agree(compiled, twice, torch.randn(rows, depth))
     assert [len(constants) for constants in preparations] == [1]
 
