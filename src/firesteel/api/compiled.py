@@ -82,7 +82,7 @@ def _dispatcher(function: Callable[..., object], options: Options) -> Dispatcher
 class CompiledFunction(functools.partial):
     """Unlike a closure, it can be pickled and copied along with the object whose method it compiles."""
 
-    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
