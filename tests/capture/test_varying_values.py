@@ -67,6 +67,27 @@ def test_numpy_scalars_keep_their_types(kind):
     compare(scenario, compilations=2, backend="eager")
 
 
+@pytest.mark.parametrize("kind", ["float32", "float64", "int32"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda number: torch.tensor([number, number]),
+        lambda number: torch.as_tensor([[number], [0.5]]),
+        lambda number: torch.asarray(number),
+        lambda number: torch.tensor((True, number)),
+        lambda number: torch.ones(1, dtype=torch.float64).new_tensor(number),
+    ],
+)
+def test_varying_numpy_scalars_give_a_new_tensor_their_dtype(make, kind):
+    numpy = pytest.importorskip("numpy")
+
+    def scenario(compile):
+        f = compile(make)
+        return [f(number) for number in numpy.arange(2.1, 8).astype(kind)]
+
+    compare(scenario, compilations=2, backend="eager")
+
+
 @agrees(compilations=2)
 def test_the_rate_of_a_fused_optimizer(compile):
     weight = torch.nn.Parameter(torch.ones(4))

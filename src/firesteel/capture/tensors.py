@@ -163,10 +163,9 @@ class Tensors:
         self._tracer.note_source()
         # NumPy scalars bring their own dtype to a new tensor, which the graph's Python numbers would not.
         is_typed = getattr(function, "__name__", "") in _FROM_DATA and kwargs.get("dtype") is None
-        if is_typed and args and type(args[0]) is Number and type(args[0].hint) not in (int, float):
-            kwargs = {**kwargs, "dtype": getattr(torch, type(args[0].hint).__name__)}
-        elif is_typed and self._holds_numpy_number((*args, *kwargs.values())):
-            args, kwargs = self._tracer.plain(args, function), dict(self._tracer.plain(tuple(kwargs.items()), function))
+        if is_typed and self._holds_numpy_number((*args, *kwargs.values())):
+            data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
+            kwargs = {**kwargs, "dtype": self._tracer.real(function, self._example(data, function)).dtype}
         for exact in (False, True):
             lowered = [self.lower(arg, exact) for arg in args]
             named = {name: self.lower(arg, exact) for name, arg in kwargs.items()}
@@ -184,6 +183,12 @@ class Tensors:
         if type(value) is list or type(value) is tuple:
             return any(map(self._holds_numpy_number, self._tracer.heap.contents(value)))
         return type(value) is values.Array or (type(value) is Number and type(value.hint) not in (int, float))
+
+    def _example(self, data: object, function: object) -> object:
+        """The data as it is in this call. The guards fix only the types of its varying numbers."""
+        if type(data) is list or type(data) is tuple:
+            return [self._example(item, function) for item in self._tracer.heap.contents(data)]
+        return data.hint if type(data) is Number else self._tracer.plain(data, function)
 
     def require_late_changes_hold(self, differentiating: bool = False) -> None:
         """Hooks and `retain_grad` that wait for the end of the graph must not miss anything before it."""

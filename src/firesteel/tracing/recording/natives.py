@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy
 import torch
 
 from firesteel.core import signatures
@@ -191,9 +192,13 @@ def _narrow(rec: "Recorder", function: Callable[..., Any], tensor: Any, dim: Any
 
 @handles("tensor", "as_tensor", "asarray")
 def _from_data(rec: "Recorder", function: Callable[..., Any], data: Any, /, *args: Any, **kwargs: Any) -> object:
-    """A tensor from nested lists that hold symbolic numbers or tensors."""
-    parts = leaves(data)
-    if isinstance(data, torch.Tensor) or not any(isinstance(part, (*SYMBOLIC, torch.Tensor)) for part in parts):
+    """A tensor from nested lists that hold symbolic numbers or tensors, or from one of NumPy's scalars.
+
+    From NumPy 2.6, PyTorch takes such a scalar through DLPack, where no operator is seen.
+    """
+    parts, is_numpy = leaves(data), isinstance(data, numpy.number | numpy.bool_)
+    holds_traced = any(isinstance(part, (*SYMBOLIC, torch.Tensor)) for part in parts)
+    if isinstance(data, torch.Tensor) or not (is_numpy or holds_traced):
         return function(data, *args, **kwargs)
 
     def sample(part: Any) -> Any:
@@ -203,11 +208,12 @@ def _from_data(rec: "Recorder", function: Callable[..., Any], data: Any, /, *arg
 
     with fakes.no_fake_mode():
         like = function(mapped(sample, data), *args, **kwargs)
+        number = like.item() if is_numpy else 0
 
     def element(part: Any) -> torch.Tensor:
         if isinstance(part, torch.Tensor):
             return part.detach().reshape(()).to(like.device, like.dtype, copy=True)
-        return torch.scalar_tensor(part, dtype=like.dtype, device=like.device)
+        return torch.scalar_tensor(number if is_numpy else part, dtype=like.dtype, device=like.device)
 
     made = element(data) if like.dim() == 0 else torch.stack([*map(element, parts)]).view(like.shape).detach()
     return made.requires_grad_(like.requires_grad)
