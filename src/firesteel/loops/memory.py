@@ -14,7 +14,7 @@ from firesteel.loops.schedule import NativeStep, PythonStep, Schedule, Storage
 _LARGE = 8 << 20
 """Bytes in a buffer that is worth a return to Python, which takes 0.2 ms once kernels have emptied the caches."""
 
-_LARGE_IN_BACKWARD = 1 << 20
+_LARGE_IN_BACKWARD = 3 << 20
 """For a graph that frees its inputs as it goes. It starts at the peak of a training step's memory."""
 
 _SMALL_BLOCK = 8 << 20
